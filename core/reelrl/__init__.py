@@ -1,0 +1,1 @@
+"""Reinforcement learning for vision-language models on mixed image and video data."""

@@ -1,0 +1,3 @@
+from reelrl.cli import main
+
+main()

@@ -1,0 +1,156 @@
+"""Combine defaults, YAML files and `key=value` arguments into Settings."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_origin
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from reelrl.config.schema import OPERATIONAL, Section, Settings
+from reelrl.errors import InputError, brief, suggest
+
+MAX_NESTING = 100
+
+
+def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, info in section.model_fields.items():
+        if isinstance(info.default, Section):
+            yield from _fields(type(info.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, info
+
+
+FIELDS = dict(_fields(Settings))
+_SECTIONS = {key.rsplit(".", up)[0] for key in FIELDS for up in (1, 2)}
+_MAPS = [key for key, info in FIELDS.items() if get_origin(info.annotation) is dict]
+
+
+def load_settings(arguments: Sequence[str] = ()) -> Settings:
+    """Settings from YAML files in order, then from `key=value` arguments in order."""
+    files = [argument for argument in arguments if "=" not in argument or _is_file(argument)]
+    layers = [(name, _read_yaml(Path(name))) for name in files]
+    layers += [("the command line", _read_argument(argument)) for argument in arguments if argument not in files]
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for origin, layer in layers:
+        for key, value in _flatten(layer, origin):
+            merge = key in _MAPS and isinstance(value, dict) and value and isinstance(values.get(key), dict)
+            values[key] = values[key] | value if merge else value
+            origins[key] = origin
+    try:
+        return Settings.model_validate(_nest(values))
+    except ValidationError as error:
+        raise InputError(_explain(error, origins)) from error
+
+
+def experiment_changes(saved: dict[str, Any], settings: Settings) -> list[str]:
+    """The settings that define the experiment and differ from a saved dump, as `key (old -> new)`."""
+    old = dict(_flatten(Settings.model_validate(saved).model_dump(mode="json"), "the saved settings"))
+    new = dict(_flatten(settings.model_dump(mode="json"), "the settings"))
+    fixed = [key for key, info in FIELDS.items() if OPERATIONAL not in info.metadata]
+    return [f"{key} ({old[key]} -> {new[key]})" for key in fixed if old[key] != new[key]]
+
+
+def _is_file(argument: str) -> bool:
+    try:
+        return Path(argument).is_file()
+    except OSError:  # too long to be a file name
+        return False
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses two things that PyYAML lets through: a key given twice, and nesting without end."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_NESTING:
+            raise yaml.MarkedYAMLError(problem=f"nested more than {MAX_NESTING} deep", problem_mark=self.get_mark())
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        if isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return node
+
+
+def _parse_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{line}: {error.problem}; correct the YAML") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{origin} is not readable YAML ({brief(error)}); save it as UTF-8 text") from error
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = _parse_yaml(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}; give a YAML file of settings, or key=value") from error
+    if content is not None and not isinstance(content, dict):
+        raise InputError(f"{path} holds no settings; write them as `key: value`, such as `train.steps: 10`")
+    return content or {}
+
+
+def _read_argument(argument: str) -> dict[str, Any]:
+    """Scalars stay text, for the schema to convert: YAML would turn the name `007` into the number 7."""
+    key, text = argument.split("=", 1)
+    is_text = key in FIELDS and isinstance(FIELDS[key].default, str | None) and key != "reward.clamp"
+    if text in ("", "null"):
+        return {key: None}
+    return {key: _parse_yaml(text, key) if text[0] in "[{" and not is_text else text}
+
+
+def _flatten(layer: dict[str, Any], origin: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """(setting, value) pairs. Dots are nesting, except inside the names of sources, which may hold dots."""
+    for name, value in layer.items():
+        key = f"{prefix}{name}"
+        if key in FIELDS:
+            yield key, value
+        elif parent := next((parent for parent in _MAPS if key.startswith(f"{parent}.")), None):
+            yield parent, {key.removeprefix(f"{parent}."): value}
+        elif key not in _SECTIONS:
+            raise InputError(f"unknown setting {key} in {origin}; {_nearest(key)}")
+        elif isinstance(value, dict):
+            yield from _flatten(value, origin, f"{key}.")
+        elif value is not None:
+            example = next(setting for setting in FIELDS if setting.startswith(f"{key}."))
+            raise InputError(f"{key} in {origin} is a section, not a setting; set a key in it, such as {example}")
+
+
+def _nearest(key: str) -> str:
+    misplaced = [known for known in FIELDS if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    if misplaced:
+        return f"did you mean {' or '.join(misplaced)}?"
+    return suggest(key, FIELDS if "." in key else [section for section in _SECTIONS if "." not in section])
+
+
+def _nest(values: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        branch[name] = value
+    return tree
+
+
+def _explain(error: ValidationError, origins: dict[str, str]) -> str:
+    problem = error.errors()[0]
+    where = ".".join(map(str, problem["loc"]))
+    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    key = next((key for key in origins if f"{where}.".startswith(f"{key}.")), None)
+    if key is None:  # a rule across settings, whose message names them
+        return message
+    value = problem["input"]
+    shown = "" if isinstance(value, list | dict) else f" = {value!r}"
+    return f"{where}{shown} in {origins[key]} is not valid: {message}"

@@ -1,0 +1,293 @@
+"""Every setting, with its default and its meaning. docs/settings.md is generated from this file."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+# Marks a setting that may change when a run resumes. All others define the experiment.
+OPERATIONAL = "operational"
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"not a regular expression ({error})") from error
+    return pattern
+
+
+Pattern = Annotated[str, AfterValidator(_compiles)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Paths = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
+Route = Annotated[
+    dict[str, float],
+    BeforeValidator(lambda value: {value: 1.0} if isinstance(value, str) else value),
+    Field(min_length=1),
+]
+Aggregation = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
+Estimator = Literal["grpo", "dr_grpo", "rloo"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+
+class LoraSettings(Section):
+    rank: NonNegativeInt = 0
+    """Rank of the adapters; 0 trains the weights themselves."""
+    alpha: PositiveFloat = 32
+    """Adapters are scaled by alpha / rank."""
+    targets: Pattern | None = None
+    """Regular expression on the names of the linear layers to adapt; all but the output layer if unset."""
+
+
+class ModelSettings(Section):
+    path: Annotated[str | None, OPERATIONAL] = None
+    """A transformers folder or a Hub name. Required."""
+    revision: Annotated[str | None, OPERATIONAL] = None
+    """Branch, tag or commit on the Hub."""
+    freeze_vision: bool = True
+    """Leave the vision tower and its projector untrained."""
+    trainable: Pattern | None = None
+    """Regular expression: only weights whose names contain a match are trained."""
+    lora: LoraSettings = LoraSettings()
+    device: Annotated[Literal["auto", "cpu", "cuda"], OPERATIONAL] = "auto"
+    """`auto` takes CUDA if there is one."""
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], OPERATIONAL] = "auto"
+    """Precision of the passes; `auto` is bfloat16 on CUDA, float32 on CPU. The optimizer always works in float32."""
+    attention: Annotated[str, OPERATIONAL] = "sdpa"
+    """Attention kernel, by its transformers name: `sdpa`, `eager`, `flash_attention_2`, ..."""
+    activation_checkpointing: Annotated[bool, OPERATIONAL] = False
+    """Recompute each layer in the backward pass, to save memory."""
+    offload_reference: Annotated[bool, OPERATIONAL] = False
+    """Keep the reference model in host memory between uses."""
+    offload_optimizer: Annotated[bool, OPERATIONAL] = False
+    """Keep the float32 weights and Adam's moments in host memory, and step there."""
+
+
+class ImageSettings(Section):
+    min_pixels: PositiveInt = 56 * 56
+    """Qwen models enlarge a smaller image to this."""
+    max_pixels: PositiveInt = 1024 * 1024
+    """A larger image is shrunk to this for the model."""
+    limit_pixels: Annotated[PositiveInt, OPERATIONAL] = 250_000_000
+    """A larger image is refused before it is decoded."""
+
+
+class VideoSettings(Section):
+    min_pixels: PositiveInt = 56 * 56
+    """Qwen models enlarge a smaller frame to this."""
+    max_pixels: PositiveInt = 512 * 512
+    """A larger frame is shrunk to this."""
+    fps: PositiveFloat = 2.0
+    """Frames sampled for each second of video."""
+    min_frames: PositiveInt = 4
+    """Fewest frames to sample, if the clip has that many."""
+    max_frames: PositiveInt = 32
+    """Most frames to sample."""
+    limit_pixels: Annotated[PositiveInt, OPERATIONAL] = 8192 * 4320
+    """A video with larger frames (8K) is refused before it is decoded."""
+    timeout_s: Annotated[PositiveFloat, OPERATIONAL] = 60
+    """Time allowed to decode one video, checked between frames."""
+
+
+class DataSettings(Section):
+    train: Annotated[Paths, OPERATIONAL] = []
+    """A manifest, Parquet file, folder or glob, or a list of them. A manifest gives its `train` split."""
+    val: Annotated[Paths, OPERATIONAL] = []
+    """The same for validation. A manifest gives its `val` split."""
+    media_root: Annotated[str | None, OPERATIONAL] = None
+    """Where relative media paths start; by default the folder of the manifest or file."""
+    weights: dict[str, NonNegativeFloat] = {}
+    """Relative share of the draws for each `data_source`; by default its number of rows."""
+    shuffle_blocks: PositiveInt = 64
+    """Blocks (of up to 1,024 rows or about 16 MiB) that are held and shuffled together."""
+    check_rows: Annotated[NonNegativeInt, OPERATIONAL] = 100_000
+    """Rows of each split that are checked before the model loads. Later rows are checked as they are drawn."""
+    image: ImageSettings = ImageSettings()
+    video: VideoSettings = VideoSettings()
+
+
+class JudgeSettings(Section):
+    url: Annotated[str | None, OPERATIONAL] = None
+    """Base URL of an OpenAI-style server, such as `http://127.0.0.1:8000/v1`."""
+    model: str | None = None
+    """The model to ask there."""
+    api_key_env: Annotated[str, OPERATIONAL] = "JUDGE_API_KEY"
+    """Environment variable that holds the key, if the server wants one."""
+
+
+class RewardSettings(Section):
+    function: str | None = None
+    """`module:name` or `file.py:name`, called with verl's `compute_score` keywords for sources without a route."""
+    routes: dict[str, Route] = {}
+    """From a `data_source` (or a glob) to a reward, or to several with their weights."""
+    clamp: tuple[float, float] | None = None
+    """Lowest and highest total reward."""
+    timeout_s: Annotated[PositiveFloat, OPERATIONAL] = 30
+    """Time allowed for one call of `math`, `judge` or your function."""
+    workers: Annotated[PositiveInt, OPERATIONAL] = 4
+    """Processes that make those calls."""
+    max_error_rate: Annotated[Fraction, OPERATIONAL] = 0.5
+    """The run stops when a larger share of a step's, or a validation's, rewards fail."""
+    judge: JudgeSettings = JudgeSettings()
+
+    @model_validator(mode="after")
+    def _clamp_is_ordered(self) -> Self:
+        if self.clamp and self.clamp[0] >= self.clamp[1]:
+            raise ValueError("reward.clamp must be [low, high], with low below high")
+        return self
+
+
+class RolloutSettings(Section):
+    engine: Annotated[Literal["embedded"], OPERATIONAL] = "embedded"
+    """Where samples come from; `embedded` is the training process itself."""
+    samples: PositiveInt = 8
+    """Samples for each prompt: the size of a group."""
+    temperature: PositiveFloat = 1.0
+    """Applies to sampling and to the trainer's log-probs alike."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the likeliest tokens that together have this probability."""
+    top_k: NonNegativeInt = 0
+    """Sample from this many tokens; 0 for all."""
+    min_new_tokens: NonNegativeInt = 0
+    """A reply can't end before it has this many tokens."""
+    max_new_tokens: PositiveInt = 512
+    """A reply is cut at this many tokens."""
+    context: Annotated[PositiveInt | None, OPERATIONAL] = None
+    """Most tokens in a prompt and its reply; by default the model's own limit."""
+    batch_tokens: Annotated[PositiveInt, OPERATIONAL] = 65536
+    """Most tokens (prompts and replies, over all samples) in one sampling batch."""
+
+    @model_validator(mode="after")
+    def _lengths_are_ordered(self) -> Self:
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError("rollout.min_new_tokens is above rollout.max_new_tokens; lower it")
+        return self
+
+
+class ObjectiveSettings(Section):
+    advantage: Estimator = "grpo"
+    """How a group's rewards become advantages."""
+    loss: Literal["clipped", "gspo"] = "clipped"
+    """PPO's ratio for each token, or GSPO's for each sequence."""
+    clip_low: Fraction = 0.2
+    """The ratio is clipped below at 1 - clip_low."""
+    clip_high: NonNegativeFloat = 0.2
+    """The ratio is clipped above at 1 + clip_high."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = 3.0
+    """In the `clipped` loss, the largest ratio that counts where the advantage is negative."""
+    aggregation: Aggregation = "token-mean"
+    """How token losses become one loss."""
+    kl_coef: NonNegativeFloat = 0.0
+    """Weight of `low_var_kl` to the starting model; at 0 no reference is loaded."""
+    entropy_coef: NonNegativeFloat = 0.0
+    """Weight of the entropy bonus."""
+
+
+class TrainSettings(Section):
+    steps: Annotated[PositiveInt, OPERATIONAL] = 100
+    """Rollout batches to train on."""
+    prompts_per_step: PositiveInt = 8
+    """Groups in a step."""
+    mini_batch_prompts: PositiveInt | None = None
+    """Groups in one optimizer update; by default the whole step."""
+    epochs_per_step: PositiveInt = 1
+    """Passes over a step's mini-batches."""
+    refill_rounds: NonNegativeInt = 0
+    """How many times a step may draw new questions to replace groups whose rewards are all equal."""
+    lr: NonNegativeFloat = 1e-6
+    """AdamW's peak learning rate."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises to its peak."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls between the warm-up and `train.steps`."""
+    min_lr_ratio: Fraction = 0.0
+    """Where it falls to, as a share of the peak."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    weight_decay: NonNegativeFloat = 0.01
+    """AdamW's weight decay."""
+    max_grad_norm: PositiveFloat = 1.0
+    """A longer gradient is scaled down to this."""
+    seed: int = 0
+    """Decides the order of the data, the samples and LoRA's start."""
+    shared_prefix: Annotated[bool, OPERATIONAL] = True
+    """Run the tower and the prompt once for a group. `false` runs each sample whole."""
+    micro_batch_tokens: Annotated[PositiveInt, OPERATIONAL] = 8192
+    """Most tokens in one forward and backward pass. A longer sample runs alone."""
+    logprob_chunk: Annotated[PositiveInt, OPERATIONAL] = 256
+    """Tokens whose logits exist at one time."""
+    save_freq: Annotated[NonNegativeInt, OPERATIONAL] = 10
+    """Steps between checkpoints; the last step is saved too. 0 saves only when the run is stopped."""
+    keep_checkpoints: Annotated[NonNegativeInt, OPERATIONAL] = 2
+    """Newest checkpoints to keep; 0 keeps all."""
+    test_freq: Annotated[NonNegativeInt, OPERATIONAL] = 10
+    """Steps between validations, besides those before training and at the end. 0 turns all of them off."""
+
+    @model_validator(mode="after")
+    def _mini_batches_are_whole(self) -> Self:
+        if self.mini_batch_prompts and self.prompts_per_step % self.mini_batch_prompts:
+            raise ValueError("train.mini_batch_prompts must divide train.prompts_per_step; change one of them")
+        return self
+
+
+class EvalSettings(Section):
+    samples: PositiveInt = 1
+    """The k of mean@k."""
+    temperature: NonNegativeFloat = 0.0
+    """0 takes the likeliest token."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """As `rollout.top_p`."""
+    max_new_tokens: PositiveInt | None = None
+    """By default `rollout.max_new_tokens`."""
+    checkpoint: Annotated[str | None, OPERATIONAL] = None
+    """For `reelrl eval`: a checkpoint folder, or `start` for the untrained model. By default the run's newest."""
+
+    @model_validator(mode="after")
+    def _samples_differ(self) -> Self:
+        if self.samples > 1 and self.temperature == 0:
+            raise ValueError("eval.samples above 1 would repeat one answer; set eval.temperature above 0")
+        return self
+
+
+class RunSettings(Section):
+    project: Annotated[str, OPERATIONAL] = "reelrl"
+    """Names the default folder."""
+    experiment: Annotated[str, OPERATIONAL] = "default"
+    """Names the default folder."""
+    dir: Annotated[str | None, OPERATIONAL] = None
+    """The run's folder; by default `runs/<project>/<experiment>`."""
+    branch_from: str | None = None
+    """Another run's checkpoint folder to go on from, under these settings."""
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.dir).expanduser() if self.dir else Path("runs", self.project, self.experiment)
+
+
+class Settings(Section):
+    model: ModelSettings = ModelSettings()
+    data: DataSettings = DataSettings()
+    reward: RewardSettings = RewardSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    objective: ObjectiveSettings = ObjectiveSettings()
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+    run: RunSettings = RunSettings()

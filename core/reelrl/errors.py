@@ -1,0 +1,43 @@
+"""Failures that the user can act on. The command line prints each as one line, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ReelError(Exception):
+    """A check or a run failed."""
+
+    exit_code = 1
+
+
+class InputError(ReelError):
+    """Bad usage or input. The message names the file, row or key, and the remedy."""
+
+    exit_code = 2
+
+
+class Diverged(ReelError):
+    """The weights or gradients are no longer finite, so that the state is not worth saving."""
+
+
+class Interrupted(ReelError):
+    """A signal stopped the run. The exit code is the shell's for that signal."""
+
+    def __init__(self, signal_number: int, message: str = "stopped by a signal") -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+        self.exit_code = 128 + signal_number
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, or else a list of them."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(name, names, n=1):
+        return f"did you mean {close[0]}?"
+    return "choose from " + ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+
+
+def brief(error: BaseException) -> str:
+    """A library's error on one line, to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].strip().rstrip(".")[:300] if lines else type(error).__name__

@@ -1,0 +1,157 @@
+"""The vocabulary that the stages pass to each other."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from torch import Tensor
+
+MediaKind = Literal["image", "video"]
+Modality = Literal["text", "image", "video"]
+ShowProgress = Callable[[str, int, int], None]  # (task, done, total)
+
+
+@dataclass(frozen=True)
+class MediaOptions:
+    """What a row may say about one medium, under qwen-vl-utils' names."""
+
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    total_pixels: int | None = None
+    resized_height: int | None = None
+    resized_width: int | None = None
+    fps: float | None = None
+    nframes: int | None = None
+    min_frames: int | None = None
+    max_frames: int | None = None
+    video_start: float | None = None
+    video_end: float | None = None
+    sample_fps: float | None = None
+
+
+@dataclass(frozen=True)
+class MediaRef:
+    """A medium before decoding: a file or its bytes, or one for each frame of a video given as a frame list."""
+
+    kind: MediaKind
+    source: Path | bytes | tuple[Path | bytes, ...]
+    options: MediaOptions = MediaOptions()
+
+    @property
+    def files(self) -> list[Path]:
+        sources = self.source if isinstance(self.source, tuple) else (self.source,)
+        return [source for source in sources if isinstance(source, Path)]
+
+
+@dataclass(frozen=True)
+class Medium:
+    """Upright RGB pixels, and the range of pixels a frame that the model may resize them to."""
+
+    kind: MediaKind
+    frames: tuple[Image, ...]
+    timestamps: tuple[float, ...]  # seconds from the video's first frame; empty for an image
+    min_pixels: int
+    max_pixels: int
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    parts: tuple[str | int, ...]  # text, or an index into the question's media
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str
+    source: str
+    messages: tuple[Message, ...]
+    media: tuple[MediaRef, ...]  # in the order in which the messages use them
+    answer: Any
+    extra: dict[str, Any] = field(default_factory=dict)
+    origin: str = field(default="", compare=False)  # file and row, for messages
+
+    @property
+    def modality(self) -> Modality:
+        kinds = {medium.kind for medium in self.media}
+        return "video" if "video" in kinds else "image" if kinds else "text"
+
+    @property
+    def text(self) -> str:
+        """The user's words, without the media."""
+        turns = (message.parts for message in self.messages if message.role == "user")
+        return "\n".join("".join(part for part in parts if isinstance(part, str)) for parts in turns).strip()
+
+
+@dataclass
+class Prompt:
+    """A question encoded for one model. Tensors stay on the CPU between uses."""
+
+    inputs: dict[str, Tensor]  # the processor's output, a batch of one
+    features: dict[str, Any] | None = None  # a frozen tower's output, which then stands in for the pixels
+
+    def __len__(self) -> int:
+        return self.inputs["input_ids"].shape[1]
+
+    @property
+    def ids(self) -> list[int]:
+        return self.inputs["input_ids"][0].tolist()
+
+
+class StopReason(StrEnum):
+    END = "end"  # the model ended its turn
+    LENGTH = "length"  # it used up its new tokens
+
+
+@dataclass(frozen=True)
+class Reward:
+    """A score, or the reason why there is none. An error is never a wrong answer."""
+
+    value: float | None = None
+    accuracy: float | None = None
+    parts: dict[str, float] = field(default_factory=dict)
+    error: str | None = None
+
+
+@dataclass
+class Episode:
+    """All that follows the prompt in one sample. `ids`, `mask` and `logprobs` are aligned."""
+
+    ids: list[int]
+    mask: list[bool]  # true where the policy chose the token, so that it carries loss
+    logprobs: list[float]  # as the sampler recorded them
+    entropy: float  # of the sampling distribution, averaged over the tokens
+    stop_reason: StopReason
+    text: str = ""
+    reward: Reward = field(default_factory=Reward)
+    advantage: float = 0.0
+
+
+@dataclass
+class Group:
+    """The samples for one question."""
+
+    question: Question
+    prompt: Prompt
+    episodes: list[Episode]
+
+    @property
+    def scored(self) -> list[Episode]:
+        return [episode for episode in self.episodes if episode.reward.value is not None]
+
+    @property
+    def flat(self) -> bool:
+        """Whether the rewards are all equal, so that the group says nothing about which sample was better."""
+        return len({episode.reward.value for episode in self.scored}) <= 1
+
+
+def derive_seed(*key: int | str) -> int:
+    """A 64-bit seed that depends on the key alone, so that no random state has to be saved or shared."""
+    return int.from_bytes(hashlib.sha256(json.dumps(key).encode()).digest()[:8], "big")
