@@ -1,0 +1,85 @@
+"""An endless, weighted, shuffled order over a Dataset, whose whole state is one count for each source."""
+
+from bisect import bisect_right
+from fractions import Fraction
+from itertools import accumulate
+
+import numpy as np
+
+from reelrl.config.schema import DataSettings
+from reelrl.data.dataset import Dataset
+from reelrl.data.shards import Block
+from reelrl.errors import InputError, suggest
+from reelrl.types import Question, derive_seed
+
+
+class _Source:
+    """Each epoch shuffles the blocks, cuts them into windows, and shuffles the rows within each window."""
+
+    def __init__(self, blocks: list[Block], window_blocks: int, seed: int) -> None:
+        self._blocks, self._window_blocks, self._seed = blocks, window_blocks, seed
+        self._rows = sum(len(block.rows) for block in blocks)
+        self._start = 0
+        self._window: list[Question] = []
+
+    def __getitem__(self, position: int) -> Question:
+        if not self._start <= position < self._start + len(self._window):
+            self._load_window(position)
+        return self._window[position - self._start]
+
+    def _load_window(self, position: int) -> None:
+        epoch, offset = divmod(position, self._rows)
+        blocks = [self._blocks[i] for i in self._shuffled(len(self._blocks), epoch)]
+        windows = [blocks[i : i + self._window_blocks] for i in range(0, len(blocks), self._window_blocks)]
+        starts = [0, *accumulate(sum(len(block.rows) for block in window) for window in windows)]
+        index = bisect_right(starts, offset) - 1
+        self._window = []  # free the old window first
+        questions = [question for block in windows[index] for question in block.read()]
+        self._window = [questions[i] for i in self._shuffled(len(questions), epoch, index)]
+        self._start = epoch * self._rows + starts[index]
+
+    def _shuffled(self, count: int, *key: int) -> list[int]:
+        return np.random.default_rng(derive_seed(self._seed, *key)).permutation(count).tolist()
+
+
+class Stream:
+    """Sources take turns in proportion to their weights, so that every batch has the mix that was asked for.
+
+    With the default weights, the row counts, each `len(dataset)` draws hold every row once.
+    """
+
+    def __init__(self, dataset: Dataset, settings: DataSettings, seed: int) -> None:
+        self._weights = _weights(dataset, settings.weights)
+        self._sources = {}
+        for name, weight in self._weights.items():
+            window = max(2, round(settings.shuffle_blocks * weight / sum(self._weights.values())))
+            blocks = [block for block in dataset.blocks if block.source == name]
+            self._sources[name] = _Source(blocks, window, derive_seed(seed, "order", name))
+        self._drawn = dict.fromkeys(self._weights, 0)
+
+    @property
+    def position(self) -> dict[str, int]:
+        return dict(self._drawn)
+
+    def seek(self, position: dict[str, int]) -> None:
+        self._drawn = {name: position.get(name, 0) for name in self._weights}
+
+    def take(self, count: int) -> list[Question]:
+        questions = []
+        for _ in range(count):
+            name = min(self._weights, key=lambda name: (2 * self._drawn[name] + 1) / self._weights[name])
+            questions.append(self._sources[name][self._drawn[name]])
+            self._drawn[name] += 1
+        return questions
+
+
+def _weights(dataset: Dataset, given: dict[str, float]) -> dict[str, Fraction]:
+    sources = dataset.rows_by_source
+    if unknown := sorted(given.keys() - sources.keys()):
+        raise InputError(f"data.weights names {unknown[0]}, which is no data_source; {suggest(unknown[0], sources)}")
+    if given and (missing := sorted(sources.keys() - given.keys())):
+        raise InputError(f"data.weights has no weight for {', '.join(missing)}; give each source one (0 leaves it out)")
+    weights = {name: Fraction(weight) for name, weight in sorted((given or sources).items()) if weight}
+    if not weights:
+        raise InputError("data.weights are all 0; give at least one source a weight")
+    return weights
