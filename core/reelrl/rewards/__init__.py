@@ -1,0 +1,5 @@
+"""Score replies, routed by data source."""
+
+from reelrl.rewards.scorer import Scorer
+
+__all__ = ["Scorer"]

@@ -1,0 +1,117 @@
+"""Route each reply to its rewards, and combine their parts."""
+
+import logging
+import math
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
+
+from reelrl.config.schema import RewardSettings
+from reelrl.errors import InputError, suggest
+from reelrl.rewards.custom import KEYWORDS, call_function, check_function
+from reelrl.rewards.judge import judge
+from reelrl.rewards.rules import RULES, infer_rule, maths
+from reelrl.rewards.workers import START_TIMEOUT_S, CallFailed, WorkerPool, describe
+from reelrl.types import Question, Reward
+
+NAMES = (*RULES, "judge", "function", "auto")
+log = logging.getLogger(__name__)
+
+
+def _warm_up(function: str | None) -> None:
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time-outs are off
+    if function:
+        check_function(function)
+
+
+class Scorer:
+    def __init__(self, settings: RewardSettings) -> None:
+        _check_routes(settings)
+        self._settings = settings
+        self._pool = WorkerPool(settings.workers, [(_warm_up, (settings.function,))])
+        self._threads = ThreadPoolExecutor(settings.workers)
+        if settings.function:
+            try:
+                self._pool.call(check_function, (settings.function,), START_TIMEOUT_S)
+            except CallFailed as error:
+                self.close()
+                raise InputError(
+                    f"reward.function = {settings.function} can't be used ({error}); "
+                    f"give module:name or file.py:name of a function of {', '.join(KEYWORDS)}"
+                ) from error
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._pool.close()
+
+    def check_sources(self, sources: Collection[str]) -> None:
+        """A mistyped route would leave its source on the default reward, so say which routes are idle."""
+        for pattern in self._settings.routes:
+            if not any(source == pattern or fnmatchcase(source, pattern) for source in sources):
+                log.warning(f"reward.routes has {pattern}, which matches no data_source; {suggest(pattern, sources)}")
+
+    def check(self, question: Question) -> None:
+        """Refuse a ground truth that the question's rules can't use."""
+        try:
+            for name in self._route(question):
+                if name in RULES:
+                    (RULES["exact"] if name == "math" else RULES[name])("", question.answer, question.extra)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{question.origin}: {error}; correct the row, or set reward.routes") from error
+
+    def score(self, replies: Sequence[tuple[Question, str]]) -> list[Reward]:
+        return list(self._threads.map(lambda pair: self._score(*pair), replies))
+
+    def _route(self, question: Question) -> dict[str, float]:
+        routes = self._settings.routes
+        matches = (route for pattern, route in routes.items() if fnmatchcase(question.source, pattern))
+        route = routes.get(question.source) or next(matches, {"function" if self._settings.function else "auto": 1.0})
+        return {infer_rule(question.answer, question.extra) if n == "auto" else n: w for n, w in route.items()}
+
+    def _score(self, question: Question, reply: str) -> Reward:
+        parts: dict[str, float] = {}
+        name = "auto"
+        try:
+            route = self._route(question)
+            for name in route:
+                parts |= self._part(name, question, reply)
+        except CallFailed as error:
+            return Reward(error=f"{name}: {error}")
+        except (ValueError, TypeError) as error:
+            return Reward(error=f"{name}: {describe(error)}")
+        if broken := [name for name, value in parts.items() if not math.isfinite(value)]:
+            return Reward(error=f"{broken[0]}: returned {parts[broken[0]]}")
+        low, high = self._settings.clamp or (-math.inf, math.inf)
+        total = min(high, max(low, sum(weight * parts[name] for name, weight in route.items())))
+        return Reward(total, _accuracy(route, parts), parts)
+
+    def _part(self, name: str, question: Question, reply: str) -> dict[str, float]:
+        settings, case = self._settings, (reply, question.answer, question.extra)
+        if name == "function":
+            scores = self._pool.call(call_function, (settings.function, question.source, *case), settings.timeout_s)
+            return {name: scores.pop("score")} | {f"{name}/{key}": value for key, value in scores.items()}
+        if name == "judge":
+            return {name: self._pool.call(judge, (settings.judge, question.text, *case[:2]), settings.timeout_s)}
+        if name == "math":
+            return {name: self._pool.call(maths, case, settings.timeout_s)}
+        return {name: RULES[name](*case)}
+
+
+def _accuracy(route: dict[str, float], parts: dict[str, float]) -> float:
+    """The part of a reward that is about being right: what the user's function calls so, or all but the format."""
+    for key in ("function/acc", "function/accuracy"):
+        if key in parts:
+            return parts[key]
+    graded = [name for name in route if name != "format"] or ["format"]
+    return sum(parts[name] for name in graded) / len(graded)
+
+
+def _check_routes(settings: RewardSettings) -> None:
+    for source, route in settings.routes.items():
+        for name in route:
+            if name not in NAMES:
+                raise InputError(f"reward.routes gives {source} the unknown reward {name}; {suggest(name, NAMES)}")
+        if "function" in route and not settings.function:
+            raise InputError(f"reward.routes sends {source} to your function; set reward.function")
+        if "judge" in route and not (settings.judge.url and settings.judge.model):
+            raise InputError(f"reward.routes sends {source} to a judge; set reward.judge.url and reward.judge.model")
