@@ -1,0 +1,103 @@
+"""A prompt's cache that gradients flow through.
+
+transformers' caches grow, and overwrite linear-attention states in place. That breaks autograd, and gives wrong
+results when activation checkpointing runs a layer again. These layers do one of two things instead: without a
+past they record the prompt's state; with one they read it and keep nothing. Both can be repeated.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, LinearAttentionLayer, get_layer_types_and_kwargs
+
+# For each layer: keys and values [1, heads, P, dim], or a linear layer's convolution and recurrent states.
+State = list[tuple[Tensor, Tensor]]
+LINEAR = "linear_attention"
+
+
+def _layer_types(config: Any) -> list[str]:
+    return get_layer_types_and_kwargs(config.get_text_config(decoder=True))[0]
+
+
+def can_share(config: Any) -> bool:
+    """Whether the model keeps all that it knows of a prompt in layers of the kinds below."""
+    known = {"full_attention", "sliding_attention"} | ({LINEAR} if config.model_type.startswith("qwen3_5") else set())
+    return set(_layer_types(config)) <= known
+
+
+def _each_row(state: Tensor, rows: int) -> Tensor:
+    return state.expand(rows, *state.shape[1:])
+
+
+class _Attention(DynamicLayer):
+    def __init__(self, past: tuple[Tensor, Tensor] | None, rows: int) -> None:
+        super().__init__()
+        self.past = past and (_each_row(past[0], rows), _each_row(past[1], rows))
+        self.recorded: list[Tensor] = []
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if self.past is None:
+            self.recorded = self.recorded or [keys, values]
+            return keys, values
+        return torch.cat([self.past[0], keys], dim=-2), torch.cat([self.past[1], values], dim=-2)
+
+    def get_seq_length(self) -> int:
+        return self.past[0].shape[-2] if self.past else 0
+
+
+class _Linear(LinearAttentionLayer):
+    def __init__(self, past: tuple[Tensor, Tensor] | None, rows: int, length: int) -> None:
+        super().__init__()
+        self.reads, self.length = past is not None, length
+        self.recorded: list[Tensor] = []
+        self.record_past = True  # which also keeps the model off its in-place convolution
+        if past:
+            self.has_previous_state[0] = True
+            self.conv_states[0], self.recurrent_states[0] = (_each_row(state, rows).contiguous() for state in past)
+
+    def update_conv_state(self, inputs: Tensor, state_idx: int = 0, *, conv_kernel_size: int, **kwargs: Any) -> Tensor:
+        if self.reads:
+            return torch.cat([self.conv_states[0], inputs], dim=-1)
+        tail = inputs[..., -conv_kernel_size:]
+        self.recorded = self.recorded or [pad(tail, (conv_kernel_size - tail.shape[-1], 0)).clone()]
+        return inputs
+
+    def update_recurrent_state(self, state: Tensor, state_idx: int = 0, **kwargs: Any) -> Tensor:
+        if len(self.recorded) == 1:
+            self.recorded.append(state)
+        return state
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+
+def prefix_cache(config: Any, state: State | None = None, rows: int = 1, length: int = 0) -> Any:
+    """An empty cache that records a prompt, or one from which `rows` replies read the state of `length` tokens."""
+    types = _layer_types(config)
+    pasts: Sequence[tuple[Tensor, Tensor] | None] = state or [None] * len(types)
+    pairs = zip(types, pasts, strict=True)
+    return Cache([_Linear(past, rows, length) if kind == LINEAR else _Attention(past, rows) for kind, past in pairs])
+
+
+def recorded_state(cache: Any) -> State:
+    return [(layer.recorded[0], layer.recorded[1]) for layer in cache.layers]
+
+
+def decoding_cache(config: Any, states: Sequence[State], copies: Sequence[int]) -> Any:
+    """A stock, growing cache with `copies[i]` rows of prompt i. Shorter prompts are padded on the left."""
+    cache = DynamicCache(config=config)
+    for index, kind in enumerate(_layer_types(config)):
+        stacked = []
+        for tensors in zip(*(state[index] for state in states), strict=True):
+            longest = max(tensor.shape[-2] for tensor in tensors)
+            padded = (pad(tensor, (0, 0, longest - tensor.shape[-2], 0)) for tensor in tensors)
+            stacked.append(torch.cat([_each_row(tensor, rows) for tensor, rows in zip(padded, copies, strict=True)]))
+        if kind == LINEAR:
+            cache.update_conv_state(stacked[0], index)
+            cache.update_recurrent_state(stacked[1], index)
+        else:
+            cache.update(*stacked, index)
+    return cache

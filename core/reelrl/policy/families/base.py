@@ -1,0 +1,92 @@
+"""Any transformers image-text model, through its own processor. Subclasses add the shared-prefix path."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor
+from transformers import AutoModelForImageTextToText
+
+from reelrl.errors import InputError, brief
+from reelrl.media.image import shrink
+from reelrl.types import Medium, Prompt, Question
+
+
+class Family:
+    auto_class = AutoModelForImageTextToText
+    shares_prefix = False
+    sees_media = True
+    pixel_keys: tuple[str, ...] = ()  # the inputs that `features` replaces
+
+    def __init__(self, config: Any, processor: Any) -> None:
+        self.config = config
+        self.processor = processor
+        self.tokenizer = getattr(processor, "tokenizer", processor)
+
+    @property
+    def placeholder_ids(self) -> list[int]:
+        """Tokens that stand for a piece of a medium, and so must never be sampled."""
+        ids = (getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+        return sorted({token for token in ids if token is not None})
+
+    @property
+    def context(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    def encode(self, question: Question, media: Sequence[Medium]) -> Prompt:
+        if media and not self.sees_media:
+            raise InputError(f"{question.origin} has media, and the model reads only text; use an image-text model")
+        conversation = [
+            {"role": message.role, "content": self._content(message.parts, media)} for message in question.messages
+        ]
+        try:
+            text = self.processor.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False)
+            inputs = self._process(text, media)
+        except (ValueError, TemplateError) as error:
+            raise InputError(
+                f"{question.origin}: the model's processor refuses it ({brief(error)}); correct or remove the row"
+            ) from error
+        return Prompt({key: torch.as_tensor(value) for key, value in inputs.items() if key != "attention_mask"})
+
+    def features(self, model: Any, inputs: dict[str, Tensor]) -> dict[str, Any]:
+        """The tower's output for each kind of medium, as the model takes it in `mm_encoder_outputs`."""
+        return {}
+
+    def positions(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
+        """The prompt's position ids, [..., 1, P]. A reply's go on from their maximum."""
+        return torch.arange(inputs["input_ids"].shape[1], device=inputs["input_ids"].device)[None]
+
+    def _content(self, parts: Sequence[str | int], media: Sequence[Medium]) -> Any:
+        content = []
+        for part in parts:
+            content += [_text(part)] if isinstance(part, str) else self._medium_content(media[part])
+        return content or [_text("")]
+
+    def _medium_content(self, medium: Medium) -> list[dict[str, str]]:
+        """Few chat templates know video, so it goes in as images, each after its time."""
+        if medium.kind == "image":
+            return [{"type": "image"}]
+        content = []
+        for i, time in enumerate(medium.timestamps):
+            content += [_text("\n" * bool(i) + f"Frame from {round(time, 2):g}s:"), {"type": "image"}]
+        return [*content, _text("\n\n")]
+
+    def _process(self, text: str, media: Sequence[Medium]) -> dict[str, Any]:
+        images = [shrink(frame, medium.max_pixels) for medium in media for frame in medium.frames]
+        if not images:
+            return self._tokenize(text)
+        special = self._adds_special_tokens(text)
+        return dict(self.processor(text=[text], images=[images], add_special_tokens=special, return_tensors="pt"))
+
+    def _tokenize(self, text: str) -> dict[str, Any]:
+        encoded = self.tokenizer([text], add_special_tokens=self._adds_special_tokens(text), verbose=False)
+        return {"input_ids": encoded["input_ids"]}
+
+    def _adds_special_tokens(self, text: str) -> bool:
+        """As `apply_chat_template` decides: a processor adds them unless the template did, a tokenizer never."""
+        return self.sees_media and not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
+
+
+def _text(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}

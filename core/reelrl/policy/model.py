@@ -1,0 +1,120 @@
+"""The Policy: a model, its family, and the passes that sampling and training are built from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from reelrl.config import Settings
+from reelrl.errors import InputError
+from reelrl.policy.cache import State, prefix_cache, recorded_state
+from reelrl.policy.families import Family
+from reelrl.policy.head import Head
+from reelrl.policy.source import ModelSource
+from reelrl.policy.weights import choose_device, load_weights, make_trainable, tower_names
+from reelrl.types import Prompt, derive_seed
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """All that a reply needs of its prompt."""
+
+    state: State
+    last_hidden: Tensor  # [1, H], which predicts the reply's first token
+    next_position: Tensor  # [..., 1, 1]
+    length: int
+
+
+class Policy:
+    def __init__(self, source: ModelSource, family: Family, settings: Settings, *, trainable: bool = True) -> None:
+        """An untrainable policy stays on the CPU until it is moved."""
+        self.family = family
+        self.device = choose_device(settings.model)
+        self.shared_prefix = settings.train.shared_prefix and family.shares_prefix
+        self.micro_batch_tokens = settings.train.micro_batch_tokens
+        self.model = load_weights(source, family, settings.model, self.shared_prefix)
+        self.head = Head(self.model, family.placeholder_ids, settings.train.logprob_chunk)
+        self.stop_ids = _stop_ids(self.model, family.tokenizer, source)
+        self._adapted, self.keeps_features = None, False
+        if trainable:
+            self._adapted = make_trainable(self.model, settings.model, derive_seed(settings.train.seed, "lora"))
+            self.keeps_features = not tower_names(self.model) & self.trainable_weights().keys()
+            self.model.to(self.device)
+            self._check_head(source)
+
+    def trainable_weights(self) -> dict[str, torch.nn.Parameter]:
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+    @contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        assert self._adapted is not None
+        trained = self.trainable_weights()
+        with self._adapted.disable_adapter():
+            yield
+        for name, parameter in self.model.named_parameters():  # peft turns every adapter's gradients back on
+            parameter.requires_grad_(name in trained)
+
+    def on_device(self, tensors: Any) -> Any:
+        return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), tensors)
+
+    def prefill(self, prompt: Prompt) -> Prefix:
+        """Run the tower and the prompt, once, for all the replies that will follow."""
+        features = self._features(prompt)
+        inputs = self.on_device({k: v for k, v in prompt.inputs.items() if k not in self.family.pixel_keys})
+        positions = self.family.positions(self.model, inputs)
+        cache = prefix_cache(self.model.config)
+        media = {"mm_encoder_outputs": features} if features else {}
+        hidden = self.hidden(input_ids=inputs["input_ids"], position_ids=positions, cache=cache, **media)
+        next_position = (positions.max() + 1).expand_as(positions[..., :1])
+        return Prefix(recorded_state(cache), hidden[:, -1].clone(), next_position, len(prompt))
+
+    def hidden(self, **inputs: Any) -> Tensor:
+        """The last layer's output, [B, T, H]."""
+        return self.model.base_model(**inputs, use_cache="cache" in inputs).last_hidden_state
+
+    def whole_inputs(self, prompt: Prompt, replies: Tensor) -> dict[str, Tensor]:
+        """The processor's output for each of B replies [B, T] behind its own copy of the prompt."""
+        rows, length = replies.shape
+        inputs = {}
+        for key, tensor in self.on_device(prompt.inputs).items():
+            tensor = torch.cat([tensor] * rows)
+            if key == "input_ids":
+                tensor = torch.cat([tensor, replies], dim=1)
+            elif key.endswith(("token_type_ids", "cross_attention_mask")):  # a reply is text, as the prompt's end is
+                tensor = torch.cat([tensor, tensor[:, -1:].expand(-1, length, *tensor.shape[2:])], dim=1)
+            inputs[key] = tensor.to(self.model.dtype) if key.startswith("pixel_values") else tensor
+        return inputs | {"attention_mask": torch.ones_like(inputs["input_ids"])}
+
+    def _features(self, prompt: Prompt) -> dict[str, Any]:
+        if prompt.features is not None:
+            return self.on_device(prompt.features)
+        features = self.family.features(self.model, self.on_device(prompt.inputs))
+        if self.keeps_features:
+            prompt.features = tree_map_only(Tensor, Tensor.cpu, features)
+            prompt.inputs = {key: value for key, value in prompt.inputs.items() if key not in self.family.pixel_keys}
+        return features
+
+    @torch.no_grad()
+    def _check_head(self, source: ModelSource) -> None:
+        """Logits are computed here, outside the model, so make sure that it does nothing else to them."""
+        ids = torch.tensor([self.family.tokenizer.encode("a b", add_special_tokens=False)], device=self.device)
+        expected = self.model(input_ids=ids, use_cache=False).logits[0].float()
+        found = self.head.logits(self.hidden(input_ids=ids)[0]) if self.model.base_model is not self.model else None
+        tolerance = (1e-4 if self.model.dtype == torch.float32 else 5e-2) * float(expected.abs().max())
+        if found is None or found.shape != expected.shape or not (found - expected).abs().max() <= tolerance:
+            raise InputError(
+                f"model.path: {source.name} computes its logits in a way that reelrl can't repeat in chunks, "
+                "or they are not finite; check its weights, or use another model"
+            )
+
+
+def _stop_ids(model: Any, tokenizer: Any, source: ModelSource) -> list[int]:
+    configured = model.generation_config.eos_token_id
+    ids = {*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id} - {None}
+    if not ids:
+        raise InputError(f"model.path: {source.name} names no end token; set eos_token_id in generation_config.json")
+    return sorted(ids)

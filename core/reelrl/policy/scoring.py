@@ -1,0 +1,125 @@
+"""Log-probs and gradients for the replies to one prompt, in micro-batches, on either path."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from reelrl.policy.cache import prefix_cache
+from reelrl.policy.model import Policy, Prefix
+from reelrl.types import Episode, Prompt
+
+# A row on the shared path holds only a copy of the prompt's keys and values: about this share of a token's memory.
+CACHED_TOKEN_COST = 1 / 8
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One micro-batch, padded on the right with zeros."""
+
+    rows: list[int]  # which of the episodes
+    logprobs: Tensor  # [B, T]
+    entropy: Tensor  # [B, T]
+    mask: Tensor  # [B, T], true where a token carries loss
+
+
+@torch.no_grad()
+def logprobs(policy: Policy, prompt: Prompt, episodes: Sequence[Episode], temperature: float) -> list[Tensor]:
+    """For each episode, its tokens' log-probs [T]; 0 where a token carries no loss."""
+    prefix = policy.prefill(prompt) if policy.shared_prefix else None
+    found: dict[int, Tensor] = {}
+    for scores in _micro_batches(policy, prompt, prefix, episodes, temperature, with_entropy=False):
+        found |= {
+            row: values[: len(episodes[row].ids)] for row, values in zip(scores.rows, scores.logprobs, strict=True)
+        }
+    return [found[row] for row in range(len(episodes))]
+
+
+def backward(
+    policy: Policy,
+    prompt: Prompt,
+    episodes: Sequence[Episode],
+    loss: Callable[[Scores], Tensor],
+    temperature: float,
+    with_entropy: bool = False,
+) -> None:
+    """Add the gradient of `loss`, summed over the micro-batches, to the weights.
+
+    On the shared path this has two phases. The replies run against detached copies of the prompt's outputs, whose
+    gradients add up. Then that sum goes back through the prompt and the tower, once.
+    """
+    outputs: list[Tensor] = []
+    leaves: list[Tensor] = []
+
+    def cut(output: Tensor) -> Tensor:
+        if not output.requires_grad:
+            return output
+        outputs.append(output)
+        leaves.append(output.detach().requires_grad_())
+        return leaves[-1]
+
+    prefix = None
+    if policy.shared_prefix:
+        prefix = policy.prefill(prompt)
+        prefix = replace(prefix, state=[(cut(a), cut(b)) for a, b in prefix.state], last_hidden=cut(prefix.last_hidden))
+    for scores in _micro_batches(policy, prompt, prefix, episodes, temperature, with_entropy):
+        if (value := loss(scores)).requires_grad:  # it does not for a text row when only the tower trains
+            value.backward()
+    reached = [(output, leaf.grad) for output, leaf in zip(outputs, leaves, strict=True) if leaf.grad is not None]
+    if reached:
+        torch.autograd.backward([output for output, _ in reached], [gradient for _, gradient in reached])
+
+
+def split_by_tokens(lengths: Sequence[int], overhead: float, budget: int) -> list[list[int]]:
+    """Indices in batches of similar length, each within the budget once padded and with `overhead` for each row."""
+    batches: list[list[int]] = []
+    for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
+        if batches and (len(batches[-1]) + 1) * (lengths[batches[-1][0]] + overhead) <= budget:
+            batches[-1].append(index)
+        else:
+            batches.append([index])
+    return batches
+
+
+def _micro_batches(
+    policy: Policy,
+    prompt: Prompt,
+    prefix: Prefix | None,
+    episodes: Sequence[Episode],
+    temperature: float,
+    with_entropy: bool,
+) -> Iterator[Scores]:
+    overhead = len(prompt) * (CACHED_TOKEN_COST if prefix else 1)
+    filler = policy.stop_ids[0]
+    placeholders = torch.tensor(policy.family.placeholder_ids, dtype=torch.long, device=policy.device)
+    for rows in split_by_tokens([len(episode.ids) for episode in episodes], overhead, policy.micro_batch_tokens):
+        ids = pad_sequence([torch.tensor(episodes[row].ids) for row in rows], True, filler).to(policy.device)
+        mask = pad_sequence([torch.tensor(episodes[row].mask) for row in rows], True).to(policy.device)
+        # A placeholder with no medium behind it can't be run or scored. It is read as filler and carries no loss.
+        stray = torch.isin(ids, placeholders)
+        ids, mask = ids.masked_fill(stray, filler), mask & ~stray
+        hidden = _after_prefix(policy, prefix, ids) if prefix else _whole(policy, prompt, ids)
+        scored = policy.head.score(hidden[mask], ids[mask], temperature, with_entropy)
+        padded = scored.new_zeros(*ids.shape, 2).index_put((mask,), scored)
+        yield Scores(rows, padded[..., 0], padded[..., 1], mask)
+
+
+def _whole(policy: Policy, prompt: Prompt, ids: Tensor) -> Tensor:
+    """The hidden states [B, T, H] that predict `ids`. Right padding needs no mask in a causal model."""
+    return policy.hidden(**policy.whole_inputs(prompt, ids[:, :-1]))[:, len(prompt) - 1 :]
+
+
+def _after_prefix(policy: Policy, prefix: Prefix, ids: Tensor) -> Tensor:
+    """The same as `_whole`, from the prompt's state."""
+    rows, length = ids.shape
+    first = prefix.last_hidden.expand(rows, 1, -1)
+    if length == 1:
+        return first
+    # Never one token alone: linear attention would take its decoding kernel, which has no backward pass on GPUs.
+    fed = ids[:, : max(2, length - 1)]
+    positions = prefix.next_position + torch.arange(fed.shape[1], device=ids.device).expand_as(fed)
+    cache = prefix_cache(policy.model.config, prefix.state, rows, prefix.length)
+    hidden = policy.hidden(input_ids=fed, position_ids=positions, cache=cache)
+    return torch.cat([first, hidden[:, : length - 1]], dim=1)

@@ -1,0 +1,1 @@
+"""From questions to scored groups of episodes."""

@@ -1,0 +1,100 @@
+"""Sample in the training process, from the weights that are being trained."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import GenerationConfig
+
+from reelrl.policy.cache import decoding_cache
+from reelrl.policy.model import Policy
+from reelrl.policy.scoring import split_by_tokens
+from reelrl.rollout.engine import Request, Sampling
+from reelrl.rollout.sampler import Sampler
+from reelrl.types import Episode
+
+
+class EmbeddedEngine:
+    def __init__(self, policy: Policy, batch_tokens: int) -> None:
+        self._policy = policy
+        self._batch_tokens = batch_tokens
+
+    @torch.no_grad()
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Episode]]:
+        sample = self._sample_shared if self._policy.shared_prefix else self._sample_whole
+        episodes: list[list[Episode]] = [[] for _ in requests]
+        for batch in self._batches(requests, sampling):
+            parts = list(batch.values())
+            seeds = [seed for part in parts for seed in part.seeds]
+            sampler = Sampler(self._policy.head, self._policy.stop_ids, seeds, sampling)
+            sample(parts, sampler, sampling)
+            sampled = iter(sampler.episodes)
+            for index, part in batch.items():
+                episodes[index] += islice(sampled, len(part.seeds))
+        return episodes
+
+    def _batches(self, requests: Sequence[Request], sampling: Sampling) -> list[dict[int, Request]]:
+        """Parts of requests, by index. A group is split, and its prompt run again, only if it can't fit whole."""
+        lengths = [len(request.prompt) + sampling.max_new_tokens for request in requests]
+        size = max((len(request.seeds) for request in requests), default=1)
+        budget = self._batch_tokens // size if self._policy.shared_prefix else 0
+        batches = []
+        for indices in split_by_tokens(lengths, 0, budget):
+            rows = max(1, self._batch_tokens // lengths[indices[0]])
+            for start in range(0, max(len(requests[i].seeds) for i in indices), rows):
+                batches.append(
+                    {i: Request(requests[i].prompt, requests[i].seeds[start : start + rows]) for i in indices}
+                )
+        return batches
+
+    def _sample_shared(self, requests: list[Request], sampler: Sampler, sampling: Sampling) -> None:
+        """Run each prompt once, then decode all groups together, dropping samples as they end."""
+        policy = self._policy
+        prefixes = [policy.prefill(request.prompt) for request in requests]
+        copies = [len(request.seeds) for request in requests]
+        owner = torch.tensor([i for i, count in enumerate(copies) for _ in range(count)], device=policy.device)
+        cache = decoding_cache(policy.model.config, [prefix.state for prefix in prefixes], copies)
+        logits = policy.head.logits(torch.cat([prefix.last_hidden for prefix in prefixes]))[owner]
+        positions = torch.cat([prefix.next_position for prefix in prefixes], dim=-2)[..., owner, :]
+        lengths = torch.tensor([prefix.length for prefix in prefixes], device=policy.device)
+        visible = (torch.arange(int(lengths.max()), 0, -1, device=policy.device) <= lengths[:, None])[owner]
+        del prefixes
+        while True:
+            rows = sampler.unfinished
+            tokens = sampler.advance(logits)
+            if not sampler.unfinished:
+                return
+            if len(sampler.unfinished) < len(rows):
+                keep = torch.searchsorted(owner.new_tensor(rows), owner.new_tensor(sampler.unfinished))
+                cache.reorder_cache(keep)
+                tokens, positions, visible = tokens[keep], positions[..., keep, :], visible[keep]
+            visible = pad(visible, (0, 1), value=True)
+            hidden = policy.hidden(
+                input_ids=tokens[:, None], position_ids=positions, attention_mask=visible, cache=cache
+            )
+            logits, positions = policy.head.logits(hidden[:, 0]), positions + 1
+
+    def _sample_whole(self, requests: list[Request], sampler: Sampler, sampling: Sampling) -> None:
+        """Let transformers' `generate`, which knows every model, run one group, while our sampler picks the tokens."""
+        (request,), policy = requests, self._policy
+
+        def pick(ids: Tensor, logits: Tensor) -> Tensor:
+            rows, forced = sampler.unfinished, torch.full_like(logits, -torch.inf)
+            forced[rows, sampler.advance(logits[rows])] = 0
+            return forced
+
+        no_reply = torch.zeros(len(request.seeds), 0, dtype=torch.long, device=policy.device)
+        # The model's own defaults, such as a repetition penalty, would change the logits before `pick` saw them.
+        original = policy.model.generation_config
+        policy.model.generation_config = GenerationConfig(
+            max_new_tokens=sampling.max_new_tokens,
+            eos_token_id=policy.stop_ids,
+            pad_token_id=policy.stop_ids[0],
+            use_cache=True,
+        )
+        try:
+            policy.model.generate(**policy.whole_inputs(request.prompt, no_reply), logits_processor=[pick])
+        finally:
+            policy.model.generation_config = original
