@@ -1,0 +1,120 @@
+"""The run folder: its status, settings, metrics, log and trajectories."""
+
+import errno
+import fcntl
+import json
+import logging
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from reelrl.config import Settings
+from reelrl.errors import InputError, Interrupted, brief
+from reelrl.evidence.provenance import source_digest, versions
+from reelrl.files import read_json, sweep_partials, write_json, write_text
+
+Metrics = dict[str, Any]
+_CONTENTS = ("config.yaml", "metrics.jsonl", "train.log", "trajectories", "checkpoints")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self._record = path / "run.json"
+        self._metrics = path / "metrics.jsonl"
+        self._trajectories = path / "trajectories"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep a second process out. The kernel drops the lock however its holder ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError as error:
+                raise InputError(f"another process is training in {self.path}; stop it, or change run.dir") from error
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # some cluster file systems
+                    raise
+            for folder in (self.path, self.checkpoints, self._trajectories):
+                sweep_partials(folder)
+            yield
+
+    def record(self) -> dict[str, Any] | None:
+        """`run.json`, or None if no run has started here."""
+        if self._record.exists():
+            return read_json(self._record)
+        if taken := [name for name in _CONTENTS if (self.path / name).exists()]:
+            raise InputError(f"{self.path} holds {taken[0]} but no run.json, so it is not a run; change run.dir")
+        return None
+
+    @contextmanager
+    def running(self, settings: Settings, digests: dict[str, str]) -> Iterator[None]:
+        """Log to `train.log`, and keep `run.json` true to how the block ends."""
+        resolved = settings.model_dump(mode="json")
+        resolved["run"]["dir"] = str(self.path)
+        record = {
+            "command": sys.argv,
+            "versions": versions(),
+            "digests": {"source": source_digest(), **digests},
+            "fixes": [],
+            "settings": resolved,
+        }
+        write_json(self._record, {"status": "running", **record})
+        write_text(self.path / "config.yaml", yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
+        log, handler = logging.getLogger("reelrl"), logging.FileHandler(self.path / "train.log", encoding="utf-8")
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        log.setLevel(logging.INFO)
+        log.addHandler(handler)
+        try:
+            yield
+        except BaseException as error:
+            status = "interrupted" if isinstance(error, Interrupted | KeyboardInterrupt) else "failed"
+            handler.emit(logging.makeLogRecord({"msg": f"{status}: {brief(error)}"}))
+            write_json(self._record, {"status": status, "reason": brief(error), **record})
+            raise
+        else:
+            write_json(self._record, {"status": "finished", **record})
+        finally:
+            log.removeHandler(handler)
+            handler.close()
+
+    def metrics(self) -> list[Metrics]:
+        """The whole lines of `metrics.jsonl`: a kill can leave half of a last one."""
+        lines = self._metrics.read_bytes().split(b"\n")[:-1] if self._metrics.exists() else []
+        try:
+            return [json.loads(line) for line in lines]
+        except ValueError as error:
+            raise InputError(f"{self._metrics} has a line that is not JSON ({brief(error)}); remove it") from error
+
+    def append_metrics(self, metrics: Metrics) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(_line(metrics))
+            file.flush()
+            os.fsync(file.fileno())
+
+    def write_trajectories(self, split: str, step: int, lines: Iterable[str]) -> None:
+        write_text(self._trajectories / f"{split}_{step:06d}.jsonl", "".join(lines))
+
+    def rewind(self, step: int) -> None:
+        """Forget all that was recorded after `step`, which is about to be done again."""
+        write_text(self._metrics, "".join(_line(metrics) for metrics in self.metrics() if metrics["step"] <= step))
+        for path in self._trajectories.glob("*_" + "[0-9]" * 6 + "*.jsonl"):
+            if int(path.stem.rpartition("_")[2]) > step:
+                path.unlink()
+
+    def replace_last_metrics(self, metrics: Metrics) -> None:
+        write_text(self._metrics, "".join(map(_line, [*self.metrics()[:-1], metrics])))
+
+
+def _line(metrics: Metrics) -> str:
+    """JSON has no NaN, so a value that is not finite is written as null."""
+    finite = {key: value if value is not None and math.isfinite(value) else None for key, value in metrics.items()}
+    return json.dumps(finite, ensure_ascii=False) + "\n"

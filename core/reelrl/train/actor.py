@@ -1,0 +1,70 @@
+"""The loaded model with its sampler: what training and evaluation have in common."""
+
+import logging
+import os
+from dataclasses import replace
+from itertools import islice
+
+import torch
+
+from reelrl.evidence import Metrics
+from reelrl.evidence.trajectories import trajectory
+from reelrl.policy.families import load_family
+from reelrl.policy.model import Policy
+from reelrl.rollout.collector import Collector, check_error_rate, encode_prompts
+from reelrl.rollout.embedded import EmbeddedEngine
+from reelrl.rollout.engine import Sampling
+from reelrl.train.checks import Inputs
+from reelrl.train.metrics import mean_accuracy, validation_metrics
+from reelrl.types import Question, Reward, ShowProgress
+
+VALIDATION_BATCH = 32  # questions whose media are held at one time
+log = logging.getLogger(__name__)
+
+
+class Actor:
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs, settings = inputs, inputs.settings
+        rollout, val = settings.rollout, settings.eval
+        self.sampling = Sampling(
+            rollout.max_new_tokens, rollout.min_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k
+        )
+        self._val_sampling = Sampling(val.max_new_tokens or rollout.max_new_tokens, 0, val.temperature, val.top_p)
+        family = load_family(inputs.model)
+        for dataset in inputs.datasets:  # a trial of each source, while a mistake still costs only seconds
+            firsts = {block.source: block for block in reversed(dataset.blocks)}
+            room = (self.sampling if dataset.split == "train" else self._val_sampling).max_new_tokens
+            encode_prompts(family, [block.read()[0] for block in firsts.values()], settings, room)
+        _make_repeatable()
+        self.policy = policy = Policy(inputs.model, family, settings)
+        self.collector = Collector(family, EmbeddedEngine(policy, rollout.batch_tokens), inputs.scorer, settings)
+        trained = sum(weight.numel() for weight in policy.trainable_weights().values())
+        log.info(
+            f"{inputs.model.name}: {policy.model.num_parameters():,} weights, {trained:,} trainable; "
+            f"{str(policy.model.dtype).removeprefix('torch.')} on {policy.device}; "
+            f"{'shared-prefix' if policy.shared_prefix else 'plain'} path"
+        )
+
+    def validate(self, show: ShowProgress) -> tuple[Metrics, list[str]]:
+        """The metrics, and a trajectory for each question. Every validation draws the same random numbers."""
+        dataset, settings = self._inputs.val, self._inputs.settings
+        assert dataset is not None
+        scores: list[tuple[Question, list[Reward]]] = []
+        lines = []
+        questions = iter(dataset)
+        show("validation", 0, len(dataset))
+        while batch := list(islice(questions, VALIDATION_BATCH)):
+            for group in self.collector.collect(batch, self._val_sampling, settings.eval.samples, "val"):
+                rewards = [episode.reward for episode in group.episodes]
+                kinds_only = tuple(replace(ref, source=b"") for ref in group.question.media)
+                scores.append((replace(group.question, media=kinds_only), rewards))
+                lines.append(trajectory(group, accuracy=mean_accuracy(rewards)))
+            show("validation", len(scores), len(dataset))
+        check_error_rate([(q, reward) for q, rewards in scores for reward in rewards], settings.reward.max_error_rate)
+        return validation_metrics(scores), lines
+
+
+def _make_repeatable() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

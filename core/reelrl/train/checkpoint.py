@@ -1,0 +1,90 @@
+"""Checkpoint folders: what one says of itself, which is the newest, and how many stay."""
+
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from reelrl.errors import InputError
+from reelrl.files import atomic, file_digests, read_json, remove_folder, write_json
+
+STATE = "state.json"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """With the weights and Adam's moments, all that the next step depends on. Randomness is keyed, so has no state."""
+
+    step: int
+    position: dict[str, int]  # in the data
+    metrics: dict[str, Any]  # of that step
+    updates: int = 0  # that Adam has made
+    nonfinite_streak: int = 0
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    progress: Progress
+    settings: dict[str, Any]
+    digests: dict[str, str]
+    files: dict[str, str]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        if not (path / STATE).is_file():
+            raise InputError(f"{path} is not a checkpoint: it has no {STATE}; give a checkpoints/global_step_N folder")
+        state = read_json(path / STATE)
+        try:
+            return cls(path, Progress(**state["progress"]), state["settings"], state["digests"], state["files"])
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{path / STATE} is incomplete; remove {path} to use an earlier checkpoint") from error
+
+    def verified(self, name: str) -> Path:
+        path = self.path / name
+        if not path.is_file() or file_digests([path]) != [self.files.get(name)]:
+            raise InputError(
+                f"{path} is missing or damaged; copy it again, or remove {self.path} to use an earlier one"
+            )
+        return path
+
+    def check_model(self, digest: str, name: str) -> None:
+        """A checkpoint holds only what was trained. The rest comes from the model that it started from."""
+        if self.digests["model"] != digest:
+            started = self.settings["model"]["path"]
+            raise InputError(f"{self.path} started from other model files than {name}'s; set model.path to {started}")
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first. A folder has its name only once it is whole."""
+    steps = {path: re.fullmatch(r"global_step_(\d+)", path.name) for path in folder.glob("global_step_*")}
+    return [path for _, path in sorted((int(match[1]), path) for path, match in steps.items() if match)]
+
+
+def newest_checkpoint(folder: Path) -> Checkpoint | None:
+    paths = list_checkpoints(folder)
+    return Checkpoint.read(paths[-1]) if paths else None
+
+
+def save_checkpoint(
+    folder: Path,
+    progress: Progress,
+    settings: dict[str, Any],
+    digests: dict[str, str],
+    write_tensors: Callable[[Path], None],
+) -> Path:
+    path = folder / f"global_step_{progress.step}"
+    with atomic(path) as scratch:
+        scratch.mkdir()
+        write_tensors(scratch)
+        written = sorted(scratch.iterdir())
+        files = {file.name: digest for file, digest in zip(written, file_digests(written), strict=True)}
+        state = {"progress": asdict(progress), "settings": settings, "digests": digests, "files": files}
+        write_json(scratch / STATE, state)
+    return path
+
+
+def prune_checkpoints(folder: Path, keep: int) -> None:
+    for path in list_checkpoints(folder)[:-keep] if keep else []:
+        remove_folder(path)

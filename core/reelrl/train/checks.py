@@ -1,0 +1,55 @@
+"""Everything that can be checked before the model loads."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from reelrl.config import Settings
+from reelrl.data import Dataset, Stream
+from reelrl.data.manifest import Split
+from reelrl.errors import InputError
+from reelrl.policy.source import ModelSource, find_model
+from reelrl.rewards import Scorer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    settings: Settings
+    train: Dataset | None
+    val: Dataset | None
+    scorer: Scorer
+    model: ModelSource
+
+    @property
+    def datasets(self) -> list[Dataset]:
+        return [dataset for dataset in (self.train, self.val) if dataset]
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return {"model": self.model.digest} | {f"data.{dataset.split}": dataset.digest for dataset in self.datasets}
+
+
+@contextmanager
+def checked_inputs(settings: Settings, *, training: bool) -> Iterator[Inputs]:
+    if training and settings.rollout.samples < 2:
+        raise InputError("rollout.samples is 1, and advantages compare the samples of a group; set it to 2 or more")
+    wanted: dict[Split, bool] = {
+        "train": training,
+        "val": not training or bool(settings.data.val and settings.train.test_freq),
+    }
+    datasets = {split: Dataset(settings.data, split) for split in wanted if wanted[split]}
+    if training:
+        Stream(datasets["train"], settings.data, settings.train.seed)  # checks data.weights
+    with closing(Scorer(settings.reward)) as scorer:
+        checked = {split: dataset.check(scorer.check) for split, dataset in datasets.items()}
+        model = find_model(settings.model)
+        scorer.check_sources({source for dataset in datasets.values() for source in dataset.rows_by_source})
+        for split, dataset in datasets.items():
+            if checked[split] < len(dataset):
+                log.info(
+                    f"checked {checked[split]:,} of {len(dataset):,} {split} rows; the rest are checked when drawn"
+                )
+        yield Inputs(settings, datasets.get("train"), datasets.get("val"), scorer, model)

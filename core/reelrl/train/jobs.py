@@ -1,0 +1,72 @@
+"""`train` and `eval` from start to end. torch is imported only once the inputs have passed their checks."""
+
+from pathlib import Path
+
+from reelrl.config import Settings
+from reelrl.errors import InputError
+from reelrl.evidence import Metrics, RunFolder
+from reelrl.files import joint_digest, write_text
+from reelrl.train.checkpoint import Checkpoint, newest_checkpoint
+from reelrl.train.checks import checked_inputs
+from reelrl.train.resume import find_start, is_finished
+from reelrl.train.stop import StopSignal
+from reelrl.types import ShowProgress
+
+
+def _no_progress(task: str, done: int, total: int) -> None:
+    pass
+
+
+def train(settings: Settings, show: ShowProgress = _no_progress) -> list[Metrics]:
+    """Train, or go on training, in the run's folder. Returns its metrics, a mapping for each step."""
+    folder, stop = RunFolder(settings.run.folder), StopSignal()
+    with checked_inputs(settings, training=True) as inputs, folder.locked():
+        start = find_start(folder, inputs)
+        if start.keeps_history and is_finished(folder, inputs):
+            return folder.metrics()
+        # The record comes second: it must not vouch for the lines of an earlier experiment.
+        if folder.record():
+            folder.rewind(start.progress.step if start.keeps_history else -1)
+        with stop.watching(), folder.running(settings, inputs.digests):
+            with stop.interruptible():
+                from reelrl.train.trainer import Trainer
+
+                trainer = Trainer(inputs, folder, start, stop, show)
+            trainer.run()
+        return folder.metrics()
+
+
+def evaluate(settings: Settings, show: ShowProgress = _no_progress) -> tuple[Metrics, Path]:
+    """Score a checkpoint, or the model itself, on `data.val`. Returns the metrics and the file of trajectories."""
+    checkpoint = _checkpoint_to_score(settings)
+    if checkpoint:  # it knows best which weights it trained
+        trained = {key: checkpoint.settings["model"][key] for key in ("freeze_vision", "trainable", "lora")}
+        model = settings.model.model_dump() | trained
+        model["path"] = model["path"] or checkpoint.settings["model"]["path"]
+        settings = Settings.model_validate(settings.model_dump() | {"model": model})
+    with checked_inputs(settings, training=False) as inputs:
+        if checkpoint:
+            checkpoint.check_model(inputs.model.digest, inputs.model.name)
+        from reelrl.train.actor import Actor
+        from reelrl.train.optimizer import load_trained
+
+        actor = Actor(inputs)
+        if checkpoint:
+            load_trained(checkpoint, actor.policy.trainable_weights())
+        metrics, lines = actor.validate(show)
+    step = checkpoint.progress.step if checkpoint else 0
+    path = settings.run.folder / "eval" / f"step_{step:06d}_{joint_digest(lines)[:8]}.jsonl"
+    write_text(path, "".join(lines))
+    return {"step": step} | metrics, path
+
+
+def _checkpoint_to_score(settings: Settings) -> Checkpoint | None:
+    named, folder = settings.eval.checkpoint, RunFolder(settings.run.folder)
+    if named:
+        return None if named == "start" else Checkpoint.read(Path(named).expanduser())
+    newest = newest_checkpoint(folder.checkpoints)
+    if not newest and any("loss" in line for line in folder.metrics()):
+        raise InputError(
+            f"{folder.path} has no checkpoint; name one in eval.checkpoint, or `start` for the model itself"
+        )
+    return newest
