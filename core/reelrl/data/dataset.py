@@ -1,14 +1,15 @@
 """One split of the data: find its shards, and check them before anything heavy loads."""
 
 import glob
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import zip_longest
+from itertools import groupby, islice
 from pathlib import Path
 
 from reelrl.config.schema import DataSettings
 from reelrl.data.manifest import MANIFEST, FileEntry, Manifest, Split
-from reelrl.data.shards import Shard, changed
+from reelrl.data.shards import Block, Shard, changed, read_blocks
 from reelrl.errors import InputError
 from reelrl.files import file_digests, joint_digest
 from reelrl.types import Question
@@ -27,10 +28,10 @@ class Dataset:
         self.shards = [shard for name in names for path in self._find(name) for shard in self._shards(path)]
         if repeated := [path for path, n in Counter(s.path.absolute() for s in self.shards).items() if n > 1]:
             raise InputError(f"data.{split} names {repeated[0]} twice; name it once, and use data.weights")
-        self.blocks = [block for shard in self.shards for block in shard.blocks()]
-        self.rows_by_source: Counter[str] = Counter()
-        for block in self.blocks:
-            self.rows_by_source[block.source] += len(block.rows)
+        self.blocks: dict[str, list[Block]] = {}  # by source
+        for block in (block for shard in self.shards for block in shard.blocks()):
+            self.blocks.setdefault(block.source, []).append(block)
+        self.rows_by_source = Counter({name: sum(len(b.rows) for b in blocks) for name, blocks in self.blocks.items()})
         if not self.blocks:
             raise InputError(f"data.{split} ({', '.join(names)}) has no {split} rows; point it at data that has")
 
@@ -38,8 +39,12 @@ class Dataset:
         return self.rows_by_source.total()
 
     def __iter__(self) -> Iterator[Question]:
-        for block in self.blocks:
-            yield from block.read()
+        for blocks in self.blocks.values():
+            yield from read_blocks(blocks)
+
+    def examples(self) -> list[Question]:
+        """The first question of each source."""
+        return [next(read_blocks(blocks)) for blocks in self.blocks.values()]
 
     @property
     def digest(self) -> str:
@@ -51,21 +56,15 @@ class Dataset:
         for path, entry in self._videos.items():
             _check_size(path, entry)
         self._check_video_digests()
-        rows, opened = 0, set()
-        size = 0
-        # Sources take turns, so that a large one can't use up the budget before the others are seen.
-        by_source = [[block for block in self.blocks if block.source == source] for source in self.rows_by_source]
-        for turn, blocks in enumerate(zip_longest(*by_source)):
-            for block in filter(None, blocks):
-                if rows >= self._settings.check_rows or (turn and block.shard not in opened and size > CHECK_BYTES):
-                    return rows
-                if block.shard not in opened:
-                    opened.add(block.shard)
-                    size += block.shard.path.stat().st_size
-                for question in block.read():
-                    _check_files(question)
-                    check_question(question)
-                rows += len(block.rows)
+        rows = 0
+        # Each source has its share, so that a large one can't use up the budget before the others are seen.
+        for done, name in enumerate(sorted(self.blocks, key=self.rows_by_source.__getitem__)):
+            share = math.ceil((self._settings.check_rows - rows) / (len(self.blocks) - done))
+            blocks = _first_shards(self.blocks[name], CHECK_BYTES // len(self.blocks))
+            for question in islice(read_blocks(blocks), share):
+                _check_files(question)
+                check_question(question)
+                rows += 1
         return rows
 
     def _check_video_digests(self) -> None:
@@ -99,6 +98,14 @@ class Dataset:
         for entry in entries:
             _check_size(path.parent / entry.path, entry)
         return [Shard(path.parent / entry.path, root, entry) for entry in entries]
+
+
+def _first_shards(blocks: list[Block], budget: int) -> Iterator[Block]:
+    """The blocks of one shard after another, until their files have used up a budget in bytes."""
+    for shard, run in groupby(blocks, lambda block: block.shard):
+        yield from run
+        if (budget := budget - shard.path.stat().st_size) <= 0:
+            return
 
 
 def _check_size(path: Path, entry: FileEntry) -> None:

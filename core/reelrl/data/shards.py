@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -33,20 +34,21 @@ class Block:
     first_row: int  # of the row group, in the shard
     rows: Sequence[int]  # in the shard, rising
 
-    def read(self) -> list[Question]:
-        self.shard.verify()
-        wanted, start = set(self.rows), self.first_row
-        questions: list[Question] = []
-        with self.shard.open() as file:
-            for batch in file.iter_batches(READ_ROWS, [self.row_group], _present(file, COLUMNS)):
-                numbers = [number for number in range(start, start + len(batch)) if number in wanted]
-                if numbers:
+
+def read_blocks(blocks: Iterable[Block]) -> Iterator[Question]:
+    """A row group can only be read from its start, so neighbouring blocks of one share a pass."""
+    for (shard, row_group, start), run in groupby(blocks, lambda b: (b.shard, b.row_group, b.first_row)):
+        shard.verify()
+        wanted = {row for block in run for row in block.rows}
+        last = max(wanted)
+        with shard.open() as file:
+            for batch in file.iter_batches(READ_ROWS, [row_group], _present(file, COLUMNS)):
+                if numbers := [number for number in range(start, start + len(batch)) if number in wanted]:
                     rows = batch.take([number - start for number in numbers]).to_pylist()
-                    questions += map(self.shard.question, numbers, rows)
+                    yield from map(shard.question, numbers, rows)
                 start += len(batch)
-                if start > self.rows[-1]:
+                if start > last:
                     break
-        return questions
 
 
 @dataclass(eq=False)

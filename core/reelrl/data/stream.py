@@ -8,7 +8,7 @@ import numpy as np
 
 from reelrl.config.schema import DataSettings
 from reelrl.data.dataset import Dataset
-from reelrl.data.shards import Block
+from reelrl.data.shards import Block, read_blocks
 from reelrl.errors import InputError, suggest
 from reelrl.types import Question, derive_seed
 
@@ -29,12 +29,13 @@ class _Source:
 
     def _load_window(self, position: int) -> None:
         epoch, offset = divmod(position, self._rows)
-        blocks = [self._blocks[i] for i in self._shuffled(len(self._blocks), epoch)]
-        windows = [blocks[i : i + self._window_blocks] for i in range(0, len(blocks), self._window_blocks)]
+        order = self._shuffled(len(self._blocks), epoch)
+        cuts = range(0, len(order), self._window_blocks)
+        windows = [[self._blocks[i] for i in sorted(order[cut : cut + self._window_blocks])] for cut in cuts]
         starts = [0, *accumulate(sum(len(block.rows) for block in window) for window in windows)]
         index = bisect_right(starts, offset) - 1
         self._window = []  # free the old window first
-        questions = [question for block in windows[index] for question in block.read()]
+        questions = list(read_blocks(windows[index]))
         self._window = [questions[i] for i in self._shuffled(len(questions), epoch, index)]
         self._start = epoch * self._rows + starts[index]
 
@@ -53,8 +54,7 @@ class Stream:
         self._sources = {}
         for name, weight in self._weights.items():
             window = max(2, round(settings.shuffle_blocks * weight / sum(self._weights.values())))
-            blocks = [block for block in dataset.blocks if block.source == name]
-            self._sources[name] = _Source(blocks, window, derive_seed(seed, "order", name))
+            self._sources[name] = _Source(dataset.blocks[name], window, derive_seed(seed, "order", name))
         self._drawn = dict.fromkeys(self._weights, 0)
 
     @property

@@ -32,9 +32,8 @@ class Actor:
         self._val_sampling = Sampling(val.max_new_tokens or rollout.max_new_tokens, 0, val.temperature, val.top_p)
         family = load_family(inputs.model)
         for dataset in inputs.datasets:  # a trial of each source, while a mistake still costs only seconds
-            firsts = {block.source: block for block in reversed(dataset.blocks)}
             room = (self.sampling if dataset.split == "train" else self._val_sampling).max_new_tokens
-            encode_prompts(family, [block.read()[0] for block in firsts.values()], settings, room)
+            encode_prompts(family, dataset.examples(), settings, room)
         _make_repeatable()
         self.policy = policy = Policy(inputs.model, family, settings)
         self.collector = Collector(family, EmbeddedEngine(policy, rollout.batch_tokens), inputs.scorer, settings)

@@ -37,6 +37,10 @@ class Family:
     def encode(self, question: Question, media: Sequence[Medium]) -> Prompt:
         if media and not self.sees_media:
             raise InputError(f"{question.origin} has media, and the model reads only text; use an image-text model")
+        texts = [part for message in question.messages for part in message.parts if isinstance(part, str)]
+        for token in filter(None, self.tokenizer.convert_ids_to_tokens(self.placeholder_ids)):
+            if any(token in text for text in texts):
+                raise InputError(f"{question.origin}: its text has {token} with no medium behind it; add one or reword")
         conversation = [
             {"role": message.role, "content": self._content(message.parts, media)} for message in question.messages
         ]

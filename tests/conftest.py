@@ -1,0 +1,78 @@
+import os
+from functools import cache
+
+import pytest
+from samples import mixed_rows, noise, noise_video, question, write_rows
+
+from reelrl.config import load_settings
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+SMALL_MEDIA = ["data.image.max_pixels=16384", "data.video.max_pixels=4096", "data.video.max_frames=8"]
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """From a tiny model's name to its folder."""
+    import tiny
+
+    return cache(lambda name: tiny.build(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def make_policy(model_folder):
+    """From a tiny model's name, or a model's path, and settings to (Policy, Settings). On the CPU unless told."""
+    from reelrl.policy.families import load_family
+    from reelrl.policy.model import Policy
+    from reelrl.policy.source import find_model
+
+    def make(name, *arguments):
+        path = name if "/" in str(name) else model_folder(name)
+        settings = load_settings([f"model.path={path}", "model.device=cpu", *SMALL_MEDIA, *arguments])
+        source = find_model(settings.model)
+        return Policy(source, load_family(source), settings), settings
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def questions(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clips")
+    long, short = noise_video(folder / "long.mp4", 8), noise_video(folder / "short.mp4", 4)
+    return {
+        "text": question("Why?"),
+        "image": question("Look: <image> What is this?", [noise(128, 64)]),
+        "video": question("<video>What happens last in this clip?", videos=[long]),
+        "both": question("<video> then <image> and <video>. Compare.", [noise(64, 96, 1)], [long, short]),
+    }
+
+
+@pytest.fixture(scope="session")
+def mixed_shard(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixed")
+    return write_rows(folder / "rows.parquet", mixed_rows(folder), row_group_size=4)
+
+
+@pytest.fixture
+def run_arguments(model_folder, mixed_shard, tmp_path):
+    """From a run's name and further settings to the arguments of a short run on 12 mixed rows."""
+
+    def make(name, *arguments, model="qwen3_vl"):
+        return [
+            f"model.path={model_folder(model)}",
+            "model.device=cpu",
+            f"data.train={mixed_shard}",
+            *SMALL_MEDIA,
+            "reward.function=toy_rewards:letters",
+            "reward.workers=1",
+            "rollout.samples=4",
+            "rollout.max_new_tokens=6",
+            "train.prompts_per_step=4",
+            "train.steps=2",
+            "train.lr=1e-3",
+            f"run.dir={tmp_path / name}",
+            *arguments,
+        ]
+
+    return make

@@ -1,0 +1,208 @@
+"""Rows, shards, manifests and the order in which they are drawn."""
+
+import base64
+import json
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from samples import row, write_rows
+
+from reelrl.config import load_settings
+from reelrl.data import Dataset, Stream, shards
+from reelrl.data.rows import parse_row
+from reelrl.errors import InputError
+
+SAMPLE = Path(__file__).parents[1] / "data"
+
+
+def parse(content):
+    return parse_row(content, fallback_id="q", origin="a.parquet row 3", media_root=Path("root"))
+
+
+def dataset(path, *arguments, split="train"):
+    return Dataset(load_settings([f"data.{split}={path}", *arguments]).data, split)
+
+
+def stream(path, *arguments, seed=0):
+    settings = load_settings([f"data.train={path}", *arguments]).data
+    return Stream(Dataset(settings, "train"), settings, seed)
+
+
+def ids(questions):
+    return [question.id for question in questions]
+
+
+@pytest.fixture(scope="module")
+def two_sources(tmp_path_factory):
+    """Six shards of 50 rows, in row groups of 10. A third of the rows are from source b."""
+    folder = tmp_path_factory.mktemp("shards")
+    for shard in range(6):
+        rows = [row("?", source="a" if i % 3 else "b", id=f"{i:03d}") for i in range(50 * shard, 50 * shard + 50)]
+        write_rows(folder / f"{shard}.parquet", rows, row_group_size=10)
+    return folder
+
+
+def test_markers_take_media_in_order_across_messages():
+    content = row("", ["a.png", {"image": "file:///b.png"}], [{"video": "c.mp4", "fps": 1, "nframes": None}])
+    content["prompt"] = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "<image>one<video>"},
+        {"role": "user", "content": [{"type": "text", "text": "two"}, {"type": "image"}]},
+    ]
+    question = parse(content)
+    assert [message.parts for message in question.messages] == [("Be brief.",), (0, "one", 1), ("two", 2)]
+    assert [ref.source for ref in question.media] == [Path("root/a.png"), Path("root/c.mp4"), Path("/b.png")]
+    assert (question.modality, question.media[1].options.fps) == ("video", 1)
+
+
+def test_embedded_images():
+    uri = "data:image/png;base64," + base64.b64encode(b"png").decode()
+    entries = [b"png", {"bytes": b"png", "path": "elsewhere.png"}, uri]
+    assert [ref.source for ref in parse(row("<image>" * 3, entries)).media] == [b"png"] * 3
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (row("<image><image>", ["a.png"]), "2 <image> markers but the row has 1 image;"),
+        (row("<image>", ["a.png"], ["b.mp4"]), "0 <video> markers but the row has 1 video;"),
+        (row("<image>", ["http://127.0.0.1/a.png"]), "not fetched"),
+        (row("<image>", [{"bytes": None, "path": None}]), "neither bytes nor a path"),
+        (row("<video>", videos=[{"video": []}]), "list of frames is empty"),
+        (row("<video>", videos=[{"video": "a.mp4", "fps": 0}]), "fps = 0"),
+        (row("<video>", videos=[{"video": "a.mp4", "fps": 1, "nframes": 4}]), "both fps and nframes"),
+        (row("?") | {"prompt": []}, "prompt is empty"),
+        (row("?") | {"prompt": [{"role": "user"}]}, "lacks its role or content"),
+        (row("?") | {"extra_info": "{}"}, "extra_info is a str"),
+    ],
+)
+def test_a_bad_row_is_named(content, problem):
+    with pytest.raises(InputError, match=f"^a.parquet row 3: .*{problem}"):
+        parse(content)
+
+
+def test_files_folders_and_globs_give_the_same_rows(two_sources):
+    listed = json.dumps([str(path) for path in sorted(two_sources.iterdir())])
+    for path in (two_sources, two_sources / "*.parquet", listed):
+        assert sorted(ids(dataset(path))) == [f"{i:03d}" for i in range(300)]
+
+
+def test_each_epoch_holds_every_row_once_in_a_new_order(two_sources):
+    order = stream(two_sources, "data.shuffle_blocks=6")
+    first, second = ids(order.take(300)), ids(order.take(300))
+    assert sorted(first) == sorted(second) == sorted(set(first))
+    assert first != second
+    assert len({int(number) // 50 for number in first[:20]}) > 2  # shards mix
+    assert first == ids(stream(two_sources, "data.shuffle_blocks=6").take(300))
+    assert first != ids(stream(two_sources, "data.shuffle_blocks=6", seed=1).take(300))
+
+
+def test_only_a_window_of_blocks_is_read(two_sources, monkeypatch):
+    read, original = [], shards.Shard.question
+    monkeypatch.setattr(shards.Shard, "question", lambda *row: read.append(row) or original(*row))
+    order = stream(two_sources, "data.shuffle_blocks=6")
+    order.seek({"a": 100_000, "b": 50_000})
+    order.take(2)
+    assert 0 < len(read) <= 6 * 7
+
+
+@pytest.mark.parametrize("drawn", [0, 1, 37, 299, 300, 301])
+def test_the_position_is_the_whole_state(two_sources, drawn):
+    unbroken, resumed = (stream(two_sources, "data.shuffle_blocks=6") for _ in range(2))
+    unbroken.take(drawn)
+    resumed.seek(json.loads(json.dumps(unbroken.position)))
+    assert resumed.take(40) == unbroken.take(40)
+
+
+def test_every_batch_has_the_mix_of_the_weights(two_sources):
+    order = stream(two_sources, "data.weights={a: 1, b: 3}")
+    for _ in range(40):
+        assert Counter(question.source for question in order.take(8)) == {"a": 2, "b": 6}
+    assert {question.source for question in stream(two_sources, "data.weights={a: 0, b: 1}").take(9)} == {"b"}
+
+
+@pytest.mark.parametrize(
+    ("weights", "problem"),
+    [("{a: 1, bb: 1}", "did you mean b"), ("{a: 1}", "no weight for b"), ("{a: 0, b: 0}", "all 0")],
+)
+def test_bad_weights(two_sources, weights, problem):
+    with pytest.raises(InputError, match=f"data.weights .*{problem}"):
+        stream(two_sources, f"data.weights={weights}")
+
+
+@pytest.mark.parametrize(("split", "rows"), [("train", 384), ("val", 96)])
+def test_a_manifest_gives_one_split(split, rows):
+    for path in (SAMPLE, SAMPLE / "manifest.json"):
+        assert Counter(question.extra["split"] for question in dataset(path, split=split)) == {split: rows}
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def edit(old, new):
+    return lambda path: path.write_text(path.read_text().replace(old, new, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "problem"),
+    [
+        ("images/train-00001.parquet", Path.unlink, "does not exist"),
+        ("images/train-00001.parquet", flip_a_byte, "differs from its entry"),
+        ("videos/mp4/train-video-00007.mp4", Path.unlink, "does not exist"),
+        ("videos/mp4/train-video-00007.mp4", flip_a_byte, "differs from its entry"),
+        ("manifest.json", edit('"format": 1', '"format": 2'), "has format 2"),
+        ("manifest.json", edit('"images/', '"../images/'), "leaves the manifest's folder"),
+        ("manifest.json", edit("{", ""), "not valid JSON"),
+    ],
+)
+def test_damage_is_found_before_training(tmp_path, name, damage, problem):
+    folder = shutil.copytree(SAMPLE, tmp_path / "data")
+    damage(folder / name)
+    with pytest.raises(InputError, match=f"{name} .*{problem}"):
+        dataset(folder).check(lambda question: None)
+
+
+def test_the_start_up_check_shares_its_budget_between_sources(two_sources):
+    for budget, expected in ((20, {"a": 10, "b": 10}), (250, {"a": 150, "b": 100}), (999, {"a": 200, "b": 100})):
+        seen = []
+        assert dataset(two_sources, f"data.check_rows={budget}").check(seen.append) == min(budget, 300)
+        assert Counter(question.source for question in seen) == expected
+
+
+def test_bad_files(tmp_path):
+    (tmp_path / "text.parquet").write_text("prompt\nhello\n")
+    write_rows(tmp_path / "other.parquet", [{"problem": "?"}])
+    write_rows(tmp_path / "lost.parquet", [row("?"), row("<image>", ["gone.png"])])
+    for name, problem in {
+        "text": "is not readable Parquet",
+        "other": "no prompt column, only problem",
+        "lost": "row 1: .*gone.png does not exist",
+        "absent": "does not exist",
+    }.items():
+        with pytest.raises(InputError, match=f"{name}.parquet .*{problem}"):
+            dataset(tmp_path / f"{name}.parquet").check(lambda question: None)
+
+
+def test_a_row_group_of_over_2_gb_is_read_in_small_pieces(tmp_path):
+    first = pa.RecordBatch.from_pylist([row("<image>", [{"bytes": bytes(1 << 20)}], id=0)] * 100)
+    ids_column = first.schema.get_field_index("extra_info")
+    numbered = (pa.array([{"id": start + i} for i in range(100)]) for start in range(0, 2200, 100))
+    table = pa.Table.from_batches([first.set_column(ids_column, "extra_info", column) for column in numbered])
+    pq.write_table(table, tmp_path / "big.parquet", row_group_size=2200, compression="zstd")
+    del table, first
+    assert pq.read_metadata(tmp_path / "big.parquet").num_row_groups == 1
+    seen = [(question.id, len(question.media[0].source)) for question in dataset(tmp_path / "big.parquet")]
+    assert seen == [(str(i), 1 << 20) for i in range(2200)]
+
+
+def test_written_row_groups_are_bounded_in_bytes(tmp_path):
+    rows = [row("<image>", [{"bytes": bytes(1 << 20)}])] * 40
+    shards.write_shard(tmp_path / "out.parquet", rows, pa.Table.from_pylist(rows[:1]).schema)
+    assert pq.read_metadata(tmp_path / "out.parquet").row_group(0).num_rows <= 16

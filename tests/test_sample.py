@@ -1,0 +1,82 @@
+"""The drawn sample: its answers are true, and nothing but the right place or time gives them away."""
+
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+from samples import row, write_rows
+
+from reelrl.config import load_settings
+from reelrl.config.reference import reference
+from reelrl.data import Dataset
+from reelrl.data.manifest import Manifest
+from reelrl.data.sample import COLORS, draw_sample
+from reelrl.errors import InputError
+from reelrl.media import load_media
+
+ROOT = Path(__file__).parents[1]
+
+
+def read(folder, split):
+    settings = load_settings([str(ROOT / "commands/base.yaml"), f"data.{split}={folder}"]).data
+    return [(question, load_media(question, settings)[0]) for question in Dataset(settings, split)]
+
+
+def colors_in(image):
+    pixels = np.asarray(image, dtype=int)
+    return {name for name, value in COLORS.items() if (abs(pixels - value).max(-1) < 30).mean() > 0.01}
+
+
+@pytest.fixture(scope="module")
+def sample():
+    return {split: read(ROOT / "data", split) for split in ("train", "val")}
+
+
+def test_answers_are_true_and_need_place_or_time(sample):
+    for question, medium in sample["train"] + sample["val"]:
+        deciding = medium.frames[-1] if medium.kind == "video" else medium.frames[0].crop((128, 128, 256, 256))
+        assert colors_in(deciding) == {question.answer}
+        assert set().union(*map(colors_in, medium.frames)) == set(COLORS)
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_the_text_says_nothing_of_the_answer(sample, split):
+    answers = defaultdict(Counter)
+    for question, _ in sample[split]:
+        answers[question.text][question.answer] += 1
+    assert sum(not text.isascii() for text in answers) == 2
+    assert all(len(counts) == 4 and len(set(counts.values())) == 1 for counts in answers.values())
+
+
+def test_validation_is_unseen(sample):
+    assert Counter(question.modality for question, _ in sample["val"]) == {"image": 48, "video": 48}
+    pixels = [b"".join(frame.tobytes() for frame in medium.frames) for _, medium in sample["train"] + sample["val"]]
+    assert len(set(pixels)) == len(pixels)
+
+
+def test_the_seed_decides_the_sample(sample, tmp_path):
+    draw_sample(tmp_path, seed=1, val=52)
+    other = read(tmp_path, "val")
+    assert len(other) == 104 and other[0][1] != sample["val"][0][1]
+    manifest = draw_sample(tmp_path)  # in place of the other
+    assert {tmp_path / video.path for video in manifest.videos} == set(tmp_path.rglob("*.mp4"))
+    for (question, medium), (kept, kept_medium) in zip(read(tmp_path, "val"), sample["val"], strict=True):
+        assert (question.id, question.text, question.answer) == (kept.id, kept.text, kept.answer)
+        assert medium.kind == "video" or medium == kept_medium  # an encoder's bytes vary with its build
+
+
+def test_other_data_is_never_overwritten(tmp_path):
+    mine = write_rows(tmp_path / "images/train-00000.parquet", [row("Mine")])
+    before = mine.read_bytes()
+    with pytest.raises(InputError, match="choose a new folder"):
+        draw_sample(tmp_path)
+    assert mine.read_bytes() == before
+
+
+def test_generated_files_are_current():
+    """If this fails, run `make payload`."""
+    assert (ROOT / "commands/base.yaml").read_text() == (ROOT / "core/reelrl/config/base.yaml").read_text()
+    assert (ROOT / "docs/settings.md").read_text() == reference()
+    manifest = Manifest.read(ROOT / "data/manifest.json")
+    assert sum(entry.size for entry in manifest.shards + manifest.videos) < 3_000_000

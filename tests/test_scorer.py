@@ -1,0 +1,127 @@
+"""Routing, users' functions in real child processes, and a judge on loopback."""
+
+import json
+import threading
+from contextlib import ExitStack, closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import toy_rewards
+from samples import question
+
+from reelrl.config import load_settings
+from reelrl.errors import InputError
+from reelrl.rewards import Scorer
+from reelrl.types import Reward
+
+
+@pytest.fixture
+def scorer():
+    with ExitStack() as stack:
+        yield lambda *arguments: stack.enter_context(closing(Scorer(load_settings(arguments).reward)))
+
+
+def test_routes_parts_and_clamp(scorer):
+    routes = "reward.routes={'quiz/*': {choice: 1, format: 0.5}, quiz/sums: math}"
+    replies = [
+        (question("?", answer="B", source="quiz/a"), "<think>.</think><answer>B</answer>"),
+        (question("?", answer="B", source="quiz/a"), "<think>.</think><answer>C</answer>"),
+        (question("?", answer="1/2", source="quiz/sums"), r"\boxed{0.5}"),
+        (question("?", answer="7", source="other"), "Seven."),
+    ]
+    assert scorer(routes, "reward.clamp=[0, 1.25]").score(replies) == [
+        Reward(1.25, 1, {"choice": 1, "format": 1}),
+        Reward(0.5, 0, {"choice": 0, "format": 1}),
+        Reward(1, 1, {"math": 1}),
+        Reward(1, 1, {"numeric": 1}),
+    ]
+
+
+@pytest.mark.parametrize("location", ["toy_rewards", toy_rewards.__file__])
+def test_a_verl_function_gets_its_keywords(scorer, location):
+    (reward,) = scorer(f"reward.function={location}:compute_score").score([(question("?", bonus=2), "a")])
+    assert reward == Reward(7, 1, {"function": 7, "function/acc": 1, "function/source_length": 4})
+
+
+def test_an_async_function(scorer):
+    assert scorer("reward.function=toy_rewards:awaited").score([(question("?"), "")])[0].value == 4
+
+
+def test_failures_are_errors_and_not_wrong_answers(scorer):
+    expected = {
+        "raise": "KeyError: 'no such thing'",
+        "hang": "timed out after 2 s",
+        "die": "ended with status 3",
+        "nan": "returned nan",
+        "inf": "returned inf",
+        "none": "not a number",
+        "text": "not a number",
+    }
+    pool = scorer("reward.function=toy_rewards:misbehaves", "reward.timeout_s=2", "reward.workers=1")
+    *failed, fine = pool.score([(question("?"), reply) for reply in [*expected, "fine"]])
+    for reward, message in zip(failed, expected.values(), strict=True):
+        assert reward.value is None and reward.accuracy is None and message in reward.error
+    assert fine.value == 1
+
+
+def test_calls_run_concurrently(scorer, tmp_path):
+    asked = question("?", folder=str(tmp_path))
+    rewards = scorer("reward.function=toy_rewards:meets_others").score([(asked, reply) for reply in "abc"])
+    assert [reward.value for reward in rewards] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("argument", "problem"),
+    [
+        ("reward.function=no_such_module:score", "No module named"),
+        ("reward.function=toy_rewards:absent", "no attribute"),
+        ("reward.function=shutil:copy", "missing a required argument"),
+        ("reward.function=toy_rewards", "module:name"),
+        ("reward.routes={a: choise}", "did you mean choice"),
+        ("reward.routes={a: judge}", "set reward.judge.url"),
+    ],
+)
+def test_bad_settings_are_refused_at_once(scorer, argument, problem):
+    with pytest.raises(InputError, match=problem):
+        scorer(argument)
+
+
+class Judge(BaseHTTPRequestHandler):
+    """Does what the candidate's answer says."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        order = body["messages"][-1]["content"].splitlines()[-1]
+        self.server.seen.append((order, self.path, self.headers["Authorization"], body))
+        first_time = sum(seen[0] == order for seen in self.server.seen) == 1
+        if order == "hang":
+            self.server.released.wait()
+            return
+        self.send_response(401 if order == "refuse" else 503 if order == "busy" and first_time else 200)
+        self.end_headers()
+        self.wfile.write(
+            json.dumps({"choices": [{"message": {"content": order.replace("busy", "Correct.")}}]}).encode()
+        )
+
+    def log_message(self, *arguments):
+        pass
+
+
+def test_judge(scorer, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "test-key")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
+        server.seen, server.released = [], threading.Event()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"reward.judge.url=http://127.0.0.1:{server.server_port}/v1"
+        pool = scorer("reward.routes={test: judge}", url, "reward.judge.model=j", "reward.timeout_s=5")
+        asked = question("What is it?", answer="a heron")
+        rewards = pool.score([(asked, order) for order in ("CORRECT", "INCORRECT", "busy", "maybe", "refuse", "hang")])
+        server.released.set()
+        server.shutdown()
+    assert [reward.value for reward in rewards] == [1, 0, 1, None, None, None]
+    for reward, problem in zip(rewards[3:], ("neither CORRECT nor", "HTTP 401", "timed out"), strict=True):
+        assert problem in reward.error
+    _, path, authorization, body = server.seen[0]
+    assert (path, authorization, body["model"]) == ("/v1/chat/completions", "Bearer test-key", "j")
+    assert "What is it?" in str(body) and "a heron" in str(body)
