@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from reelrl.config.schema import LoraSettings, ModelSettings
 from reelrl.errors import InputError, brief
 from reelrl.policy.attention import PREFIX_SDPA
+from reelrl.policy.cpu import tune_for_cpu
 from reelrl.policy.families import Family
 from reelrl.policy.source import ModelSource
 
@@ -46,6 +47,8 @@ def load_weights(source: ModelSource, family: Family, settings: ModelSettings, s
     decoder = model.get_decoder()
     if shared_prefix and decoder.config._attn_implementation == "sdpa" and decoder._can_set_attn_implementation():
         decoder.set_attn_implementation(PREFIX_SDPA)
+    if not on_gpu:
+        tune_for_cpu(model)
     return model.eval().requires_grad_(False)
 
 
