@@ -2,9 +2,9 @@ import os
 from functools import cache
 
 import pytest
-from samples import mixed_rows, noise, noise_video, question, write_rows
 
 from reelrl.config import load_settings
+from samples import mixed_rows, noise, noise_video, question, write_rows
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -62,7 +62,7 @@ def both_ways(policy, settings, plain, question, replies, temperature=1.0):
 
 
 def gradient_error(policy, plain):
-    """The worst relative L2 error over the trained tensors. One whose true gradient is 0 is held to the others' size."""
+    """The worst relative L2 error over the trained tensors. A gradient near 0 is held to the others' size."""
     expected = {name: weight.grad for name, weight in plain.named_parameters() if weight.grad is not None}
     found = {name: weight.grad for name, weight in policy.model.named_parameters() if weight.grad is not None}
     assert expected and found.keys() == expected.keys()

@@ -9,12 +9,12 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from samples import row, write_rows
 
 from reelrl.config import load_settings
 from reelrl.data import Dataset, Stream, shards
 from reelrl.data.rows import parse_row
 from reelrl.errors import InputError
+from samples import row, write_rows
 
 SAMPLE = Path(__file__).parents[1] / "data"
 

@@ -6,12 +6,12 @@ import shutil
 
 import pytest
 import torch
-from oracle import encode
-from samples import clock_frames, encoded, noise, question, write_video
-from tiny import FAMILIES
 
+from oracle import encode
 from reelrl.errors import InputError
 from reelrl.rollout.collector import encode_prompts
+from samples import clock_frames, encoded, noise, question, write_video
+from tiny import FAMILIES
 
 
 def shown(policy, prompt):

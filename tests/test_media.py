@@ -4,11 +4,11 @@ import av
 import numpy as np
 import pytest
 from PIL import Image
-from samples import clock_frames, encoded, noise, question, time_shown, write_video
 
 from reelrl.config import load_settings
 from reelrl.errors import InputError
 from reelrl.media import load_media
+from samples import clock_frames, encoded, noise, question, time_shown, write_video
 
 
 def load(entry, *arguments, kind="video"):

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from samples import row, write_rows
 
 from reelrl.config import load_settings
 from reelrl.config.reference import reference
@@ -14,6 +13,7 @@ from reelrl.data.manifest import Manifest
 from reelrl.data.sample import COLORS, draw_sample
 from reelrl.errors import InputError
 from reelrl.media import load_media
+from samples import row, write_rows
 
 ROOT = Path(__file__).parents[1]
 

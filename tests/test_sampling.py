@@ -5,16 +5,16 @@ from collections import Counter
 
 import pytest
 import torch
-from oracle import encode, load_plain, plain_logprobs
-from samples import question
-from tiny import FAMILIES, OTHER_MODELS, TEXT_MODELS
 
+from oracle import encode, load_plain, plain_logprobs
 from reelrl.errors import Diverged
 from reelrl.policy import scoring
 from reelrl.rollout.embedded import EmbeddedEngine
 from reelrl.rollout.engine import Request, Sampling
 from reelrl.rollout.sampler import Sampler
 from reelrl.types import StopReason
+from samples import question
+from tiny import FAMILIES, OTHER_MODELS, TEXT_MODELS
 
 MANY_STOPS = list(range(20))  # so that a random model's replies end at different lengths
 

@@ -6,13 +6,13 @@ from contextlib import ExitStack, closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-import toy_rewards
-from samples import question
 
+import toy_rewards
 from reelrl.config import load_settings
 from reelrl.errors import InputError
 from reelrl.rewards import Scorer
 from reelrl.types import Reward
+from samples import question
 
 
 @pytest.fixture

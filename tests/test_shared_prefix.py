@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from oracle import both_ways, encode, episodes, gradient_error, load_plain, plain_logprobs
-from tiny import FAMILIES, OTHER_MODELS, TEXT_MODELS
+from peft import LoraConfig, get_peft_model
 
+from oracle import both_ways, encode, episodes, gradient_error, load_plain, plain_logprobs
 from reelrl.policy import attention, scoring
 from reelrl.policy.weights import tower_names
+from tiny import FAMILIES, OTHER_MODELS, TEXT_MODELS
 
 TOLERANCE = 1e-4
 LENGTHS = [1, 2, 9, 70, 5]  # 70 crosses a chunk of Qwen3.5's linear attention
@@ -46,6 +47,19 @@ def test_fast_path_matches_plain_transformers(make_policy, questions, name, froz
 def test_ways_of_running_change_nothing(make_policy, questions, name, arguments):
     policy, settings = make_policy(name, "model.freeze_vision=false", *arguments)
     assert_equal_to_plain(policy, settings, [questions["both"], questions["text"]], temperature=0.6)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_lora_matches_plain_peft(make_policy, questions, name):
+    policy, settings = make_policy(name, "model.lora.rank=2", "model.freeze_vision=false")
+    for weight in policy.trainable_weights().values():
+        torch.nn.init.normal_(weight, std=0.02)
+    layers = {key.partition(".lora_")[0] for key in policy.trainable_weights()}
+    plain = load_plain(settings.model.path, policy)
+    get_peft_model(plain, LoraConfig(r=2, lora_alpha=32, target_modules="|".join(layers)))
+    plain.load_state_dict(policy.model.state_dict())
+    assert both_ways(policy, settings, plain, questions["both"], episodes(LENGTHS)) < TOLERANCE
+    assert gradient_error(policy, plain) < TOLERANCE
 
 
 def test_attention_in_blocks_changes_nothing(make_policy, questions, monkeypatch):

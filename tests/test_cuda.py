@@ -1,0 +1,33 @@
+"""The same claims on a GPU. Skipped where there is none."""
+
+import pytest
+import torch
+
+from oracle import both_ways, episodes, gradient_error, load_plain
+from runs import outcome, train
+from tiny import FAMILIES
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.25)])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_fast_path_matches_plain_transformers_on_the_cpu(make_policy, questions, monkeypatch, name, dtype, tolerance):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    arguments = [f"model.dtype={dtype}", "model.freeze_vision=false", "model.activation_checkpointing=true"]
+    policy, settings = make_policy(name, "model.device=cuda", *arguments)
+    plain = load_plain(settings.model.path, policy)
+    for question in questions.values():
+        assert both_ways(policy, settings, plain, question, episodes([1, 2, 9, 70])) < tolerance
+    assert gradient_error(policy, plain) < tolerance
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_bfloat16_run_resumes_exactly(run_arguments, tmp_path, name, offload):
+    settings = ["model.device=cuda", "objective.kl_coef=0.01"]
+    settings += [f"model.offload_optimizer={offload}", f"model.offload_reference={offload}"]
+    for folder, steps in (("unbroken", 3), ("run", 1), ("run", 3)):
+        history = train(run_arguments(folder, *settings, f"train.steps={steps}", model=name))
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+    assert max(value for line in history for key, value in line.items() if key.startswith("logprob_gap/")) < 0.25
