@@ -8,6 +8,7 @@ from PIL import Image
 from reelrl.config import load_settings
 from reelrl.errors import InputError
 from reelrl.media import load_media
+from reelrl.media.load import _assumed_rate
 from samples import clock_frames, encoded, noise, question, time_shown, write_video
 
 
@@ -57,6 +58,12 @@ def test_times_count_from_the_first_frame(tmp_path):
 def test_frame_count(tmp_path, options, arguments, count):
     path = clock(tmp_path / "clip.mp4", [i / 10 for i in range(100)])
     assert len(load({"video": path, **options}, *arguments).frames) == count
+
+
+def test_a_frame_list_without_its_rate_is_reported(caplog):
+    _assumed_rate.cache_clear()
+    assert load({"video": [encoded(noise(8, 8))] * 3}).timestamps == (0, 0.5, 1)
+    assert "no sample_fps" in caplog.text
 
 
 def test_frames_shrink_to_the_budget(tmp_path):

@@ -1,5 +1,8 @@
 """Decode a question's media under the settings and the row's own options."""
 
+import logging
+from functools import cache
+
 from PIL import Image
 
 from reelrl.config.schema import DataSettings, VideoSettings
@@ -9,6 +12,7 @@ from reelrl.media.video import read_frames, spread
 from reelrl.types import MediaOptions, MediaRef, Medium, Question
 
 FRAME_LIST_FPS = 2.0  # what qwen-vl-utils assumes where a row gives no `sample_fps`
+log = logging.getLogger(__name__)
 
 
 def load_media(question: Question, settings: DataSettings) -> list[Medium]:
@@ -29,7 +33,7 @@ def _video(ref: MediaRef, settings: DataSettings) -> Medium:
     video, options = settings.video, ref.options
     most = min(video.max_pixels, options.max_pixels or video.max_pixels)
     if isinstance(ref.source, tuple):
-        rate = options.sample_fps or FRAME_LIST_FPS
+        rate = options.sample_fps or _assumed_rate()
         times = [i / rate for i in range(len(ref.source))]
         kept = spread(times, min(len(times), video.max_frames))
         timed = ((times[i], read_image(ref.source[i], video.limit_pixels)) for i in kept)
@@ -49,6 +53,12 @@ def _video(ref: MediaRef, settings: DataSettings) -> Medium:
         min(most, options.min_pixels or video.min_pixels),
         most,
     )
+
+
+@cache  # so that it is said once
+def _assumed_rate() -> float:
+    log.warning(f"a video's list of frames has no sample_fps, so {FRAME_LIST_FPS:g} a second is assumed for all such")
+    return FRAME_LIST_FPS
 
 
 def _resized(image: Image.Image, options: MediaOptions) -> Image.Image:

@@ -12,7 +12,7 @@ FEW_ROWS = 32
 def tune_for_cpu(model: torch.nn.Module) -> None:
     for module in model.modules():
         if type(module) is torch.nn.Linear:
-            module.forward = partial(_linear, module)  # type: ignore[method-assign, assignment]
+            module.forward = partial(_linear, module)  # type: ignore[method-assign]
 
 
 def _linear(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
