@@ -7,27 +7,29 @@ model:
 data:
   train: data/manifest.json
   val: data/manifest.json
+  weights:  # the videos take longer to learn
+    shapes/image: 1
+    shapes/video: 2
   image:
     max_pixels: 65536  # 256 x 256: 16 tokens
   video:
     max_pixels: 16384  # 128 x 128: 4 tokens a frame
-    fps: 1
-    max_frames: 4
+    max_frames: 3
 
 reward:
   routes:
     shapes/*: choice
 
 rollout:
-  samples: 8
-  max_new_tokens: 4
+  samples: 16
+  max_new_tokens: 2
 
 train:
   steps: 20
-  prompts_per_step: 8
+  prompts_per_step: 6
   lr: 1.5e-5
   save_freq: 10
   test_freq: 20
 
 eval:
-  max_new_tokens: 32  # room for a whole sentence, so that the untrained model loses nothing to its wordiness
+  max_new_tokens: 16  # room for a whole sentence, so that the untrained model loses nothing to its wordiness
