@@ -8,12 +8,16 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from reelrl.errors import InputError, brief
+from pydantic import BaseModel, ValidationError
+
+from reelrl.errors import InputError, ReelError, brief
 
 FORMAT = 1
 PARTIAL = ".partial"
+MAX_FILES = 1_000_000  # in a manifest
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 def _sync(path: Path) -> None:
@@ -36,24 +40,39 @@ def _discard(path: Path) -> None:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path for a file or a new folder, which takes the name `path` only once it is whole."""
-    scratch = _partial(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
+def _scratch(path: Path) -> Iterator[Path]:
+    scratch = _partial(path.absolute())
+    scratch.parent.mkdir(parents=True, exist_ok=True)
     _discard(scratch)
     try:
         yield scratch
-        for written in [*scratch.rglob("*"), scratch]:
-            _sync(written)
-        scratch.replace(path)
-        _sync(path.parent)
     finally:
         _discard(scratch)
 
 
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path for a file or a new folder, which takes the name `path` only once it is whole."""
+    with _scratch(path) as scratch:
+        yield scratch
+        for written in [*scratch.rglob("*"), scratch]:
+            _sync(written)
+        scratch.replace(path)
+        _sync(scratch.parent)
+
+
+@contextmanager
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """A hidden folder beside `path`, and so on its file system, which goes when the block ends."""
+    with _scratch(path) as scratch:
+        scratch.mkdir()
+        yield scratch
+
+
 def remove_folder(path: Path) -> None:
     """Remove a folder so that a kill never leaves a part of it under its own name."""
-    shutil.rmtree(path.rename(_partial(path)))
+    with _scratch(path.with_name(f"{path.name}.old")) as scratch:
+        path.rename(scratch)
 
 
 def sweep_partials(folder: Path) -> None:
@@ -85,6 +104,25 @@ def read_json(path: Path) -> dict[str, Any]:
     if version > FORMAT:
         raise InputError(f"{path} has format {version}, and this reelrl reads up to {FORMAT}; upgrade reelrl")
     return content
+
+
+def read_model(path: Path, model: type[_Model], kind: str) -> _Model:
+    try:
+        return model.model_validate(read_json(path))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where, message = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+        raise InputError(f"{path} is not {kind} ({where and f'{where}: '}{message}); correct that entry") from error
+
+
+def check_space(folder: Path, needed: int) -> None:
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if (free := shutil.disk_usage(existing).free) < needed:
+        raise ReelError(f"{folder} needs {needed / 1e9:,.2f} GB, and has {free / 1e9:,.2f} GB free; free some space")
+
+
+def is_executable(path: Path) -> bool:
+    return bool(path.stat().st_mode & 0o100)
 
 
 def file_digest(path: Path) -> str:

@@ -19,6 +19,10 @@ Modality = Literal["text", "image", "video"]
 ShowProgress = Callable[[str, int, int], None]  # (task, done, total)
 
 
+def no_progress(task: str, done: int, total: int) -> None:
+    pass
+
+
 @dataclass(frozen=True)
 class MediaOptions:
     """What a row may say about one medium, under qwen-vl-utils' names."""

@@ -30,7 +30,7 @@ _MAPS = [key for key, info in FIELDS.items() if get_origin(info.annotation) is d
 def load_settings(arguments: Sequence[str] = ()) -> Settings:
     """Settings from YAML files in order, then from `key=value` arguments in order."""
     files = [argument for argument in arguments if "=" not in argument or _is_file(argument)]
-    layers = [(name, _read_yaml(Path(name))) for name in files]
+    layers = [(name, read_yaml(Path(name))) for name in files]
     layers += [("the command line", _read_argument(argument)) for argument in arguments if argument not in files]
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
@@ -90,7 +90,7 @@ def _parse_yaml(text: str | bytes, origin: str) -> Any:
         raise InputError(f"{origin} is not readable YAML ({brief(error)}); save it as UTF-8 text") from error
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[str, Any]:
     try:
         content = _parse_yaml(path.read_bytes(), str(path))
     except OSError as error:

@@ -3,13 +3,11 @@
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt
 
-from reelrl.errors import InputError
-from reelrl.files import file_digest, read_json, write_json
+from reelrl.files import MAX_FILES, file_digest, read_model, write_json
 
 MANIFEST = "manifest.json"
-MAX_FILES = 1_000_000
 Split = Literal["train", "val"]
 
 
@@ -42,12 +40,7 @@ class Manifest(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:
-            return cls.model_validate(read_json(path))
-        except ValidationError as error:
-            problem = error.errors()[0]
-            where, message = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
-            raise InputError(f"{path} is not a data manifest ({where}: {message}); correct that entry") from error
+        return read_model(path, cls, "a data manifest")
 
     def write(self, path: Path) -> None:
         write_json(path, self.model_dump())

@@ -11,7 +11,7 @@ from typing import Any
 from reelrl.errors import InputError
 from reelrl.types import MediaKind, MediaOptions, MediaRef, Message, Question
 
-COLUMNS = ("prompt", "images", "videos", "data_source", "reward_model", "extra_info")
+COLUMNS = ("prompt", "messages", "images", "videos", "data_source", "reward_model", "extra_info")
 NO_SOURCE = "default"
 _KINDS: tuple[MediaKind, ...] = ("image", "video")
 _MARKER = re.compile(r"<(image|video)>")
@@ -21,8 +21,8 @@ _IN_SECONDS = ("fps", "sample_fps", "video_start", "video_end")
 def parse_row(row: dict[str, Any], *, fallback_id: str, origin: str, media_root: Path) -> Question:
     row = _without_nulls(row)
     try:
-        refs = {kind: [_media_ref(kind, entry, media_root) for entry in _entries(row, kind)] for kind in _KINDS}
-        messages, media = _messages(row.get("prompt"), refs)
+        refs = {kind: media_refs(row, kind, media_root) for kind in _KINDS}
+        messages, media = _messages(row.get("prompt") or row.get("messages"), refs)
         extra, reward_model = _mapping(row, "extra_info"), _mapping(row, "reward_model")
     except InputError as error:
         raise InputError(f"{origin}: {error}") from error
@@ -45,9 +45,9 @@ def _mapping(row: dict[str, Any], column: str) -> dict[str, Any]:
     return value
 
 
-def _entries(row: dict[str, Any], kind: MediaKind) -> list[Any]:
-    entries = row.get(f"{kind}s", [])
-    return entries if isinstance(entries, list) else [entries]
+def media_refs(row: dict[str, Any], kind: MediaKind, root: Path) -> list[MediaRef]:
+    entries = _without_nulls(row).get(f"{kind}s", [])
+    return [_media_ref(kind, entry, root) for entry in (entries if isinstance(entries, list) else [entries])]
 
 
 def _media_ref(kind: MediaKind, entry: Any, root: Path) -> MediaRef:

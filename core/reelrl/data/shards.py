@@ -92,7 +92,7 @@ class Shard:
     def blocks(self) -> list[Block]:
         blocks, first = [], 0
         with self.open() as file:
-            if "prompt" not in file.schema_arrow.names:
+            if not _present(file, ["prompt", "messages"]):
                 found = ", ".join(file.schema_arrow.names)
                 raise InputError(f"{self.path} has no prompt column, only {found}; write it in verl's layout")
             if self.entry and self.entry.rows != file.metadata.num_rows:

@@ -1,0 +1,102 @@
+"""Decide which files go into a release, and refuse those that must not."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from reelrl.errors import InputError
+from reelrl.release import apply_fixes
+from reelrl.release.leaks import absolute_paths, find_secret
+from reelrl.release.listing import DOCUMENTS, MANIFESTS, Entry, Listing
+from reelrl.release.spec import SPEC, Spec
+from reelrl.release.tree import matches, source_files, walk
+
+PAYLOAD = ("commands", "data", "fixes", "tools")
+PATCHER = "tools/apply_fixes.py"
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class DataSelection:
+    """What a data manifest selects, by path from its folder."""
+
+    files: list[str]
+    validation_media: list[str]  # those of the files that only validation rows use
+    layout: str  # Markdown, for DATA_LAYOUT.md
+
+
+SelectData = Callable[[Path], DataSelection | None]  # None for a folder that has no manifest of ours
+
+
+@dataclass
+class Contents:
+    """Each mapping is from a path in the release to the file on this machine."""
+
+    source: dict[str, Path] = field(default_factory=dict)
+    loose: dict[str, Path] = field(default_factory=dict)
+    validation_media: dict[str, Path] = field(default_factory=dict)
+    checkpoints: list[str] = field(default_factory=list)
+    pinned: list[Entry] = field(default_factory=list)
+    data_layout: str = ""
+
+    @property
+    def files(self) -> dict[str, Path]:
+        return self.source | self.loose | self.validation_media
+
+
+def choose_contents(work: Path, tree: Path, spec: Spec, select_data: SelectData | None, out: Path) -> Contents:
+    """`tree` is the source to pack. Fixes, and what git does not hold, come from the checkout `work`."""
+    contents = Contents()
+    apart = [*PAYLOAD, "checkpoints", *spec.checkpoints, *DOCUMENTS, *MANIFESTS]
+    contents.source = {path: tree / path for path in source_files(tree) if not matches(path, apart)}
+    contents.loose = {path: tree / path for folder in ("commands", "tools") for path in walk(tree, folder)}
+    contents.loose |= {path: work / path for path in walk(work, "fixes")}
+
+    home = tree if (tree / "data").is_dir() else work
+    if selection := select_data and select_data(home / "data"):
+        contents.data_layout = selection.layout
+        contents.loose |= {f"data/{path}": home / "data" / path for path in selection.files}
+        contents.validation_media = {f"data/{p}": contents.loose.pop(f"data/{p}") for p in selection.validation_media}
+    else:
+        contents.loose |= {path: home / path for path in walk(home, "data") if not matches(path, ["data/local"])}
+
+    for folder in spec.checkpoints:
+        if paths := walk(work, folder):
+            contents.checkpoints.append(folder)
+            contents.loose |= {path: work / path for path in paths}
+        elif not spec.pinned:
+            raise InputError(f"{SPEC} names the checkpoint {folder}, which does not exist; export it there first")
+        else:
+            log.warning(f"there is no export in {folder}, so the release starts from the pinned model")
+    if spec.pinned and not contents.checkpoints:
+        contents.pinned = Listing.read((tree if (tree / spec.pinned).exists() else work) / spec.pinned).pinned
+
+    left_out = [*spec.exclude, PATCHER]
+    if out.resolve().is_relative_to(work.resolve()):
+        left_out.append(str(out.resolve().relative_to(work.resolve())))
+    for files in (contents.source, contents.loose):
+        for path in [path for path in files if matches(path, left_out)]:
+            del files[path]
+    if not contents.source:
+        raise InputError(f"{work} has no source files to pack; give the trainer's folder")
+    _check(contents, tree, spec)
+    return contents
+
+
+def _check(contents: Contents, tree: Path, spec: Spec) -> None:
+    secrets = []
+    for path, source in contents.files.items():
+        if not path.isprintable() or not apply_fixes.stays_inside(path):
+            raise InputError(f"{path!r} is a name that not every system can hold; rename it, or exclude it in {SPEC}")
+        # Data and weights are often links into a cache. Source that points elsewhere is more likely a mistake.
+        if not source.is_file() or (path in contents.source and not source.resolve().is_relative_to(tree.resolve())):
+            raise InputError(f"{source} is not a file, or links out of the tree; replace it, or exclude it in {SPEC}")
+        if not matches(path, spec.allow_secrets) and (secret := find_secret(path, source)):
+            secrets.append(secret)
+    if secrets:
+        shown = "; ".join(secrets[:5]) + (f"; and {len(secrets) - 5} more" if len(secrets) > 5 else "")
+        raise InputError(f"{shown}: remove it, or list the file under exclude or allow_secrets in {SPEC}")
+    for path in (path for path in contents.loose if path.startswith("commands/")):
+        for warning in absolute_paths(path, contents.loose[path]):
+            log.warning(warning)

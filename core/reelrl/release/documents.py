@@ -1,0 +1,131 @@
+"""The dataset card, TRANSFER.md and DATA_LAYOUT.md. None counts the fixes, so a new fix leaves them true."""
+
+import re
+import shlex
+from collections import defaultdict
+from typing import Any
+
+import yaml
+
+from reelrl.release.listing import CORE, DOCUMENTS, Entry, Listing
+from reelrl.release.spec import Spec
+
+_FRONT_MATTER = re.compile(r"\A---\n.*?\n---\n", re.S)
+
+
+def size_text(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.{unit != 'bytes':d}f} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+def card(spec: Spec, readme: str) -> str:
+    """The source's README under the Hub's metadata. The viewer is off: the shards name files that lie beside them."""
+    metadata = {"pretty_name": spec.name, "license": spec.license, "tags": ["reinforcement-learning"], "viewer": False}
+    header = yaml.safe_dump({k: v for k, v in metadata.items() if v is not None}, sort_keys=False, allow_unicode=True)
+    pointer = (
+        f"**This is the packed release {spec.name}.** {spec.description.strip()}".rstrip()
+        + "\nStart with [TRANSFER.md](TRANSFER.md). [DATA_LAYOUT.md](DATA_LAYOUT.md) says what is in it."
+    )
+    own = _FRONT_MATTER.sub("", readme)
+    if own.lstrip().startswith("**This is the packed release"):  # a tree that was itself unpacked
+        own = own.partition("says what is in it.\n")[2]
+    return f"---\n{header}---\n\n{pointer}\n\n{own.strip()}\n"
+
+
+def _block(*commands: str) -> str:
+    return "```sh\n" + "\n".join(command.strip() for command in commands) + "\n```"
+
+
+def transfer(spec: Spec, listing: Listing, checkpoints: list[str], environments: dict[str, Any]) -> str:
+    sections = [
+        (
+            "Verify",
+            _block("sha256sum --strict --quiet -c SHA256SUMS"),
+            "It prints nothing if all is well. Download any file that it names again. Hashes prove that the files are "
+            "those that were listed, not who listed them: get the digest of `SHA256SUMS` from the author, or check a "
+            "signature beside it. `reelrl release verify .` is faster, and also finds stray files.",
+        )
+    ]
+    if listing.archives:
+        commands = _block(*(f"tar -xf {shlex.quote(archive.path)}" for archive in listing.archives))
+        note = "Do this once: `tar` overwrites your changes. `reelrl release unpack . --out .` never does."
+        sections.append(("Unpack", commands, note))
+    sections.append(
+        (
+            "Apply the fixes",
+            _block("python3 tools/apply_fixes.py"),
+            "It needs only Python, and applies all of them or none. Run it again after each new download.",
+        )
+    )
+    if environments:
+        commands = _block(*(f"bash environments/{name}/restore.sh" for name in environments))
+        sections.append(("Restore the environment", commands, _environment_table(environments)))
+    model = checkpoints[0] if checkpoints else next((e.upstream.repo for e in listing.pinned if e.upstream), "")
+    sections += [(step.title, _block(step.run.replace("{model}", shlex.quote(model))), "") for step in spec.steps]
+    parts = [f"# Receiving {spec.name}", spec.description.strip(), _introduction(listing)]
+    for number, (title, *paragraphs) in enumerate(sections, 1):
+        parts += [f"## {number}. {title}", *paragraphs]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _introduction(listing: Listing) -> str:
+    counted = _without_fixes(listing.carried)
+    text = (
+        f"Besides its fixes and documents, this release has {len(counted):,} files, "
+        f"{size_text(sum(entry.size for entry in counted))} in all; [DATA_LAYOUT.md](DATA_LAYOUT.md) lists them. "
+        "Run the commands below in order, in this folder."
+    )
+    if listing.pinned:
+        text += (
+            " Its starting model is pinned on the Hub, and not carried: `reelrl release fetch --out .` brings it in."
+        )
+    return text
+
+
+def _environment_table(environments: dict[str, Any]) -> str:
+    rows = ["| environment | goes to | packages | Python | CUDA | NCCL | recorded on |", "|---" * 7 + "|"]
+    for name, facts in environments.items():
+        cells = [name, f"`{facts['folder']}`", len(facts["packages"])]
+        cells += [facts[key] or "none" for key in ("python", "cuda", "nccl", "platform")]
+        rows.append("| " + " | ".join(map(str, cells)) + " |")
+    return "\n".join(rows)
+
+
+def _without_fixes(entries: list[Entry]) -> list[Entry]:
+    return [entry for entry in entries if not entry.path.startswith("fixes/") and entry.path not in DOCUMENTS]
+
+
+def layout(spec: Spec, listing: Listing, data: str) -> str:
+    groups: dict[str, list[Entry]] = defaultdict(list)
+    for entry in sorted(_without_fixes(listing.files), key=lambda entry: entry.path):
+        parts = entry.path.split("/")
+        depth = 2 if parts[0] == "checkpoints" and len(parts) > 2 else 1
+        groups[entry.path if entry.members is not None else "/".join(parts[:depth]) + "/"].append(entry)
+    rows = ["| path | files | size | holds |", "|---|---|---|---|"]
+    for name, entries in groups.items():
+        count, size = len(entries[0].members or entries), size_text(sum(entry.size for entry in entries))
+        rows.append(f"| `{name}` | {count:,} | {size} | {_role(name, entries[0])} |")
+    rows.append("| `fixes/` | | | the fix series, in the order of `series.json` |")
+    closing = (
+        "`SHA256SUMS` and `RELEASE_FILES.json` list these files; pinned ones are in `RELEASE_FILES.json` alone. "
+        "Runs write under `runs/`, never into a listed file."
+    )
+    return "\n\n".join(filter(None, [f"# What is in {spec.name}", "\n".join(rows), closing, data.strip()])) + "\n"
+
+
+def _role(name: str, entry: Entry) -> str:
+    if entry.upstream:
+        return f"not carried: pinned to `{entry.upstream.repo}` at `{entry.upstream.revision}`"
+    if name.startswith("environments/"):
+        return "exact package versions, and a script that restores them"
+    roles = {
+        CORE: "the trainer's source, tests and build files",
+        "validation_media.tar": "the media that only validation uses; they unpack into `data/`",
+        "commands/": "settings and launch commands",
+        "data/": "the data set",
+        "tools/": "scripts for the recipient",
+    }
+    return roles.get(name, "a starting checkpoint")

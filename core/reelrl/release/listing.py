@@ -1,0 +1,110 @@
+"""RELEASE_FILES.json: each file's size and digest, what the archives hold, and where pinned files come from."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, model_validator
+
+from reelrl.files import MAX_FILES, atomic, file_digest, file_digests, read_model, write_json
+from reelrl.release.apply_fixes import stays_inside
+from reelrl.release.sums import SUMS, format_sums
+
+LISTING = "RELEASE_FILES.json"
+MANIFESTS = (LISTING, SUMS)
+CARD, TRANSFER, LAYOUT = DOCUMENTS = ("README.md", "TRANSFER.md", "DATA_LAYOUT.md")
+CORE = "core.tar"
+RepoType = Literal["model", "dataset"]
+
+
+def _inside(path: str) -> str:
+    if not stays_inside(path):
+        raise ValueError(f"{path!r} is not a plain path inside the folder")
+    return path
+
+
+def _distinct(paths: Iterable[str]) -> None:
+    counts = Counter(paths)
+    for path, count in counts.items():
+        if count > 1:
+            raise ValueError(f"{path} is listed twice")
+        while path := path.rpartition("/")[0]:
+            if path in counts:
+                raise ValueError(f"{path} is listed as a file and as a folder")
+
+
+InsidePath = Annotated[str, AfterValidator(_inside)]
+
+
+class Upstream(BaseModel):
+    repo: str
+    type: RepoType
+    revision: str
+    path: InsidePath
+
+
+class File(BaseModel):
+    path: InsidePath
+    size: NonNegativeInt
+    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+class Entry(File):
+    upstream: Upstream | None = None  # a pinned file, which the release does not carry
+    members: Annotated[list[File], Field(max_length=MAX_FILES)] | None = None  # an archive, which unpacks to these
+
+
+class Listing(BaseModel):
+    name: str | None = None
+    source_commit: str | None = None
+    payload: list[InsidePath] | None = None  # the folders in which an unlisted file is an extra; if None, all
+    files: Annotated[list[Entry], Field(max_length=MAX_FILES)]
+
+    @model_validator(mode="after")
+    def _paths_are_distinct(self) -> Self:
+        _distinct(entry.path for entry in self.files)
+        # The card stands in the source archive too, so that the source builds on its own.
+        members = [member.path for entry in self.archives for member in entry.members or ()]
+        _distinct([*members, *(entry.path for entry in self.files if entry.path != CARD)])
+        return self
+
+    @property
+    def carried(self) -> list[Entry]:
+        return [entry for entry in self.files if not entry.upstream]
+
+    @property
+    def pinned(self) -> list[Entry]:
+        return [entry for entry in self.files if entry.upstream]
+
+    @property
+    def archives(self) -> list[Entry]:
+        return [entry for entry in self.files if entry.members is not None]
+
+    @property
+    def is_packed(self) -> bool:
+        return any(entry.path == CORE for entry in self.files)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return read_model(path, cls, "a list of release files")
+
+    def write(self, path: Path) -> None:
+        self.files.sort(key=lambda entry: entry.path)
+        write_json(path, self.model_dump(exclude_none=True))
+
+
+def describe(root: Path, paths: Iterable[str]) -> list[Entry]:
+    paths = list(paths)
+    digests = file_digests(root / path for path in paths)
+    return [Entry(path=p, size=(root / p).stat().st_size, sha256=d) for p, d in zip(paths, digests, strict=True)]
+
+
+def write_manifests(root: Path, listing: Listing) -> None:
+    """SHA256SUMS goes last: it declares the release whole."""
+    listing.write(root / LISTING)
+    digests = {entry.path: entry.sha256 for entry in listing.carried}
+    if listing.is_packed:
+        digests[LISTING] = file_digest(root / LISTING)
+    with atomic(root / SUMS) as scratch:
+        scratch.write_bytes(format_sums(digests))

@@ -1,0 +1,159 @@
+"""Pack a source tree into a release, and keep a folder's manifests true."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from reelrl.errors import InputError
+from reelrl.files import atomic, check_space, is_executable, remove_folder, write_json, write_text
+from reelrl.release import apply_fixes, documents
+from reelrl.release.archive import write_archive
+from reelrl.release.contents import PATCHER, PAYLOAD, Contents, SelectData, choose_contents
+from reelrl.release.environment import record_environment
+from reelrl.release.listing import (
+    CARD,
+    CORE,
+    LAYOUT,
+    LISTING,
+    MANIFESTS,
+    TRANSFER,
+    Entry,
+    Listing,
+    describe,
+    write_manifests,
+)
+from reelrl.release.spec import SPEC, Spec
+from reelrl.release.tree import check_out, clean_commit, matches, walk
+from reelrl.release.verify import MeaningCheck, verify
+from reelrl.types import ShowProgress, no_progress
+
+VALIDATION_MEDIA = "validation_media.tar"
+
+
+def pack(
+    source: Path,
+    out: Path,
+    *,
+    ref: str | None = None,
+    wheels: bool = False,
+    select_data: SelectData | None = None,
+    check_meaning: MeaningCheck | None = None,
+    show: ShowProgress = no_progress,
+) -> Listing:
+    """`source` is a folder, or a release.yaml in one. The same inputs give the same bytes."""
+    work, spec_name = (source.parent, source.name) if source.is_file() else (source, SPEC)
+    _check_replaceable(out)
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
+        tree = scratch / "tree" if ref else work
+        commit = check_out(work, ref, tree) if ref else clean_commit(work)
+        spec = _read_spec(tree / spec_name, work / spec_name)
+        contents = choose_contents(work, tree, spec, select_data, out)
+        _check_fixes(tree, work)
+        check_space(out, sum(path.stat().st_size for path in contents.files.values()))
+        with atomic(out) as root:
+            entries = describe(root, _copy(root, contents.loose, show))
+            if contents.validation_media:
+                entries.append(write_archive(root, VALIDATION_MEDIA, contents.validation_media))
+            environments = {}
+            for number, (name, environment) in enumerate(spec.environments.items()):
+                folder, environment.wheels = f"environments/{name}", environment.wheels or wheels
+                target = f".venv-{name}" if number else ".venv"
+                environments[name] = record_environment(name, environment, work, scratch / folder, target)
+                entries.append(write_archive(root, f"{folder}.tar", {p: scratch / p for p in walk(scratch, folder)}))
+            listing = _finish(root, tree, spec, contents, entries, environments)
+            listing.source_commit = commit
+            write_manifests(root, listing)
+            verify(root, check_meaning, quick=True).require(work, "correct that, and pack again")
+            if out.exists():
+                remove_folder(out)
+    return listing
+
+
+def _read_spec(*candidates: Path) -> Spec:
+    return next((Spec.read(path) for path in candidates if path.is_file()), Spec())
+
+
+def _check_replaceable(out: Path) -> None:
+    """An earlier pack gives way, unless someone has worked in it."""
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        listing = Listing.read(out / LISTING) if (out / LISTING).is_file() else Listing(files=[])
+        ours = {*MANIFESTS, *(entry.path for entry in listing.files)}
+        if not listing.is_packed or any(p.is_file() and str(p.relative_to(out)) not in ours for p in out.rglob("*")):
+            raise InputError(f"{out} holds other files than a packed release's; choose a new folder")
+
+
+def _check_fixes(tree: Path, work: Path) -> None:
+    if (work / "fixes" / apply_fixes.SERIES).exists():
+        plan = apply_fixes.plan_apply(tree, apply_fixes.read_series(work / "fixes"))
+        if plan.conflicts:
+            conflict = plan.conflicts[0].partition("; ")[0].removeprefix(f"{tree}/")
+            raise InputError(
+                f"a recipient could not apply the fixes: {conflict}; "
+                "if the source includes that fix, record it with `reelrl fixes apply --merged ID`"
+            )
+        apply_fixes.check_plan(tree, plan)
+
+
+def _copy(root: Path, files: Mapping[str, Path], show: ShowProgress) -> Iterator[str]:
+    """The release's loose files, with the patcher and a series for it to read."""
+    series = f"fixes/{apply_fixes.SERIES}"
+    if series not in files:
+        write_json(root / series, {"fixes": []})
+        yield series
+    files = {**files, PATCHER: Path(apply_fixes.__file__)}
+    for done, (path, source) in enumerate(files.items(), 1):
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, root / path)
+        (root / path).chmod(0o755 if path == PATCHER or is_executable(source) else 0o644)
+        show("copying", done, len(files))
+        yield path
+
+
+def _finish(
+    root: Path, tree: Path, spec: Spec, contents: Contents, entries: list[Entry], environments: dict[str, Any]
+) -> Listing:
+    """Write the source archive and the documents."""
+    readme = (tree / CARD).read_text(encoding="utf-8", errors="replace") if (tree / CARD).is_file() else ""
+    write_text(root / CARD, documents.card(spec, readme))
+    # The archive's README is the card, so that extracting it in place changes no verified file.
+    entries = [write_archive(root, CORE, contents.source | {CARD: root / CARD}), *entries]
+    payload = [*PAYLOAD, *contents.checkpoints]
+    listing = Listing(name=spec.name, payload=payload, files=entries + contents.pinned)
+    _write_documents(root, spec, listing, contents, environments)
+    listing.files += describe(root, (CARD, TRANSFER, LAYOUT))
+    return listing
+
+
+def _write_documents(
+    root: Path, spec: Spec, listing: Listing, contents: Contents, environments: dict[str, Any]
+) -> None:
+    write_text(root / TRANSFER, documents.transfer(spec, listing, contents.checkpoints, environments))
+    write_text(root / LAYOUT, documents.layout(spec, listing, contents.data_layout))
+
+
+def refresh(root: Path, select_data: SelectData | None = None) -> Listing:
+    """Rewrite the manifests: a source tree's for its whole payload, and a packed release's for its fixes alone."""
+    if (root / CORE).exists():
+        return relist(root, "fixes")
+    if not (root / SPEC).is_file():
+        raise InputError(f"{root} has neither {SPEC} nor {CORE}; give a source tree or a packed release")
+    spec = Spec.read(root / SPEC)
+    selection = select_data and select_data(root / "data")
+    paths = [path for folder in PAYLOAD for path in walk(root, folder) if not matches(path, ["data/local", "*/.*"])]
+    pinned = Listing.read(root / spec.pinned).pinned if spec.pinned else []
+    listing = Listing(name=spec.name, payload=list(PAYLOAD), files=describe(root, paths) + pinned)
+    _write_documents(root, spec, listing, Contents(data_layout=selection.layout if selection else ""), {})
+    write_manifests(root, listing)
+    return listing
+
+
+def relist(root: Path, folder: str) -> Listing:
+    """Hash one folder again. The other entries stay, so that damage elsewhere is not written down as right."""
+    listing = Listing.read(root / LISTING)
+    listing.files = [entry for entry in listing.files if not matches(entry.path, [folder])]
+    listing.files += describe(root, walk(root, folder))
+    write_manifests(root, listing)
+    return listing

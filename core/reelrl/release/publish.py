@@ -1,0 +1,71 @@
+"""Upload a packed release. It takes several commits, so the manifests go last, once all that they list is there."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
+
+from reelrl.errors import InputError, ReelError
+from reelrl.release.hub import Repository, hub_errors, is_same, patiently
+from reelrl.release.listing import CORE, LISTING, MANIFESTS, Listing
+from reelrl.release.sums import SUMS, parse_sums
+from reelrl.release.verify import MeaningCheck, verify
+from reelrl.types import ShowProgress, no_progress
+
+COMMIT_FILES = 100  # the Hub's advice
+
+
+def publish(
+    root: Path,
+    name: str,
+    public: bool = False,
+    check_meaning: MeaningCheck | None = None,
+    show: ShowProgress = no_progress,
+) -> tuple[str, int]:
+    """Send what the Hub does not have yet. Returns the final commit, and the number of files sent."""
+    report = verify(root, check_meaning, show=show)
+    report.require(root, "run `reelrl release verify` for the list")
+    listing = Listing.read(root / LISTING) if (root / LISTING).is_file() else Listing(files=[])
+    if not listing.is_packed:
+        raise InputError(f"{root} lists no {CORE}; publish the folder that `reelrl release pack` wrote")
+    if absent := [entry.path for entry in listing.carried if entry.path in report.not_fetched]:
+        raise InputError(f"{root} was fetched without {absent[0]}; fetch all of it first")
+    digests: dict[str, str | None] = {entry.path: entry.sha256 for entry in listing.carried}
+    last = [*(path.name for path in sorted(root.glob(f"{SUMS}.*"))), *MANIFESTS]  # with their signatures
+    with hub_errors(name):
+        patiently(lambda: HfApi().create_repo(name, repo_type="dataset", private=not public, exist_ok=True))
+        repository = Repository.resolve(name, "dataset", None)
+        needed = _lacking(repository, root, digests)
+        for start in range(0, len(needed), COMMIT_FILES):
+            show("publishing", start, len(needed))
+            patiently(partial(_commit, name, root, needed[start : start + COMMIT_FILES], [], "Add release files"))
+        show("publishing", len(needed), len(needed))
+        repository = Repository.resolve(name, "dataset", None)
+        if wrong := _lacking(repository, root, digests):
+            raise ReelError(f"the Hub did not store {wrong[0]} as it was sent, so no manifest went; run this again")
+        if closing := _lacking(repository, root, dict.fromkeys(last)):
+            dropped = sorted(_listed_before(repository) - digests.keys() - {*last})
+            commit = patiently(partial(_commit, name, root, closing, dropped, f"Publish {listing.name}"))
+            return commit, len(needed) + len(closing)
+    return repository.commit, len(needed)
+
+
+def _lacking(repository: Repository, root: Path, digests: dict[str, str | None]) -> list[str]:
+    remote = repository.files()
+    return [path for path, digest in digests.items() if not is_same(remote.get(path), root / path, digest)]
+
+
+def _listed_before(repository: Repository) -> set[str]:
+    """The files of the release that is being replaced. Anything else in the repository is left alone."""
+    remote = repository.files()
+    if SUMS not in remote:
+        return set()
+    with tempfile.TemporaryDirectory() as folder:
+        return parse_sums(repository.download(SUMS, Path(folder)).read_bytes()).digests.keys() & remote.keys()
+
+
+def _commit(name: str, root: Path, added: list[str], dropped: list[str], message: str) -> str:
+    operations: list[CommitOperation] = [CommitOperationAdd(path, root / path) for path in added]
+    operations += map(CommitOperationDelete, dropped)
+    return HfApi().create_commit(name, operations, commit_message=message, repo_type="dataset").oid

@@ -1,0 +1,62 @@
+"""SHA256SUMS, in each form that `sha256sum` and its relatives write."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from reelrl.release.apply_fixes import stays_inside
+
+SUMS = "SHA256SUMS"
+_HEX = r"(?P<digest>[0-9a-fA-F]{64})"
+_PLAIN = re.compile(rf"[ \t]*(?P<escaped>\\)?{_HEX}[ \t][ *]?(?P<name>.+)", re.S)
+_TAGGED = re.compile(rf"[ \t]*(?P<escaped>\\)?SHA2?-?256 ?\((?P<name>.+)\) ?= ?{_HEX}", re.S)
+_ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r"}
+_UNESCAPES = {escaped: plain for plain, escaped in _ESCAPES.items()}
+
+
+@dataclass
+class Sums:
+    digests: dict[str, str] = field(default_factory=dict)
+    malformed: list[str] = field(default_factory=list)
+
+
+def parse_sums(content: bytes) -> Sums:
+    # Windows PowerShell redirects into UTF-16.
+    is_wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
+    text = content.decode("utf-16", "replace") if is_wide else content.decode("utf-8-sig", "surrogateescape")
+    lines = text.split("\0") if text.endswith("\0") else [line.removesuffix("\r") for line in text.split("\n")]
+    sums = Sums()
+    for number, line in enumerate(lines, 1):
+        if line.strip() and not line.startswith("#"):
+            try:
+                name, digest = _parse_line(line)
+                if name in sums.digests:
+                    raise ValueError("the file is listed twice")
+                sums.digests[name] = digest
+            except ValueError as error:
+                sums.malformed.append(f"{SUMS} line {number}: {error}: {line[:200]!r}")
+    if not sums.digests and not sums.malformed:
+        sums.malformed.append(f"{SUMS} lists no files")
+    return sums
+
+
+def _parse_line(line: str) -> tuple[str, str]:
+    if not (match := _PLAIN.fullmatch(line) or _TAGGED.fullmatch(line)):
+        raise ValueError("not a SHA-256 digest and a name")
+    name = match["name"]
+    if match["escaped"]:
+        if not set(re.findall(r"\\.?", name)) <= _UNESCAPES.keys():
+            raise ValueError("an unknown escape")
+        name = re.sub(r"\\.", lambda escape: _UNESCAPES[escape[0]], name)
+    name = re.sub(r"(?<![^/])(\./+)+|(?<=/)/+", "", name)  # as `find .` writes them
+    if not stays_inside(name):
+        raise ValueError("the name leaves the folder")
+    return name, match["digest"].lower()
+
+
+def format_sums(digests: Mapping[str, str]) -> bytes:
+    lines = []
+    for name in sorted(digests):
+        escaped = name.translate(str.maketrans(_ESCAPES))
+        lines.append("\\" * (escaped != name) + f"{digests[name]}  {escaped}\n")
+    return "".join(lines).encode("utf-8", "surrogateescape")

@@ -1,0 +1,80 @@
+"""The files of a source tree, as it stands or at a commit."""
+
+import os
+import subprocess
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from reelrl.errors import InputError
+from reelrl.files import PARTIAL
+from reelrl.release.apply_fixes import PENDING
+
+_LITTER = [".git", ".hg", ".venv", "__pycache__", "*.pyc", "*.egg-info", ".*_cache", ".cache", ".DS_Store"]
+_LITTER += [".fetch", PENDING, f".*{PARTIAL}"]  # our own
+
+
+def matches(path: str, patterns: Iterable[str]) -> bool:
+    """Whether a glob matches the path, or a folder above it."""
+    return any(fnmatchcase(path, p.rstrip("/")) or fnmatchcase(path, f"{p.rstrip('/')}/*") for p in patterns)
+
+
+def _is_litter(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in _LITTER)
+
+
+def walk(root: Path, folder: str = "") -> list[str]:
+    """Every file below a folder, from `root`, but for caches and environments. A link to a folder counts as a file."""
+    found = []
+    for entry in sorted((root / folder).iterdir()) if (root / folder).is_dir() else ():
+        path = f"{folder}/{entry.name}".removeprefix("/")
+        if not _is_litter(entry.name) and not (entry / "pyvenv.cfg").exists():
+            found += walk(root, path) if entry.is_dir() and not entry.is_symlink() else [path]
+    return found
+
+
+def _git(root: Path, *arguments: str, **variables: str) -> bytes | None:
+    try:
+        result = subprocess.run(["git", "-C", root, *arguments], capture_output=True, env=os.environ | variables)
+    except FileNotFoundError:
+        return None
+    return None if result.returncode else result.stdout
+
+
+def source_files(root: Path) -> list[str]:
+    """In a git checkout, what git does not ignore, committed or not. Elsewhere, everything but caches and runs."""
+    if not root.is_dir():
+        raise InputError(f"{root} is not a folder; give a source tree")
+    if not (root / ".git").exists():
+        return [path for path in walk(root) if not matches(path, ("runs", "data/local"))]
+    listed = _git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    if listed is None:
+        raise InputError(f"git can't list the files of {root}; make `git status` work there")
+    found = set()
+    for path in (os.fsdecode(name).rstrip("/") for name in listed.split(b"\0") if name):
+        if any(map(_is_litter, path.split("/"))) or not os.path.lexists(root / path):
+            continue
+        is_submodule = (root / path).is_dir() and not (root / path).is_symlink()
+        found |= {f"{path}/{inner}" for inner in source_files(root / path)} if is_submodule else {path}
+    return sorted(found)
+
+
+def clean_commit(root: Path) -> str | None:
+    """The commit that a checkout stands at, unless it has changes."""
+    if not (root / ".git").exists() or _git(root, "status", "--porcelain") != b"":
+        return None
+    return (_git(root, "rev-parse", "--verify", "HEAD") or b"").decode().strip() or None
+
+
+def check_out(root: Path, ref: str, out: Path) -> str:
+    """Write a commit's files under `out`, leaving the checkout and its index alone. Returns the commit."""
+    found = (root / ".git").exists() and _git(root, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
+    if not found:
+        raise InputError(f"--ref {ref} is no commit in {root}; give one from `git log`, in a clone with its history")
+    commit, index = found.decode().strip(), f"{out.absolute()}.index"
+    if any(line.startswith(b"160000") for line in (_git(root, "ls-tree", "-r", commit) or b"").splitlines()):
+        raise InputError(f"{ref} has submodules, which --ref can't pack; check it out with them, and pack that")
+    for command in (["read-tree", commit], ["checkout-index", "--all", f"--prefix={out.absolute()}/"]):
+        if _git(root, *command, GIT_INDEX_FILE=index) is None:
+            raise InputError(f"git can't check out {ref} from {root}; check the clone with `git fsck`")
+    return commit

@@ -1,0 +1,149 @@
+"""`fetch`, `publish` and `pin`: the real client in the real command, against a Hub on loopback."""
+
+import json
+import os
+import random
+import shutil
+from itertools import pairwise
+
+import pytest
+
+from hub_server import Hub
+from reelrl.release.fixes import new_fix
+from reelrl.release.pins import PINS
+from reelrl.release.unpack import unpack
+from releases import TRAINER, checked, faults, flip, packed, reelrl, run, snapshot, write_tree
+
+pytestmark = pytest.mark.repository
+BIG = random.Random(0).randbytes(25 << 20)  # over two of the client's chunks, so that a dropped download goes on
+MODEL = {"config.json": b"{}", "model.safetensors": BIG[:20_000], "onnx/model.json": b"{}", "model.bin": b"pickle"}
+NAME = "team/shapes"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with Hub() as server:
+        for key in [key for key in os.environ if key.startswith("HF_")]:
+            monkeypatch.delenv(key)
+        variables = {"HF_ENDPOINT": server.url, "HF_HOME": tmp_path / "hf", "no_proxy": "127.0.0.1"}
+        for key, value in (variables | {"HF_HUB_DISABLE_XET": 1, "HF_HUB_DISABLE_TELEMETRY": 1}).items():
+            monkeypatch.setenv(key, str(value))
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def release(tmp_path):
+    files = {"data/a.mp4": BIG, "data/b c#.mp4": b"b", "checkpoints/sft/config.json": b"{}"}
+    source = write_tree(tmp_path / "source", TRAINER | files | {"release.yaml": "checkpoints: [checkpoints/sft]"})
+    return packed(source, tmp_path / "release")
+
+
+def contents(root):
+    return {name: file[0] for name, file in snapshot(root, [".fetch"]).items() if file}
+
+
+def fetch(out, *options, code=0):
+    return reelrl("release", "fetch", *options, "--out", out, code=code)
+
+
+def test_fetch_survives_a_bad_network_and_fetches_again_only_what_is_bad(hub, release, tmp_path):
+    commit, out = hub.commit("dataset", NAME, contents(release) | {"unlisted.txt": b""}), tmp_path / "out"
+    hub.faults = {"/tree/": [None, 429], f"/api/datasets/{NAME}$": [429], "GET .*a.mp4": ["drop"]}
+    hub.faults |= {"GET .*core.tar": ["corrupt"], "GET .*SUMS": [429, "corrupt"], "HEAD .*rows": [429]}
+    fetch(out, NAME)
+    assert not any(hub.faults.values()) and contents(out) == contents(release) and faults(out) == {}
+    assert json.loads((out / ".fetch/record.json").read_text())["commit"] == commit
+    assert all(f"/{commit}" in line for line in hub.requests if "/resolve/" in line or "/tree/" in line)
+
+    flip(out / "data/a.mp4", 99)
+    (out / "commands/launch.sh").write_text("mine")
+    (out / "core.tar").unlink()
+    hub.requests.clear()
+    hub.commit("dataset", NAME, {})
+    fetch(out, NAME, "--revision", commit)
+    assert hub.downloads() == ["RELEASE_FILES.json", "SHA256SUMS", "commands/launch.sh", "core.tar", "data/a.mp4"]
+    assert contents(out) == contents(release)
+    assert [path.read_text() for path in out.glob(".fetch/replaced/*/commands/launch.sh")] == ["mine"]
+
+
+def test_a_file_that_stays_corrupt_never_takes_its_name(hub, release, tmp_path):
+    hub.commit("dataset", NAME, contents(release))
+    hub.faults = {"GET .*apply_fixes": ["corrupt"] * 3}
+    assert "apply_fixes.py of team/shapes arrived with the wrong digest 3 times" in fetch(
+        tmp_path / "out", NAME, code=1
+    )
+    assert not {"tools/apply_fixes.py", "SHA256SUMS"} & contents(tmp_path / "out").keys()
+    hub.requests.clear()
+    fetch(tmp_path / "out", NAME)
+    assert "core.tar" not in hub.downloads() and faults(tmp_path / "out") == {}
+
+
+def test_parts_can_be_left_out(hub, release, tmp_path):
+    hub.commit("dataset", NAME, contents(release))
+    fetch(tmp_path / "out", NAME, "--skip", "videos", "--skip", "checkpoints")
+    unpack(tmp_path / "out", tmp_path / "work")
+    for folder in ("out", "work"):
+        report = checked(tmp_path / folder)
+        assert report.ok and report.not_fetched == ["checkpoints/sft/config.json", "data/a.mp4", "data/b c#.mp4"]
+    assert "fetch all of it first" in reelrl("release", "publish", tmp_path / "out", "team/copy", code=2)
+
+
+def test_what_can_not_work_is_refused_before_the_download(hub, release, tmp_path):
+    files = contents(release)
+    assert "the Hub has no team/shapes" in fetch(tmp_path / "out", NAME, code=2)
+    hub.commit("dataset", NAME, files | {"core.tar": BIG[:20_000]})
+    assert "no such revision" in fetch(tmp_path / "out", NAME, "--revision", "v9", code=2)
+    assert "lacks the core.tar that its SHA256SUMS lists" in fetch(tmp_path / "out", NAME, code=1)
+    hub.commit("dataset", NAME, files | {"SHA256SUMS": b"0" * 64 + b"  ../out\n"})
+    assert "leaves the folder" in fetch(tmp_path / "out", NAME, code=1)
+    pins = json.loads(PINS.read_text())
+    pins["files"][0]["size"] = 10**18
+    write_tree(tmp_path / "huge", {"RELEASE_FILES.json": json.dumps(pins)})
+    assert "free some space" in fetch(tmp_path / "huge", code=1)
+    assert set(hub.downloads()) == {"RELEASE_FILES.json", "SHA256SUMS"}
+
+
+def test_a_pinned_model_is_brought_in_from_a_mirror_if_its_digests_match(hub, tmp_path):
+    commit = hub.commit("model", "lab/tiny", MODEL)
+    source = write_tree(tmp_path / "source", TRAINER | {"release.yaml": "{pinned: pins.json, checkpoints: [sft]}"})
+    reelrl("release", "pin", "lab/tiny", "--out", source / "pins.json")
+    release = packed(source, tmp_path / "release")
+    run("sha256sum", "--strict", "-c", "SHA256SUMS", cwd=release)
+    hub.commit("dataset", NAME, contents(release))
+    hub.commit("model", "lab/tiny", MODEL | {"config.json": b"[]"})
+    fetch(tmp_path / "out", NAME)
+    assert contents(tmp_path / "out/checkpoints/tiny") == {name: MODEL[name] for name in list(MODEL)[:2]}
+    del hub.repos["model", "lab/tiny"][commit]
+    assert "config.json of lab/tiny arrived with the wrong digest" in fetch(release, code=1)
+    hub.repos["model", "lab/tiny"] = {"f" * 40: MODEL}
+    assert "taking main" in fetch(release)
+    assert checked(release).ok and not checked(release).not_fetched
+    flip(release / "checkpoints/tiny/config.json")
+    assert faults(release) == {"changed": ["checkpoints/tiny/config.json"]}
+
+
+def test_publish_sends_the_manifests_last_and_a_fix_sends_no_archive(hub, release, tmp_path):
+    def changes():
+        history = list(hub.repos["dataset", NAME].values())
+        return [{p for p in old.keys() | new.keys() if old.get(p) != new.get(p)} for old, new in pairwise(history)]
+
+    hub.faults = {"/commit/": [429, "corrupt"]}
+    assert "so no manifest went" in reelrl("release", "publish", release, NAME, code=1)
+    assert hub.created["visibility"] == "private"
+    reelrl("release", "publish", release, NAME)
+    assert changes()[-1] == {"SHA256SUMS", "RELEASE_FILES.json"} and "SHA256SUMS" not in set().union(*changes()[:-1])
+    assert "Sent 0 files" in reelrl("release", "publish", release, NAME)
+
+    source, commits = tmp_path / "source", len(changes())
+    new_fix("loss", source, write_tree(shutil.copytree(source, tmp_path / "new"), {"run.py": ""}), release / "fixes")
+    reelrl("release", "publish", release, NAME)
+    assert all(path.startswith("fixes/") for path in changes()[commits]) and len(changes()) == commits + 2
+    fetch(tmp_path / "out", NAME)
+    assert contents(tmp_path / "out") == contents(release)
+
+    (source / "data/rows.jsonl").unlink()
+    reelrl("release", "publish", packed(source, tmp_path / "second"), NAME)
+    assert list(hub.repos["dataset", NAME].values())[-1].keys() == {".gitattributes", *contents(tmp_path / "second")}
+    flip(release / "core.tar")
+    assert "does not verify" in reelrl("release", "publish", release, NAME, code=1)
