@@ -20,8 +20,8 @@ _PROCESSES.set_forkserver_preload(
 )
 
 
-def train(arguments):
-    return jobs.train(load_settings(arguments))
+def train(arguments, job="train"):
+    return jobs.train(load_settings(arguments), job=job)
 
 
 def lines(path):
@@ -49,18 +49,18 @@ def outcome(folder):
     return metrics, {path.name: path.read_bytes() for path in files}
 
 
-def signalled(arguments, signal_number, event, count=1):
+def signalled(arguments, signal_number, event, count=1, job="train"):
     """Train in a child that signals itself just before the `count`th event containing `event`. Gives its exit code.
 
     Events are `open PATH` for writing, `os.rename PATH`, `os.remove PATH`, `forward`, `backward` and `adam`.
     """
-    child = _PROCESSES.Process(target=_child, args=(arguments, signal_number, event, count))
+    child = _PROCESSES.Process(target=_child, args=(arguments, signal_number, event, count, job))
     child.start()
     child.join()
     return child.exitcode
 
 
-def _child(arguments, signal_number, event, count):
+def _child(arguments, signal_number, event, count, job):
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     from reelrl.policy.head import Head
@@ -87,6 +87,6 @@ def _child(arguments, signal_number, event, count):
     watch(torch.Tensor, "backward", "backward")
     register_optimizer_step_post_hook(lambda *_: happened("adam"))
     try:
-        train(arguments)
+        train(arguments, job)
     except ReelError as error:
         sys.exit(error.exit_code)

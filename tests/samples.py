@@ -53,7 +53,7 @@ def noise_video(path, count, size=(64, 64)):
 
 def row(text, images=(), videos=(), answer="a", source="test", **extra):
     return {
-        "prompt": [{"role": "user", "content": text}],
+        "prompt": [{"role": "user", "content": text}] if isinstance(text, str) else text,
         "images": [{"bytes": encoded(image)} if isinstance(image, Image.Image) else image for image in images],
         "videos": [{"video": str(video)} if isinstance(video, Path) else video for video in videos],
         "data_source": source,

@@ -4,8 +4,9 @@ import sys
 
 import typer
 
-from reelrl.cli import data, train
+from reelrl.cli import data, fixes, release, train
 from reelrl.errors import Interrupted, ReelError, brief
+from reelrl.release.apply_fixes import Refused
 
 app = typer.Typer(
     help="Reinforcement learning for vision-language models on mixed image and video data.",
@@ -16,8 +17,12 @@ app = typer.Typer(
 )
 app.command()(train.demo)
 app.command()(train.train)
+app.command()(train.sft)
+app.command()(train.export)
 app.command("eval")(train.evaluate)
 app.add_typer(data.app, name="data")
+app.add_typer(release.app, name="release")
+app.add_typer(fixes.app, name="fixes")
 
 
 def main() -> None:
@@ -25,6 +30,9 @@ def main() -> None:
         app(prog_name="reelrl")
     except ReelError as error:
         _fail(str(error) if isinstance(error, Interrupted) else f"error: {error}", error.exit_code)
+    except Refused as error:  # it lists the files, one to a line
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         _fail(f"error: {where}{error.strerror or brief(error)}; check the path, its permissions and the free space", 1)

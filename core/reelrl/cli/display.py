@@ -39,6 +39,8 @@ def progress() -> Iterator[ShowProgress]:
     def show(task: str, done: int, total: int) -> None:
         if not console.is_terminal:
             return
+        if done >= total and task not in tasks:
+            return
         bars.start()
         if task not in tasks:
             tasks[task] = bars.add_task(task, total=total, completed=done)
@@ -58,7 +60,7 @@ def progress() -> Iterator[ShowProgress]:
 
 
 def print_run(history: list[dict[str, Any]], folder: Path) -> None:
-    if validated := [line for line in history if ACCURACY in line]:
+    if validated := [line for line in history if line.get(ACCURACY) is not None]:
         print_accuracy(validated[:1] + validated[1:][-1:])
     print(f"Finished at step {history[-1]['step']}. The run is in {folder}")
 

@@ -1,20 +1,21 @@
-"""`reelrl demo`, `reelrl train` and `reelrl eval`."""
+"""`reelrl demo`, `train`, `sft`, `export` and `eval`."""
 
 import json
 import os
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
+from reelrl.cli.options import AsJson, quiet_libraries
 from reelrl.errors import InputError
 
 Arguments = Annotated[
     list[str] | None,
     typer.Argument(metavar="[CONFIG.yaml ...] [key=value ...]", help="Settings; later ones win.", show_default=False),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the resolved settings as JSON, and stop.")]
 BASE_SETTINGS = Path(__file__).parents[1] / "config" / "base.yaml"
 TRAIN_EXTRA = ("torch", "torchvision", "transformers", "peft", "num2words", "math_verify", "httpx")
 
@@ -50,13 +51,25 @@ def demo(
 
 def train(
     arguments: Arguments = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the resolved settings as JSON, and stop.")] = False,
+    dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
     """Train with RL. The same command again resumes.
 
     Example: reelrl train commands/base.yaml train.steps=40 run.experiment=longer
     """
+    _run("train", arguments, dry_run, as_json)
+
+
+def sft(arguments: Arguments = None, dry_run: DryRun = False, as_json: AsJson = False) -> None:
+    """Train on the rows' assistant turns, or else on their ground truths. The same command again resumes.
+
+    Example: reelrl sft commands/base.yaml commands/sft.yaml
+    """
+    _run("sft", arguments, dry_run, as_json)
+
+
+def _run(job: Literal["train", "sft"], arguments: list[str] | None, dry_run: bool, as_json: bool) -> None:
     from reelrl.cli.display import print_run, progress
     from reelrl.config import load_settings
 
@@ -68,11 +81,32 @@ def train(
     from reelrl.train import jobs
 
     with progress() as show:
-        history = jobs.train(settings, show)
+        history = jobs.train(settings, show, job)
     if as_json:
         print(json.dumps({"run": str(settings.run.folder), **history[-1]}))
     else:
         print_run(history, settings.run.folder)
+
+
+def export(
+    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint's folder, or a run's for its newest.")],
+    out: Annotated[Path, typer.Option(help="Folder for the model.")],
+    model: Annotated[str | None, typer.Option(help="The model that the run started from, if it has moved.")] = None,
+    dtype: Annotated[Literal["float32", "bfloat16"] | None, typer.Option(help="By default that model's.")] = None,
+    shard_mb: Annotated[int, typer.Option(min=1, help="Largest size of a weights file.")] = 2000,
+) -> None:
+    """Write a plain transformers folder, load it again, and check it against the trained model.
+
+    Example: reelrl export runs/reelrl/sft --out checkpoints/sft
+    """
+    _prepare_libraries()
+    from reelrl.train.export import export
+
+    record = export(checkpoint, out, model, dtype, shard_mb * 10**6)
+    print(
+        f"Exported step {record['step']} to {out} in {record['dtype']}. Loaded again, its log-probs are within "
+        f"{record['logprob_gap']:.1g} of the trained model's."
+    )
 
 
 def evaluate(arguments: Arguments = None, as_json: AsJson = False) -> None:
@@ -99,8 +133,6 @@ def evaluate(arguments: Arguments = None, as_json: AsJson = False) -> None:
 def _prepare_libraries() -> None:
     if missing := [name for name in TRAIN_EXTRA if find_spec(name) is None]:
         raise InputError(f"training needs {missing[0]}; in reelrl's source folder, run: pip install '.[train]'")
-    # Their notices and bars would break into ours. Both can be turned back on from the environment.
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    quiet_libraries()
     if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # or torch faults each large CPU tensor in 4 KiB at a time

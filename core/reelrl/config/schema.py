@@ -61,7 +61,7 @@ class ModelSettings(Section):
     path: Annotated[str | None, OPERATIONAL] = None
     """A transformers folder or a Hub name. Required."""
     revision: Annotated[str | None, OPERATIONAL] = None
-    """Branch, tag or commit on the Hub."""
+    """Branch, tag or commit on the Hub. If unset, the demo's model is held to its pinned digests."""
     freeze_vision: bool = True
     """Leave the vision tower and its projector untrained."""
     trainable: Pattern | None = None
@@ -248,6 +248,11 @@ class TrainSettings(Section):
         return self
 
 
+class SftSettings(Section):
+    reply: str = "{answer}"
+    """What `reelrl sft` teaches for a row that ends without an assistant turn; `{answer}` is its ground truth."""
+
+
 class EvalSettings(Section):
     samples: PositiveInt = 1
     """The k of mean@k."""
@@ -289,5 +294,6 @@ class Settings(Section):
     rollout: RolloutSettings = RolloutSettings()
     objective: ObjectiveSettings = ObjectiveSettings()
     train: TrainSettings = TrainSettings()
+    sft: SftSettings = SftSettings()
     eval: EvalSettings = EvalSettings()
     run: RunSettings = RunSettings()

@@ -5,7 +5,9 @@ from importlib import metadata
 from pathlib import Path
 
 import reelrl
+from reelrl.errors import InputError
 from reelrl.files import file_digest, joint_digest
+from reelrl.release import apply_fixes
 
 PACKAGES = {"reelrl", "torch", "torchvision", "transformers", "peft", "pyarrow", "av", "pillow", "numpy"}
 
@@ -18,6 +20,14 @@ def versions() -> dict[str, str]:
         except metadata.PackageNotFoundError:
             found[name] = "not installed"
     return found
+
+
+def included_fixes() -> list[str]:
+    """Those of the source tree that is running. An installed wheel has no such tree."""
+    tree = Path(reelrl.__file__).parents[2]
+    if (tree / apply_fixes.PENDING / "journal").exists():
+        raise InputError(f"{tree} is half changed by a fix that was cut short; run tools/apply_fixes.py again")
+    return [entry["id"] for entry in apply_fixes.read_record(tree)]
 
 
 def source_digest() -> str:

@@ -16,10 +16,11 @@ import yaml
 
 from reelrl.config import Settings
 from reelrl.errors import InputError, Interrupted, brief
-from reelrl.evidence.provenance import source_digest, versions
+from reelrl.evidence.provenance import included_fixes, source_digest, versions
 from reelrl.files import read_json, sweep_partials, write_json, write_text
 
 Metrics = dict[str, Any]
+VALIDATED = "val/questions"  # a key of every line that has a validation
 _CONTENTS = ("config.yaml", "metrics.jsonl", "train.log", "trajectories", "checkpoints")
 
 
@@ -56,15 +57,16 @@ class RunFolder:
         return None
 
     @contextmanager
-    def running(self, settings: Settings, digests: dict[str, str]) -> Iterator[None]:
+    def running(self, job: str, settings: Settings, digests: dict[str, str]) -> Iterator[None]:
         """Log to `train.log`, and keep `run.json` true to how the block ends."""
         resolved = settings.model_dump(mode="json")
         resolved["run"]["dir"] = str(self.path)
         record = {
+            "job": job,
             "command": sys.argv,
             "versions": versions(),
             "digests": {"source": source_digest(), **digests},
-            "fixes": [],
+            "fixes": included_fixes(),
             "settings": resolved,
         }
         write_json(self._record, {"status": "running", **record})

@@ -58,6 +58,11 @@ class Policy:
         for name, parameter in self.model.named_parameters():  # peft turns every adapter's gradients back on
             parameter.requires_grad_(name in trained)
 
+    def merge_adapters(self) -> None:
+        if self._adapted is not None:
+            self.model, self._adapted = self._adapted.merge_and_unload(), None
+            vars(self.model).pop("peft_config", None)
+
     def on_device(self, tensors: Any) -> Any:
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), tensors)
 

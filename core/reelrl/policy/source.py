@@ -9,9 +9,8 @@ from pathlib import Path
 from reelrl.config.schema import ModelSettings
 from reelrl.errors import InputError, brief
 from reelrl.files import file_digests, joint_digest
-
-# No pickled weights and no Python: a model's files are data.
-PATTERNS = ("*.safetensors", "*.json", "*.jinja", "*.txt", "*.model")
+from reelrl.release.hashing import Expected, compare
+from reelrl.release.pins import MODEL_FILES, pinned_files
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class ModelSource:
     @cached_property
     def digest(self) -> str:
         """Identifies the weights, configuration and tokenizer, wherever they lie."""
-        paths = sorted(path for pattern in PATTERNS for path in self.folder.glob(pattern))
+        paths = sorted(path for pattern in MODEL_FILES for path in self.folder.glob(pattern))
         return joint_digest(f"{path.name} {digest}" for path, digest in zip(paths, file_digests(paths), strict=True))
 
 
@@ -31,7 +30,7 @@ def find_model(settings: ModelSettings) -> ModelSource:
         raise InputError("model.path is not set; give a transformers folder or a Hub name")
     folder = Path(settings.path).expanduser()
     if not folder.exists():
-        folder = _download(settings.path, settings.revision)
+        folder = _download(settings.path, settings.revision) if settings.revision else _download_pinned(settings.path)
     if not (folder / "config.json").is_file():
         raise InputError(f"model.path: {settings.path} has no config.json; give a transformers model's folder")
     for name in _weight_files(folder):
@@ -40,13 +39,33 @@ def find_model(settings: ModelSettings) -> ModelSource:
     return ModelSource(settings.path, folder)
 
 
+def _download_pinned(name: str) -> Path:
+    """A mirror may serve only `main`. The digests decide whether that is the pinned model."""
+    files = [(entry, entry.upstream) for entry in pinned_files(name) if entry.upstream]
+    try:
+        folder = _download(name, files[0][1].revision if files else None)
+    except InputError:
+        if not files:
+            raise
+        folder = _download(name, None)
+    expected = [Expected(upstream.path, entry.sha256, entry.size) for entry, upstream in files]
+    for path, problem in compare(folder, expected).items():
+        raise InputError(
+            f"model.path: {folder / path} {problem}, so this is not the pinned {name}; delete it to download it again, "
+            "or set model.revision=main to take what the Hub has"
+        )
+    return folder
+
+
 def _download(name: str, revision: str | None) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise InputError(f"model.path: {name} does not exist; check the path")
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(PATTERNS), ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=list(MODEL_FILES), ignore_patterns=["*/*"])
+        )
     except Exception as error:  # the client raises its own errors and those of its HTTP library
         raise InputError(
             f"model.path: {name} is no folder here, and the Hub did not give it ({brief(error)}); "

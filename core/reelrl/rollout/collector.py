@@ -15,19 +15,24 @@ DECODE_THREADS = 8
 
 
 def encode_prompts(family: Family, questions: Sequence[Question], settings: Settings, room: int) -> list[Prompt]:
-    """Each question's prompt, whole. One that leaves no `room` for a reply is refused: a cut could split a medium."""
-    context = settings.rollout.context or family.context
+    """Each question's prompt, with `room` for a reply."""
     prompts = []
     with ThreadPoolExecutor(DECODE_THREADS) as pool:
         for question, media in zip(questions, pool.map(lambda q: load_media(q, settings.data), questions), strict=True):
-            prompts.append(prompt := family.encode(question, media))
-            if context and len(prompt) + room > context:
-                smaller = {"image": "data.image.max_pixels or ", "video": "data.video.max_frames or ", "text": ""}
-                raise InputError(
-                    f"{question.origin}: its {len(prompt)} prompt tokens and {room} new ones exceed the context of "
-                    f"{context}; lower {smaller[question.modality]}rollout.max_new_tokens, or raise rollout.context"
-                )
+            prompts.append(family.encode(question, media))
+            check_room(family, question, prompts[-1], room, settings)
     return prompts
+
+
+def check_room(family: Family, question: Question, prompt: Prompt, room: int, settings: Settings) -> None:
+    """A prompt is refused and never cut: a cut could split a medium."""
+    context = settings.rollout.context or family.context
+    if context and len(prompt) + room > context:
+        smaller = {"image": "data.image.max_pixels or ", "video": "data.video.max_frames or ", "text": ""}
+        raise InputError(
+            f"{question.origin}: its {len(prompt)} prompt tokens and {room} of the reply exceed the context of "
+            f"{context}; lower {smaller[question.modality]}rollout.max_new_tokens, or raise rollout.context"
+        )
 
 
 class Collector:

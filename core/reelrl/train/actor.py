@@ -7,6 +7,7 @@ from itertools import islice
 
 import torch
 
+from reelrl.data.turns import unanswered
 from reelrl.evidence import Metrics
 from reelrl.evidence.trajectories import trajectory
 from reelrl.policy.families import load_family
@@ -33,7 +34,9 @@ class Actor:
         family = load_family(inputs.model)
         for dataset in inputs.datasets:  # a trial of each source, while a mistake still costs only seconds
             room = (self.sampling if dataset.split == "train" else self._val_sampling).max_new_tokens
-            encode_prompts(family, dataset.examples(), settings, room)
+            encode_prompts(
+                family, list(map(unanswered, dataset.examples())), settings, 0 if inputs.job == "sft" else room
+            )
         _make_repeatable()
         self.policy = policy = Policy(inputs.model, family, settings)
         self.collector = Collector(family, EmbeddedEngine(policy, rollout.batch_tokens), inputs.scorer, settings)
@@ -50,7 +53,8 @@ class Actor:
         assert dataset is not None
         scores: list[tuple[Question, list[Reward]]] = []
         lines = []
-        questions = iter(dataset)
+        # SFT data need not have ground truths.
+        questions = (unanswered(q) for q in dataset if self._inputs.job != "sft" or q.answer is not None)
         show("validation", 0, len(dataset))
         while batch := list(islice(questions, VALIDATION_BATCH)):
             for group in self.collector.collect(batch, self._val_sampling, settings.eval.samples, "val"):
@@ -59,6 +63,7 @@ class Actor:
                 scores.append((replace(group.question, media=kinds_only), rewards))
                 lines.append(trajectory(group, accuracy=mean_accuracy(rewards)))
             show("validation", len(scores), len(dataset))
+        show("validation", len(dataset), len(dataset))
         check_error_rate([(q, reward) for q, rewards in scores for reward in rewards], settings.reward.max_error_rate)
         return validation_metrics(scores), lines
 

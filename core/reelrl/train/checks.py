@@ -4,19 +4,25 @@ import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import Literal
 
 from reelrl.config import Settings
 from reelrl.data import Dataset, Stream
 from reelrl.data.manifest import Split
+from reelrl.data.turns import assistant_turns, is_answered
 from reelrl.errors import InputError
 from reelrl.policy.source import ModelSource, find_model
 from reelrl.rewards import Scorer
+from reelrl.types import Question
 
+Job = Literal["train", "sft", "eval"]
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Inputs:
+    job: Job
     settings: Settings
     train: Dataset | None
     val: Dataset | None
@@ -33,8 +39,9 @@ class Inputs:
 
 
 @contextmanager
-def checked_inputs(settings: Settings, *, training: bool) -> Iterator[Inputs]:
-    if training and settings.rollout.samples < 2:
+def checked_inputs(settings: Settings, job: Job) -> Iterator[Inputs]:
+    training = job != "eval"
+    if job == "train" and settings.rollout.samples < 2:
         raise InputError("rollout.samples is 1, and advantages compare the samples of a group; set it to 2 or more")
     wanted: dict[Split, bool] = {
         "train": training,
@@ -44,7 +51,7 @@ def checked_inputs(settings: Settings, *, training: bool) -> Iterator[Inputs]:
     if training:
         Stream(datasets["train"], settings.data, settings.train.seed)  # checks data.weights
     with closing(Scorer(settings.reward)) as scorer:
-        checked = {split: dataset.check(scorer.check) for split, dataset in datasets.items()}
+        checked = {s: data.check(partial(_check_question, job, s, settings, scorer)) for s, data in datasets.items()}
         model = find_model(settings.model)
         scorer.check_sources({source for dataset in datasets.values() for source in dataset.rows_by_source})
         for split, dataset in datasets.items():
@@ -52,4 +59,13 @@ def checked_inputs(settings: Settings, *, training: bool) -> Iterator[Inputs]:
                 log.info(
                     f"checked {checked[split]:,} of {len(dataset):,} {split} rows; the rest are checked when drawn"
                 )
-        yield Inputs(settings, datasets.get("train"), datasets.get("val"), scorer, model)
+        yield Inputs(job, settings, datasets.get("train"), datasets.get("val"), scorer, model)
+
+
+def _check_question(job: Job, split: Split, settings: Settings, scorer: Scorer, question: Question) -> None:
+    if job == "sft":
+        assistant_turns(question, settings.sft.reply)
+    elif split == "train" and is_answered(question):
+        raise InputError(f"{question.origin} ends in an assistant turn; remove that turn, or use `reelrl sft`")
+    if job != "sft" or (split == "val" and question.answer is not None):
+        scorer.check(question)

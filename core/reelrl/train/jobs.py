@@ -1,4 +1,4 @@
-"""`train` and `eval` from start to end. torch is imported only once the inputs have passed their checks."""
+"""`train`, `sft` and `eval` from start to end. torch is imported only once the inputs have passed their checks."""
 
 from pathlib import Path
 
@@ -7,27 +7,23 @@ from reelrl.errors import InputError
 from reelrl.evidence import Metrics, RunFolder
 from reelrl.files import joint_digest, write_text
 from reelrl.train.checkpoint import Checkpoint, newest_checkpoint
-from reelrl.train.checks import checked_inputs
+from reelrl.train.checks import Job, checked_inputs
 from reelrl.train.resume import find_start, is_finished
 from reelrl.train.stop import StopSignal
-from reelrl.types import ShowProgress
+from reelrl.types import ShowProgress, no_progress
 
 
-def _no_progress(task: str, done: int, total: int) -> None:
-    pass
-
-
-def train(settings: Settings, show: ShowProgress = _no_progress) -> list[Metrics]:
+def train(settings: Settings, show: ShowProgress = no_progress, job: Job = "train") -> list[Metrics]:
     """Train, or go on training, in the run's folder. Returns its metrics, a mapping for each step."""
     folder, stop = RunFolder(settings.run.folder), StopSignal()
-    with checked_inputs(settings, training=True) as inputs, folder.locked():
+    with checked_inputs(settings, job) as inputs, folder.locked():
         start = find_start(folder, inputs)
         if start.keeps_history and is_finished(folder, inputs):
             return folder.metrics()
         # The record comes second: it must not vouch for the lines of an earlier experiment.
         if folder.record():
             folder.rewind(start.progress.step if start.keeps_history else -1)
-        with stop.watching(), folder.running(settings, inputs.digests):
+        with stop.watching(), folder.running(job, settings, inputs.digests):
             with stop.interruptible():
                 from reelrl.train.trainer import Trainer
 
@@ -36,7 +32,7 @@ def train(settings: Settings, show: ShowProgress = _no_progress) -> list[Metrics
         return folder.metrics()
 
 
-def evaluate(settings: Settings, show: ShowProgress = _no_progress) -> tuple[Metrics, Path]:
+def evaluate(settings: Settings, show: ShowProgress = no_progress) -> tuple[Metrics, Path]:
     """Score a checkpoint, or the model itself, on `data.val`. Returns the metrics and the file of trajectories."""
     checkpoint = _checkpoint_to_score(settings)
     if checkpoint:  # it knows best which weights it trained
@@ -44,7 +40,7 @@ def evaluate(settings: Settings, show: ShowProgress = _no_progress) -> tuple[Met
         model = settings.model.model_dump() | trained
         model["path"] = model["path"] or checkpoint.settings["model"]["path"]
         settings = Settings.model_validate(settings.model_dump() | {"model": model})
-    with checked_inputs(settings, training=False) as inputs:
+    with checked_inputs(settings, "eval") as inputs:
         if checkpoint:
             checkpoint.check_model(inputs.model.digest, inputs.model.name)
         from reelrl.train.actor import Actor

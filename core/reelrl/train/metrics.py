@@ -50,5 +50,9 @@ def validation_metrics(scores: Sequence[tuple[Question, list[Reward]]]) -> Metri
     return {"val/accuracy": None, **_means(pairs), "val/questions": len(scores), "val/reward_errors": errors}
 
 
+def number_text(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3f}"
+
+
 def mean_accuracy(rewards: Iterable[Reward]) -> float | None:
     return _means(("accuracy", reward.accuracy) for reward in rewards).get("accuracy")

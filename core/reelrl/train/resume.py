@@ -7,6 +7,7 @@ from typing import Any
 from reelrl.config import experiment_changes
 from reelrl.errors import InputError
 from reelrl.evidence import RunFolder
+from reelrl.evidence.run_folder import VALIDATED
 from reelrl.train.checkpoint import Checkpoint, Progress, newest_checkpoint
 from reelrl.train.checks import Inputs
 
@@ -23,6 +24,8 @@ class Start:
 def find_start(folder: RunFolder, inputs: Inputs) -> Start:
     record, own = folder.record(), newest_checkpoint(folder.checkpoints)
     changes = _changes(record["settings"], record["digests"], inputs) if record else []
+    if record and record["job"] != inputs.job:
+        changes = [f"it is a run of `reelrl {record['job']}`"]
     if changes and (own or any("loss" in line for line in folder.metrics())):
         branch = f", with run.branch_from={own.path} to go on from its checkpoint" if own else ""
         raise InputError(
@@ -41,11 +44,7 @@ def is_finished(folder: RunFolder, inputs: Inputs) -> bool:
     """Whether the same command has already run to its end here, so that there is nothing to load."""
     record, history = folder.record(), folder.metrics()
     done = bool(record and history and record["status"] == "finished")
-    return (
-        done
-        and history[-1]["step"] >= inputs.settings.train.steps
-        and (not inputs.val or "val/accuracy" in history[-1])
-    )
+    return done and history[-1]["step"] >= inputs.settings.train.steps and (not inputs.val or VALIDATED in history[-1])
 
 
 def _changes(settings: dict[str, Any], digests: dict[str, str], inputs: Inputs) -> list[str]:

@@ -1,6 +1,8 @@
 """Any transformers image-text model, through its own processor. Subclasses add the shared-prefix path."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from transformers import AutoModelForImageTextToText
 
 from reelrl.errors import InputError, brief
 from reelrl.media.image import shrink
-from reelrl.types import Medium, Prompt, Question
+from reelrl.types import Medium, Message, Prompt, Question
 
 
 class Family:
@@ -37,6 +39,23 @@ class Family:
     def encode(self, question: Question, media: Sequence[Medium]) -> Prompt:
         if media and not self.sees_media:
             raise InputError(f"{question.origin} has media, and the model reads only text; use an image-text model")
+        with _refusals(question):
+            inputs = self._process(self._render(question, media), media)
+        return Prompt({key: torch.as_tensor(value) for key, value in inputs.items() if key != "attention_mask"})
+
+    def encode_reply(self, question: Question, media: Sequence[Medium], reply: str, stop_ids: list[int]) -> list[int]:
+        """The ids that follow the question's prompt when the template writes this reply, up to its end token."""
+        answered = replace(question, messages=(*question.messages, Message("assistant", (reply,))))
+        with _refusals(question):
+            prompt, whole = self._render(question, media), self._render(answered, media)
+        # Some templates open the reply in their prompt (with `<think>`, say), and write a finished turn otherwise.
+        text = whole.removeprefix(prompt) if whole.startswith(prompt) else reply
+        ids = self.tokenizer.encode(text, add_special_tokens=False)
+        if ends := [i for i, token in enumerate(ids) if token in stop_ids]:
+            return ids[: ends[-1] + 1]
+        return [*ids, self.tokenizer.eos_token_id if self.tokenizer.eos_token_id in stop_ids else stop_ids[0]]
+
+    def _render(self, question: Question, media: Sequence[Medium]) -> str:
         texts = [part for message in question.messages for part in message.parts if isinstance(part, str)]
         for token in filter(None, self.tokenizer.convert_ids_to_tokens(self.placeholder_ids)):
             if any(token in text for text in texts):
@@ -44,14 +63,8 @@ class Family:
         conversation = [
             {"role": message.role, "content": self._content(message.parts, media)} for message in question.messages
         ]
-        try:
-            text = self.processor.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False)
-            inputs = self._process(text, media)
-        except (ValueError, TemplateError) as error:
-            raise InputError(
-                f"{question.origin}: the model's processor refuses it ({brief(error)}); correct or remove the row"
-            ) from error
-        return Prompt({key: torch.as_tensor(value) for key, value in inputs.items() if key != "attention_mask"})
+        is_open = conversation[-1]["role"] != "assistant"
+        return self.processor.apply_chat_template(conversation, add_generation_prompt=is_open, tokenize=False)
 
     def features(self, model: Any, inputs: dict[str, Tensor]) -> dict[str, Any]:
         """The tower's output for each kind of medium, as the model takes it in `mm_encoder_outputs`."""
@@ -90,6 +103,16 @@ class Family:
     def _adds_special_tokens(self, text: str) -> bool:
         """As `apply_chat_template` decides: a processor adds them unless the template did, a tokenizer never."""
         return self.sees_media and not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
+
+
+@contextmanager
+def _refusals(question: Question) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TemplateError) as error:
+        raise InputError(
+            f"{question.origin}: the model's processor refuses it ({brief(error)}); correct or remove the row"
+        ) from error
 
 
 def _text(text: str) -> dict[str, str]:
