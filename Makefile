@@ -2,16 +2,28 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-all lint bench payload
+.PHONY: demo release test test-all test-learning test-release lint bench payload
 
 demo: .venv/.train  ## Train SmolVLM2-256M on the sample; print accuracy before and after
 	$(BIN)/reelrl demo
 
-test: .venv/.dev  ## The quick suite
-	$(BIN)/pytest -q -m "not slow"
+release: .venv/.dev  ## SFT, export and pack
+	$(BIN)/reelrl sft commands/base.yaml commands/sft.yaml
+	$(BIN)/reelrl export runs/reelrl/sft --out checkpoints/sft
+	$(BIN)/reelrl release pack . --out dist/release
 
-test-all: .venv/.dev  ## Also installs from a wheel and from git, and checks that the real model learns
-	$(BIN)/pytest -q
+test: .venv/.dev  ## The quick suite
+	$(BIN)/pytest -q -m "not slow and not learning"
+
+test-all: .venv/.dev  ## Also the tests that install, and that follow a packed release's TRANSFER.md
+	$(BIN)/pytest -q -m "not learning"
+
+test-learning: .venv/.dev  ## The real model learns, on three seeds of the sample
+	$(BIN)/pytest -q -m learning
+
+# Takes .venv as it finds it, so that a restored environment needs no network.
+test-release: | $(BIN)/pytest  ## The offline suite, which needs nothing outside core.tar
+	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -m "not slow and not learning and not real_model and not repository"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -19,18 +31,22 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.bench  ## Time a step beside TRL, then measure memory at long context
+bench: .venv/.bench
 	$(BIN)/python benchmarks/against_trl.py
 	$(BIN)/python benchmarks/long_context.py
+	$(BIN)/python benchmarks/verify_speed.py
 
-payload: .venv/.train  ## Rewrite the files that are generated from the package
-	rm -rf data/images data/videos data/manifest.json
-	$(BIN)/reelrl data sample --out data
+payload: .venv/.train  ## Rewrite the files that are generated from the package, then the manifests
 	cp core/reelrl/config/base.yaml commands/base.yaml
+	install -m 755 core/reelrl/release/apply_fixes.py tools/apply_fixes.py
 	$(BIN)/python -m reelrl.config.reference > docs/settings.md
+	$(BIN)/reelrl release refresh
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+$(BIN)/pytest:
+	$(MAKE) .venv/.dev
 
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) ".[train,$*]"

@@ -1,4 +1,5 @@
 import os
+import shutil
 from functools import cache
 
 import pytest
@@ -52,6 +53,13 @@ def questions(tmp_path_factory):
 def mixed_shard(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")
     return write_rows(folder / "rows.parquet", mixed_rows(folder), row_group_size=4)
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    """For tests that leave gigabytes."""
+    yield tmp_path
+    shutil.rmtree(tmp_path)
 
 
 @pytest.fixture

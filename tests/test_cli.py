@@ -13,7 +13,7 @@ import pytest
 from samples import noise, row, write_rows
 
 TESTS = Path(__file__).parent
-BASE = str(TESTS.parent / "commands/base.yaml")
+BASE = str(TESTS.parent / "core/reelrl/config/base.yaml")
 
 
 def reelrl(*arguments, before="pass", cwd=TESTS, **streams):

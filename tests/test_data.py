@@ -14,6 +14,7 @@ from reelrl.config import load_settings
 from reelrl.data import Dataset, Stream, shards
 from reelrl.data.rows import parse_row
 from reelrl.errors import InputError
+from releases import flip
 from samples import row, write_rows
 
 SAMPLE = Path(__file__).parents[1] / "data"
@@ -134,29 +135,25 @@ def test_bad_weights(two_sources, weights, problem):
         stream(two_sources, f"data.weights={weights}")
 
 
+@pytest.mark.repository
 @pytest.mark.parametrize(("split", "rows"), [("train", 384), ("val", 96)])
 def test_a_manifest_gives_one_split(split, rows):
     for path in (SAMPLE, SAMPLE / "manifest.json"):
         assert Counter(question.extra["split"] for question in dataset(path, split=split)) == {split: rows}
 
 
-def flip_a_byte(path):
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
-
-
 def edit(old, new):
     return lambda path: path.write_text(path.read_text().replace(old, new, 1))
 
 
+@pytest.mark.repository
 @pytest.mark.parametrize(
     ("name", "damage", "problem"),
     [
         ("images/train-00001.parquet", Path.unlink, "does not exist"),
-        ("images/train-00001.parquet", flip_a_byte, "differs from its entry"),
+        ("images/train-00001.parquet", flip, "differs from its entry"),
         ("videos/mp4/train-video-00007.mp4", Path.unlink, "does not exist"),
-        ("videos/mp4/train-video-00007.mp4", flip_a_byte, "differs from its entry"),
+        ("videos/mp4/train-video-00007.mp4", flip, "differs from its entry"),
         ("manifest.json", edit('"format": 1', '"format": 2'), "has format 2"),
         ("manifest.json", edit('"images/', '"../images/'), "leaves the manifest's folder"),
         ("manifest.json", edit("{", ""), "not valid JSON"),

@@ -1,48 +1,37 @@
 """A wheel and a git install each run the demo from an empty folder, with nothing of the checkout in reach."""
 
 import json
+import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from releases import git, run
+
 pytestmark = [pytest.mark.slow, pytest.mark.real_model]
 ROOT = Path(__file__).parents[1]
 
 
-def run(*command, cwd):
-    result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+def test_installs(scratch):
+    def installed(command, *arguments, cwd=scratch, code=0):
+        alone = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+        return run(scratch / "env/bin" / command, *arguments, cwd=cwd, code=code, env=alone)
 
-
-@pytest.fixture
-def scratch(tmp_path):
-    yield tmp_path
-    shutil.rmtree(tmp_path)  # an environment with torch takes gigabytes
-
-
-def install_and_run_demo(folder, requirement, *settings):
-    run(sys.executable, "-m", "venv", "env", cwd=folder)
-    run(folder / "env/bin/pip", "install", "--constraint", ROOT / "constraints.txt", requirement, cwd=folder)
-    (folder / "empty").mkdir()
-    run(folder / "env/bin/reelrl", "demo", *settings, cwd=folder / "empty")
-    return [json.loads(line) for line in (folder / "empty/runs/demo/metrics.jsonl").read_text().splitlines()]
-
-
-def test_the_whole_demo_from_a_wheel(scratch):
-    run("git", "clone", ROOT, "source", cwd=scratch)
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "./source", cwd=scratch)
+    git(scratch, "clone", ROOT, "source")
+    run(sys.executable, "-m", "venv", "env", cwd=scratch)
+    installed("pip", "wheel", "--no-deps", "./source")
     shutil.rmtree(scratch / "source")
     (wheel,) = scratch.glob("*.whl")
-    before, *_, after = install_and_run_demo(scratch, f"{wheel}[train]")
-    for key in ("val/accuracy/image", "val/accuracy/video"):
-        assert after[key] >= max(0.65, before[key] + 0.15)
 
+    installed("pip", "install", wheel)
+    assert "OK" in installed("reelrl", "release", "verify", ROOT)
+    assert "training needs torch" in installed("reelrl", "demo", code=2)
 
-def test_a_step_of_the_demo_from_git(scratch):
-    (step,) = install_and_run_demo(
-        scratch, f"reelrl[train] @ git+{ROOT.as_uri()}", "train.steps=1", "train.test_freq=0"
-    )
-    assert step["grad_norm"] > 0
+    for name, requirement in {"wheel": f"{wheel}[train]", "git": f"reelrl[train] @ git+{ROOT.as_uri()}"}.items():
+        installed("pip", "uninstall", "--yes", "reelrl")
+        installed("pip", "install", "--constraint", ROOT / "constraints.txt", requirement)
+        (scratch / name).mkdir()
+        installed("reelrl", "demo", "train.steps=1", "train.test_freq=0", "train.save_freq=0", cwd=scratch / name)
+        assert json.loads((scratch / name / "runs/demo/metrics.jsonl").read_text())["grad_norm"] > 0

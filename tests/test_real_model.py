@@ -32,10 +32,9 @@ def test_sampler_trainer_and_plain_transformers_agree(make_policy):
     assert gradient_error(policy, plain) < 1e-4
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.learning
+@pytest.mark.parametrize("seed", [0, 1, 2])
 def test_the_base_settings_learn(tmp_path, seed):
-    """Seed 0 is the demo's, which test_install.py runs."""
     draw_sample(tmp_path / "data", seed)
     places = [f"data.train={tmp_path / 'data'}", f"data.val={tmp_path / 'data'}", f"run.dir={tmp_path / 'run'}"]
     before, *_, after = train([str(ROOT / "commands/base.yaml"), *places, "train.save_freq=0"])

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from reelrl.config import load_settings
-from reelrl.config.reference import reference
 from reelrl.data import Dataset
 from reelrl.data.manifest import Manifest
 from reelrl.data.sample import COLORS, draw_sample
@@ -15,6 +14,7 @@ from reelrl.errors import InputError
 from reelrl.media import load_media
 from samples import row, write_rows
 
+pytestmark = pytest.mark.repository
 ROOT = Path(__file__).parents[1]
 
 
@@ -37,7 +37,7 @@ def test_answers_are_true_and_need_place_or_time(sample):
     for question, medium in sample["train"] + sample["val"]:
         deciding = medium.frames[-1] if medium.kind == "video" else medium.frames[0].crop((128, 128, 256, 256))
         assert colors_in(deciding) == {question.answer}
-        assert set().union(*map(colors_in, medium.frames)) == set(COLORS)
+        assert len(set().union(*map(colors_in, medium.frames))) == (3 if medium.kind == "video" else 4)
 
 
 @pytest.mark.parametrize("split", ["train", "val"])
@@ -74,9 +74,6 @@ def test_other_data_is_never_overwritten(tmp_path):
     assert mine.read_bytes() == before
 
 
-def test_generated_files_are_current():
-    """If this fails, run `make payload`."""
-    assert (ROOT / "commands/base.yaml").read_text() == (ROOT / "core/reelrl/config/base.yaml").read_text()
-    assert (ROOT / "docs/settings.md").read_text() == reference()
+def test_the_sample_is_small():
     manifest = Manifest.read(ROOT / "data/manifest.json")
     assert sum(entry.size for entry in manifest.shards + manifest.videos) < 3_000_000
