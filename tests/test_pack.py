@@ -232,6 +232,14 @@ def test_unpacking_adds_what_is_lacking_and_overwrites_nothing(source, tmp_path)
     assert unpack(release, release) == 3 and faults(release) == {}
 
 
+def test_a_later_fix_reaches_a_tree_that_is_already_unpacked(source, release, tmp_path):
+    unpack(release, work := tmp_path / "work")
+    add_fix(source, release / "fixes", tmp_path)
+    unpack(release, work)
+    run(sys.executable, work / "tools/apply_fixes.py")
+    assert run(work / "commands/launch.sh") == "loss 2\n" and faults(work) == {}
+
+
 def test_unpacking_verifies_first_and_stays_inside(release, tmp_path):
     (write_tree(tmp_path / "work", {}) / "trainer").symlink_to(write_tree(tmp_path / "outside", {}))
     with pytest.raises(ReelError, match="behind a link"):

@@ -191,9 +191,8 @@ def _plan_fix(root: Path, fix: Fix, from_here: list[Fix], is_merged: bool, plan:
 
 def _conflict(root: Path, fix: Fix, change: Change, found: str | None, goal: Version) -> str:
     problem = f"has changes that {fix.id} does not know" if found else f"is missing, and {fix.id} changes it"
-    return f"{root / change.path} {problem}; " + (
-        f"the whole file should be {goal.copy}" if goal.copy else "it should go"
-    )
+    reference = f"its complete new version is {goal.copy}" if goal.copy else "the file is to be removed"
+    return f"{root / change.path} {problem}; {reference}"
 
 
 def plan_revert(root: Path, series: list[Fix]) -> Plan:

@@ -19,7 +19,7 @@ _BULK = ("data/", "checkpoints/")
 def unpack(
     release: Path, out: Path, check_meaning: MeaningCheck | None = None, show: ShowProgress = no_progress
 ) -> int:
-    """Add what `out` lacks, and overwrite nothing. Returns the number of files added."""
+    """Add what `out` lacks, and overwrite none of the user's work. Returns the number of files written."""
     report = verify(release, check_meaning, show=show)
     listing = Listing.read(release / LISTING) if (release / LISTING).is_file() else None
     if not listing or not listing.is_packed:
@@ -52,14 +52,15 @@ def unpack(
 
 def _lacking(out: Path, wanted: list[Expected], release: Path) -> dict[str, None]:
     """The paths to add, in order. What a fix has changed or removed stays so; any other difference is refused."""
-    fixed = _fixed_versions(out, release)
+    fixed, outdated = _fixed_versions(out, release), _replaceable(out, release)
     problems, inside = compare(out, wanted), out.resolve()
     needed: dict[str, None] = {}
     for path in (file.path for file in wanted if file.path in problems):
         if (path in fixed and apply_fixes.digest(out / path) in fixed[path]) or (path == apply_fixes.RECORD and fixed):
             continue
         blocked = any(folder.exists() and not folder.is_dir() for folder in (out / path).parents)
-        if problems[path] != MISSING or blocked:
+        is_outdated = path in outdated and apply_fixes.digest(out / path) == outdated[path]
+        if blocked or (problems[path] != MISSING and not is_outdated):
             raise ReelError(
                 f"nothing was written: {out / path} is not the release's version; move it away, or choose another --out"
             )
@@ -67,6 +68,19 @@ def _lacking(out: Path, wanted: list[Expected], release: Path) -> dict[str, None
             raise ReelError(f"nothing was written: {out / path} lies behind a link that leaves {out}; remove the link")
         needed[path] = None
     return needed
+
+
+def _replaceable(out: Path, release: Path) -> dict[str, str | None]:
+    """What a new fix changes in a release, with the digests that it had when it was last unpacked in `out`."""
+    if not (out / LISTING).is_file():
+        return {}
+    old, new = (
+        {entry.path: entry.sha256 for entry in Listing.read(folder / LISTING).files} for folder in (out, release)
+    )
+    if old.get(CORE) != new[CORE]:
+        return {}
+    manifests = {name: apply_fixes.digest(out / name) for name in MANIFESTS}
+    return manifests | {path: digest for path, digest in old.items() if path.startswith(("fixes/", "tools/"))}
 
 
 def _fixed_versions(out: Path, release: Path) -> dict[str, set[str | None]]:
