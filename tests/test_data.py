@@ -11,8 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from reelrl.config import load_settings
-from reelrl.data import Dataset, Stream, shards
+from reelrl.data import shards
+from reelrl.data.dataset import Dataset
 from reelrl.data.rows import parse_row
+from reelrl.data.stream import Stream
 from reelrl.errors import InputError
 from releases import flip
 from samples import row, write_rows

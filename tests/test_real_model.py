@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from oracle import both_ways, encode, gradient_error, load_plain
-from reelrl.data import Dataset
+from reelrl.data.dataset import Dataset
 from reelrl.data.sample import draw_sample
 from reelrl.policy import scoring
 from reelrl.rollout.embedded import EmbeddedEngine

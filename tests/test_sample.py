@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from reelrl.config import load_settings
-from reelrl.data import Dataset
+from reelrl.data.dataset import Dataset
 from reelrl.data.manifest import Manifest
 from reelrl.data.sample import COLORS, draw_sample
 from reelrl.errors import InputError

@@ -82,7 +82,7 @@ def verify(
 
 @app.command()
 def unpack(folder: Folder, out: Annotated[Path, typer.Option(help="The working tree; it may be DIR itself.")]) -> None:
-    """Verify a release, then extract it. Nothing is overwritten.
+    """Verify a release, then extract it. Your changes are never overwritten.
 
     Example: reelrl release unpack download --out work
     """
@@ -92,7 +92,7 @@ def unpack(folder: Folder, out: Annotated[Path, typer.Option(help="The working t
 
     with progress() as show:
         added = unpack(folder, out, check_data, show)
-    print(f"Added {added:,} files to {out}. Next: python3 {out / 'tools/apply_fixes.py'}")
+    print(f"Wrote {added:,} files in {out}. Next: python3 {out / 'tools/apply_fixes.py'}")
 
 
 @app.command()

@@ -70,7 +70,8 @@ def sft(arguments: Arguments = None, dry_run: DryRun = False, as_json: AsJson = 
 
 
 def _run(job: Literal["train", "sft"], arguments: list[str] | None, dry_run: bool, as_json: bool) -> None:
-    from reelrl.cli.display import print_run, progress
+    from reelrl.cli.display import progress
+    from reelrl.cli.tables import print_run
     from reelrl.config import load_settings
 
     settings = load_settings(arguments or [])
@@ -114,7 +115,8 @@ def evaluate(arguments: Arguments = None, as_json: AsJson = False) -> None:
 
     Example: reelrl eval runs/demo/config.yaml eval.samples=4 eval.temperature=0.6
     """
-    from reelrl.cli.display import print_accuracy, progress
+    from reelrl.cli.display import progress
+    from reelrl.cli.tables import print_accuracy
     from reelrl.config import load_settings
 
     settings = load_settings(arguments or [])

@@ -1,7 +1,7 @@
 """The files that a data set consists of, for packing a release and for checking one."""
 
 import posixpath
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -9,18 +9,24 @@ from reelrl.data.manifest import MANIFEST, Manifest
 from reelrl.data.rows import media_refs
 from reelrl.data.shards import READ_ROWS, Shard
 from reelrl.errors import InputError
-from reelrl.release.contents import DataSelection
+from reelrl.release.selection import DataSelection
 from reelrl.types import MediaKind, MediaRef
 
+MAX_KEY = 1000  # a longer entry holds its frames' bytes, and is not worth remembering
 
-def _named_media(shard: Path, kinds: tuple[MediaKind, ...]) -> Iterator[tuple[int, MediaRef]]:
-    """Each row's number with its media, their paths as written."""
+
+def _named_media(shard: Path, kinds: tuple[MediaKind, ...], seen: set[str]) -> Iterator[tuple[int, MediaRef]]:
+    """Each medium, with its path as written and its row's number. Many rows ask about one video: `seen` skips those."""
     with Shard(shard, Path()).open() as file:
         columns = [f"{kind}s" for kind in kinds if f"{kind}s" in file.schema_arrow.names]
-        rows = (row for batch in file.iter_batches(READ_ROWS, columns=columns) for row in batch.to_pylist())
-        for number, row in enumerate(rows if columns else ()):
+        batches = file.iter_batches(READ_ROWS, columns=columns, use_threads=False) if columns else ()
+        for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+            is_new = (videos := str(row.get("videos"))[:MAX_KEY]) not in seen
+            if len(videos) < MAX_KEY:
+                seen.add(videos)
             try:
-                yield from ((number, ref) for kind in kinds for ref in media_refs(row, kind, Path()))
+                for kind in (kind for kind in kinds if is_new or kind == "image"):
+                    yield from ((number, ref) for ref in media_refs(row, kind, Path()))
             except InputError as error:
                 raise InputError(f"{shard} row {number}: {error}") from error
 
@@ -39,7 +45,7 @@ def select_data(folder: Path) -> DataSelection | None:
     videos = {entry.path for entry in manifest.videos}
     used: dict[str, set[str]] = {"train": set(), "val": set()}
     for entry in manifest.shards:
-        for number, ref in _named_media(folder / entry.path, ("image", "video")):
+        for number, ref in _named_media(folder / entry.path, ("image", "video"), set()):
             for path in (posixpath.normpath(file) for file in ref.files):
                 is_unlisted = ref.kind == "video" and isinstance(ref.source, Path) and path not in videos
                 if is_unlisted or path.startswith(("/", "../")):
@@ -96,20 +102,15 @@ def check_data(root: Path, digests: Mapping[str, str], unreadable: set[str]) -> 
     # Someone else's shards may hold their author's paths, or name videos that lie in an archive.
     names = {posixpath.basename(path) for path in digests}
     has_archives = any(path.endswith((".tar", ".tgz", ".tar.gz", ".zip")) for path in digests)
+    seen: dict[str, set[str]] = defaultdict(set)
     for path in (path for path in digests if path.endswith(".parquet") and path not in unreadable):
-        if path in homes or not has_archives:
-            yield from _check_shard(root, path, homes.get(path), digests, names)
-
-
-def _check_shard(
-    root: Path, path: str, home: str | None, digests: Mapping[str, str], names: set[str]
-) -> Iterator[tuple[str, str]]:
-    try:
-        for number, ref in _named_media(root / path, ("video",)):
-            for file in ref.files:
-                video = posixpath.normpath(posixpath.join(posixpath.dirname(path) if home is None else home, file))
-                if video not in digests and (home is not None or file.name not in names):
-                    yield video, f"is named by {path} row {number}, and is not in the release"
-    except InputError as error:
-        if home is not None:  # anyone else's Parquet may be in a layout of its own
-            yield path, str(error)
+        is_ours, home = path in homes, homes.get(path, posixpath.dirname(path))
+        try:
+            for number, ref in _named_media(root / path, ("video",), seen[home]) if is_ours or not has_archives else ():
+                for file in ref.files:
+                    video = posixpath.normpath(posixpath.join(home, file))
+                    if video not in digests and (is_ours or file.name not in names):
+                        yield video, f"is named by {path} row {number}, and is not in the release"
+        except InputError as error:
+            if is_ours:  # anyone else's Parquet may be in a layout of its own
+                yield path, str(error)

@@ -15,6 +15,7 @@ COLUMNS = ("prompt", "messages", "images", "videos", "data_source", "reward_mode
 NO_SOURCE = "default"
 _KINDS: tuple[MediaKind, ...] = ("image", "video")
 _MARKER = re.compile(r"<(image|video)>")
+_OPTIONS = {field.name for field in dataclasses.fields(MediaOptions)}
 _IN_SECONDS = ("fps", "sample_fps", "video_start", "video_end")
 
 
@@ -81,7 +82,7 @@ def _locate(entry: Any, root: Path) -> Path | bytes:
 
 def _options(entry: dict[str, Any]) -> MediaOptions:
     options: dict[str, Any] = {}
-    for name in (field.name for field in dataclasses.fields(MediaOptions) if field.name in entry):
+    for name in filter(_OPTIONS.__contains__, entry):
         value = entry[name]
         is_number = isinstance(value, int | float) and math.isfinite(value)
         if not is_number or value < 0 or (value == 0 and name not in ("video_start", "min_pixels", "min_frames")):

@@ -1,7 +1,6 @@
 """Decide which files go into a release, and refuse those that must not."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,24 +8,13 @@ from reelrl.errors import InputError
 from reelrl.release import apply_fixes
 from reelrl.release.leaks import absolute_paths, find_secret
 from reelrl.release.listing import DOCUMENTS, MANIFESTS, Entry, Listing
+from reelrl.release.selection import SelectData
 from reelrl.release.spec import SPEC, Spec
 from reelrl.release.tree import matches, source_files, walk
 
 PAYLOAD = ("commands", "data", "fixes", "tools")
 PATCHER = "tools/apply_fixes.py"
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class DataSelection:
-    """What a data manifest selects, by path from its folder."""
-
-    files: list[str]
-    validation_media: list[str]  # those of the files that only validation rows use
-    layout: str  # Markdown, for DATA_LAYOUT.md
-
-
-SelectData = Callable[[Path], DataSelection | None]  # None for a folder that has no manifest of ours
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Compare many files with their digests: in parallel, in constant memory, and with a reason for each difference."""
 
 import hashlib
+import mmap
 import os
 import re
 import stat
@@ -41,7 +42,8 @@ def compare(
     total, done, stopped = sum(size for size, _ in queue), [0] * _threads(), threading.Event()
 
     def work(slot: int) -> None:
-        buffer = memoryview(bytearray(BLOCK))
+        # Aligned to a page. On AMD CPUs the kernel copies four times slower to the offset that malloc would give.
+        buffer = memoryview(mmap.mmap(-1, BLOCK))
 
         def advance(count: int) -> bool:
             done[slot] += count

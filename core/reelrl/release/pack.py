@@ -10,7 +10,7 @@ from reelrl.errors import InputError
 from reelrl.files import atomic, check_space, is_executable, remove_folder, write_json, write_text
 from reelrl.release import apply_fixes, documents
 from reelrl.release.archive import write_archive
-from reelrl.release.contents import PATCHER, PAYLOAD, Contents, SelectData, choose_contents
+from reelrl.release.contents import PATCHER, PAYLOAD, Contents, choose_contents
 from reelrl.release.environment import record_environment
 from reelrl.release.listing import (
     CARD,
@@ -24,6 +24,7 @@ from reelrl.release.listing import (
     describe,
     write_manifests,
 )
+from reelrl.release.selection import SelectData
 from reelrl.release.spec import SPEC, Spec
 from reelrl.release.tree import check_out, clean_commit, matches, walk
 from reelrl.release.verify import MeaningCheck, verify

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Literal
 
 from reelrl.config import Settings
-from reelrl.data import Dataset, Stream
+from reelrl.data.dataset import Dataset
 from reelrl.data.manifest import Split
+from reelrl.data.stream import Stream
 from reelrl.data.turns import assistant_turns, is_answered
 from reelrl.errors import InputError
 from reelrl.policy.source import ModelSource, find_model

@@ -1,6 +1,6 @@
 """An RL step: sample and score groups, then update on their advantages."""
 
-from reelrl.data import Stream
+from reelrl.data.stream import Stream
 from reelrl.evidence import Metrics
 from reelrl.evidence.trajectories import trajectory
 from reelrl.policy.reference import Reference

@@ -9,7 +9,7 @@ from statistics import fmean
 
 from torch import Tensor
 
-from reelrl.data import Stream
+from reelrl.data.stream import Stream
 from reelrl.data.turns import assistant_turns
 from reelrl.evidence import Metrics
 from reelrl.evidence.trajectories import trajectory

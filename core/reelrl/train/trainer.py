@@ -4,7 +4,7 @@ import logging
 import time
 from typing import Protocol
 
-from reelrl.data import Stream
+from reelrl.data.stream import Stream
 from reelrl.errors import Diverged, Interrupted, ReelError
 from reelrl.evidence import Metrics, RunFolder
 from reelrl.evidence.run_folder import VALIDATED
