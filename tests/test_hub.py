@@ -142,7 +142,8 @@ def test_publish_sends_the_manifests_last_and_a_fix_sends_no_archive(hub, releas
     fetch(tmp_path / "out", NAME)
     assert contents(tmp_path / "out") == contents(release)
 
-    (source / "data/rows.jsonl").unlink()
+    assert "no fix is withdrawn" in reelrl("release", "publish", packed(source, tmp_path / "older"), NAME, code=2)
+    (write_tree(source, {"run.py": ""}) / "data/rows.jsonl").unlink()
     reelrl("release", "publish", packed(source, tmp_path / "second"), NAME)
     assert list(hub.repos["dataset", NAME].values())[-1].keys() == {".gitattributes", *contents(tmp_path / "second")}
     flip(release / "core.tar")

@@ -127,6 +127,7 @@ def test_bad_data_is_not_packed(source, tmp_path, damage, problem):
         ("trainer/.env", "A=1"),
         ("commands/a.sh", "export HF_TOKEN=hf_" + "aB3" * 12),
         ("commands/a.sh", "KEY=1\nWANDB_API_KEY=${WANDB_API_KEY:-" + "0a1b" * 10 + "}"),
+        ("README.md", "Log in with ghp_" + "aB3" * 12),
         ("trainer/s3.py", "key = 'AKIA" + "A1" * 8 + "'"),
         ("deploy.pem", "-----BEGIN RSA " + "PRIVATE KEY-----"),
         ("pip.conf", "index-url = https://me:" + "a1" * 6 + "@example.invalid/simple"),
@@ -143,7 +144,8 @@ def test_absolute_paths_in_commands_are_warned_of(source, tmp_path, caplog):
     script = (
         '#!/usr/bin/env bash\nA=${A:-/mnt/me/model}\nB="$HOME/a/b" 2>/dev/null\nrun data=/scratch/me/x http://h/a/b\n'
     )
-    packed(write_tree(source, {"commands/a.sh": script, ".env.example": "HF_TOKEN=${HF_TOKEN}"}), tmp_path / "release")
+    harmless = "HF_TOKEN=${HF_TOKEN}\nLINK=https://example.invalid/?share_token=" + "a1" * 20
+    packed(write_tree(source, {"commands/a.sh": script, ".env.example": harmless}), tmp_path / "release")
     assert [message.partition(",")[0] for message in caplog.messages] == [
         "commands/a.sh line 2 has the absolute path /mnt/me/model",
         "commands/a.sh line 4 has the absolute path /scratch/me/x",
@@ -170,6 +172,44 @@ def test_packing_never_replaces_someones_work(source, release):
     for out in (release, source):
         with pytest.raises(InputError, match="choose a new folder"):
             packed(source, out)
+
+
+def test_packing_again_loses_no_fix_and_packs_no_earlier_release(source, tmp_path):
+    git(source, "init"), git(source, "add", "."), git(source, "commit", "-m", "Base")
+    first = snapshot(packed(source, source / "dist/a"))
+    assert snapshot(packed(source, source / "dist/b")) == first
+    add_fix(source, source / "dist/a/fixes", tmp_path)
+    with pytest.raises(InputError, match="would remove the fix"):
+        packed(source, source / "dist/a")
+
+
+def test_a_recipient_can_pass_the_run_on(source, tmp_path):
+    add_data(write_tree(source, {"release.yaml": "environments: {trainer: {}}"}))
+    release = packed(source, tmp_path / "release")
+    with pytest.raises(InputError, match="unpacked"):
+        packed(release, tmp_path / "again")
+    unpack(release, tmp_path / "work")
+    assert snapshot(packed(tmp_path / "work", tmp_path / "again")) == snapshot(release)
+    with pytest.raises(InputError, match=r"clashes.*core\.tar"):
+        packed(write_tree(source, {"core.tar": ""}), tmp_path / "other")
+
+
+def test_a_damaged_fix_is_not_listed_as_right(source, release, tmp_path):
+    add_fix(source, release / "fixes", tmp_path)
+    flip(release / (path := "fixes/loss/files/trainer/loss.py.after"))
+    assert "copy that fix again" in reelrl("release", "refresh", release, code=2)
+    listing = Listing.read(release / "RELEASE_FILES.json")
+    listing.files = [entry for entry in listing.files if entry.path != path] + describe(release, [path])
+    write_manifests(release, listing)
+    assert faults(release) == {"malformed": [f"{path}: it is not the version that its fix.json gives"]}
+
+
+def test_a_merge_by_hand_verifies(source, release, tmp_path):
+    add_fix(source, release / "fixes", tmp_path)
+    unpack(release, release)
+    write_tree(release, {"trainer/loss.py": "merged"})
+    run(sys.executable, release / "tools/apply_fixes.py", "--merged", "loss")
+    assert faults(release) == {}
 
 
 def test_a_ref_is_packed_with_todays_fixes(source, tmp_path):

@@ -6,7 +6,7 @@ import typer
 
 from reelrl.cli import data, fixes, release, train
 from reelrl.errors import Interrupted, ReelError, brief
-from reelrl.release.apply_fixes import Refused
+from reelrl.release.apply_fixes import Refused, escape_unprintable
 
 app = typer.Typer(
     help="Reinforcement learning for vision-language models on mixed image and video data.",
@@ -26,6 +26,7 @@ app.add_typer(fixes.app, name="fixes")
 
 
 def main() -> None:
+    escape_unprintable()
     try:
         app(prog_name="reelrl")
     except ReelError as error:

@@ -64,15 +64,15 @@ def verify(
         print(json.dumps({"ok": report.ok, **asdict(report)}))
         raise typer.Exit(0 if report.ok else 1)
     for line in report.lines()[:MAX_LINES]:
-        print(line.encode(errors="backslashreplace").decode())
+        print(line)
     if report.not_fetched:
-        print(f"{len(report.not_fetched):,} pinned or skipped files are not here; `reelrl release fetch` gets them.")
+        print(f"Pinned or skipped files not here: {len(report.not_fetched):,}. `reelrl release fetch` brings them.")
     if not report.ok:
         counts = ", ".join(
             f"{len(getattr(report, kind)):,} {kind}" for kind in ("changed", "missing", "extra", "malformed")
         )
         rest = "; --json lists them all" if len(report.lines()) > MAX_LINES else ""
-        raise ReelError(f"{folder} has {counts}{rest}; fetch the changed and missing files again, and remove the extra")
+        raise ReelError(f"{folder} has {counts}{rest}; {report.remedy()}")
     if quick:
         what = "have the listed sizes" if (folder / "RELEASE_FILES.json").exists() else "exist (no sizes are listed)"
         print(f"OK: {report.checked:,} files {what}. --quick checks sizes only: no content was hashed.")
@@ -122,7 +122,7 @@ def fetch(
             None if repo and Path(repo).resolve() == out.resolve() else repo, out, revision, skip or (), show
         )
     origin = f" from commit {result.commit}" if result.commit else ""
-    print(f"Fetched {result.downloaded:,} files{origin}; {result.kept:,} were here, and {result.left_out:,} left out.")
+    print(f"Files{origin}: {result.downloaded:,} fetched, {result.kept:,} already here, {result.left_out:,} left out.")
 
 
 @app.command()

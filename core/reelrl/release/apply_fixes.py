@@ -12,6 +12,7 @@ import argparse
 import contextlib
 import fcntl
 import hashlib
+import io
 import json
 import os
 import re
@@ -191,7 +192,7 @@ def _plan_fix(root: Path, fix: Fix, from_here: list[Fix], is_merged: bool, plan:
 
 def _conflict(root: Path, fix: Fix, change: Change, found: str | None, goal: Version) -> str:
     problem = f"has changes that {fix.id} does not know" if found else f"is missing, and {fix.id} changes it"
-    reference = f"its complete new version is {goal.copy}" if goal.copy else "the file is to be removed"
+    reference = f"the complete version to reach is {goal.copy}" if goal.copy else "the file is to be removed"
     return f"{root / change.path} {problem}; {reference}"
 
 
@@ -211,7 +212,7 @@ def plan_revert(root: Path, series: list[Fix]) -> Plan:
             plan.writes[change.path] = change.before
         elif found != change.before.sha256:
             plan.conflicts.append(_conflict(root, fix, change, found, change.before))
-    plan.states[fix.id] = "refused" if plan.conflicts else "reverted"
+    plan.states[fix.id] = "reverted"
     return plan
 
 
@@ -219,7 +220,8 @@ def check_plan(root: Path, plan: Plan) -> None:
     """Raise unless the plan can be carried out."""
     if plan.conflicts:
         flags = " ".join(f"--merged {name}" for name, state in plan.states.items() if state == "refused")
-        way_on = f"Restore those files, or merge by hand (each fix has a fix.diff) and apply with {flags}"
+        way_on = "Save your changes elsewhere, copy those versions over yours and run this again"
+        way_on += f", or merge each fix.diff into your files and run this with {flags}" if flags else ""
         raise Refused("\n".join(["nothing was written:", *plan.conflicts, way_on]))
     for path, version in plan.writes.items():
         target = root / path
@@ -349,8 +351,17 @@ def run(
         if state:
             tests = f" Its tests: {' '.join(fix.tests)}" if state == "pending" and fix.tests else ""
             print(f"{fix.id}: {wording.get(state, state)}. {fix.description}{tests}")
-    if not plan.states:
+    others = [entry["id"] for entry in plan.record if entry["id"] not in {fix.id for fix in series}]
+    for name in [] if revert else others:
+        print(f"{name}: included. It is not in {fixes}, which is older than this tree.")
+    if not plan.states and not others:
         print("No fix is included, so none was reverted." if revert else "The series has no fixes.")
+
+
+def escape_unprintable() -> None:
+    """A name that the locale can't encode must not end in a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -379,4 +390,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    escape_unprintable()
     sys.exit(main())

@@ -7,7 +7,7 @@ from pathlib import Path
 from reelrl.errors import InputError
 from reelrl.release import apply_fixes
 from reelrl.release.leaks import absolute_paths, find_secret
-from reelrl.release.listing import DOCUMENTS, MANIFESTS, Entry, Listing
+from reelrl.release.listing import CARD, DOCUMENTS, MANIFESTS, Entry, Listing
 from reelrl.release.selection import SelectData
 from reelrl.release.spec import SPEC, Spec
 from reelrl.release.tree import matches, source_files, walk
@@ -60,6 +60,9 @@ def choose_contents(work: Path, tree: Path, spec: Spec, select_data: SelectData 
     if spec.pinned and not contents.checkpoints:
         contents.pinned = Listing.read((tree if (tree / spec.pinned).exists() else work) / spec.pinned).pinned
 
+    if not contents.checkpoints and not contents.pinned and any("{model}" in step.run for step in spec.steps):
+        raise InputError(f"a step in {SPEC} uses {{model}}, and there is none; set checkpoints or pinned")
+
     left_out = [*spec.exclude, PATCHER]
     if out.resolve().is_relative_to(work.resolve()):
         left_out.append(str(out.resolve().relative_to(work.resolve())))
@@ -67,14 +70,15 @@ def choose_contents(work: Path, tree: Path, spec: Spec, select_data: SelectData 
         for path in [path for path in files if matches(path, left_out)]:
             del files[path]
     if not contents.source:
-        raise InputError(f"{work} has no source files to pack; give the trainer's folder")
+        raise InputError(f"{work} has no source files to pack; give the trainer's folder, unpacked")
     _check(contents, tree, spec)
     return contents
 
 
 def _check(contents: Contents, tree: Path, spec: Spec) -> None:
     secrets = []
-    for path, source in contents.files.items():
+    readme = {CARD: tree / CARD} if (tree / CARD).is_file() else {}  # it goes out inside the card
+    for path, source in (contents.files | readme).items():
         if not path.isprintable() or not apply_fixes.stays_inside(path):
             raise InputError(f"{path!r} is a name that not every system can hold; rename it, or exclude it in {SPEC}")
         # Data and weights are often links into a cache. Source that points elsewhere is more likely a mistake.

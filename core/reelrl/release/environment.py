@@ -52,7 +52,7 @@ def record_environment(name: str, spec: Environment, source: Path, out: Path, fo
             if not spec.install_source or not Path(origin["url"].removeprefix("file://")).is_relative_to(
                 source.resolve()
             ):
-                log.warning(f"{package} is in the environment {name} from a local folder, so it is left out")
+                log.warning(f"{package} was installed from a folder, so restore.sh can't fetch it for {name} by name")
         elif package and package != "pip":
             packages[package] = version
             requirements[package] = _requirement(package, version, origin, spec.wheels)

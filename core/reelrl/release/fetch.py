@@ -145,8 +145,9 @@ def _bring_all(files: list[_Wanted], out: Path, show: ShowProgress) -> int:
             check_space(out, sum(file.size for file in needed))
             for file in needed:
                 file.repository()  # resolved here, once, and not in each thread
+            earlier = parse_sums((out / SUMS).read_bytes()).digests if (out / SUMS).is_file() else {}
             payload = [file for file in needed if file.path not in MANIFESTS]
-            for done, _ in enumerate(pool.map(lambda file: _place(file, out), payload), 1):
+            for done, _ in enumerate(pool.map(lambda file: _place(file, out, earlier.get(file.path)), payload), 1):
                 show("fetching", done, len(payload))
         finally:
             pool.shutdown(cancel_futures=True)
@@ -177,11 +178,13 @@ def _download(file: _Wanted, out: Path) -> Path:
     )
 
 
-def _place(file: _Wanted, out: Path) -> None:
+def _place(file: _Wanted, out: Path, earlier: str | None = None) -> None:
+    """`earlier` is the file's digest in the release as it was last fetched."""
     arrived, target = _download(file, out), out / file.path
     target.parent.mkdir(parents=True, exist_ok=True)
-    if target.is_file() and target.stat().st_size <= KEPT_SIZE and file.path not in MANIFESTS:
-        kept = out / REPLACED / file_digest(target)[:8] / file.path
+    may_be_edited = target.is_file() and target.stat().st_size <= KEPT_SIZE and file.path not in MANIFESTS
+    if may_be_edited and (digest := file_digest(target)) != earlier:
+        kept = out / REPLACED / digest[:8] / file.path
         kept.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(target, kept)
         log.info(f"{file.path} was not the release's version; the one that was here is now {kept}")

@@ -14,7 +14,7 @@ from reelrl.release import apply_fixes
 from reelrl.release.apply_fixes import FIX_ID, RECORD, SERIES, Fix
 from reelrl.release.leaks import find_secret
 from reelrl.release.listing import DOCUMENTS, LISTING, MANIFESTS
-from reelrl.release.pack import relist
+from reelrl.release.pack import relist_fixes
 from reelrl.release.tree import matches, source_files
 
 _NOT_SOURCE = ("fixes", "checkpoints", "environments", "*.tar", RECORD, *DOCUMENTS, *MANIFESTS)
@@ -56,7 +56,7 @@ def new_fix(
     write_json(folder / SERIES, {"fixes": [*(fix.id for fix in series), name]})
     _record_in(after, before, series, name)
     if folder.absolute().name == "fixes" and (folder.absolute().parent / LISTING).is_file():
-        relist(folder.absolute().parent, "fixes")
+        relist_fixes(folder.absolute().parent)
     return paths
 
 
@@ -96,7 +96,10 @@ def _differences(trees: dict[str, Path], only: Sequence[str], folder: Path) -> l
                 raise InputError(f"{secret}, and a fix holds whole files; remove it, or leave the file out with --only")
         files.append({"path": path, **versions})
     if not files:
-        raise InputError(f"{trees['before']} and {trees['after']} have the same source; there is nothing to record")
+        where = f" within --only {' '.join(only)}" if only else ""
+        raise InputError(
+            f"{trees['before']} and {trees['after']} have the same source{where}; there is nothing to record"
+        )
     return files
 
 
@@ -109,8 +112,8 @@ def _warn_of_gaps(name: str, series: list[Fix], files: list[dict[str, Any]]) -> 
     for file in (file for file in files if file["path"] in last):
         fix, change = last[file["path"]]
         if fix.optional or change.after.sha256 != (file["before"] or {}).get("sha256"):
-            cause = "is optional" if fix.optional else "leaves another version than --before has"
-            log.warning(f"{fix.id} also touches {change.path} and {cause}: some will have to merge {name} by hand")
+            cause = "is optional" if fix.optional else "--before lacks its version (apply the series there first)"
+            log.warning(f"{fix.id} also touches {change.path}, and {cause}: some will have to merge {name} by hand")
 
 
 def _record_in(after: Path, before: Path, series: list[Fix], name: str) -> None:

@@ -18,7 +18,8 @@ _SECRETS = {
     "a password in a URL": rb"://[\w.-]+:(?=[^@\s]*\d)[\w%+=.-]{8,}@",
     # A literal with letters and digits, also as a shell's default value.
     "a key or password": (
-        rb"(?i:api_?key|secret(?:_access)?(?:_key)?|_token|password)[\"']?\s*(?::-|[:=])\s*[\"']?"
+        rb"(?:_TOKEN|(?i:api_?key|secret(?:_access)?(?:_key)?|(?:access|auth|api)_token|password))"
+        rb"[\"']?\s*(?::-|[:=])\s*[\"']?"
         rb"(?=[\w/+-]*\d\D+\d)(?=[\w/+-]*[A-Za-z])[A-Za-z0-9/+-]{20,}(?![\w.(])"
     ),
 }

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from reelrl.errors import InputError
 from reelrl.files import atomic, check_space, is_executable, remove_folder, write_json, write_text
 from reelrl.release import apply_fixes, documents
@@ -27,7 +29,7 @@ from reelrl.release.listing import (
 from reelrl.release.selection import SelectData
 from reelrl.release.spec import SPEC, Spec
 from reelrl.release.tree import check_out, clean_commit, matches, walk
-from reelrl.release.verify import MeaningCheck, verify
+from reelrl.release.verify import MeaningCheck, fix_problems, verify
 from reelrl.types import ShowProgress, no_progress
 
 VALIDATION_MEDIA = "validation_media.tar"
@@ -45,7 +47,7 @@ def pack(
 ) -> Listing:
     """`source` is a folder, or a release.yaml in one. The same inputs give the same bytes."""
     work, spec_name = (source.parent, source.name) if source.is_file() else (source, SPEC)
-    _check_replaceable(out)
+    _check_replaceable(out, work)
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         tree = scratch / "tree" if ref else work
@@ -77,13 +79,20 @@ def _read_spec(*candidates: Path) -> Spec:
     return next((Spec.read(path) for path in candidates if path.is_file()), Spec())
 
 
-def _check_replaceable(out: Path) -> None:
-    """An earlier pack gives way, unless someone has worked in it."""
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        listing = Listing.read(out / LISTING) if (out / LISTING).is_file() else Listing(files=[])
-        ours = {*MANIFESTS, *(entry.path for entry in listing.files)}
-        if not listing.is_packed or any(p.is_file() and str(p.relative_to(out)) not in ours for p in out.rglob("*")):
-            raise InputError(f"{out} holds other files than a packed release's; choose a new folder")
+def _check_replaceable(out: Path, work: Path) -> None:
+    """An earlier pack gives way, unless it holds something that this one would not bring back."""
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    listing = Listing.read(out / LISTING) if (out / LISTING).is_file() else Listing(files=[])
+    if not listing.is_packed:
+        raise InputError(f"{out} is not empty, and is no packed release; choose a new folder")
+    ours = {*MANIFESTS, *(entry.path for entry in listing.files)}
+    for path in (path for path in out.rglob("*") if path.is_file() and str(path.relative_to(out)) not in ours):
+        raise InputError(f"packing would remove {path}; move it away, or choose a new folder")
+    for fix in (fix for fix in out.glob("fixes/*/fix.json") if not (work / fix.relative_to(out)).exists()):
+        raise InputError(
+            f"packing would remove the fix {fix.parent}; copy {out / 'fixes'} into {work}, or choose a new folder"
+        )
 
 
 def _check_fixes(tree: Path, work: Path) -> None:
@@ -122,7 +131,11 @@ def _finish(
     # The archive's README is the card, so that extracting it in place changes no verified file.
     entries = [write_archive(root, CORE, contents.source | {CARD: root / CARD}), *entries]
     payload = [*PAYLOAD, *contents.checkpoints]
-    listing = Listing(name=spec.name, payload=payload, files=entries + contents.pinned)
+    try:
+        listing = Listing(name=spec.name, payload=payload, files=entries + contents.pinned)
+    except ValidationError as error:
+        clash = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise InputError(f"the source clashes with the release's own files ({clash}); exclude it in {SPEC}") from error
     _write_documents(root, spec, listing, contents, environments)
     listing.files += describe(root, (CARD, TRANSFER, LAYOUT))
     return listing
@@ -138,7 +151,7 @@ def _write_documents(
 def refresh(root: Path, select_data: SelectData | None = None) -> Listing:
     """Rewrite the manifests: a source tree's for its whole payload, and a packed release's for its fixes alone."""
     if (root / CORE).exists():
-        return relist(root, "fixes")
+        return relist_fixes(root)
     if not (root / SPEC).is_file():
         raise InputError(f"{root} has neither {SPEC} nor {CORE}; give a source tree or a packed release")
     spec = Spec.read(root / SPEC)
@@ -151,10 +164,12 @@ def refresh(root: Path, select_data: SelectData | None = None) -> Listing:
     return listing
 
 
-def relist(root: Path, folder: str) -> Listing:
-    """Hash one folder again. The other entries stay, so that damage elsewhere is not written down as right."""
+def relist_fixes(root: Path) -> Listing:
+    """Hash the fixes again. The other entries stay, so that damage elsewhere is not written down as right."""
+    for problem in fix_problems(root):
+        raise InputError(f"{problem}; copy that fix again")
     listing = Listing.read(root / LISTING)
-    listing.files = [entry for entry in listing.files if not matches(entry.path, [folder])]
-    listing.files += describe(root, walk(root, folder))
+    listing.files = [entry for entry in listing.files if not matches(entry.path, ["fixes"])]
+    listing.files += describe(root, walk(root, "fixes"))
     write_manifests(root, listing)
     return listing

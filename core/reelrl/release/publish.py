@@ -36,6 +36,10 @@ def publish(
     with hub_errors(name):
         patiently(lambda: HfApi().create_repo(name, repo_type="dataset", private=not public, exist_ok=True))
         repository = Repository.resolve(name, "dataset", None)
+        before = _listed_before(repository)
+        lost = sorted(path for path in before.keys() - digests.keys() if path.endswith("/fix.json"))
+        if lost and before.get(CORE) == digests[CORE]:
+            raise InputError(f"{name} has {lost[0]}, and {root} does not; fetch it first, so that no fix is withdrawn")
         needed = _lacking(repository, root, digests)
         for start in range(0, len(needed), COMMIT_FILES):
             show("publishing", start, len(needed))
@@ -45,7 +49,7 @@ def publish(
         if wrong := _lacking(repository, root, digests):
             raise ReelError(f"the Hub did not store {wrong[0]} as it was sent, so no manifest went; run this again")
         if closing := _lacking(repository, root, dict.fromkeys(last)):
-            dropped = sorted(_listed_before(repository) - digests.keys() - {*last})
+            dropped = sorted(before.keys() - digests.keys() - {*last})
             commit = patiently(partial(_commit, name, root, closing, dropped, f"Publish {listing.name}"))
             return commit, len(needed) + len(closing)
     return repository.commit, len(needed)
@@ -56,13 +60,14 @@ def _lacking(repository: Repository, root: Path, digests: dict[str, str | None])
     return [path for path, digest in digests.items() if not is_same(remote.get(path), root / path, digest)]
 
 
-def _listed_before(repository: Repository) -> set[str]:
+def _listed_before(repository: Repository) -> dict[str, str]:
     """The files of the release that is being replaced. Anything else in the repository is left alone."""
     remote = repository.files()
     if SUMS not in remote:
-        return set()
+        return {}
     with tempfile.TemporaryDirectory() as folder:
-        return parse_sums(repository.download(SUMS, Path(folder)).read_bytes()).digests.keys() & remote.keys()
+        listed = parse_sums(repository.download(SUMS, Path(folder)).read_bytes()).digests
+    return {path: digest for path, digest in listed.items() if path in remote}
 
 
 def _commit(name: str, root: Path, added: list[str], dropped: list[str], message: str) -> str:

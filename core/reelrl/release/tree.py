@@ -9,6 +9,7 @@ from pathlib import Path
 from reelrl.errors import InputError
 from reelrl.files import PARTIAL
 from reelrl.release.apply_fixes import PENDING
+from reelrl.release.listing import CORE, LISTING, Listing
 
 _LITTER = [".git", ".hg", ".venv", "__pycache__", "*.pyc", "*.egg-info", ".*_cache", ".cache", ".DS_Store"]
 _LITTER += [".fetch", PENDING, f".*{PARTIAL}"]  # our own
@@ -42,7 +43,20 @@ def _git(root: Path, *arguments: str, **variables: str) -> bytes | None:
 
 
 def source_files(root: Path) -> list[str]:
-    """In a git checkout, what git does not ignore, committed or not. Elsewhere, everything but caches and runs."""
+    """In a git checkout, what git does not ignore, committed or not. Elsewhere, everything but caches and runs.
+
+    Releases that were packed into the tree are no source, and neither is what one brought along with this source.
+    """
+    paths = _candidates(root)
+    packs = [path.removesuffix(CORE) for path in paths if path.endswith(f"/{CORE}")]
+    inner = tuple(folder for folder in packs if (root / folder / LISTING).exists())
+    archives = Listing.read(root / LISTING).archives if CORE in paths and LISTING in paths else []
+    brought = {archive.path for archive in archives}
+    brought |= {member.path for archive in archives if archive.path != CORE for member in archive.members or ()}
+    return [path for path in paths if not path.startswith(inner) and path not in brought]
+
+
+def _candidates(root: Path) -> list[str]:
     if not root.is_dir():
         raise InputError(f"{root} is not a folder; give a source tree")
     if not (root / ".git").exists():
@@ -61,7 +75,10 @@ def source_files(root: Path) -> list[str]:
 
 def clean_commit(root: Path) -> str | None:
     """The commit that a checkout stands at, unless it has changes."""
-    if not (root / ".git").exists() or _git(root, "status", "--porcelain") != b"":
+    if not (root / ".git").exists() or _git(root, "status", "--porcelain", "--untracked-files=no") != b"":
+        return None
+    untracked = os.fsdecode(_git(root, "ls-files", "-z", "--others", "--exclude-standard") or b"").split("\0")
+    if set(untracked) & set(source_files(root)):
         return None
     return (_git(root, "rev-parse", "--verify", "HEAD") or b"").decode().strip() or None
 

@@ -23,6 +23,7 @@ def unpack(
     report = verify(release, check_meaning, show=show)
     listing = Listing.read(release / LISTING) if (release / LISTING).is_file() else None
     if not listing or not listing.is_packed:
+        report.require(release, "finish its download")
         raise InputError(f"{release} lists no {CORE}, so it has nothing to unpack; give a packed release")
     archives = [archive for archive in listing.archives if archive.path not in report.not_fetched]
     members = {member.path: member for archive in archives for member in archive.members or ()}
@@ -62,7 +63,8 @@ def _lacking(out: Path, wanted: list[Expected], release: Path) -> dict[str, None
         is_outdated = path in outdated and apply_fixes.digest(out / path) == outdated[path]
         if blocked or (problems[path] != MISSING and not is_outdated):
             raise ReelError(
-                f"nothing was written: {out / path} is not the release's version; move it away, or choose another --out"
+                f"nothing was written: {out / path} is not the release's version; move it away, or to keep it and take "
+                f"only new fixes, run: python3 {release}/tools/apply_fixes.py --root {out} --fixes {release}/fixes"
             )
         if not (out / path).resolve().is_relative_to(inside):
             raise ReelError(f"nothing was written: {out / path} lies behind a link that leaves {out}; remove the link")

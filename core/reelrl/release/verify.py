@@ -46,6 +46,16 @@ class Report:
             *(f"malformed: {line}" for line in self.malformed),
         ]
 
+    def remedy(self) -> str:
+        if any(path.startswith("fixes/") for path in self.extra):
+            return "if you have added a fix, run `reelrl release refresh`; otherwise fetch the release again"
+        advice = {
+            "restore the changed and missing files by fetching or unpacking them again": self.changed or self.missing,
+            "move the extra files out": self.extra,
+            "if a new download is malformed too, tell its author": self.malformed,
+        }
+        return "; ".join(text for text, paths in advice.items() if paths)
+
     def require(self, root: Path, remedy: str) -> None:
         if lines := self.lines():
             more = f", and {len(lines) - 1} more" if len(lines) > 1 else ""
@@ -85,6 +95,8 @@ def verify(
 
     unreadable = problems.keys() | (known.keys() - expected.keys())
     report.malformed += index_problems(root, known, unreadable)
+    if listing.payload and not any(path.startswith("fixes/") for path in unreadable):
+        report.malformed += fix_problems(root)
     for path, problem in check_meaning(root, known, unreadable) if check_meaning else ():
         if path in known:
             report.malformed.append(f"{path}: {problem}")
@@ -92,6 +104,19 @@ def verify(
             report.missing.append(path)
             report.reasons[path] = problem
     return report
+
+
+def fix_problems(root: Path) -> list[str]:
+    """Whether the series reads, and its files are the versions that it says they are."""
+    if not (root / "fixes" / apply_fixes.SERIES).exists():
+        return []
+    try:
+        changes = [change for fix in apply_fixes.read_series(root / "fixes") for change in fix.changes]
+    except apply_fixes.Refused as error:
+        return [str(error).partition("; ")[0]]
+    versions = [version for change in changes for version in (change.before, change.after)]
+    damaged = [v.copy for v in versions if v.copy and apply_fixes.digest(v.copy) != v.sha256]
+    return [f"{path.relative_to(root)}: it is not the version that its fix.json gives" for path in damaged]
 
 
 def _read_manifests(root: Path, report: Report) -> tuple[dict[str, Expected], Listing]:
@@ -151,6 +176,9 @@ def _expect_fixes(root: Path, expected: dict[str, Expected], report: Report) -> 
                 expected.pop(change.path, None)
                 if change.after.sha256:
                     expected[change.path] = Expected(change.path, change.after.sha256)
+        for path, digest in entry.get("merged", {}).items():
+            if expected.pop(path, None) and digest:
+                expected[path] = Expected(path, digest)
 
 
 def _walk(root: Path, folder: str) -> Iterator[str]:
