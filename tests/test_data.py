@@ -80,6 +80,8 @@ def test_embedded_images():
         (row("<video>", videos=[{"video": "a.mp4", "fps": 1, "nframes": 4}]), "both fps and nframes"),
         (row("?") | {"prompt": []}, "prompt is empty"),
         (row("?") | {"prompt": [{"role": "user"}]}, "lacks its role or content"),
+        (row([{"role": "human", "content": "?"}]), "the role 'human'"),
+        (row("<video>", videos=[{"video": "a.mp4", "max_frame": 2}]), "did you mean max_frames"),
         (row("?") | {"extra_info": "{}"}, "extra_info is a str"),
     ],
 )
@@ -178,10 +180,12 @@ def test_the_start_up_check_shares_its_budget_between_sources(two_sources):
 def test_bad_files(tmp_path):
     (tmp_path / "text.parquet").write_text("prompt\nhello\n")
     write_rows(tmp_path / "other.parquet", [{"problem": "?"}])
+    write_rows(tmp_path / "trl.parquet", [{"prompt": "?", "image": b"png"}])
     write_rows(tmp_path / "lost.parquet", [row("?"), row("<image>", ["gone.png"])])
     for name, problem in {
         "text": "is not readable Parquet",
         "other": "no prompt column, only problem",
+        "trl": "name it images",
         "lost": "row 1: .*gone.png does not exist",
         "absent": "does not exist",
     }.items():

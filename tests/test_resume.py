@@ -129,6 +129,20 @@ def test_files_may_move_but_the_experiment_may_not_change(run_arguments, mixed_s
     assert train(run_arguments("run", f"data.train={moved}", "train.steps=3"))[-1]["step"] == 3
 
 
+def test_a_saved_config_starts_a_new_experiment_elsewhere(run_arguments, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train(run_arguments("", "run.dir=", "train.steps=1"))
+    train(["runs/reelrl/default/config.yaml", "run.experiment=copy", "train.steps=2"])
+    assert [len(lines(tmp_path / f"runs/reelrl/{name}/metrics.jsonl")) for name in ("default", "copy")] == [1, 2]
+
+
+def test_an_edited_reward_is_warned_of(run_arguments, tmp_path, caplog):
+    for steps, value in ((1, "1"), (2, "1"), (3, "-1")):
+        (tmp_path / "mine.py").write_text(f"def score():\n    return {value}\n")
+        train(run_arguments("run", f"reward.function={tmp_path / 'mine.py'}:score", f"train.steps={steps}"))
+        assert ("has changed since step" in caplog.text) == (steps == 3)
+
+
 def test_a_branch_goes_on_from_a_checkpoint(run_arguments, tmp_path):
     train(run_arguments("parent", "train.steps=3", "train.save_freq=1"))
     start = f"run.branch_from={tmp_path / 'parent/checkpoints/global_step_2'}"

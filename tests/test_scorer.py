@@ -49,7 +49,7 @@ def test_an_async_function(scorer):
 
 def test_failures_are_errors_and_not_wrong_answers(scorer):
     expected = {
-        "raise": "KeyError: 'no such thing'",
+        "raise": f"KeyError: 'no such thing', at {toy_rewards.__file__}:",
         "hang": "timed out after 2 s",
         "die": "ended with status 3",
         "nan": "returned nan",

@@ -52,7 +52,7 @@ def test_the_run_folder(run_arguments, mixed_shard, tmp_path):
         "finished",
         torch.__version__[:4],
     )
-    assert record["digests"].keys() == {"source", "model", "data.train", "data.val"}
+    assert record["digests"].keys() == {"source", "model", "data.train", "data.val", "reward.function"}
     assert "tokens/s" in (folder / "train.log").read_text()
     assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["global_step_4", "global_step_5"]
 

@@ -3,6 +3,7 @@
 import base64
 import binascii
 import dataclasses
+import difflib
 import math
 import re
 from pathlib import Path
@@ -14,8 +15,10 @@ from reelrl.types import MediaKind, MediaOptions, MediaRef, Message, Question
 COLUMNS = ("prompt", "messages", "images", "videos", "data_source", "reward_model", "extra_info")
 NO_SOURCE = "default"
 _KINDS: tuple[MediaKind, ...] = ("image", "video")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _MARKER = re.compile(r"<(image|video)>")
 _OPTIONS = {field.name for field in dataclasses.fields(MediaOptions)}
+_OTHER_KEYS = {"type", "image", "video", "bytes", "path", "num_frames", "frames", "raw_fps"}
 _IN_SECONDS = ("fps", "sample_fps", "video_start", "video_end")
 
 
@@ -81,6 +84,9 @@ def _locate(entry: Any, root: Path) -> Path | bytes:
 
 
 def _options(entry: dict[str, Any]) -> MediaOptions:
+    for key in entry.keys() - _OPTIONS - _OTHER_KEYS:
+        if close := difflib.get_close_matches(key, _OPTIONS, n=1, cutoff=0.85):
+            raise InputError(f"a medium has the unknown option {key}; did you mean {close[0]}?")
     options: dict[str, Any] = {}
     for name in filter(_OPTIONS.__contains__, entry):
         value = entry[name]
@@ -105,6 +111,8 @@ def _messages(prompt: Any, refs: dict[MediaKind, list[MediaRef]]) -> tuple[tuple
     for message in prompt:
         if not isinstance(message, dict) or not isinstance(message.get("role"), str) or "content" not in message:
             raise InputError("a message in the prompt lacks its role or content; give each as {role, content}")
+        if message["role"] not in _ROLES:  # chat templates drop a message whose role they don't know
+            raise InputError(f"a message has the role {message['role']!r}; use {', '.join(_ROLES)}")
         parts: list[str | int] = []
         for kind, text in _pieces(message["content"], has_media):
             if kind:

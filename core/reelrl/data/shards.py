@@ -75,7 +75,8 @@ class Shard:
             with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
                 yield file
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise InputError(f"{self.path} is not readable Parquet ({brief(error)}); copy or write it again") from error
+            remedy = "copy or write it again" if self.path.suffix == ".parquet" else "convert it to Parquet"
+            raise InputError(f"{self.path} is not readable Parquet ({brief(error)}); {remedy}") from error
 
     def question(self, number: int, row: dict[str, Any]) -> Question:
         if self.entry and row.get("data_source") is None:
@@ -95,6 +96,9 @@ class Shard:
             if not _present(file, ["prompt", "messages"]):
                 found = ", ".join(file.schema_arrow.names)
                 raise InputError(f"{self.path} has no prompt column, only {found}; write it in verl's layout")
+            for name in _present(file, ["image", "video"]):
+                if not _present(file, [f"{name}s"]):
+                    raise InputError(f"{self.path} has a column {name}, which the model would not see; name it {name}s")
             if self.entry and self.entry.rows != file.metadata.num_rows:
                 raise changed(self.path)
             for index in range(file.num_row_groups):

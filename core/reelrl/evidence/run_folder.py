@@ -60,7 +60,6 @@ class RunFolder:
     def running(self, job: str, settings: Settings, digests: dict[str, str]) -> Iterator[None]:
         """Log to `train.log`, and keep `run.json` true to how the block ends."""
         resolved = settings.model_dump(mode="json")
-        resolved["run"]["dir"] = str(self.path)
         record = {
             "job": job,
             "command": sys.argv,

@@ -10,6 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from reelrl.files import file_digest
+
 KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
@@ -37,8 +39,10 @@ def _load(spec: str) -> tuple[Callable[..., Any], tuple[str, ...]]:
     return function, taken
 
 
-def check_function(spec: str) -> None:
-    _load(spec)
+def check_function(spec: str) -> str:
+    """Load it. Returns the digest of the file that defines it."""
+    path = getattr(sys.modules.get(_load(spec)[0].__module__), "__file__", None)
+    return file_digest(Path(path)) if path else ""
 
 
 def call_function(spec: str, source: str, reply: str, truth: Any, extra: dict[str, Any]) -> dict[str, float]:

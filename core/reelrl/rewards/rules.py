@@ -22,7 +22,7 @@ DEFAULT_LETTERS = 10
 def _truth(truth: Any) -> str:
     """The truth as text, out of its `<answer>` tags or box if it has them."""
     if truth is None or not str(truth).strip():
-        raise ValueError("reward_model.ground_truth is empty")
+        raise ValueError("it has no ground_truth in a reward_model column")
     return final_answers(str(truth))[-1]
 
 

@@ -30,9 +30,10 @@ class Scorer:
         self._settings = settings
         self._pool = WorkerPool(settings.workers, [(_warm_up, (settings.function,))])
         self._threads = ThreadPoolExecutor(settings.workers)
+        self.function_digest = ""
         if settings.function:
             try:
-                self._pool.call(check_function, (settings.function,), START_TIMEOUT_S)
+                self.function_digest = self._pool.call(check_function, (settings.function,), START_TIMEOUT_S)
             except CallFailed as error:
                 self.close()
                 raise InputError(

@@ -9,8 +9,10 @@ import signal
 import socket
 import subprocess
 import sys
+import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 from queue import LifoQueue
 from typing import Any
 
@@ -106,7 +108,9 @@ def serve(descriptor: int) -> None:
             try:
                 outcome = (True, function(*arguments))
             except Exception as error:
-                outcome = (False, describe(error))
+                frame = traceback.extract_tb(error.__traceback__)[-1]
+                is_ours = frame.filename.startswith((str(Path(__file__).parent), "<"))
+                outcome = (False, describe(error) + ("" if is_ours else f", at {frame.filename}:{frame.lineno}"))
             faulthandler.cancel_dump_traceback_later()
             sys.stdout.flush()
             connection.send(outcome)

@@ -1,5 +1,6 @@
 """`train`, `sft` and `eval` from start to end. torch is imported only once the inputs have passed their checks."""
 
+import logging
 from pathlib import Path
 
 from reelrl.config import Settings
@@ -12,6 +13,9 @@ from reelrl.train.resume import find_start, is_finished
 from reelrl.train.stop import StopSignal
 from reelrl.types import ShowProgress, no_progress
 
+REWARD = "reward.function"
+log = logging.getLogger(__name__)
+
 
 def train(settings: Settings, show: ShowProgress = no_progress, job: Job = "train") -> list[Metrics]:
     """Train, or go on training, in the run's folder. Returns its metrics, a mapping for each step."""
@@ -21,9 +25,13 @@ def train(settings: Settings, show: ShowProgress = no_progress, job: Job = "trai
         if start.keeps_history and is_finished(folder, inputs):
             return folder.metrics()
         # The record comes second: it must not vouch for the lines of an earlier experiment.
-        if folder.record():
+        if earlier := folder.record():
             folder.rewind(start.progress.step if start.keeps_history else -1)
-        with stop.watching(), folder.running(job, settings, inputs.digests):
+        reward = {REWARD: inputs.scorer.function_digest} if settings.reward.function else {}
+        with stop.watching(), folder.running(job, settings, inputs.digests | reward):
+            # Not refused: a run that stopped on a failing reward has to be able to go on with a mended one.
+            if earlier and start.progress.step and earlier["digests"].get(REWARD) != reward.get(REWARD):
+                log.warning(f"the file of {settings.reward.function} has changed since step {start.progress.step}")
             with stop.interruptible():
                 from reelrl.train.trainer import Trainer
 
@@ -65,4 +73,6 @@ def _checkpoint_to_score(settings: Settings) -> Checkpoint | None:
         raise InputError(
             f"{folder.path} has no checkpoint; name one in eval.checkpoint, or `start` for the model itself"
         )
+    if not newest:
+        log.warning(f"nothing has trained in {folder.path}, so the model itself is scored")
     return newest

@@ -45,4 +45,6 @@ class Reinforcement:
         replies = self._settings.rollout.samples * metrics["response_length"]
         errors = f", {metrics['reward/errors']} reward errors" if metrics["reward/errors"] else ""
         text = f"reward {number_text(metrics['reward/mean'])}{errors}, entropy {metrics['entropy']:.2f}"
+        if skipped := metrics["groups/skipped"]:
+            text += f", {skipped} of {self._settings.train.prompts_per_step} groups tied"
         return text, metrics["groups/sampled"] * (metrics["prompt_length"] + replies)

@@ -5,7 +5,7 @@ import time
 from typing import Protocol
 
 from reelrl.data.stream import Stream
-from reelrl.errors import Diverged, Interrupted, ReelError
+from reelrl.errors import Diverged, InputError, Interrupted, ReelError
 from reelrl.evidence import Metrics, RunFolder
 from reelrl.evidence.run_folder import VALIDATED
 from reelrl.train.actor import Actor
@@ -68,6 +68,9 @@ class Trainer:
             if isinstance(error, Interrupted):
                 message = f"stopped after step {self._progress.step}; run the same command to go on"
                 raise Interrupted(error.signal_number, message) from None
+            if isinstance(error, InputError) and self._progress.step:
+                last = self._folder.checkpoints / f"global_step_{self._progress.step}"
+                log.info(f"if you change a shard or a setting of the experiment, go on with run.branch_from={last}")
             raise
 
     def _step(self, step: int) -> None:
