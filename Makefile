@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+# Tiny models gain nothing from threads, so the tests use processes.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo release test test-all test-learning test-release lint bench payload
 
@@ -13,17 +15,17 @@ release: .venv/.dev  ## SFT, export and pack
 	$(BIN)/reelrl release pack . --out dist/release
 
 test: .venv/.dev  ## The quick suite
-	$(BIN)/pytest -q -m "not slow and not learning"
+	$(PYTEST) -m "not slow and not learning"
 
 test-all: .venv/.dev  ## Also the tests that install, and that follow a packed release's TRANSFER.md
-	$(BIN)/pytest -q -m "not learning"
+	$(PYTEST) -m "not learning"
 
 test-learning: .venv/.dev  ## The real model learns, on three seeds of the sample
 	$(BIN)/pytest -q -m learning
 
 # Takes .venv as it finds it, so that a restored environment needs no network.
 test-release: | $(BIN)/pytest  ## The offline suite, which needs nothing outside core.tar
-	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -m "not slow and not learning and not real_model and not repository"
+	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not learning and not real_model and not repository"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
