@@ -123,6 +123,13 @@ def test_a_pinned_model_is_brought_in_from_a_mirror_if_its_digests_match(hub, tm
     assert faults(release) == {"changed": ["checkpoints/tiny/config.json"]}
 
 
+def test_training_holds_a_mirrors_main_to_the_pinned_digests(hub, mixed_shard, tmp_path):
+    name = json.loads(PINS.read_text())["files"][0]["upstream"]["repo"]
+    hub.commit("model", name, MODEL)
+    message = reelrl("train", f"model.path={name}", f"data.train={mixed_shard}", cwd=tmp_path, code=2)
+    assert f"this is not the pinned {name}" in message and "model.revision=main" in message
+
+
 def test_publish_sends_the_manifests_last_and_a_fix_sends_no_archive(hub, release, tmp_path):
     def changes():
         history = list(hub.repos["dataset", NAME].values())

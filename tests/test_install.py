@@ -29,7 +29,8 @@ def test_installs(scratch):
     assert "OK" in installed("reelrl", "release", "verify", ROOT)
     assert "training needs torch" in installed("reelrl", "demo", code=2)
 
-    for name, requirement in {"wheel": f"{wheel}[train]", "git": f"reelrl[train] @ git+{ROOT.as_uri()}"}.items():
+    # Older pips refuse a URL without a host.
+    for name, requirement in {"wheel": f"{wheel}[train]", "git": f"reelrl[train] @ git+file://localhost{ROOT}"}.items():
         installed("pip", "uninstall", "--yes", "reelrl")
         installed("pip", "install", "--constraint", ROOT / "constraints.txt", requirement)
         (scratch / name).mkdir()
