@@ -8,9 +8,11 @@ import shutil
 import sys
 import tarfile
 import zipfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 from reelrl.data.manifest import FileEntry, Manifest, ShardEntry
@@ -233,6 +235,14 @@ def test_fixes_that_would_not_apply_are_not_packed(source, tmp_path):
     add_fix(source, source / "fixes", tmp_path)
     with pytest.raises(InputError, match=r"could not apply the fixes: trainer/loss\.py"):
         packed(write_tree(source, {"trainer/loss.py": "other"}), tmp_path / "release")
+
+
+def test_an_environment_has_exact_versions_and_no_local_package(source, tmp_path):
+    release = packed(write_tree(source, {"release.yaml": "environments: {trainer: {}}"}), tmp_path / "release")
+    unpack(release, release)
+    lines = (release / "environments/trainer/requirements.txt").read_text().splitlines()
+    assert f"torch=={version('torch')}" in lines and not any(line.startswith("reelrl==") for line in lines)
+    assert json.loads((release / "environments/trainer/environment.json").read_text())["cuda"] == torch.version.cuda
 
 
 def test_an_environment_is_restored_offline_from_its_wheels(source, tmp_path):

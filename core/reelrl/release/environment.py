@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from reelrl.errors import InputError, brief
 from reelrl.files import write_json
@@ -19,7 +20,8 @@ _PROBE = """
 import importlib.metadata, importlib.util, json, os, platform, runpy
 torch = importlib.util.find_spec("torch")
 build = runpy.run_path(os.path.join(os.path.dirname(torch.origin), "version.py")) if torch else {}
-found = [(d.metadata["Name"], d.version, d.read_text("direct_url.json")) for d in importlib.metadata.distributions()]
+found = [(d.metadata["Name"], d.version, d.read_text("direct_url.json"), str(d.locate_file("")))
+         for d in importlib.metadata.distributions()]
 print(json.dumps({"python": platform.python_version(), "platform": platform.system() + " " + platform.machine(),
                   "cuda": build.get("cuda"), "found": found}))
 """
@@ -44,18 +46,13 @@ def record_environment(name: str, spec: Environment, source: Path, out: Path, fo
     """Write its files in `out`; the script restores it to `folder` in the release. Returns its facts."""
     python = source / Path(spec.python).expanduser() if spec.python else Path(sys.executable)
     facts = json.loads(_run(name, python, "-I", "-c", _PROBE).splitlines()[-1])
-    packages: dict[str, str] = {}
-    requirements = {}
-    for package, version, origin in reversed(facts.pop("found")):  # the first on the path is the one in use
-        package, origin = re.sub(r"[-_.]+", "-", package or "").lower(), json.loads(origin or "{}")
-        if "dir_info" in origin:
-            if not spec.install_source or not Path(origin["url"].removeprefix("file://")).is_relative_to(
-                source.resolve()
-            ):
-                log.warning(f"{package} was installed from a folder, so restore.sh can't fetch it for {name} by name")
-        elif package and package != "pip":
+    packages, requirements = {}, {}
+    for package, (version, origin) in _installed(facts.pop("found")).items():
+        if "dir_info" not in origin:
             packages[package] = version
             requirements[package] = _requirement(package, version, origin, spec.wheels)
+        elif not spec.install_source or not unquote(f"{origin['url']}/").startswith(f"file://{source.resolve()}/"):
+            log.warning(f"{package} was installed from a folder, so restore.sh can't fetch it for {name} by name")
     nccl = [version for package, version in sorted(packages.items()) if package.startswith("nvidia-nccl")]
     facts |= {"nccl": nccl[-1] if nccl else None, "packages": dict(sorted(packages.items()))}
     write_json(out / "environment.json", facts)
@@ -73,6 +70,18 @@ def record_environment(name: str, spec: Environment, source: Path, out: Path, fo
     (out / "restore.sh").write_text(script)
     (out / "restore.sh").chmod(0o755)
     return facts | {"folder": folder}
+
+
+def _installed(found: list[list[Any]]) -> dict[str, tuple[str, dict[str, Any]]]:
+    """Each package's version and origin. One from a folder must never be asked of an index: that is a stranger's."""
+    installed: dict[str, tuple[str, dict[str, Any]]] = {}
+    for name, version, direct_url, location in found:
+        origin = json.loads(direct_url or "{}")
+        if not origin and not {"site-packages", "dist-packages"} & set(Path(location).parts):
+            origin = {"dir_info": {}, "url": f"file://{location}"}  # an egg-info beside its source
+        if name and name != "pip":  # the first on the path is the one in use
+            installed.setdefault(re.sub(r"[-_.]+", "-", name).lower(), (version, origin))
+    return installed
 
 
 def _requirement(package: str, version: str, origin: dict[str, Any], wheels: bool) -> str:
