@@ -1,0 +1,146 @@
+"""Open a video's stream with FFmpeg, within the limits."""
+
+import io
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import av
+from av.container import InputContainer
+from av.stream import Discard, Disposition
+from av.video.codeccontext import VideoCodecContext
+
+from reelrl.config.schema import VideoSettings
+from reelrl.errors import InputError, brief
+from reelrl.media.geometry import check_size
+from reelrl.media.source import REMEDY, Source, name_of, open_source, read_head, unreadable
+
+DEFAULT_FPS = 25  # FFmpeg's, for a stream that has neither times nor a rate
+_TEXT_FORMATS = {"tty", "concat", "hls"}  # FFmpeg plays text files as animations, and follows playlists
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop WebM's transparency
+_MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
+
+
+class Deadline:
+    def __init__(self, name: str, seconds: float) -> None:
+        self.name, self.seconds = name, seconds
+        self.renew()
+
+    def renew(self) -> None:
+        self.end = time.monotonic() + self.seconds
+
+    def check(self) -> None:
+        if time.monotonic() > self.end:
+            raise InputError(f"{self.name} took over {self.seconds:g} s to decode; raise data.video.timeout_s")
+
+
+@dataclass(frozen=True)
+class Track:
+    """A video stream and its decoder, for one thread."""
+
+    name: str
+    container: InputContainer
+    stream: av.VideoStream
+    decoder: VideoCodecContext
+    limit_pixels: int
+    deadline: Deadline
+    cut_short: bool
+
+    @property
+    def tick_s(self) -> float:
+        return float(self.stream.time_base or 0)
+
+    @property
+    def period_s(self) -> float:
+        """The nominal time from one frame to the next."""
+        rates = self.stream.guessed_rate, self.decoder.framerate
+        return 1 / float(next((rate for rate in rates if rate and 0 < rate <= 1000), DEFAULT_FPS))
+
+    @property
+    def pixel_aspect(self) -> float:
+        return float(self.stream.sample_aspect_ratio or 1)
+
+    def packets(self) -> Iterator[av.Packet]:
+        """From the next keyframe on: a recording may begin with frames that refer to some before it."""
+        started = False
+        for packet in self.container.demux(self.stream):
+            self.deadline.check()
+            started = started or packet.is_keyframe
+            if started and packet.size:
+                yield packet
+
+    def decode(self, packet: av.Packet | None) -> list[av.VideoFrame]:
+        """The frames that are ready after this packet. None ends the stream, and gives those held back."""
+        try:
+            frames = self.decoder.decode(packet)
+        except av.FFmpegError:
+            check_size((self.decoder.width, self.decoder.height), self.limit_pixels, self.name, "video")
+            raise
+        for frame in frames:  # the header may lie, and the size may change
+            check_size((frame.width, frame.height), self.limit_pixels, self.name, "video")
+        return frames
+
+
+@contextmanager
+def open_track(source: Source, settings: VideoSettings, deadline: Deadline, threads: int = 1) -> Iterator[Track]:
+    name = name_of(source, "video")
+    head = read_head(source, name)
+    # Decoders count their padding too. This stops them from allocating, and `check_size` holds the exact limit.
+    guard = {"max_pixels": str(min(2 * settings.limit_pixels + 2**16, 2**31 - 1))}
+    options = guard | {"protocol_whitelist": "none"}
+    try:
+        # An open file, not a name: FFmpeg would take `http:...` as an address.
+        with open_source(source, name) as file:
+            size = file.seek(0, io.SEEK_END)
+            file.seek(0)
+            with av.open(file, "r", options=options, metadata_errors="replace") as container:
+                if container.format.name in _TEXT_FORMATS:
+                    raise unreadable(head, name, "is not a video")
+                stream = _video_stream(container, name)
+                check_size((stream.width, stream.height), settings.limit_pixels, name, "video")
+                decoder = _decoder(stream)
+                decoder.options = guard
+                decoder.thread_type, decoder.thread_count = "AUTO", threads
+                ends = [_declared_size(head), *(entry.pos + entry.size for entry in stream.index_entries[-1:])]
+                yield Track(name, container, stream, decoder, settings.limit_pixels, deadline, max(ends) > size)
+    except (av.FFmpegError, OSError) as error:
+        raise unreadable(head, name, f"can't be decoded ({error.strerror or brief(error)})") from error
+
+
+def _video_stream(container: InputContainer, name: str) -> av.VideoStream:
+    """The stream that a player would show. The others are not even read."""
+    stills = Disposition.attached_pic | Disposition.timed_thumbnails
+    videos = [stream for stream in container.streams.video if not stream.disposition & stills]
+    if not videos:
+        raise InputError(f"{name} has {'only sound and ' * bool(container.streams.audio)}no video stream; {REMEDY}")
+    videos = [stream for stream in videos if stream.codec_context is not None]
+    if not videos:
+        raise InputError(f"{name} uses a codec for which there is no decoder; convert it to H.264")
+    best = max(videos, key=lambda s: (s.frames != 1, Disposition.default in s.disposition, s.width * s.height))
+    for stream in container.streams:
+        if stream is not best:
+            stream.discard = Discard.all
+    return best
+
+
+def _decoder(stream: av.VideoStream) -> VideoCodecContext:
+    has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
+    if has_alpha and (name := _ALPHA_DECODERS.get(stream.codec_context.name)) in av.codecs_available:
+        decoder = av.CodecContext.create(str(name), "r")
+        assert isinstance(decoder, VideoCodecContext)
+        return decoder
+    return stream.codec_context
+
+
+def _declared_size(head: bytes) -> int:
+    """The length in an AVI's or a Matroska file's header, else 0. Their index is at the end, and lost with it."""
+    if head.startswith(b"RIFF"):
+        size = int.from_bytes(head[4:8], "little")
+        return 0 if size == 2**32 - 1 else size  # all ones, here and below, is a live stream's "unknown"
+    if head.startswith(b"\x1a\x45\xdf\xa3") and (rest := head.partition(_MATROSKA_SEGMENT)[2]):
+        length = 9 - rest[0].bit_length()
+        unknown = 2 ** (7 * length) - 1
+        size = int.from_bytes(rest[:length]) & unknown
+        return 0 if size == unknown else len(head) - len(rest) + length + size
+    return 0

@@ -1,0 +1,28 @@
+"""What a video really holds, found by decoding all of it."""
+
+from dataclasses import dataclass
+
+from reelrl.config.schema import VideoSettings
+from reelrl.media.container import Deadline, open_track
+from reelrl.media.scan import scan_track
+from reelrl.media.source import Source, name_of
+
+
+@dataclass(frozen=True)
+class VideoFacts:
+    duration: float  # seconds from the first frame to the end of the last
+    fps: float  # frames / duration
+    frames: int  # those that decode
+    width: int  # as displayed
+    height: int
+    codec: str
+    damage: str | None
+
+
+def probe_video(path: Source, settings: VideoSettings) -> VideoFacts:
+    """Uses one core, and may be called from several threads. `timeout_s` bounds the wait for each frame."""
+    deadline = Deadline(name_of(path, "video"), settings.timeout_s)
+    with open_track(path, settings, deadline) as track:
+        scan = scan_track(track, patient=True)
+    frames, duration = len(scan.timeline.times), scan.timeline.duration
+    return VideoFacts(duration, frames / duration, frames, *scan.size, scan.codec, scan.damage)
