@@ -1,6 +1,8 @@
 """Small media, rows and shards, made on the spot."""
 
 import io
+import struct
+import zlib
 from fractions import Fraction
 from pathlib import Path
 
@@ -10,7 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+from reelrl.config import load_settings
 from reelrl.data.rows import parse_row
+from reelrl.media import load_media
+from reelrl.types import MediaOptions, MediaRef, Question
 
 
 def noise(width, height, seed=0):
@@ -20,6 +25,13 @@ def noise(width, height, seed=0):
 def encoded(image, kind="PNG", **options):
     image.save(buffer := io.BytesIO(), kind, **options)
     return buffer.getvalue()
+
+
+def png(size, depth, colour_type, *chunks):
+    """A PNG from (name, content) chunks, for what Pillow does not write."""
+    chunks = [(b"IHDR", struct.pack(">IIBB3x", *size, depth, colour_type)), *chunks, (b"IEND", b"")]
+    packed = (len(data).to_bytes(4) + name + data + zlib.crc32(name + data).to_bytes(4) for name, data in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(packed)
 
 
 def write_video(path, frames, times, codec="libx264", rotation=0, container_options=None, **options):
@@ -64,6 +76,13 @@ def row(text, images=(), videos=(), answer="a", source="test", **extra):
 
 def question(*args, **kwargs):
     return parse_row(row(*args, **kwargs), fallback_id="q", origin="test.parquet row 7", media_root=Path())
+
+
+def load_medium(kind, source, *settings, **options):
+    """One medium from a path, bytes or a list of frames, under `key=value` settings and a row's options."""
+    ref = MediaRef(kind, tuple(source) if isinstance(source, list) else source, MediaOptions(**options))
+    asked = Question("q", "test", (), (ref,), None, origin="test.parquet row 7")
+    return load_media(asked, load_settings(settings).data)[0]
 
 
 def write_rows(path, rows, **options):

@@ -58,14 +58,26 @@ def test_clips_of_different_lengths_share_a_prompt(make_policy, questions, name)
     assert encode(policy, settings, questions["both"]).inputs["video_grid_thw"][:, 0].tolist() == [4, 2]
 
 
-@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("count", [1, 3, 31])
 @pytest.mark.parametrize("name", FAMILIES[1:])
 def test_an_odd_frame_is_paired_with_itself(make_policy, tmp_path, name, count):
-    policy, settings = make_policy(name)
-    path = write_video(tmp_path / "clip.mp4", clock_frames(range(count)), range(count))
+    policy, settings = make_policy(name, "data.video.max_frames=32")
+    times = [i / 10 for i in range(count)]
+    path = write_video(tmp_path / "clip.mp4", clock_frames(times), times)
     prompt = encode(policy, settings, question("<video>", videos=[{"video": str(path), "nframes": 32}]))
     assert prompt.inputs["video_grid_thw"][0, 0] == (count + 1) // 2
     assert policy.prefill(prompt).last_hidden.isfinite().all()
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "llava", "gemma3"])
+def test_every_family_takes_extreme_shapes(make_policy, name):
+    policy, settings = make_policy(name)
+    shapes = [{"bytes": encoded(noise(*size))} for size in ((2048, 9), (1, 3000), (1, 1), (5, 3))]
+    squeezed = {"bytes": encoded(noise(64, 64)), "resized_width": 900, "resized_height": 2}
+    asked = [question("<image>", [image]) for image in (*shapes, squeezed)]
+    asked += [question("<video>", videos=[{"video": [frame] * 2, "sample_fps": 1}]) for frame in shapes]
+    for each in asked:
+        assert policy.prefill(encode(policy, settings, each)).last_hidden.isfinite().all()
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "llava", "gemma3"])

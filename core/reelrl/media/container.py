@@ -1,10 +1,10 @@
 """Open a video's stream with FFmpeg, within the limits."""
 
 import io
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from time import monotonic
 
 import av
 from av.container import InputContainer
@@ -28,10 +28,10 @@ class Deadline:
         self.renew()
 
     def renew(self) -> None:
-        self.end = time.monotonic() + self.seconds
+        self.end = monotonic() + self.seconds
 
     def check(self) -> None:
-        if time.monotonic() > self.end:
+        if monotonic() > self.end:
             raise InputError(f"{self.name} took over {self.seconds:g} s to decode; raise data.video.timeout_s")
 
 

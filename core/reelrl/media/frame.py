@@ -4,15 +4,16 @@ from collections.abc import Callable
 
 import av
 import numpy as np
-from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoReformatter
+from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 from PIL import Image
 
 from reelrl.media.geometry import Size, on_background, square_pixels
+from reelrl.media.hdr import exceeds_srgb, to_srgb
 
 Fit = Callable[[Size], Size]  # from a frame's displayed size to the size that is wanted
 UNSPECIFIED_MATRIX = 2
-_HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
-_WIDE_GAMUT = (ColorPrimaries.BT2020, ColorPrimaries.SMPTE431, ColorPrimaries.SMPTE432)
+SD_LINES = 576
+_FORMATS = {(False, False): "rgb24", (False, True): "rgba", (True, False): "rgb48le", (True, True): "rgba64le"}
 _SCALING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 
 
@@ -30,18 +31,20 @@ class Screen:
     def show(self, frame: av.VideoFrame) -> Image.Image:
         width, height = _turned(self.fit(displayed_size(frame, self.pixel_aspect)), frame)
         has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+        deep = exceeds_srgb(frame.color_trc, frame.color_primaries)
         # Players take an untagged HD picture for BT.709, and FFmpeg takes any for BT.601.
-        untagged_hd = frame.colorspace == UNSPECIFIED_MATRIX and (frame.width >= 1280 or frame.height > 576)
+        untagged_hd = frame.colorspace == UNSPECIFIED_MATRIX and min(frame.width, frame.height) > SD_LINES
         rgb = self.reformatter.reformat(
             frame,
             width,
             height,
-            "rgba" if has_alpha else "rgb24",
-            src_colorspace="ITU709" if untagged_hd else None,
+            _FORMATS[deep, has_alpha],
+            src_colorspace=Colorspace.ITU709 if untagged_hd else None,
             interpolation=_SCALING,
             threads=1,
         )
-        image = Image.fromarray(rgb.to_ndarray())
+        pixels = rgb.to_ndarray()
+        image = Image.fromarray(to_srgb(pixels, frame.color_trc, frame.color_primaries) if deep else pixels)
         return _upright(on_background(image, image) if has_alpha else image, rgb)
 
 

@@ -1,45 +1,97 @@
 """Decode one image as a viewer shows it."""
 
-import io
-import math
-from pathlib import Path
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
 
-import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL.ExifTags import Base
 
 from reelrl.errors import InputError, brief
+from reelrl.media.colour import to_rgb
+from reelrl.media.geometry import Size, check_size, resize, square_pixels
+from reelrl.media.source import REMEDY, Source, name_of, open_source, read_head, unreadable
 
-# Pillow's own guard warns at 89 megapixels and can't be set for one call; `limit_pixels` takes its place.
-Image.MAX_IMAGE_PIXELS = None
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+
+# Pillow calls this hook before it allocates, also for a frame or an icon that is larger than its file's header says.
+# Its own limit is one number for the whole process, so the hook asks for the limit of the read in progress instead.
+_guard: ContextVar[Callable[[Size], None]] = ContextVar("guard", default=lambda size: None)
+Image._decompression_bomb_check = lambda size, *_, **__: _guard.get()(size)
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin")  # remarks on broken EXIF
 
 
-def read_image(source: Path | bytes, limit_pixels: int) -> Image.Image:
-    name = source if isinstance(source, Path) else "the embedded image"
+def read_image(source: Source, limit_pixels: int, kind: str = "image") -> Image.Image:
+    """Of an animation, the first frame. `kind` names the setting that `limit_pixels` comes from."""
+    with open_image(source, limit_pixels, kind) as image:
+        size = square_pixels(image.size, _pixel_aspect(image))
+        _guard.get()(size)
+        rgb, turn = to_rgb(image), _turn(image)
+    rgb = resize(rgb, size)
+    return rgb if turn is None else rgb.transpose(turn)
+
+
+@contextmanager
+def open_image(source: Source, limit_pixels: int, kind: str) -> Iterator[ImageFile.ImageFile]:
+    name = name_of(source, kind)
+    head = read_head(source, name)
+    is_heif = head[4:8] == b"ftyp" and head[8:12] in _HEIF_BRANDS and b"avif" not in head[:64]
+    if is_heif and not _register_heif():
+        raise InputError(f"{name} is a HEIC image; run `pip install pillow-heif`, or convert it to JPEG")
+    token = _guard.set(partial(check_size, limit_pixels=limit_pixels, name=name, kind=kind))
     try:
-        with Image.open(source if isinstance(source, Path) else io.BytesIO(source)) as image:
-            if image.width * image.height > limit_pixels:
-                raise InputError(f"{name} is {image.width}x{image.height}; shrink it, or raise data.image.limit_pixels")
-            return _to_rgb(ImageOps.exif_transpose(image))
+        with open_source(source, name) as file:
+            image = Image.open(file)
+            try:
+                check_size(image.size, limit_pixels, name, kind)
+                if image.format == "EPS":  # Pillow would run it, with Ghostscript
+                    raise InputError(f"{name} is a PostScript program; convert it to PNG")
+                yield image
+            finally:
+                image.close()  # frees the pixels, which `with` does not
+    except InputError:
+        raise
     except UnidentifiedImageError as error:
-        raise InputError(f"{name} is not in a known image format; replace it or remove the row") from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise InputError(f"{name} can't be decoded ({brief(error)}); replace it or remove the row") from error
+        raise unreadable(head, name, "is not in a known image format") from error
+    except Exception as error:  # Pillow's decoders raise many kinds on bad bytes
+        raise InputError(f"{name} can't be decoded ({brief(error)}); {REMEDY}") from error
+    finally:
+        _guard.reset(token)
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # `convert` would clip 16-bit values at 255 instead of scaling them
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    rgb = image.convert("RGB")
-    rgb.info.clear()
-    return rgb
+@cache
+def _register_heif() -> bool:
+    try:
+        import pillow_heif
+    except ImportError:
+        return False
+    pillow_heif.register_heif_opener()
+    return True
 
 
-def shrink(image: Image.Image, max_pixels: int) -> Image.Image:
-    """The image within a pixel budget, in the same shape and never enlarged."""
-    scale = math.sqrt(max_pixels / (image.width * image.height))
-    if scale >= 1:
-        return image
-    size = (max(1, int(image.width * scale)), max(1, int(image.height * scale)))
-    return image.resize(size, Image.Resampling.BICUBIC)
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """What is left to do after loading: a TIFF or a HEIC has turned itself by then."""
+    try:
+        return _UPRIGHT.get(image.getexif().get(Base.Orientation, 1))
+    except Exception:  # viewers show a picture whose EXIF is broken
+        return None
+
+
+def _pixel_aspect(image: Image.Image) -> float:
+    """From a TIFF's resolution, as in a fax. Browsers ignore the densities in other formats."""
+    tags = getattr(image, "tag_v2", {})
+    across, down = tags.get(Base.XResolution), tags.get(Base.YResolution)
+    if tags.get(Base.Orientation) in (5, 6, 7, 8):
+        across, down = down, across
+    return float(down) / float(across) if across and down else 1

@@ -3,12 +3,14 @@
 import logging
 from functools import cache
 
-from PIL import Image
-
 from reelrl.config.schema import DataSettings, VideoSettings
 from reelrl.errors import InputError
-from reelrl.media.image import read_image, shrink
-from reelrl.media.video import read_frames, spread
+from reelrl.media.frame import Fit
+from reelrl.media.geometry import Size, check_size, letterbox, padded, resize, within
+from reelrl.media.image import read_image
+from reelrl.media.source import Source
+from reelrl.media.timeline import spread
+from reelrl.media.video import Timed, read_frames
 from reelrl.types import MediaOptions, MediaRef, Medium, Question
 
 FRAME_LIST_FPS = 2.0  # what qwen-vl-utils assumes where a row gives no `sample_fps`
@@ -24,35 +26,50 @@ def load_media(question: Question, settings: DataSettings) -> list[Medium]:
 
 def _image(ref: MediaRef, settings: DataSettings) -> Medium:
     assert not isinstance(ref.source, tuple)
-    image = _resized(read_image(ref.source, settings.image.limit_pixels), ref.options)
-    most = min(settings.image.max_pixels, ref.options.max_pixels or settings.image.max_pixels)
-    return Medium("image", (image,), (), min(most, ref.options.min_pixels or settings.image.min_pixels), most)
+    limits, options = settings.image, ref.options
+    most = min(limits.max_pixels, options.max_pixels or limits.max_pixels)
+    asked = _asked_size(ref, limits.limit_pixels)
+    image = read_image(ref.source, limits.limit_pixels)
+    if asked:
+        image = resize(image, within(asked, most))
+    if (canvas := padded(image.size)) != image.size:  # within the budget, or a long strip would become a huge page
+        image = letterbox(image, padded(within(canvas, most)))
+    return Medium("image", (image,), (), min(most, options.min_pixels or limits.min_pixels), most)
 
 
 def _video(ref: MediaRef, settings: DataSettings) -> Medium:
     video, options = settings.video, ref.options
     most = min(video.max_pixels, options.max_pixels or video.max_pixels)
+    asked = _asked_size(ref, video.limit_pixels)
+
+    def fit(size: Size) -> Size:
+        return within(asked or size, most)
+
     if isinstance(ref.source, tuple):
-        rate = options.sample_fps or _assumed_rate()
-        times = [i / rate for i in range(len(ref.source))]
-        kept = spread(times, min(len(times), video.max_frames))
-        timed = ((times[i], read_image(ref.source[i], video.limit_pixels)) for i in kept)
-        decoded = [(time, shrink(_resized(frame, options), most)) for time, frame in timed]
-    elif isinstance(ref.source, bytes):
-        raise InputError("a video must be a file or a list of frames, not embedded bytes; save it beside the shard")
+        timed = _read_frame_list(ref.source, options, fit, video)
     else:
-        frames = read_frames(ref.source, lambda times: _choose(times, options, video), video)
-        decoded = [(time, shrink(_resized(frame, options), most)) for time, frame in frames]
+        timed = read_frames(ref.source, options, fit, video)
     if options.total_pixels:  # qwen-vl-utils counts these over pairs of frames
-        most = max(1, min(most, 2 * options.total_pixels // len(decoded)))
-    size = shrink(decoded[0][1], most).size
+        most = max(1, min(most, 2 * options.total_pixels // len(timed)))
+    largest = max((frame.size for _, frame in timed), key=lambda size: size[0] * size[1])
+    canvas = padded(within(padded(largest), most))
     return Medium(
         "video",
-        tuple(frame.resize(size, Image.Resampling.BICUBIC) for _, frame in decoded),
-        tuple(time for time, _ in decoded),
+        tuple(letterbox(frame, canvas) for _, frame in timed),
+        tuple(time for time, _ in timed),
         min(most, options.min_pixels or video.min_pixels),
         most,
     )
+
+
+def _read_frame_list(sources: tuple[Source, ...], options: MediaOptions, fit: Fit, settings: VideoSettings) -> Timed:
+    if not sources:
+        raise InputError("a video's list of frames is empty; add frames or remove the row")
+    rate = options.sample_fps or _assumed_rate()
+    times = [i / rate for i in range(len(sources))]
+    kept = spread(times, min(len(times), settings.max_frames))
+    frames = ((times[i], read_image(sources[i], settings.limit_pixels, "video")) for i in kept)
+    return [(time, resize(frame, fit(frame.size))) for time, frame in frames]
 
 
 @cache  # so that it is said once
@@ -61,23 +78,9 @@ def _assumed_rate() -> float:
     return FRAME_LIST_FPS
 
 
-def _resized(image: Image.Image, options: MediaOptions) -> Image.Image:
-    if options.resized_width and options.resized_height:
-        return image.resize((options.resized_width, options.resized_height), Image.Resampling.BICUBIC)
-    return image
-
-
-def _choose(times: list[float], options: MediaOptions, settings: VideoSettings) -> list[int]:
-    """Indices of frames spread evenly in time over the span asked for, its first and last frame included."""
-    start, end = options.video_start or 0.0, times[-1] if options.video_end is None else options.video_end
-    span = [i for i, time in enumerate(times) if start <= time <= end]
-    if not span:
-        raise InputError(
-            f"the video, {times[-1]:g} s long, has no frame from {start:g} to {end:g} s; "
-            "correct video_start and video_end"
-        )
-    shown = [times[i] for i in span]
-    duration = (shown[-1] - shown[0]) * len(shown) / max(1, len(shown) - 1)  # the last frame is on screen too
-    by_rate = max(round(duration * (options.fps or settings.fps)), options.min_frames or settings.min_frames)
-    count = min(options.nframes or by_rate, options.max_frames or len(span), settings.max_frames, len(span))
-    return sorted({span[i] for i in spread(shown, count)})
+def _asked_size(ref: MediaRef, limit_pixels: int) -> Size | None:
+    if not (ref.options.resized_width and ref.options.resized_height):
+        return None
+    size = ref.options.resized_width, ref.options.resized_height
+    check_size(size, limit_pixels, "resized_width by resized_height", ref.kind)
+    return size

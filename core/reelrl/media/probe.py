@@ -6,6 +6,7 @@ from reelrl.config.schema import VideoSettings
 from reelrl.media.container import Deadline, open_track
 from reelrl.media.scan import scan_track
 from reelrl.media.source import Source, name_of
+from reelrl.media.webp import is_webp, scan_webp
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,10 @@ class VideoFacts:
 def probe_video(path: Source, settings: VideoSettings) -> VideoFacts:
     """Uses one core, and may be called from several threads. `timeout_s` bounds the wait for each frame."""
     deadline = Deadline(name_of(path, "video"), settings.timeout_s)
-    with open_track(path, settings, deadline) as track:
-        scan = scan_track(track, patient=True)
+    if is_webp(path):
+        scan = scan_webp(path, settings, deadline, patient=True)
+    else:
+        with open_track(path, settings, deadline) as track:
+            scan = scan_track(track, patient=True)
     frames, duration = len(scan.timeline.times), scan.timeline.duration
     return VideoFacts(duration, frames / duration, frames, *scan.size, scan.codec, scan.damage)

@@ -1,6 +1,6 @@
 """Decode a video from start to end, trusting nothing that its container claims."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
 
@@ -27,9 +27,10 @@ class Scan:
 
 def decode_all(track: Track) -> Iterator[av.VideoFrame | None]:
     """Each frame in order of display, and None for each sign of damage."""
+    joinable = track.container.format.name == "mpegts"  # its packet counter also breaks where two files were joined
     try:
         for packet in chain(track.packets(), [None]):
-            if packet is not None and packet.is_corrupt:
+            if packet is not None and packet.is_corrupt and not joinable:
                 yield None
             try:
                 yield from (None if frame.is_corrupt else frame for frame in track.decode(packet))
@@ -61,7 +62,7 @@ def scan_track(track: Track, patient: bool = False) -> Scan:
     return Scan(timeline, size, track.decoder.codec.canonical_name, damage)
 
 
-def _times(stamps: list[int | None], track: Track) -> np.ndarray:
+def _times(stamps: Sequence[int | None], track: Track) -> np.ndarray:
     """Where a stamp is missing or the clock starts again, a frame follows the last at the nominal rate."""
     if track.container.format.name == "avi" and None not in stamps:  # it numbers frames in decoding order
         stamps = sorted(stamp or 0 for stamp in stamps)

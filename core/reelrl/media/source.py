@@ -21,7 +21,9 @@ def open_source(source: Source, name: str) -> BinaryIO:
     try:
         if source.exists() and not source.is_file():  # opening a pipe would wait for ever
             raise InputError(f"{name} is not a file; correct the path")
-        return source.open("rb")
+        file = io.FileIO(source)
+        file.name = ""  # FFmpeg would go by the extension where it is unsure of the content
+        return io.BufferedReader(file)
     except FileNotFoundError as error:
         raise InputError(f"{name} does not exist; correct the path, or set data.media_root") from error
     except (OSError, ValueError) as error:

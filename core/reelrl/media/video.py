@@ -1,120 +1,116 @@
-"""Sample a video's frames by presentation time. Index / rate is wrong whenever the rate varies."""
+"""Sample a video's frames: by seeking where its packets can be trusted, and otherwise from its start."""
 
-import time
-from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import av
-import numpy as np
-from av.container import InputContainer
 from PIL import Image
 
 from reelrl.config.schema import VideoSettings
-from reelrl.errors import InputError, brief
+from reelrl.errors import InputError
+from reelrl.media.container import Deadline, Track, open_track
+from reelrl.media.frame import Fit, Screen
+from reelrl.media.scan import CUT_SHORT, decode_all, scan_track
+from reelrl.media.seek import Inexact, Run, decode_run, read_index
+from reelrl.media.source import REMEDY, Source, name_of
+from reelrl.media.webp import is_webp, scan_webp, webp_frames
+from reelrl.types import MediaOptions
 
-REMEDY = "replace the file or remove the row"
+Timed = list[tuple[float, Image.Image]]
+MAX_THREADS = 16
+THREADED_PIXELS = 2**16  # a smaller frame decodes faster than threads can share it out
+PIXELS_IN_FLIGHT = 2**26  # over all threads, since each holds frames of its own
+
+
+def read_frames(source: Source, options: MediaOptions, fit: Fit, settings: VideoSettings) -> Timed:
+    """The frames that the options and settings ask for, each as displayed, at the size that `fit` gives."""
+    reader = _Reader(source, options, fit, settings, Deadline(name_of(source, "video"), settings.timeout_s))
+    if is_webp(source):
+        return reader.webp()
+    return reader.by_seeking() or reader.from_start()
 
 
 @dataclass(frozen=True)
-class _Index:
-    """Presentation stamps, in the stream's time base, read from the packets without decoding them."""
+class _Reader:
+    source: Source
+    options: MediaOptions
+    fit: Fit
+    settings: VideoSettings
+    deadline: Deadline
 
-    frames: list[int]
-    keyframes: list[int]
-    tick_s: float
+    def by_seeking(self) -> Timed | None:
+        with open_track(self.source, self.settings, self.deadline) as track, suppress(Inexact, av.FFmpegError):
+            if track.cut_short:
+                raise InputError(f"{track.name} is {CUT_SHORT}; {REMEDY}")
+            index = read_index(track)
+            chosen = index.timeline.choose(self.options, self.settings, track.name)
+            images = self._decode_runs(track, index.runs(chosen))
+            return [(index.timeline.times[i], images[index.frames[i]]) for i in chosen]
+        return None
 
-    def seconds(self, stamp: int) -> float:
-        return round((stamp - self.frames[0]) * self.tick_s, 6)
+    def from_start(self) -> Timed:
+        with open_track(self.source, self.settings, self.deadline) as track:
+            scan, threads = scan_track(track), _threads(track)
+        if scan.damage:
+            raise InputError(f"{track.name} is damaged: {scan.damage}; {REMEDY}")
+        chosen = scan.timeline.choose(self.options, self.settings, track.name)
+        wanted, timed = set(chosen), []
+        with open_track(self.source, self.settings, self.deadline, threads) as track:
+            screen = Screen(track.pixel_aspect, self.fit)
+            for i, frame in enumerate(filter(None, decode_all(track))):
+                if i in wanted:
+                    timed.append((scan.timeline.times[i], screen.show(frame)))
+                if i == chosen[-1]:
+                    return timed
+        raise InputError(f"{track.name} changed while it was read; try again")
 
-    def keyframe_before(self, stamp: int) -> int:
-        return self.keyframes[max(0, bisect_right(self.keyframes, stamp) - 1)]
+    def webp(self) -> Timed:
+        timeline = scan_webp(self.source, self.settings, self.deadline).timeline
+        chosen = timeline.choose(self.options, self.settings, self.deadline.name)
+        images = webp_frames(self.source, chosen, self.fit, self.settings, self.deadline)
+        return [(timeline.times[i], image) for i, image in zip(chosen, images, strict=True)]
 
+    def _decode_runs(self, track: Track, runs: list[Run]) -> dict[int | None, Image.Image]:
+        """Runs are independent, so each worker takes whole ones. Cores that are left over go to its decoder."""
+        threads = _threads(track)
+        # With few runs, all go at once: a queue would leave the last one to a single core.
+        workers = len(runs) if threads > 1 and len(runs) < 2 * threads else min(threads, len(runs))
+        track.decoder.thread_count = threads_each = -(-threads // workers)
+        queue, images = deque(runs), {}
 
-def spread(times: Sequence[float], count: int) -> list[int]:
-    """For each of `count` evenly spaced moments from the first of `times` to the last, the nearest one's index."""
-    known = np.asarray(times)
-    return [int(np.abs(known - moment).argmin()) for moment in np.linspace(known[0], known[-1], count)]
+        def work(track: Track) -> None:
+            screen = Screen(track.pixel_aspect, self.fit)
+            try:
+                for run in _taken(queue):
+                    images.update({frame.pts: screen.show(frame) for frame in decode_run(track, run)})
+            except av.FFmpegError as error:
+                raise Inexact from error
+            finally:
+                queue.clear()  # after a failure or Ctrl-C, the others need not go on
 
+        def help_out() -> None:
+            with open_track(self.source, self.settings, self.deadline, threads_each) as own:
+                work(own)
 
-def read_frames(
-    path: Path, choose: Callable[[list[float]], list[int]], settings: VideoSettings
-) -> Iterator[tuple[float, Image.Image]]:
-    """The frames that `choose` picks, by rising index, from the times of all: each upright, with its time."""
-    deadline = time.monotonic() + settings.timeout_s
-    try:
-        # An open file, not a name: FFmpeg would take `http:...` as an address, and follow a playlist to others.
-        with path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
-            stream = _video_stream(container, path, settings.limit_pixels)
-            index = _index(container, stream, path)
-            wanted = [index.frames[i] for i in choose([index.seconds(stamp) for stamp in index.frames])]
-            for stamp, frame in _decode(container, stream, index, wanted, path):
-                if time.monotonic() > deadline:
-                    raise InputError(f"{path} took over {settings.timeout_s:g} s to decode; raise data.video.timeout_s")
-                if frame is not None:
-                    yield index.seconds(stamp), frame.to_image().rotate(frame.rotation, expand=True)
-    except (av.FFmpegError, OSError) as error:
-        raise InputError(f"{path} can't be decoded ({error.strerror or brief(error)}); {REMEDY}") from error
-
-
-def _video_stream(container: InputContainer, path: Path, limit_pixels: int) -> av.VideoStream:
-    stream = container.streams.best("video")
-    if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
-        raise InputError(f"{path} has no video stream that can be decoded; {REMEDY}")
-    if stream.width * stream.height > limit_pixels:
-        raise InputError(f"{path} is {stream.width}x{stream.height}; shrink it, or raise data.video.limit_pixels")
-    return stream
-
-
-def _index(container: InputContainer, stream: av.VideoStream, path: Path) -> _Index:
-    frames, keyframes, packets = [], [], 0
-    for packet in container.demux(stream):
-        if not packet.size:
-            continue
-        if packet.pts is None:
-            raise InputError(f"{path} has frames without presentation times; convert it to MP4")
-        packets += 1
-        if packet.is_keyframe:
-            keyframes.append(packet.pts)
-        if not packet.is_discard:
-            frames.append(packet.pts)
-    if not frames or not keyframes or stream.time_base is None:
-        raise InputError(f"{path} has no frames; {REMEDY}")
-    if any(entry.pos + entry.size > path.stat().st_size for entry in stream.index_entries[-1:]):
-        raise InputError(f"{path} is cut short after {packets} frames; {REMEDY}")
-    return _Index(sorted(set(frames)), sorted(keyframes), float(stream.time_base))
-
-
-def _decode(
-    container: InputContainer, stream: av.VideoStream, index: _Index, wanted: list[int], path: Path
-) -> Iterator[tuple[int, av.VideoFrame | None]]:
-    """Each frame that had to be decoded: the wanted ones, and None for those on the way to them."""
-    frames: Iterator[av.VideoFrame] = iter(())
-    reached: int | None = None
-    for stamp in wanted:
-        keyframe = index.keyframe_before(stamp)
-        if reached is None or keyframe > reached:
-            frames = _decode_from(container, stream, index, keyframe)
-        for frame in frames:
-            reached = frame.pts
-            if reached is not None and reached >= stamp:
-                break
-            yield stamp, None
-        if reached != stamp:
-            raise InputError(f"{path} is damaged: its frame at {index.seconds(stamp):.2f} s does not decode; {REMEDY}")
-        yield stamp, frame
+        with ThreadPoolExecutor(workers) as pool:
+            helpers = [pool.submit(help_out) for _ in range(workers - 1)]
+            work(track)
+            for helper in helpers:
+                helper.result()
+        return images
 
 
-def _decode_from(
-    container: InputContainer, stream: av.VideoStream, index: _Index, keyframe: int
-) -> Iterator[av.VideoFrame]:
-    """Frames from `keyframe` or earlier. Some containers seek by decoding time and land late, so back off."""
-    for back_s in (0, 1, 10, 1e6):
-        container.seek(keyframe - round(back_s / index.tick_s), stream=stream)
-        frames = container.decode(stream)
-        first = next(frames, None)
-        if first is not None and first.pts is not None and first.pts <= max(keyframe, index.frames[0]):
-            yield first
-            yield from frames
-            return
+def _taken(queue: deque[Run]) -> Iterator[Run]:
+    with suppress(IndexError):
+        while True:
+            yield queue.popleft()
+
+
+def _threads(track: Track) -> int:
+    pixels = track.stream.width * track.stream.height
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return 1 if pixels < THREADED_PIXELS else max(1, min(cores, MAX_THREADS, PIXELS_IN_FLIGHT // pixels))

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoModelForImageTextToText
 
 from reelrl.errors import InputError, brief
-from reelrl.media.image import shrink
+from reelrl.media.geometry import shrink
 from reelrl.types import Medium, Message, Prompt, Question
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.video_utils import VideoMetadata
 
-from reelrl.media.video import spread
+from reelrl.media.timeline import spread
 from reelrl.policy.families.base import Family
 from reelrl.types import Medium
 
