@@ -383,6 +383,13 @@ def test_a_file_that_is_cut_short_is_told_apart(tmp_path, suffix):
         load(path)
 
 
+@pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG"])
+def test_an_animation_that_is_cut_short_is_refused(kind):
+    whole = encoded(noise(64, 64), kind, save_all=True, append_images=moving(3), duration=100)
+    with pytest.raises(InputError, match=r"row 7: the embedded video .*; replace"):
+        load(whole[: len(whole) * 7 // 10])
+
+
 def test_a_hole_in_a_file_is_damage(tmp_path):
     content = bytearray(write(tmp_path / "clip.mp4", [noise(64, 64, seed) for seed in range(30)]).read_bytes())
     content[len(content) // 2 : len(content) * 3 // 5] = bytes(len(content) * 3 // 5 - len(content) // 2)

@@ -93,6 +93,8 @@ def open_track(source: Source, settings: VideoSettings, deadline: Deadline, thre
         # An open file, not a name: FFmpeg would take `http:...` as an address.
         with open_source(source, name) as file:
             size = file.seek(0, io.SEEK_END)
+            file.seek(max(0, size - 256))
+            cut_short = _declared_size(head) > size or _is_unfinished_gif(head, file.read())
             file.seek(0)
             with av.open(file, "r", options=options, metadata_errors="replace") as container:
                 if container.format.name in _TEXT_FORMATS:
@@ -102,8 +104,8 @@ def open_track(source: Source, settings: VideoSettings, deadline: Deadline, thre
                 decoder = _decoder(stream)
                 decoder.options = guard
                 decoder.thread_type, decoder.thread_count = "AUTO", threads
-                ends = [_declared_size(head), *(entry.pos + entry.size for entry in stream.index_entries[-1:])]
-                yield Track(name, container, stream, decoder, settings.limit_pixels, deadline, max(ends) > size)
+                cut_short |= any(entry.pos + entry.size > size for entry in stream.index_entries[-1:])
+                yield Track(name, container, stream, decoder, settings.limit_pixels, deadline, cut_short)
     except (av.FFmpegError, OSError) as error:
         raise unreadable(head, name, f"can't be decoded ({error.strerror or brief(error)})") from error
 
@@ -131,6 +133,11 @@ def _decoder(stream: av.VideoStream) -> VideoCodecContext:
         assert isinstance(decoder, VideoCodecContext)
         return decoder
     return stream.codec_context
+
+
+def _is_unfinished_gif(head: bytes, tail: bytes) -> bool:
+    """A GIF's last frame ends in a zero. The trailer after it may be missing, or be followed by junk."""
+    return head.startswith(b"GIF8") and not tail.endswith(b"\0") and b"\0;" not in tail
 
 
 def _declared_size(head: bytes) -> int:
