@@ -101,3 +101,27 @@ def test_the_truths_form_picks_the_rule():
     truths = {"C": "choice", "<answer>B</answer>": "choice", "1,024": "numeric", r"\sqrt{2}": "math", "Paris": "exact"}
     assert {truth: infer_rule(truth, {}) for truth in truths} == truths
     assert infer_rule([1.5, 3], {}) == "temporal_iou"
+
+
+@pytest.mark.parametrize(
+    ("kind", "answer", "truth", "score"),
+    [
+        ("multiple choice", " B ", "B", 1),
+        ("multiple choice", "B. a cat", "B", 0),
+        ("multiple choice", "A</answer><answer>B", "B", 0),
+        ("numerical", "1,234.501", "1234.5", 1),
+        ("numerical", "3.0", "3", 0),
+        ("numerical", "nan", "3", 0),
+        ("OCR", "no right turn here", "no left turn", 1 / 3),
+        ("OCR", "a b c d e", "stop", 0),
+        ("free-form", "The cats run", "the cat runs", 1),
+        ("free-form", "a red car", "a red bus stops", (4 / 7 + 2 / 5 + 4 / 7) / 3),
+        ("free-form", "红色的车", "红色的车", 1),
+        ("regression", "9", "10", 0.9),
+        ("regression", "25", "10", 0),
+        ("regression", "0", "0", 1),
+    ],
+)
+def test_video_r1_scores(kind, answer, truth, score):
+    extra, reply = {"problem_type": kind}, f"<think>A?</think><answer>{answer}</answer>"
+    assert RULES[infer_rule(truth, extra)](reply, f"<answer>{truth}</answer>", extra) == pytest.approx(score)

@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from reelrl.rewards.answers import final_answers, fold, numbers
+from reelrl.rewards.video_r1 import SCORES, problem_type
 
 Rule = Callable[[str, Any, dict[str, Any]], float]  # (reply, ground truth, extra_info)
 
@@ -22,7 +23,9 @@ DEFAULT_LETTERS = 10
 def _truth(truth: Any) -> str:
     """The truth as text, out of its `<answer>` tags or box if it has them."""
     if truth is None or not str(truth).strip():
-        raise ValueError("it has no ground_truth in a reward_model column")
+        raise ValueError(
+            "it has no ground truth: no reward_model.ground_truth, answer, solution or data.columns.answer"
+        )
     return final_answers(str(truth))[-1]
 
 
@@ -127,6 +130,13 @@ def maths(reply: str, truth: Any, extra: dict[str, Any]) -> float:
     return float(bool(given) and all(verify(expected, answer, timeout_seconds=None) for answer in given))
 
 
+def video_r1(reply: str, truth: Any, extra: dict[str, Any]) -> float:
+    """Video-R1's score for `extra_info.problem_type`. Of several answers, the worst counts."""
+    if (score := SCORES.get(problem_type(extra))) is None:
+        raise ValueError(f"its problem_type is {extra.get('problem_type')!r}, and not one of {', '.join(SCORES)}")
+    return min(score(answer, _truth(truth)) for answer in final_answers(reply))
+
+
 RULES: dict[str, Rule] = {
     "exact": exact,
     "choice": choice,
@@ -134,11 +144,14 @@ RULES: dict[str, Rule] = {
     "math": maths,
     "temporal_iou": temporal_iou,
     "format": well_formed,
+    "video_r1": video_r1,
 }
 
 
 def infer_rule(truth: Any, extra: dict[str, Any]) -> str:
-    """The rule that the ground truth's form calls for."""
+    """The rule that the row's problem type, or else the ground truth's form, calls for."""
+    if problem_type(extra) in SCORES:
+        return "video_r1"
     if isinstance(truth, list):
         return "temporal_iou" if len(truth) == 2 and all(isinstance(t, int | float) for t in truth) else "exact"
     text = _truth(truth)
