@@ -1,4 +1,4 @@
-"""Time one GRPO step in reelrl and in TRL's GRPOTrainer, on SmolVLM2-256M in float32 on the CPU.
+"""Time one GRPO step in reelrl and in TRL's GRPOTrainer, on SmolVLM2-256M: float32 on CPU, bfloat16 on CUDA.
 
 Both get the same prompt tokens, trainable weights and reply lengths, and new media at each step. Each runs alone in
 a process of its own. The first step warms up; the median of the rest is reported.
@@ -24,7 +24,7 @@ QUESTION = "Describe what you see."
 WORKLOADS = {"one 512 px image": (1, 512), "eight 256 px frames": (8, 256)}  # (pictures, side)
 
 
-def write_inputs(folder: Path, pictures: int, side: int, steps: int) -> None:
+def write_inputs(folder: Path, pictures: int, side: int, steps: int, model: str, device: str) -> None:
     """The same questions as a shard for reelrl and as JSON for TRL, which gets a video as timestamped images."""
     rng, rows, cases = np.random.default_rng(0), [], []
     for step in range(steps):
@@ -41,16 +41,16 @@ def write_inputs(folder: Path, pictures: int, side: int, steps: int) -> None:
             content.append({"type": "text", "text": f"\n\n{QUESTION}"})
         cases.append({"prompt": [{"role": "user", "content": content}], "images": paths})
     pq.write_table(pa.Table.from_pylist(rows), folder / "rows.parquet")
-    job = {"model": MODEL, "side": side, "samples": SAMPLES, "new_tokens": NEW_TOKENS, "cases": cases}
+    job = {"model": model, "device": device, "side": side, "samples": SAMPLES, "new_tokens": NEW_TOKENS, "cases": cases}
     (folder / "job.json").write_text(json.dumps(job))
 
 
-def compare(folder: Path, pictures: int, side: int, steps: int) -> str:
-    write_inputs(folder, pictures, side, steps)
+def compare(folder: Path, pictures: int, side: int, steps: int, model: str, device: str) -> str:
+    write_inputs(folder, pictures, side, steps, model, device)
     metrics, our_peak = run_reelrl(
         folder / "reelrl",
-        f"model.path={MODEL}",
-        "model.device=cpu",
+        f"model.path={model}",
+        f"model.device={device}",
         f"data.train={folder / 'rows.parquet'}",
         f"data.image.max_pixels={side**2}",
         f"data.video.max_pixels={side**2}",
@@ -68,15 +68,18 @@ def compare(folder: Path, pictures: int, side: int, steps: int) -> str:
     if our_ids != trl["prompt_ids"] or not same_weights or lengths != {NEW_TOKENS}:
         sys.exit("the two trainers did not get the same prompt, trainable weights and reply length")
     ours, theirs = median(step["time/step_s"] for step in metrics[1:]), median(trl["seconds"][1:])
-    speed = f"{ours:.1f} s | {theirs:.1f} s | {theirs / ours:.1f}×"
+    speed = f"{ours:.3g} s | {theirs:.3g} s | {theirs / ours:.1f}×"
     return f"{len(our_ids)} | {speed} | {our_peak:.1f} GB | {their_peak:.1f} GB"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--timed-steps", type=int, default=1)
-    steps = 1 + parser.parse_args().timed_steps
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--model", default=MODEL, help="A SmolVLM model.")
+    options = parser.parse_args()
     print("| workload | prompt tokens | reelrl | TRL | speed-up | reelrl peak | TRL peak |\n" + "|---" * 7 + "|")
     for name, (pictures, side) in WORKLOADS.items():
         with tempfile.TemporaryDirectory() as folder:
-            print(f"| {name} | {compare(Path(folder), pictures, side, steps)} |", flush=True)
+            cells = compare(Path(folder), pictures, side, 1 + options.timed_steps, options.model, options.device)
+            print(f"| {name} | {cells} |", flush=True)

@@ -23,6 +23,8 @@ class Clock(TrainerCallback):
         self._started = time.perf_counter()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         self.seconds.append(time.perf_counter() - self._started)
 
 
@@ -51,8 +53,8 @@ def main(folder: Path) -> None:
         max_completion_length=job["new_tokens"],
         generation_kwargs={"min_new_tokens": job["new_tokens"], "suppress_tokens": [model.config.image_token_id]},
         gradient_checkpointing=False,  # on by default, which is slower
-        use_cpu=True,
-        bf16=False,
+        use_cpu=job["device"] == "cpu",
+        bf16=job["device"] == "cuda",
         save_strategy="no",
         report_to="none",
     )
