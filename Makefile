@@ -37,10 +37,13 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/against_trl.py
 	$(BIN)/python benchmarks/long_context.py
 	$(BIN)/python benchmarks/verify_speed.py
+	$(BIN)/python benchmarks/data_scale.py
+	$(BIN)/python benchmarks/video_speed.py
 
 payload: .venv/.train  ## Rewrite the files that are generated from the package, then the manifests
 	cp core/reelrl/config/base.yaml commands/base.yaml
 	install -m 755 core/reelrl/release/apply_fixes.py tools/apply_fixes.py
+	install -m 755 core/reelrl/cli/convert_video_metadata.py tools/convert_video_metadata.py
 	$(BIN)/python -m reelrl.config.reference > docs/settings.md
 	$(BIN)/reelrl release refresh
 

@@ -13,5 +13,7 @@ environments:
 steps:
   - title: Run the CPU tests
     run: make test-release
+  - title: Convert the video metadata
+    run: python3 tools/convert_video_metadata.py
   - title: Train
     run: .venv/bin/reelrl train commands/base.yaml model.path={model}

@@ -13,7 +13,10 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from reelrl.config import load_settings
-from reelrl.data.rows import parse_row
+from reelrl.config.schema import ColumnSettings
+from reelrl.data.columns import Columns
+from reelrl.data.locate import Locator
+from reelrl.data.rows import RowReader
 from reelrl.media import load_media
 from reelrl.types import MediaOptions, MediaRef, Question
 
@@ -75,7 +78,8 @@ def row(text, images=(), videos=(), answer="a", source="test", **extra):
 
 
 def question(*args, **kwargs):
-    return parse_row(row(*args, **kwargs), fallback_id="q", origin="test.parquet row 7", media_root=Path())
+    reader = RowReader(Columns(ColumnSettings()), Locator(Path()))
+    return reader.questions(row(*args, **kwargs), "q", "test.parquet row 7")[0]
 
 
 def load_medium(kind, source, *settings, **options):

@@ -1,6 +1,5 @@
-"""Rows, shards, manifests and the order in which they are drawn."""
+"""Shards, manifests and the order in which they are drawn."""
 
-import base64
 import json
 import shutil
 from collections import Counter
@@ -13,17 +12,13 @@ import pytest
 from reelrl.config import load_settings
 from reelrl.data import shards
 from reelrl.data.dataset import Dataset
-from reelrl.data.rows import parse_row
 from reelrl.data.stream import Stream
+from reelrl.data.writing import write_shard
 from reelrl.errors import InputError
 from releases import flip
 from samples import row, write_rows
 
 SAMPLE = Path(__file__).parents[1] / "data"
-
-
-def parse(content):
-    return parse_row(content, fallback_id="q", origin="a.parquet row 3", media_root=Path("root"))
 
 
 def dataset(path, *arguments, split="train"):
@@ -49,51 +44,20 @@ def two_sources(tmp_path_factory):
     return folder
 
 
-def test_markers_take_media_in_order_across_messages():
-    content = row("", ["a.png", {"image": "file:///b.png"}], [{"video": "c.mp4", "fps": 1, "nframes": None}])
-    content["prompt"] = [
-        {"role": "system", "content": "Be brief."},
-        {"role": "user", "content": "<image>one<video>"},
-        {"role": "user", "content": [{"type": "text", "text": "two"}, {"type": "image"}]},
-    ]
-    question = parse(content)
-    assert [message.parts for message in question.messages] == [("Be brief.",), (0, "one", 1), ("two", 2)]
-    assert [ref.source for ref in question.media] == [Path("root/a.png"), Path("root/c.mp4"), Path("/b.png")]
-    assert (question.modality, question.media[1].options.fps) == ("video", 1)
-
-
-def test_embedded_images():
-    uri = "data:image/png;base64," + base64.b64encode(b"png").decode()
-    entries = [b"png", {"bytes": b"png", "path": "elsewhere.png"}, uri]
-    assert [ref.source for ref in parse(row("<image>" * 3, entries)).media] == [b"png"] * 3
-
-
-@pytest.mark.parametrize(
-    ("content", "problem"),
-    [
-        (row("<image><image>", ["a.png"]), "2 <image> markers but the row has 1 image;"),
-        (row("<image>", ["a.png"], ["b.mp4"]), "0 <video> markers but the row has 1 video;"),
-        (row("<image>", ["http://127.0.0.1/a.png"]), "not fetched"),
-        (row("<image>", [{"bytes": None, "path": None}]), "neither bytes nor a path"),
-        (row("<video>", videos=[{"video": []}]), "list of frames is empty"),
-        (row("<video>", videos=[{"video": "a.mp4", "fps": 0}]), "fps = 0"),
-        (row("<video>", videos=[{"video": "a.mp4", "fps": 1, "nframes": 4}]), "both fps and nframes"),
-        (row("?") | {"prompt": []}, "prompt is empty"),
-        (row("?") | {"prompt": [{"role": "user"}]}, "lacks its role or content"),
-        (row([{"role": "human", "content": "?"}]), "the role 'human'"),
-        (row("<video>", videos=[{"video": "a.mp4", "max_frame": 2}]), "did you mean max_frames"),
-        (row("?") | {"extra_info": "{}"}, "extra_info is a str"),
-    ],
-)
-def test_a_bad_row_is_named(content, problem):
-    with pytest.raises(InputError, match=f"^a.parquet row 3: .*{problem}"):
-        parse(content)
-
-
 def test_files_folders_and_globs_give_the_same_rows(two_sources):
     listed = json.dumps([str(path) for path in sorted(two_sources.iterdir())])
     for path in (two_sources, two_sources / "*.parquet", listed):
         assert sorted(ids(dataset(path))) == [f"{i:03d}" for i in range(300)]
+
+
+def test_a_folder_gives_the_files_that_are_named_for_the_split(tmp_path, caplog):
+    for name in ("data/train-00000-of-00001", "more", "data/test-00000-of-00001"):
+        write_rows(tmp_path / f"{name}.parquet", [row("?", id=name[:9])])
+    (tmp_path / "dataset_info.json").write_text('{"features": {}}')
+    assert (ids(dataset(tmp_path)), ids(dataset(tmp_path, split="val"))) == (["data/trai", "more"], ["data/test"])
+    assert "dataset_info.json has no prompt column" in caplog.text
+    write_rows(tmp_path / "validation/0.parquet", [row("?", id="validation")])
+    assert ids(dataset(tmp_path, split="val")) == ["validation"]
 
 
 def test_each_epoch_holds_every_row_once_in_a_new_order(two_sources):
@@ -107,8 +71,8 @@ def test_each_epoch_holds_every_row_once_in_a_new_order(two_sources):
 
 
 def test_only_a_window_of_blocks_is_read(two_sources, monkeypatch):
-    read, original = [], shards.Shard.question
-    monkeypatch.setattr(shards.Shard, "question", lambda *row: read.append(row) or original(*row))
+    read, original = [], shards.Shard.questions
+    monkeypatch.setattr(shards.Shard, "questions", lambda *row: read.append(row) or original(*row))
     order = stream(two_sources, "data.shuffle_blocks=6")
     order.seek({"a": 100_000, "b": 50_000})
     order.take(2)
@@ -179,13 +143,13 @@ def test_the_start_up_check_shares_its_budget_between_sources(two_sources):
 
 def test_bad_files(tmp_path):
     (tmp_path / "text.parquet").write_text("prompt\nhello\n")
-    write_rows(tmp_path / "other.parquet", [{"problem": "?"}])
-    write_rows(tmp_path / "trl.parquet", [{"prompt": "?", "image": b"png"}])
+    write_rows(tmp_path / "other.parquet", [{"riddle": "?"}])
+    (tmp_path / "pointer.parquet").write_text("version https://git-lfs.github.com/spec/v1\n")
     write_rows(tmp_path / "lost.parquet", [row("?"), row("<image>", ["gone.png"])])
     for name, problem in {
         "text": "is not readable Parquet",
-        "other": "no prompt column, only problem",
-        "trl": "name it images",
+        "other": "no prompt column, only riddle",
+        "pointer": "is a Git LFS pointer",
         "lost": "row 1: .*gone.png does not exist",
         "absent": "does not exist",
     }.items():
@@ -207,5 +171,5 @@ def test_a_row_group_of_over_2_gb_is_read_in_small_pieces(tmp_path):
 
 def test_written_row_groups_are_bounded_in_bytes(tmp_path):
     rows = [row("<image>", [{"bytes": bytes(1 << 20)}])] * 40
-    shards.write_shard(tmp_path / "out.parquet", rows, pa.Table.from_pylist(rows[:1]).schema)
+    write_shard(tmp_path / "out.parquet", rows, pa.Table.from_pylist(rows[:1]).schema)
     assert pq.read_metadata(tmp_path / "out.parquet").row_group(0).num_rows <= 16

@@ -6,7 +6,7 @@ from signal import SIGKILL
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from oracle import encode, load_plain, plain_logprobs
 from reelrl.config import load_settings
@@ -68,9 +68,15 @@ def test_ground_truths_are_learned_and_a_kill_changes_nothing(run_arguments, mix
         train(run_arguments("run", *settings))
 
 
-def test_rows_that_do_not_suit_the_job_are_refused(run_arguments, conversation, tmp_path):
-    with pytest.raises(InputError, match="row 0 ends in an assistant turn"):
-        train(run_arguments("run", f"data.train={conversation}"))
+def test_rl_asks_the_question_before_the_last_assistant_turn(run_arguments, conversation, tmp_path, caplog):
+    train(run_arguments("run", f"data.train={conversation}", "train.steps=1"))
+    (group, *_) = lines(tmp_path / "run/trajectories/train_000001.jsonl")
+    tokenizer = AutoTokenizer.from_pretrained(load_settings(run_arguments("run")).model.path)
+    assert "A cat." in (prompt := tokenizer.decode(group["prompt_ids"])) and "狗" not in prompt
+    assert "only SFT uses" in caplog.text
+
+
+def test_a_row_with_nothing_to_learn_is_refused(run_arguments, tmp_path):
     with pytest.raises(InputError, match="row 0 has no assistant turn and no ground truth"):
         train(run_arguments("run", f"data.train={write_rows(tmp_path / 'a.parquet', [row('?', answer=None)])}"), "sft")
 

@@ -21,6 +21,8 @@ def test_generated_files_are_current(tmp_path):
     """If this fails, run `make payload`."""
     assert (ROOT / "commands/base.yaml").read_text() == (ROOT / "core/reelrl/config/base.yaml").read_text()
     assert (ROOT / "tools/apply_fixes.py").read_text() == Path(apply_fixes.__file__).read_text()
+    converter = "convert_video_metadata.py"
+    assert (ROOT / "tools" / converter).read_text() == (ROOT / "core/reelrl/cli" / converter).read_text()
     assert (ROOT / "docs/settings.md").read_text() == reference()
     run("sha256sum", "--strict", "-c", "SHA256SUMS", cwd=ROOT)
     assert faults(ROOT) == {}
@@ -68,6 +70,7 @@ def test_a_recipient_follows_the_transfer_as_written(scratch):
     stranger |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(scratch / "empty-cache")}
     output = run("bash", "-ec", commands_in(received / "TRANSFER.md"), cwd=received, env=stranger)
     assert "short: applied" in output and " passed" in output and "Finished at step 1" in output
+    assert "240 videos, 240 probed now; 0 missing, 0 damaged, 0 unused" in output
     record = json.loads((received / "runs/reelrl/default/run.json").read_text())
     assert (record["status"], record["fixes"][-1], record["settings"]["model"]["path"]) == (
         "finished",

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from reelrl.errors import InputError, ReelError, brief
 FORMAT = 1
 PARTIAL = ".partial"
 MAX_FILES = 1_000_000  # in a manifest
+MAX_NESTING = 100  # in JSON and YAML
+_WRITERS = [threading.Lock() for _ in range(64)]
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
@@ -59,6 +62,11 @@ def atomic(path: Path) -> Iterator[Path]:
             _sync(written)
         scratch.replace(path)
         _sync(scratch.parent)
+
+
+def writer_lock(path: Path) -> threading.Lock:
+    """Hold this where several threads may want to write the same file."""
+    return _WRITERS[hash(path) % len(_WRITERS)]
 
 
 @contextmanager

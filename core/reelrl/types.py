@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MediaKind = Literal["image", "video"]
+KINDS: tuple[MediaKind, ...] = ("image", "video")
 Modality = Literal["text", "image", "video"]
 ShowProgress = Callable[[str, int, int], None]  # (task, done, total)
 
@@ -81,6 +82,8 @@ class Question:
     answer: Any
     extra: dict[str, Any] = field(default_factory=dict)
     origin: str = field(default="", compare=False)  # file and row, for messages
+    reply: str | None = None  # the row's own last assistant turn, which SFT teaches
+    thinking: bool | None = None  # the chat template's `enable_thinking`, where the row sets it
 
     @property
     def modality(self) -> Modality:
@@ -92,6 +95,17 @@ class Question:
         """The user's words, without the media."""
         turns = (message.parts for message in self.messages if message.role == "user")
         return "\n".join("".join(part for part in parts if isinstance(part, str)) for parts in turns).strip()
+
+    @property
+    def conversation(self) -> list[dict[str, str]]:
+        """The messages as verl writes them, with a marker for each medium."""
+        return [
+            {
+                "role": m.role,
+                "content": "".join(p if isinstance(p, str) else f"<{self.media[p].kind}>" for p in m.parts),
+            }
+            for m in self.messages
+        ]
 
 
 @dataclass

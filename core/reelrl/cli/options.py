@@ -1,11 +1,33 @@
 """What several commands share."""
 
+import json
 import os
-from typing import Annotated
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
+from reelrl.errors import InputError
+
+TRAIN_EXTRA = ("torch", "torchvision", "transformers", "peft", "num2words", "math_verify", "httpx")
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[CONFIG.yaml ...] [key=value ...]", help="Settings; later ones win.", show_default=False),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
+
+
+def print_json(content: dict[str, Any]) -> None:
+    print(json.dumps(content, default=str))
+
+
+def prepare_libraries() -> None:
+    if missing := [name for name in TRAIN_EXTRA if find_spec(name) is None]:
+        raise InputError(f"a model needs {missing[0]}; in reelrl's source folder, run: pip install '.[train]'")
+    quiet_libraries()
+    if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # or torch faults each large CPU tensor in 4 KiB at a time
 
 
 def quiet_libraries() -> None:

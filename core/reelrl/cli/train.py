@@ -1,23 +1,15 @@
 """`reelrl demo`, `train`, `sft`, `export` and `eval`."""
 
 import json
-import os
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from reelrl.cli.options import AsJson, quiet_libraries
-from reelrl.errors import InputError
+from reelrl.cli.options import Arguments, AsJson, prepare_libraries
 
-Arguments = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[CONFIG.yaml ...] [key=value ...]", help="Settings; later ones win.", show_default=False),
-]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the resolved settings as JSON, and stop.")]
 BASE_SETTINGS = Path(__file__).parents[1] / "config" / "base.yaml"
-TRAIN_EXTRA = ("torch", "torchvision", "transformers", "peft", "num2words", "math_verify", "httpx")
 
 
 def demo(
@@ -42,7 +34,7 @@ def demo(
         *(arguments or []),
     ]
     load_settings(arguments)
-    _prepare_libraries()
+    prepare_libraries()
     if not manifest.exists():
         note(f"drawing the sample in {manifest.parent}")
         draw_sample(manifest.parent)
@@ -78,7 +70,7 @@ def _run(job: Literal["train", "sft"], arguments: list[str] | None, dry_run: boo
     if dry_run:
         print(json.dumps(settings.model_dump(mode="json"), indent=2, ensure_ascii=False))
         return
-    _prepare_libraries()
+    prepare_libraries()
     from reelrl.train import jobs
 
     with progress() as show:
@@ -100,7 +92,7 @@ def export(
 
     Example: reelrl export runs/reelrl/sft --out checkpoints/sft
     """
-    _prepare_libraries()
+    prepare_libraries()
     from reelrl.train.export import export
 
     record = export(checkpoint, out, model, dtype, shard_mb * 10**6)
@@ -120,7 +112,7 @@ def evaluate(arguments: Arguments = None, as_json: AsJson = False) -> None:
     from reelrl.config import load_settings
 
     settings = load_settings(arguments or [])
-    _prepare_libraries()
+    prepare_libraries()
     from reelrl.train import jobs
 
     with progress() as show:
@@ -130,11 +122,3 @@ def evaluate(arguments: Arguments = None, as_json: AsJson = False) -> None:
     else:
         print_accuracy([metrics])
         print(f"Each question's replies are in {path}")
-
-
-def _prepare_libraries() -> None:
-    if missing := [name for name in TRAIN_EXTRA if find_spec(name) is None]:
-        raise InputError(f"training needs {missing[0]}; in reelrl's source folder, run: pip install '.[train]'")
-    quiet_libraries()
-    if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # or torch faults each large CPU tensor in 4 KiB at a time

@@ -10,8 +10,7 @@ from pydantic.fields import FieldInfo
 
 from reelrl.config.schema import OPERATIONAL, Section, Settings
 from reelrl.errors import InputError, brief, suggest
-
-MAX_NESTING = 100
+from reelrl.files import MAX_NESTING
 
 
 def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

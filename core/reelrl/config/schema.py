@@ -29,6 +29,14 @@ def _compiles(pattern: str) -> str:
     return pattern
 
 
+def _is_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError as error:
+        raise ValueError("not a text encoding; give one such as cp1252, gbk or shift_jis") from error
+    return name
+
+
 Pattern = Annotated[str, AfterValidator(_compiles)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -104,21 +112,51 @@ class VideoSettings(Section):
     limit_pixels: Annotated[PositiveInt, OPERATIONAL] = 8192 * 4320
     """A video with larger frames (8K) is refused before it is decoded."""
     timeout_s: Annotated[PositiveFloat, OPERATIONAL] = 60
-    """Time allowed to decode one video, checked between frames."""
+    """Time allowed to sample one video, checked between packets. A probe may take this long for each frame."""
+
+
+class ColumnSettings(Section):
+    prompt: str | None = None
+    """The column of the question, as text or as messages, where it has none of the usual names."""
+    answer: str | None = None
+    """The column of the ground truth. A dot reaches into a struct."""
+    images: Paths = []
+    """The column of the images, or several."""
+    videos: Paths = []
+    """The column of the videos, or several."""
+    source: str | None = None
+    """The column that stands for `data_source`."""
+    id: str | None = None
+    """The column that names the question."""
+    system: str | None = None
+    """The column of the system message."""
+    ignore: Paths = []
+    """Columns that are not read."""
 
 
 class DataSettings(Section):
     train: Annotated[Paths, OPERATIONAL] = []
-    """A manifest, Parquet file, folder or glob, or a list of them. A manifest gives its `train` split."""
+    """A file, manifest, folder or glob, or a list of them. A manifest or a folder gives its `train` split."""
     val: Annotated[Paths, OPERATIONAL] = []
-    """The same for validation. A manifest gives its `val` split."""
+    """The same for validation."""
     media_root: Annotated[str | None, OPERATIONAL] = None
     """Where relative media paths start; by default the folder of the manifest or file."""
+    allow_urls: Annotated[bool, OPERATIONAL] = False
+    """Download the media that rows name by URL, into `~/.cache/reelrl`."""
+    columns: ColumnSettings = ColumnSettings()
+    encoding: Annotated[str, AfterValidator(_is_encoding)] = "utf-8"
+    """Of JSON and CSV files that have no byte-order mark."""
+    decimal_mark: Literal[".", ","] | None = None
+    """With `,`, a CSV file's answer `1.234,5` is read as 1234.5."""
+    split_pairs: bool = True
+    """Make a question of each pair of turns in a LLaVA row. `false` keeps the row as one dialogue."""
+    format_prompt: Annotated[str | None, OPERATIONAL] = None
+    """A Jinja file that rewrites the last user message, which it gets as `content`."""
     weights: dict[str, NonNegativeFloat] = {}
     """Relative share of the draws for each `data_source`; by default its number of rows."""
     shuffle_blocks: PositiveInt = 64
     """Blocks (of up to 1,024 rows or about 16 MiB) that are held and shuffled together."""
-    check_rows: Annotated[NonNegativeInt, OPERATIONAL] = 100_000
+    check_rows: Annotated[NonNegativeInt, OPERATIONAL] = 5000
     """Rows of each split that are checked before the model loads. Later rows are checked as they are drawn."""
     image: ImageSettings = ImageSettings()
     video: VideoSettings = VideoSettings()

@@ -1,39 +1,56 @@
-"""One split of the data: find its shards, and check them before anything heavy loads."""
+"""One split of the data: open its files, and check them before anything heavy loads."""
 
-import glob
+import logging
 import math
+import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, islice
 from pathlib import Path
 
 from reelrl.config.schema import DataSettings
-from reelrl.data.manifest import MANIFEST, FileEntry, Manifest, Split
-from reelrl.data.shards import Block, Shard, changed, read_blocks
-from reelrl.errors import InputError
+from reelrl.data.columns import has_column, mapped_columns, plain_name
+from reelrl.data.entries import Locate
+from reelrl.data.locate import Locator
+from reelrl.data.manifest import FileEntry, Manifest, Split, changed, is_manifest
+from reelrl.data.shards import Block, Shard, read_blocks
+from reelrl.data.sources import find_files
+from reelrl.data.tables.table import NotRows
+from reelrl.data.video_facts import Probe, VideoFacts
+from reelrl.errors import InputError, suggest
 from reelrl.files import file_digests, joint_digest
 from reelrl.types import Question
 
-CHECK_BYTES = 1 << 30  # of shards, and again of videos, that are read before training
+CHECK_BYTES = 256 << 20  # of shards, and again of videos, that are read before training
+log = logging.getLogger(__name__)
 
 
 class Dataset:
-    def __init__(self, settings: DataSettings, split: Split) -> None:
-        self.split = split
-        self._settings = settings
-        self._media_root = Path(settings.media_root).expanduser() if settings.media_root else None
-        self._videos: dict[Path, FileEntry] = {}
-        if not (names := getattr(settings, split)):
-            raise InputError(f"data.{split} is not set; give a manifest, a Parquet file, a folder or a glob")
-        self.shards = [shard for name in names for path in self._find(name) for shard in self._shards(path)]
+    def __init__(
+        self, settings: DataSettings, split: Split | None, names: Sequence[str] = (), locate: Locate | None = None
+    ) -> None:
+        """By default the files of `data.train` or `data.val`. No split takes all that `names` hold."""
+        self.split, self._settings, self._locate = split, settings, locate
+        self.videos: dict[Path, FileEntry] = {}  # those that a manifest lists
+        self._probes: dict[Path, Probe] = {}
+        self._format = None
+        if settings.format_prompt:
+            from reelrl.data.format_prompt import FormatPrompt
+
+            self._format = FormatPrompt(Path(settings.format_prompt).expanduser())
+        if not (names := names or getattr(settings, str(split))):
+            raise InputError(f"data.{split} is not set; give a file, a manifest, a folder or a glob")
+        self.shards = [shard for name in names for shard in self._open(name)]
         if repeated := [path for path, n in Counter(s.path.absolute() for s in self.shards).items() if n > 1]:
-            raise InputError(f"data.{split} names {repeated[0]} twice; name it once, and use data.weights")
+            raise InputError(f"{repeated[0]} is named twice; name it once, and use data.weights")
         self.blocks: dict[str, list[Block]] = {}  # by source
         for block in (block for shard in self.shards for block in shard.blocks()):
             self.blocks.setdefault(block.source, []).append(block)
-        self.rows_by_source = Counter({name: sum(len(b.rows) for b in blocks) for name, blocks in self.blocks.items()})
+        self.rows_by_source = Counter({name: sum(b.questions for b in blocks) for name, blocks in self.blocks.items()})
         if not self.blocks:
-            raise InputError(f"data.{split} ({', '.join(names)}) has no {split} rows; point it at data that has")
+            raise InputError(f"{', '.join(names)} has no {f'{split} ' if split else ''}rows; give data that has")
+        if split != "val":  # which may be in another layout
+            self._check_mapped_columns()
 
     def __len__(self) -> int:
         return self.rows_by_source.total()
@@ -49,55 +66,76 @@ class Dataset:
     @property
     def digest(self) -> str:
         """Identifies the content, wherever it lies."""
-        return joint_digest([shard.digest for shard in self.shards] + [v.sha256 for v in self._videos.values()])
+        parts = [shard.digest for shard in self.shards] + [video.sha256 for video in self.videos.values()]
+        return joint_digest(parts + ([self._format.digest] if self._format else []))
+
+    def known_probe(self, path: Path) -> Probe | None:
+        """What `data video-metadata` found, unless the file has changed since."""
+        probe = self._probes.get(path)
+        return probe if probe and probe.describes(path.stat()) else None
 
     def check(self, check_question: Callable[[Question], None]) -> int:
-        """Raise on the first bad file or row within the start-up budget. Returns the number of rows checked."""
-        for path, entry in self._videos.items():
-            _check_size(path, entry)
-        self._check_video_digests()
+        """Raise on the first bad file or row within the start-up budget. Returns the number of questions checked."""
+        self._check_videos()
         rows = 0
         # Each source has its share, so that a large one can't use up the budget before the others are seen.
         for done, name in enumerate(sorted(self.blocks, key=self.rows_by_source.__getitem__)):
             share = math.ceil((self._settings.check_rows - rows) / (len(self.blocks) - done))
             blocks = _first_shards(self.blocks[name], CHECK_BYTES // len(self.blocks))
             for question in islice(read_blocks(blocks), share):
-                _check_files(question)
+                check_files(question)
                 check_question(question)
                 rows += 1
         return rows
 
-    def _check_video_digests(self) -> None:
-        paths, size = [], 0
-        for path, entry in self._videos.items():
-            if (size := size + entry.size) <= CHECK_BYTES:
-                paths.append(path)
-        for path, digest in zip(paths, file_digests(paths), strict=True):
-            if digest != self._videos[path].sha256:
+    def _check_videos(self) -> None:
+        unread, size = [], 0
+        for path, entry in self.videos.items():
+            _check_size(path, entry)
+            if (probe := self.known_probe(path)) and probe.problem:
+                raise InputError(f"{probe.problem}, and run `reelrl data video-metadata` again")
+            if not (probe and probe.sha256 == entry.sha256) and (size := size + entry.size) <= CHECK_BYTES:
+                unread.append(path)
+        for path, digest in zip(unread, file_digests(unread), strict=True):
+            if digest != self.videos[path].sha256:
                 raise changed(path)
 
-    def _find(self, name: str) -> list[Path]:
-        path = Path(name).expanduser()
-        if (path / MANIFEST).is_file():
-            return [path / MANIFEST]
-        if path.is_file():
-            return [path]
-        matches = path.rglob("*.parquet") if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-        if files := sorted(match for match in matches if match.is_file()):
-            return files
-        problem = "holds no manifest and no Parquet file" if path.is_dir() else "does not exist"
-        raise InputError(f"data.{self.split}: {name} {problem}; check the path")
+    def _check_mapped_columns(self) -> None:
+        found = {column for shard in self.shards if not shard.entry for column in shard.table.columns}
+        for role, names in mapped_columns(self._settings.columns).items():
+            for name in (name for name in names if found and role != "ignore"):
+                if not has_column(set(map(plain_name, found)), plain_name(name)):
+                    raise InputError(f"data.columns.{role} names {name}, which no file has; {suggest(name, found)}")
+
+    def _open(self, name: str) -> list[Shard]:
+        """Beside its tables, a folder often holds other JSON."""
+        shards, others = [], []
+        for path in find_files(name, self.split):
+            try:
+                shards += self._shards(path)
+            except NotRows as error:
+                if ".json" not in path.name.lower():
+                    raise
+                others.append(error)
+        if others and not shards:
+            raise others[0]
+        if others:
+            log.warning(f"{len(others)} of the files in {name} are left out: {others[0]}")
+        return shards
 
     def _shards(self, path: Path) -> list[Shard]:
-        root = self._media_root or path.parent
-        if path.suffix.lower() != ".json":
-            return [Shard(path, root)]
+        settings = self._settings
+        root = Path(settings.media_root).expanduser() if settings.media_root else path.parent
+        if not is_manifest(path):
+            return [Shard(path, settings, self._locate or Locator(root, (), settings.allow_urls), self._format)]
         manifest = Manifest.read(path)
-        self._videos |= {root / entry.path: entry for entry in manifest.videos}
-        entries = [entry for entry in manifest.shards if entry.split == self.split]
+        self.videos |= {root / entry.path: entry for entry in manifest.videos}
+        self._probes |= {root / name: probe for name, probe in VideoFacts.read(path.parent).videos.items()}
+        locate = self._locate or Locator(root, (entry.path for entry in manifest.videos), settings.allow_urls)
+        entries = [entry for entry in manifest.shards if self.split in (None, entry.split)]
         for entry in entries:
             _check_size(path.parent / entry.path, entry)
-        return [Shard(path.parent / entry.path, root, entry) for entry in entries]
+        return [Shard(path.parent / entry.path, settings, locate, self._format, entry) for entry in entries]
 
 
 def _first_shards(blocks: list[Block], budget: int) -> Iterator[Block]:
@@ -115,7 +153,7 @@ def _check_size(path: Path, entry: FileEntry) -> None:
         raise changed(path)
 
 
-def _check_files(question: Question) -> None:
+def check_files(question: Question) -> None:
     for path in (path for ref in question.media for path in ref.files):
-        if not path.is_file():
-            raise InputError(f"{question.origin}: {path} does not exist; copy it there, or set data.media_root")
+        if not os.path.isfile(path):  # noqa: PTH113  # pathlib raises on a name that is too long
+            raise InputError(f"{question.origin}: {path!s:.300} does not exist; copy it there, or set data.media_root")

@@ -5,47 +5,66 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from reelrl.data.manifest import MANIFEST, Manifest
-from reelrl.data.rows import media_refs
-from reelrl.data.shards import READ_ROWS, Shard
+from reelrl.data.entries import listed, read_entry
+from reelrl.data.locate import KnownFiles
+from reelrl.data.manifest import LOCAL, MANIFEST, Manifest, is_manifest
+from reelrl.data.tables.parquet import READ_ROWS, open_parquet
+from reelrl.data.values import without_nulls
 from reelrl.errors import InputError
 from reelrl.release.selection import DataSelection
-from reelrl.types import MediaKind, MediaRef
+from reelrl.types import KINDS, MediaKind, MediaRef
 
 MAX_KEY = 1000  # a longer entry holds its frames' bytes, and is not worth remembering
+_CONVERSION = f"""
+## Video metadata
+
+`reelrl data video-metadata .`, or `tools/convert_video_metadata.py` where the release has it, finds each row's video
+through the manifest, decodes each video once, and lists those that are missing, unused or damaged. It changes no listed
+file, is safe to repeat, and writes to `data/{LOCAL}/`:
+
+| path | holds |
+|---|---|
+| `video_metadata.json` | each video's codec, and under `metadata` the keywords of transformers' `VideoMetadata` |
+| `*/*.parquet` | the shards that have videos, with this machine's paths; give verl these in place of the originals |
+
+Training reads `video_metadata.json` if it is there, and so knows of a damaged video before the model loads. Otherwise
+it probes each video when a row first uses it. Convert again after you move the folder."""
 
 
-def _named_media(shard: Path, kinds: tuple[MediaKind, ...], seen: set[str]) -> Iterator[tuple[int, MediaRef]]:
-    """Each medium, with its path as written and its row's number. Many rows ask about one video: `seen` skips those."""
-    with Shard(shard, Path()).open() as file:
-        columns = [f"{kind}s" for kind in kinds if f"{kind}s" in file.schema_arrow.names]
-        batches = file.iter_batches(READ_ROWS, columns=columns, use_threads=False) if columns else ()
+def _named_media(
+    shard: Path, kinds: tuple[MediaKind, ...], videos: KnownFiles, seen: set[str]
+) -> Iterator[tuple[int, MediaRef]]:
+    """Each medium, by its path in the manifest or else as written, and its row. `seen` skips repeats of a video."""
+
+    def locate(kind: MediaKind, written: str) -> Path:
+        return Path((kind == "video" and videos.match(written)) or written.removeprefix("file://"))
+
+    with open_parquet(shard) as file:
+        columns = {name: kind for kind in kinds for name in (f"{kind}s", kind) if name in file.schema_arrow.names}
+        batches = file.iter_batches(READ_ROWS, columns=list(columns), use_threads=False) if columns else ()
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
-            is_new = (videos := str(row.get("videos"))[:MAX_KEY]) not in seen
-            if len(videos) < MAX_KEY:
-                seen.add(videos)
             try:
-                for kind in (kind for kind in kinds if is_new or kind == "image"):
-                    yield from ((number, ref) for ref in media_refs(row, kind, Path()))
+                for name, kind in columns.items():
+                    key = str(row[name])[:MAX_KEY] if kind == "video" else ""
+                    if key not in seen:
+                        entries = listed(without_nulls(row[name]), kind)
+                        yield from ((number, read_entry(kind, entry, locate)) for entry in entries)
+                    if 0 < len(key) < MAX_KEY:
+                        seen.add(key)
             except InputError as error:
                 raise InputError(f"{shard} row {number}: {error}") from error
 
 
-def _is_ours(path: Path) -> bool:
-    """Other trainers have a manifest.json too."""
-    with path.open("rb") as file:
-        return b'"format"' in (start := file.read(4096)) and b'"shards"' in start
-
-
 def select_data(folder: Path) -> DataSelection | None:
     """The manifest, its shards and videos, and the images and frames that the rows name by path."""
-    if not (folder / MANIFEST).is_file() or not _is_ours(folder / MANIFEST):
+    if not is_manifest(folder / MANIFEST):
         return None
     manifest = Manifest.read(folder / MANIFEST)
     videos = {entry.path for entry in manifest.videos}
     used: dict[str, set[str]] = {"train": set(), "val": set()}
+    known = KnownFiles(videos)
     for entry in manifest.shards:
-        for number, ref in _named_media(folder / entry.path, ("image", "video"), set()):
+        for number, ref in _named_media(folder / entry.path, KINDS, known, set()):
             for path in (posixpath.normpath(file) for file in ref.files):
                 is_unlisted = ref.kind == "video" and isinstance(ref.source, Path) and path not in videos
                 if is_unlisted or path.startswith(("/", "../")):
@@ -79,6 +98,7 @@ def _layout(manifest: Manifest) -> str:
             f"{first_video}.",
             "Give it as `data.train` and as `data.val`: each takes its own split.",
             "The shards are Parquet in verl's columns, and the paths in them start at `data/`.",
+            *([_CONVERSION] if manifest.videos else []),
         ]
     )
 
@@ -86,19 +106,20 @@ def _layout(manifest: Manifest) -> str:
 def check_data(root: Path, digests: Mapping[str, str], unreadable: set[str]) -> Iterator[tuple[str, str]]:
     """A release's MeaningCheck: data manifests agree with the release, and each video that a shard names is in it."""
     homes = {}  # of the paths in each shard
+    videos: dict[str, KnownFiles] = defaultdict(lambda: KnownFiles(()))  # by home
     for path in (path for path in digests if posixpath.basename(path) == MANIFEST and path not in unreadable):
         try:
-            manifest = Manifest.read(root / path) if _is_ours(root / path) else Manifest(shards=[])
+            manifest = Manifest.read(root / path) if is_manifest(root / path) else Manifest(shards=[])
         except InputError as error:
             yield path, str(error)
             continue
+        videos[home := posixpath.dirname(path)] = KnownFiles(entry.path for entry in manifest.videos)
         for entry in (*manifest.shards, *manifest.videos):
-            listed = posixpath.normpath(posixpath.join(home := posixpath.dirname(path), entry.path))
-            homes[listed] = home
-            if listed not in digests:
-                yield listed, f"is in {path}, and not in the release"
-            elif digests[listed] != entry.sha256:
-                yield listed, f"{path} gives it another digest"
+            homes[name := posixpath.normpath(posixpath.join(home, entry.path))] = home
+            if name not in digests:
+                yield name, f"is in {path}, and not in the release"
+            elif digests[name] != entry.sha256:
+                yield name, f"{path} gives it another digest"
     # Someone else's shards may hold their author's paths, or name videos that lie in an archive.
     names = {posixpath.basename(path) for path in digests}
     has_archives = any(path.endswith((".tar", ".tgz", ".tar.gz", ".zip")) for path in digests)
@@ -106,7 +127,8 @@ def check_data(root: Path, digests: Mapping[str, str], unreadable: set[str]) -> 
     for path in (path for path in digests if path.endswith(".parquet") and path not in unreadable):
         is_ours, home = path in homes, homes.get(path, posixpath.dirname(path))
         try:
-            for number, ref in _named_media(root / path, ("video",), seen[home]) if is_ours or not has_archives else ():
+            named = _named_media(root / path, ("video",), videos[home], seen[home])
+            for number, ref in named if is_ours or not has_archives else ():
                 for file in ref.files:
                     video = posixpath.normpath(posixpath.join(home, file))
                     if video not in digests and (is_ours or file.name not in names):

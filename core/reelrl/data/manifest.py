@@ -5,10 +5,25 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt
 
+from reelrl.errors import InputError
 from reelrl.files import MAX_FILES, file_digest, read_model, write_json
 
 MANIFEST = "manifest.json"
+LOCAL, VIDEO_METADATA = "local", "video_metadata.json"  # the folder of conversions beside it, and their record
 Split = Literal["train", "val"]
+
+
+def is_manifest(path: Path) -> bool:
+    """Other trainers have a manifest.json too, and rows may be JSON."""
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return b'"format"' in start and b'"shards"' in start and not start.lstrip().startswith(b"[")
+
+
+def changed(path: Path) -> InputError:
+    return InputError(f"{path} differs from its entry in the manifest; copy it again, or update the manifest")
 
 
 def _stays_inside(path: str) -> str:

@@ -16,10 +16,11 @@ import pyarrow as pa
 from PIL import Image, ImageDraw
 
 from reelrl.data.manifest import MANIFEST, FileEntry, Manifest, ShardEntry, Split
-from reelrl.data.shards import Shard, write_shard
+from reelrl.data.tables.parquet import open_parquet
+from reelrl.data.writing import write_shard
 from reelrl.errors import InputError
 from reelrl.files import atomic
-from reelrl.types import MediaKind, derive_seed
+from reelrl.types import KINDS, MediaKind, derive_seed
 
 COLORS = {"red": (220, 30, 30), "green": (30, 160, 60), "blue": (30, 70, 220), "yellow": (245, 210, 20)}
 IN_CHINESE = ["红", "绿", "蓝", "黄"]
@@ -70,9 +71,8 @@ def draw_sample(out: Path, seed: int = 0, val: int = 48) -> Manifest:
     """Write the sample under `out`, manifest last. A row depends only on the seed, its split and its number."""
     _make_room(out)
     manifest = Manifest(shards=[])
-    kinds: tuple[MediaKind, ...] = ("image", "video")
     sizes: dict[Split, int] = {"train": TRAIN_ROWS, "val": val}
-    for kind in kinds:
+    for kind in KINDS:
         for split, count in sizes.items():
             for start in range(0, count, SHARD_ROWS):
                 cases = (_case(seed, kind, split, index) for index in range(start, min(count, start + SHARD_ROWS)))
@@ -102,7 +102,9 @@ def _make_room(out: Path) -> None:
 
 def _is_ours(path: Path) -> bool:
     """For what a killed drawing left without a manifest."""
-    return all(block.source.startswith("shapes/") for block in Shard(path, path.parent).blocks())
+    with open_parquet(path) as file:
+        sources = file.read(["data_source"]).to_pydict().get("data_source", [None])
+    return all(str(source).startswith("shapes/") for source in sources)
 
 
 def _case(seed: int, kind: MediaKind, split: Split, index: int) -> _Case:

@@ -1,61 +1,82 @@
-"""Read and write one Parquet shard in bounded memory."""
+"""One file of questions, cut into blocks that are read in bounded memory."""
 
+import re
+from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from reelrl.data.manifest import ShardEntry
-from reelrl.data.rows import COLUMNS, NO_SOURCE, parse_row
-from reelrl.errors import InputError, brief
-from reelrl.files import atomic, file_digest
+from reelrl.config.schema import ColumnSettings, DataSettings
+from reelrl.data.columns import Columns, plain_name
+from reelrl.data.entries import Locate
+from reelrl.data.manifest import ShardEntry, changed
+from reelrl.data.rows import NO_SOURCE, RowReader
+from reelrl.data.tables.opening import open_table
+from reelrl.data.tables.parquet import ParquetTable
+from reelrl.data.tables.table import GROUP_BYTES, GROUP_ROWS, NotRows, Record, RowGroup
+from reelrl.errors import InputError
+from reelrl.files import file_digest
 from reelrl.types import Question
 
-BLOCK_BYTES = 16 << 20
-BLOCK_ROWS = 1024
-# Arrow can't build a nested column of over 2 GB, so a row group is never read in one piece.
-READ_ROWS = 64
+_VIDEO_HINT = re.compile(r"video|^(?:path|file_name|messages|conversations?)\b|^prompt.*content\.")
+_USUAL_COLUMNS = Columns(ColumnSettings())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Block:
     """Rows of one source from one row group: the unit that is read, held and shuffled."""
 
     shard: "Shard"
     source: str
-    row_group: int
-    first_row: int  # of the row group, in the shard
+    group: RowGroup
     rows: Sequence[int]  # in the shard, rising
+    questions: int
+
+    @property
+    def bytes(self) -> int:
+        return self.group.bytes * len(self.rows) // len(self.group.rows)
+
+
+def read_records(blocks: Iterable[Block]) -> Iterator[tuple["Shard", int, Record]]:
+    """A row group can only be read from its start, so neighbouring blocks of one share a pass."""
+    for (shard, group), run in groupby(blocks, lambda block: (block.shard, block.group)):
+        shard.verify()
+        for number, record in shard.records(group, {row for block in run for row in block.rows}):
+            yield shard, number, record
 
 
 def read_blocks(blocks: Iterable[Block]) -> Iterator[Question]:
-    """A row group can only be read from its start, so neighbouring blocks of one share a pass."""
-    for (shard, row_group, start), run in groupby(blocks, lambda b: (b.shard, b.row_group, b.first_row)):
-        shard.verify()
-        wanted = {row for block in run for row in block.rows}
-        last = max(wanted)
-        with shard.open() as file:
-            for batch in file.iter_batches(READ_ROWS, [row_group], _present(file, COLUMNS)):
-                if numbers := [number for number in range(start, start + len(batch)) if number in wanted]:
-                    rows = batch.take([number - start for number in numbers]).to_pylist()
-                    yield from map(shard.question, numbers, rows)
-                start += len(batch)
-                if start > last:
-                    break
+    for shard, number, record in read_records(blocks):
+        yield from shard.questions(number, record)
 
 
-@dataclass(eq=False)
 class Shard:
-    path: Path
-    media_root: Path
-    entry: ShardEntry | None = None  # what a manifest says of it
+    def __init__(
+        self,
+        path: Path,
+        settings: DataSettings,
+        locate: Locate,
+        rewrite: Callable[[Question], Question] | None = None,
+        entry: ShardEntry | None = None,
+    ) -> None:
+        """`entry` is what a manifest says of it."""
+        self.path, self.entry, self.name = path, entry, str(path)
+        self.table = open_table(path, settings, Columns(settings.columns).role_of)
+        is_mapped = settings.columns != ColumnSettings()
+        columns = Columns(settings.columns, self.table.columns) if is_mapped else _USUAL_COLUMNS
+        self.reader = RowReader(columns, locate, settings.split_pairs, rewrite, entry.source if entry else NO_SOURCE)
+        if entry and entry.rows != self.rows:
+            raise changed(path)
+        if self.table.columns and not any(columns.needed_for("prompt", name) for name in self.table.columns):
+            found = ", ".join(self.table.columns[:12])
+            raise NotRows(f"{path} has no prompt column, only {found:.200}; name the question's in data.columns.prompt")
+
+    @property
+    def rows(self) -> int:
+        return self.table.groups[-1].rows.stop if self.table.groups else 0
 
     @cached_property
     def _actual_digest(self) -> str:
@@ -66,69 +87,55 @@ class Shard:
         return self.entry.sha256 if self.entry else self._actual_digest
 
     def verify(self) -> None:
-        if self._actual_digest != self.digest:
+        if self.entry and self._actual_digest != self.entry.sha256:
             raise changed(self.path)
 
-    @contextmanager
-    def open(self) -> Iterator[pq.ParquetFile]:
-        try:
-            with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
-                yield file
-        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-            remedy = "copy or write it again" if self.path.suffix == ".parquet" else "convert it to Parquet"
-            raise InputError(f"{self.path} is not readable Parquet ({brief(error)}); {remedy}") from error
+    def may_have_videos(self) -> bool:
+        """False where Parquet's statistics show that it has none, so that shards of images need not be read."""
+        table = self.table
+        if not isinstance(table, ParquetTable) or self.reader.columns.mapped:
+            return True
+        return any(_VIDEO_HINT.search(plain_name(leaf)) for leaf in table.filled_leaves())
 
-    def question(self, number: int, row: dict[str, Any]) -> Question:
-        if self.entry and row.get("data_source") is None:
-            row["data_source"] = self.entry.source
-        origin = f"{self.path} row {number}"
-        question = parse_row(row, fallback_id=f"{self.digest[:8]}-{number}", origin=origin, media_root=self.media_root)
-        if self.entry and question.source != self.entry.source:
+    def records(self, group: RowGroup, wanted: Collection[int]) -> Iterator[tuple[int, Record]]:
+        return self.table.read(
+            group, wanted, {c for c in self.table.columns if self.reader.columns.role_of(c) != "ignore"}
+        )
+
+    def questions(self, number: int, record: Record) -> list[Question]:
+        origin = f"{self.name} row {number}" + (f" (line {record.line})" if record.line else "")
+        if record.problem:
+            raise InputError(f"{origin}: {record.problem}")
+        questions = self.reader.questions(record.values, f"{self.digest[:8]}-{number}", origin)
+        if self.entry and questions[0].source != self.entry.source:
             raise InputError(
-                f"{origin}: its data_source is {question.source}, but the manifest says {self.entry.source}; "
+                f"{origin}: its data_source is {questions[0].source}, but the manifest says {self.entry.source}; "
                 "keep one source to a listed shard"
             )
-        return question
+        return questions
 
     def blocks(self) -> list[Block]:
-        blocks, first = [], 0
-        with self.open() as file:
-            if not _present(file, ["prompt", "messages"]):
-                found = ", ".join(file.schema_arrow.names)
-                raise InputError(f"{self.path} has no prompt column, only {found}; write it in verl's layout")
-            for name in _present(file, ["image", "video"]):
-                if not _present(file, [f"{name}s"]):
-                    raise InputError(f"{self.path} has a column {name}, which the model would not see; name it {name}s")
-            if self.entry and self.entry.rows != file.metadata.num_rows:
-                raise changed(self.path)
-            for index in range(file.num_row_groups):
-                group = file.metadata.row_group(index)
-                size = max(1, min(BLOCK_ROWS, BLOCK_BYTES * group.num_rows // max(1, group.total_byte_size)))
-                for source, rows in self._rows_by_source(file, index, range(first, first + group.num_rows)).items():
-                    blocks += [Block(self, source, index, first, rows[i : i + size]) for i in range(0, len(rows), size)]
-                first += group.num_rows
+        blocks = []
+        for group in self.table.groups:
+            size = max(1, min(GROUP_ROWS, GROUP_BYTES * len(group.rows) // max(1, group.bytes)))
+            by_source, counts = self._survey(group)
+            for source, rows in by_source.items():
+                for part in (rows[start : start + size] for start in range(0, len(rows), size)):
+                    more = sum(counts.get(row, 1) - 1 for row in part) if counts else 0
+                    blocks.append(Block(self, source, group, part, len(part) + more))
         return blocks
 
-    def _rows_by_source(self, file: pq.ParquetFile, row_group: int, rows: range) -> dict[str, Sequence[int]]:
-        if self.entry or not _present(file, ["data_source"]):
-            return {self.entry.source if self.entry else NO_SOURCE: rows}
-        found = defaultdict(list)
-        for row, source in zip(rows, file.read_row_group(row_group, ["data_source"])[0].to_pylist(), strict=True):
-            found[NO_SOURCE if source is None else str(source)].append(row)
-        return dict(found)
-
-
-def _present(file: pq.ParquetFile, columns: Iterable[str]) -> list[str]:
-    return [column for column in columns if column in file.schema_arrow.names]
-
-
-def changed(path: Path) -> InputError:
-    return InputError(f"{path} differs from its entry in the manifest; copy it again, or update the manifest")
-
-
-def write_shard(path: Path, rows: list[dict[str, Any]], schema: pa.Schema) -> None:
-    """Write rows in row groups of about one block."""
-    table = pa.Table.from_pylist(rows, schema)
-    group_rows = max(1, min(BLOCK_ROWS, BLOCK_BYTES * len(rows) // max(1, table.nbytes)))
-    with atomic(path) as scratch:
-        pq.write_table(table, scratch, row_group_size=group_rows, compression="zstd")
+    def _survey(self, group: RowGroup) -> tuple[dict[str, Sequence[int]], dict[int, int]]:
+        """The group's rows by source, and the number of questions in those that hold several."""
+        has_pairs = self.reader.split_pairs and "conversations" in map(plain_name, self.table.columns)
+        columns = [] if self.entry else [c for c in self.table.columns if self.reader.columns.needed_for("source", c)]
+        if not columns and not has_pairs:
+            return {self.reader.default_source: group.rows}, {}
+        by_source: dict[str, array[int]] = defaultdict(lambda: array("q"))
+        counts = {}
+        for number, record in self.table.read(group, group.rows, None if has_pairs else columns):
+            source, count = self.reader.survey(record.values, has_pairs)
+            by_source[source].append(number)
+            if count > 1:
+                counts[number] = count
+        return dict(by_source), counts

@@ -18,7 +18,7 @@ class _Source:
 
     def __init__(self, blocks: list[Block], window_blocks: int, seed: int) -> None:
         self._blocks, self._window_blocks, self._seed = blocks, window_blocks, seed
-        self._rows = sum(len(block.rows) for block in blocks)
+        self._rows = sum(block.questions for block in blocks)
         self._start = 0
         self._window: list[Question] = []
 
@@ -32,7 +32,7 @@ class _Source:
         order = self._shuffled(len(self._blocks), epoch)
         cuts = range(0, len(order), self._window_blocks)
         windows = [[self._blocks[i] for i in sorted(order[cut : cut + self._window_blocks])] for cut in cuts]
-        starts = [0, *accumulate(sum(len(block.rows) for block in window) for window in windows)]
+        starts = [0, *accumulate(sum(block.questions for block in window) for window in windows)]
         index = bisect_right(starts, offset) - 1
         self._window = []  # free the old window first
         questions = list(read_blocks(windows[index]))

@@ -12,14 +12,6 @@ def _before(question: Question, index: int) -> Question:
     return replace(question, messages=messages, media=question.media[:media])
 
 
-def is_answered(question: Question) -> bool:
-    return question.messages[-1].role == "assistant"
-
-
-def unanswered(question: Question) -> Question:
-    return _before(question, len(question.messages) - 1) if is_answered(question) else question
-
-
 def assistant_turns(question: Question, template: str) -> list[tuple[Question, str]]:
     """(all that came before, the reply) for each. A row that ends without a reply gets its ground truth as one."""
     turns = []
@@ -31,13 +23,13 @@ def assistant_turns(question: Question, template: str) -> list[tuple[Question, s
                     "give it text, after a user's turn"
                 )
             turns.append((_before(question, index), "".join(map(str, message.parts))))
-    if not is_answered(question):
-        if isinstance(question.answer, str | int | float | list) and str(question.answer).strip():
-            answers = question.answer if isinstance(question.answer, list) else []
-            truth = (
-                answers[0] if answers and isinstance(answers[0], str) else question.answer
-            )  # of alternatives, the first
-            turns.append((question, template.replace("{answer}", str(truth))))
-        elif not turns:
-            raise InputError(f"{question.origin} has no assistant turn and no ground truth to learn; add one")
+    truth = question.answer
+    if question.reply:
+        turns.append((question, question.reply))
+    elif isinstance(truth, str | int | float | list) and str(truth).strip():
+        if isinstance(truth, list) and truth and isinstance(truth[0], str):  # of alternatives, the first
+            truth = truth[0]
+        turns.append((question, template.replace("{answer}", str(truth))))
+    elif not turns:
+        raise InputError(f"{question.origin} has no assistant turn and no ground truth to learn; add one")
     return turns

@@ -25,15 +25,18 @@ class ModelSource:
         return joint_digest(f"{path.name} {digest}" for path, digest in zip(paths, file_digests(paths), strict=True))
 
 
-def find_model(settings: ModelSettings) -> ModelSource:
+def find_model(settings: ModelSettings, weights: bool = True) -> ModelSource:
+    """Without `weights`, only the configuration and the processor are needed, and downloaded."""
     if not settings.path:
         raise InputError("model.path is not set; give a transformers folder or a Hub name")
     folder = Path(settings.path).expanduser()
-    if not folder.exists():
-        folder = _download(settings.path, settings.revision) if settings.revision else _download_pinned(settings.path)
+    if not folder.exists() and (settings.revision or not weights):
+        folder = _download(settings.path, settings.revision, weights)
+    elif not folder.exists():
+        folder = _download_pinned(settings.path)
     if not (folder / "config.json").is_file():
         raise InputError(f"model.path: {settings.path} has no config.json; give a transformers model's folder")
-    for name in _weight_files(folder):
+    for name in _weight_files(folder) if weights else ():
         if not (folder / name).is_file():
             raise InputError(f"model.path: {folder / name} does not exist; copy it, or save the model as safetensors")
     return ModelSource(settings.path, folder)
@@ -57,14 +60,15 @@ def _download_pinned(name: str) -> Path:
     return folder
 
 
-def _download(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, weights: bool = True) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise InputError(f"model.path: {name} does not exist; check the path")
     from huggingface_hub import snapshot_download
 
     try:
+        ignored = ["*/*"] if weights else ["*/*", "*.safetensors"]
         return Path(
-            snapshot_download(name, revision=revision, allow_patterns=list(MODEL_FILES), ignore_patterns=["*/*"])
+            snapshot_download(name, revision=revision, allow_patterns=list(MODEL_FILES), ignore_patterns=ignored)
         )
     except Exception as error:  # the client raises its own errors and those of its HTTP library
         raise InputError(

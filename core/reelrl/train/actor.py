@@ -7,7 +7,6 @@ from itertools import islice
 
 import torch
 
-from reelrl.data.turns import unanswered
 from reelrl.evidence import Metrics
 from reelrl.evidence.trajectories import trajectory
 from reelrl.policy.families import load_family
@@ -34,9 +33,7 @@ class Actor:
         family = load_family(inputs.model)
         for dataset in inputs.datasets:  # a trial of each source, while a mistake still costs only seconds
             room = (self.sampling if dataset.split == "train" else self._val_sampling).max_new_tokens
-            encode_prompts(
-                family, list(map(unanswered, dataset.examples())), settings, 0 if inputs.job == "sft" else room
-            )
+            encode_prompts(family, dataset.examples(), settings, 0 if inputs.job == "sft" else room)
         _make_repeatable()
         self.policy = policy = Policy(inputs.model, family, settings)
         self.collector = Collector(family, EmbeddedEngine(policy, rollout.batch_tokens), inputs.scorer, settings)
@@ -54,7 +51,7 @@ class Actor:
         scores: list[tuple[Question, list[Reward]]] = []
         lines = []
         # SFT data need not have ground truths.
-        questions = (unanswered(q) for q in dataset if self._inputs.job != "sft" or q.answer is not None)
+        questions = (q for q in dataset if self._inputs.job != "sft" or q.answer is not None)
         show("validation", 0, len(dataset))
         while batch := list(islice(questions, VALIDATION_BATCH)):
             for group in self.collector.collect(batch, self._val_sampling, settings.eval.samples, "val"):

@@ -4,14 +4,14 @@ import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Literal
 
 from reelrl.config import Settings
 from reelrl.data.dataset import Dataset
 from reelrl.data.manifest import Split
 from reelrl.data.stream import Stream
-from reelrl.data.turns import assistant_turns, is_answered
+from reelrl.data.turns import assistant_turns
 from reelrl.errors import InputError
 from reelrl.policy.source import ModelSource, find_model
 from reelrl.rewards import Scorer
@@ -66,7 +66,12 @@ def checked_inputs(settings: Settings, job: Job) -> Iterator[Inputs]:
 def _check_question(job: Job, split: Split, settings: Settings, scorer: Scorer, question: Question) -> None:
     if job == "sft":
         assistant_turns(question, settings.sft.reply)
-    elif split == "train" and is_answered(question):
-        raise InputError(f"{question.origin} ends in an assistant turn; remove that turn, or use `reelrl sft`")
+    elif question.reply and str(question.answer) not in question.reply:
+        _say_that_replies_are_left_out()
     if job != "sft" or (split == "val" and question.answer is not None):
         scorer.check(question)
+
+
+@cache  # so that it is said once
+def _say_that_replies_are_left_out() -> None:
+    log.warning("some rows end in an assistant turn, which only SFT uses; RL and validation ask the question before it")

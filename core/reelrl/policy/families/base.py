@@ -64,7 +64,10 @@ class Family:
             {"role": message.role, "content": self._content(message.parts, media)} for message in question.messages
         ]
         is_open = conversation[-1]["role"] != "assistant"
-        return self.processor.apply_chat_template(conversation, add_generation_prompt=is_open, tokenize=False)
+        options = {} if question.thinking is None else {"enable_thinking": question.thinking}
+        return self.processor.apply_chat_template(
+            conversation, add_generation_prompt=is_open, tokenize=False, **options
+        )
 
     def features(self, model: Any, inputs: dict[str, Tensor]) -> dict[str, Any]:
         """The tower's output for each kind of medium, as the model takes it in `mm_encoder_outputs`."""

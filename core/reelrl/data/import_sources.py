@@ -1,0 +1,48 @@
+"""Open what `data import` is given, here or on the Hub, as a training and a validation split."""
+
+import re
+from pathlib import Path
+
+from reelrl.config.schema import DataSettings
+from reelrl.data.dataset import Dataset
+from reelrl.data.importing import WORK, check_target
+from reelrl.data.manifest import Manifest, Split, is_manifest
+from reelrl.data.sources import find_files, of_split
+from reelrl.types import ShowProgress
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.json)(?<!\.jsonl)(?<!\.csv)(?<!\.parquet)(?:@[\w.-]+)?")
+
+
+def open_sources(
+    source: str,
+    val: str | None,
+    settings: DataSettings,
+    out: Path,
+    include: str,
+    revision: str | None,
+    show: ShowProgress,
+) -> dict[Split, Dataset]:
+    check_target(out)
+    datasets: dict[Split, Dataset] = {}
+    names: dict[Split, str] = {"train": source, "val": val or source}
+    for split, name in names.items():
+        is_asked = split == "train" or val is not None
+        if _HUB_NAME.fullmatch(name) and not Path(name.partition("/")[0]).exists():
+            from reelrl.data.hub_source import HubSource
+
+            hub = HubSource(name, revision, out / WORK / "hub", include, settings.allow_urls)
+            if files := hub.download(split, split == "val" and is_asked, show):
+                datasets[split] = Dataset(settings, split, files, hub.locate)
+                for shard in datasets[split].shards:
+                    shard.name = f"{hub.name}/{shard.path.relative_to(hub.folder)}"
+        elif is_asked or _has_val(name):
+            datasets[split] = Dataset(settings, split, [name])
+    return datasets
+
+
+def _has_val(name: str) -> bool:
+    """A manifest or a folder may hold both splits. A file or a glob is all for training."""
+    files, folder = find_files(name, None), Path(name).expanduser()
+    if is_manifest(files[0]):
+        return any(shard.split == "val" for shard in Manifest.read(files[0]).shards)
+    return folder.is_dir() and bool(of_split([str(file.relative_to(folder)) for file in files], "val"))

@@ -1,0 +1,199 @@
+"""`data import`: any readable rows to size-bounded shards and a manifest, in parts that are kept once they are done."""
+
+import hashlib
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from reelrl.config.schema import DataSettings
+from reelrl.data.dataset import Dataset, check_files
+from reelrl.data.entries import kind_by_name
+from reelrl.data.manifest import MANIFEST, FileEntry, Manifest, ShardEntry, Split
+from reelrl.data.repeats import Fingerprint, find_repeats, fingerprint
+from reelrl.data.shards import Block, read_records
+from reelrl.data.writing import RowFormat, write_shards
+from reelrl.errors import InputError
+from reelrl.files import atomic, file_digest, joint_digest, read_json, read_model, write_json, writer_lock
+from reelrl.threads import in_threads
+from reelrl.types import Question, ShowProgress, no_progress
+
+WORK, REPORT = ".import", "import_report.json"
+PART_QUESTIONS = 8192
+SCHEMA_ROWS = 64  # of each source
+
+
+@dataclass(frozen=True)
+class _Part:
+    number: int
+    split: Split
+    blocks: list[Block]
+
+
+class _Done(BaseModel):
+    """What one part gave."""
+
+    shards: list[ShardEntry] = []
+    videos: dict[str, FileEntry] = {}
+    frames: list[str] = []
+    fingerprints: list[Fingerprint] = []
+    skipped: list[str] = []
+
+
+def check_target(out: Path) -> None:
+    if out.exists() and any(out.iterdir()) and not (out / WORK).is_dir() and not (out / REPORT).is_file():
+        raise InputError(f"{out} is not empty, and holds no import; choose a new folder")
+
+
+@dataclass
+class Import:
+    datasets: Mapping[Split, Dataset]
+    settings: DataSettings
+    out: Path
+    shard_bytes: int
+    skip_bad: bool = False
+    _placed: dict[Path, FileEntry] = field(default_factory=dict)
+
+    def run(self, workers: int | None = None, show: ShowProgress = no_progress) -> dict[str, Any]:
+        """Returns the report, which is also written beside the manifest."""
+        check_target(self.out)
+        reading = self.settings.model_dump_json(include={"columns", "encoding", "decimal_mark", "split_pairs"})
+        plan = joint_digest([reading, str(self.shard_bytes), *(f"{s} {d.digest}" for s, d in self.datasets.items())])
+        if (self.out / MANIFEST).exists():
+            if (report := read_json(self.out / REPORT))["input"] != plan:
+                raise InputError(f"{self.out} holds an import of other rows or settings; choose a new folder")
+        else:
+            report = self._import(plan, workers, show)
+        shutil.rmtree(self.out / WORK, ignore_errors=True)
+        return report
+
+    def _import(self, plan: str, workers: int | None, show: ShowProgress) -> dict[str, Any]:
+        (self.out / WORK).mkdir(parents=True, exist_ok=True)
+        parts, form = list(self._parts()), RowFormat([q for d in self.datasets.values() for q in first_questions(d)])
+
+        def finish(part: _Part) -> Path:
+            record = self.out / WORK / f"{plan[:16]}-{part.number}.json"
+            done = read_model(record, _Done, "a part of an import") if record.exists() else None
+            if not done or (done.skipped and not self.skip_bad) or not self._is_whole(done):
+                write_json(record, self._write(part, form).model_dump())
+            return record
+
+        records = list(in_threads(finish, parts, workers, "importing", show))
+        manifest, videos, frames = Manifest(shards=[]), {}, set[str]()
+        skipped: list[str] = []
+
+        def fingerprints() -> Iterator[tuple[Split, Fingerprint]]:
+            for part, record in zip(parts, records, strict=True):
+                done = read_model(record, _Done, "a part of an import")
+                manifest.shards += done.shards
+                videos.update(done.videos)
+                frames.update(done.frames)
+                skipped.extend(done.skipped)
+                yield from ((part.split, found) for found in done.fingerprints)
+
+        repeats = find_repeats(fingerprints())
+        if not manifest.shards:
+            raise InputError(f"no row could be imported; the first: {skipped[0]}")
+        manifest.videos = [videos[path] for path in sorted(videos)]
+        self._sweep({*videos, *frames, *(shard.path for shard in manifest.shards)})
+        rows = {split: sum(s.rows for s in manifest.shards if s.split == split) for split in ("train", "val")}
+        report = {"input": plan, "rows": rows, "shards": len(manifest.shards), "videos": len(videos)}
+        write_json(self.out / REPORT, report := report | {"skipped": skipped} | repeats)
+        manifest.write(self.out / MANIFEST)
+        return report
+
+    def _parts(self) -> Iterator[_Part]:
+        """A row group stays in one part: it can only be read from its start."""
+        number = 0
+        for split, dataset in self.datasets.items():
+            for blocks in dataset.blocks.values():
+                taken: list[Block] = []
+                for _, run in groupby(blocks, lambda block: (block.shard, block.group)):
+                    taken += run
+                    is_full = sum(b.bytes for b in taken) >= 4 * self.shard_bytes
+                    if is_full or sum(b.questions for b in taken) >= PART_QUESTIONS or taken[-1] is blocks[-1]:
+                        yield _Part(number, split, taken)
+                        number, taken = number + 1, []
+
+    def _is_whole(self, done: _Done) -> bool:
+        paths = [*done.videos, *done.frames]
+        shards = ((self.out / shard.path, shard.sha256) for shard in done.shards)
+        return all((self.out / p).is_file() for p in paths) and all(
+            p.is_file() and file_digest(p) == d for p, d in shards
+        )
+
+    def _write(self, part: _Part, form: RowFormat) -> _Done:
+        done, source = _Done(), part.blocks[0].source
+
+        def row(question: Question) -> dict[str, Any]:
+            check_files(question)
+            digests = []
+
+            def place(medium: Path | bytes) -> str:
+                is_frame = not any(ref.source is medium for ref in question.media)
+                entry = self._place(medium, "frames" if is_frame else "videos")
+                done.frames.append(entry.path) if is_frame else done.videos.update({entry.path: entry})
+                digests.append(entry.sha256)
+                return entry.path
+
+            written = form.row(question, place)
+            digests += [hashlib.sha256(image["bytes"]).hexdigest() for image in written["images"]]
+            done.fingerprints.append(fingerprint(question, digests))
+            return written
+
+        def rows() -> Iterator[dict[str, Any]]:
+            for shard, number, record in read_records(part.blocks):
+                try:
+                    yield from map(row, shard.questions(number, record))
+                except InputError as error:
+                    if not self.skip_bad:
+                        raise InputError(f"{error} (--skip-bad leaves out all such rows)") from error
+                    done.skipped.append(str(error))
+
+        stem = self.out / "shards" / f"{part.split}-{part.number:05d}-{_file_name(source)}"
+        for path, count in write_shards(rows(), form, stem, self.shard_bytes).items():
+            name = str(path.relative_to(self.out))
+            done.shards.append(ShardEntry.describe(self.out, name, split=part.split, source=source, rows=count))
+        return done
+
+    def _place(self, medium: Path | bytes, folder: str) -> FileEntry:
+        """Copy it in, under a name that its content makes unique."""
+        if isinstance(medium, Path) and medium in self._placed:
+            return self._placed[medium]
+        is_file, name = isinstance(medium, Path), medium if isinstance(medium, Path) else Path("embedded")
+        digest = file_digest(medium) if isinstance(medium, Path) else hashlib.sha256(medium).hexdigest()
+        suffix = name.suffix.lower() if kind_by_name(name.name) else ".mp4" if folder == "videos" else ".png"
+        target = self.out / folder / digest[:2] / f"{_file_name(name.stem)}-{digest[:12]}{suffix}"
+        with writer_lock(target):
+            if not target.exists():
+                with atomic(target) as scratch:
+                    shutil.copyfile(medium, scratch) if isinstance(medium, Path) else scratch.write_bytes(medium)
+        entry = FileEntry(path=str(target.relative_to(self.out)), size=target.stat().st_size, sha256=digest)
+        if is_file:
+            self._placed[name] = entry
+        return entry
+
+    def _sweep(self, kept: set[str]) -> None:
+        """Remove what an interrupted import of other rows left."""
+        for path in (path for folder in ("shards", "videos", "frames") for path in (self.out / folder).rglob("*")):
+            if path.is_file() and str(path.relative_to(self.out)) not in kept:
+                path.unlink()
+
+
+def first_questions(dataset: Dataset) -> Iterator[Question]:
+    """A few good ones of each source."""
+    for blocks in dataset.blocks.values():
+        for shard, number, record in islice(read_records(blocks), SCHEMA_ROWS):
+            try:
+                yield from shard.questions(number, record)
+            except InputError:
+                continue  # it is reported when its turn comes
+
+
+def _file_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_]+", "-", text).strip("-")[:60] or "x"

@@ -1,0 +1,62 @@
+"""From what the user names to the files that it stands for."""
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from reelrl.data.manifest import LOCAL, MANIFEST, VIDEO_METADATA, Split, is_manifest
+from reelrl.data.tables.opening import is_table
+from reelrl.errors import InputError
+
+_SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testmini": "test"}
+_SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
+log = logging.getLogger(__name__)
+
+
+def split_named(path: str) -> str | None:
+    """`train`, `val` or `test`, by the last word in the path that names one."""
+    return next(filter(None, map(_SPLIT_WORDS.get, reversed(re.findall(r"[a-z]+", path.lower())))), None)
+
+
+def of_split(paths: Sequence[str], split: Split | None) -> list[str]:
+    """Files that name no split are for training, and test files are for validation where no others are."""
+    named = {path: split_named(path) or "train" for path in paths}
+    wanted = "test" if split == "val" and "val" not in named.values() else split
+    return [path for path in paths if split is None or named[path] == wanted]
+
+
+def walk_files(folder: Path) -> Iterator[str]:
+    """Relative paths, without hidden files and conversions."""
+    for parent, folders, names in os.walk(folder):
+        is_converted = (Path(parent) / LOCAL / VIDEO_METADATA).exists()
+        folders[:] = sorted(name for name in folders if name[0] != "." and not (is_converted and name == LOCAL))
+        yield from (str(Path(parent, name).relative_to(folder)) for name in sorted(names) if name[0] != ".")
+
+
+def find_manifest(folder: Path) -> Path | None:
+    """A data set's, or a release's."""
+    return next(filter(is_manifest, (folder / MANIFEST, folder / "data" / MANIFEST)), None)
+
+
+def find_files(name: str, split: Split | None) -> list[Path]:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+        if files := sorted(match for match in matches if match.is_file() and is_table(match)):
+            return files
+        raise InputError(f"{name} does not exist; check the path")
+    if manifest := find_manifest(path):
+        return [manifest]
+    if not (tables := sorted(file for file in walk_files(path) if is_table(Path(file)))):
+        raise InputError(f"{name} holds no manifest and no Parquet, JSON or CSV file; check the path")
+    chosen = of_split(tables, split) if any(map(split_named, tables)) else tables
+    if not chosen:
+        raise InputError(f"the files in {name} are named for other splits than {split}; name them, or give a glob")
+    if len(chosen) < len(tables):
+        log.info(f"{name}: by their names, {len(chosen)} of its {len(tables)} files are for {split}, as {chosen[0]} is")
+    return [path / file for file in chosen]

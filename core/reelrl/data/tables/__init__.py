@@ -1,0 +1,1 @@
+"""A file of rows, whatever its format: Parquet, JSON, JSON Lines or CSV."""

@@ -1,0 +1,56 @@
+"""Read Parquet in bounded memory."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from reelrl.data.tables.table import Record, RowGroup
+from reelrl.errors import InputError, brief
+
+# Arrow can't build a nested column of over 2 GB, so a row group is never read in one piece.
+READ_ROWS = 64
+
+
+@contextmanager
+def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with path.open("rb") as source, pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False) as file:
+            yield file
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not readable Parquet ({brief(error)}); copy or write it again") from error
+
+
+class ParquetTable:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.groups: list[RowGroup] = []
+        with open_parquet(path) as file:
+            self.columns, first = file.schema_arrow.names, 0
+            for index in range(file.num_row_groups):
+                group = file.metadata.row_group(index)
+                self.groups.append(RowGroup(index, range(first, first + group.num_rows), group.total_byte_size))
+                first += group.num_rows
+
+    def filled_leaves(self) -> set[str]:
+        """The dotted paths of the fields, but for those that are known to be null in every row."""
+        with open_parquet(self._path) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            chunks = [group.column(i) for group in groups for i in range(group.num_columns)]
+            return {c.path_in_schema for c in chunks if not c.is_stats_set or c.statistics.null_count != c.num_values}
+
+    def read(
+        self, group: RowGroup, wanted: Collection[int], columns: Collection[str] | None = None
+    ) -> Iterator[tuple[int, Record]]:
+        start, last = group.rows.start, max(wanted, default=-1)
+        names = None if columns is None else [name for name in self.columns if name in columns]
+        with open_parquet(self._path) as file:
+            for batch in file.iter_batches(READ_ROWS, [group.index], names, use_threads=False):
+                if numbers := [number for number in range(start, start + len(batch)) if number in wanted]:
+                    kept = batch if len(numbers) == len(batch) else batch.take([number - start for number in numbers])
+                    yield from zip(numbers, map(Record, kept.to_pylist(maps_as_pydicts="lossy")), strict=True)
+                start += len(batch)
+                if start > last:
+                    break

@@ -1,0 +1,55 @@
+"""Give a file that can only be read from its start the groups of a Table, by way of a temporary file."""
+
+import pickle
+import threading
+import weakref
+from collections.abc import Collection, Iterable, Iterator
+from tempfile import SpooledTemporaryFile
+
+from reelrl.data.tables.table import GROUP_BYTES, GROUP_ROWS, Record, RowGroup
+
+IN_MEMORY_BYTES = 256 << 10
+
+
+class SpooledTable:
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._file, self._lock = SpooledTemporaryFile(IN_MEMORY_BYTES), threading.Lock()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._offsets = [0]
+        self.groups: list[RowGroup] = []
+        columns: dict[str, None] = {}
+        pending: list[bytes] = []
+        size = 0
+        for record in records:
+            columns |= dict.fromkeys(record.values)
+            pending.append(_packed(record))
+            if (size := size + len(pending[-1])) >= GROUP_BYTES or len(pending) == GROUP_ROWS:
+                self._add(pending)
+                pending, size = [], 0
+        if pending:
+            self._add(pending)
+        self.columns = list(columns)
+
+    def _add(self, rows: list[bytes]) -> None:
+        first, size = self.groups[-1].rows.stop if self.groups else 0, self._file.write(pickle.dumps(rows))
+        self.groups.append(RowGroup(len(self.groups), range(first, first + len(rows)), size))
+        self._offsets.append(self._offsets[-1] + size)
+
+    def read(
+        self, group: RowGroup, wanted: Collection[int], columns: Collection[str] | None = None
+    ) -> Iterator[tuple[int, Record]]:
+        with self._lock:
+            self._file.seek(self._offsets[group.index])
+            rows = pickle.loads(self._file.read(group.bytes))
+        for number, packed in zip(group.rows, rows, strict=True):
+            if number in wanted:
+                values, line, problem = pickle.loads(packed)
+                kept = {key: value for key, value in values.items() if columns is None or key in columns}
+                yield number, Record(kept, line, problem)
+
+
+def _packed(record: Record) -> bytes:
+    try:
+        return pickle.dumps((record.values, record.line, record.problem))
+    except RecursionError:
+        return _packed(Record({}, record.line, "it is nested too deeply; flatten it"))

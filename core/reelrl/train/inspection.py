@@ -1,0 +1,172 @@
+"""`data check` and `data show`: put rows through all that training would, without loading any weights."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from reelrl.config import Settings
+from reelrl.data.dataset import Dataset, check_files
+from reelrl.data.manifest import Split, changed
+from reelrl.data.shards import Shard
+from reelrl.data.tables.table import Record
+from reelrl.data.video_facts import Probe
+from reelrl.errors import InputError
+from reelrl.files import atomic, writer_lock
+from reelrl.media import load_media
+from reelrl.policy.source import find_model
+from reelrl.rewards import Scorer
+from reelrl.threads import in_threads
+from reelrl.types import Medium, Question, ShowProgress, no_progress
+
+if TYPE_CHECKING:
+    from reelrl.policy.families import Family
+
+PERCENTILES = (50, 90, 99, 100)
+
+
+@dataclass
+class Findings:
+    rows: int = 0
+    questions: int = 0  # in the good rows
+    problems: list[dict[str, Any]] = field(default_factory=list)
+    sources: Counter[str] = field(default_factory=Counter)
+    modalities: Counter[str] = field(default_factory=Counter)
+    bare_markers: int = 0  # questions that say <image> or <video>, and have no media
+    tokens: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class _Row:
+    index: int  # over all the files
+    shard: Shard
+    number: int
+    record: Record
+
+
+class Inspection:
+    def __init__(self, path: str, settings: Settings, split: Split | None = None) -> None:
+        self._path, self._settings, self._dataset = path, settings, Dataset(settings.data, split, [path])
+        self._problems: dict[Path, str | None] = {}  # of the videos
+
+    @cached_property
+    def _family(self) -> "Family | None":
+        if not self._settings.model.path:
+            return None
+        source = find_model(self._settings.model, weights=False)
+        from reelrl.policy.families import load_family
+
+        return load_family(source)
+
+    def _rows(self, only: int | None = None) -> Iterator[_Row]:
+        first = 0
+        for shard in self._dataset.shards:
+            for group in shard.table.groups:
+                if only is None or only - first in group.rows:
+                    records = shard.records(group, group.rows if only is None else [only - first])
+                    yield from (_Row(first + number, shard, number, record) for number, record in records)
+            first += shard.rows
+
+    def check(self, workers: int | None = None, show: ShowProgress = no_progress) -> Findings:
+        found, family = Findings(rows=sum(shard.rows for shard in self._dataset.shards)), self._family
+        lengths: list[int] = []
+        with closing(Scorer(self._settings.reward)) as scorer:
+            scorer.check_sources(self._dataset.rows_by_source)
+            loaded = in_threads(
+                lambda r: (r, self._load(r, scorer.check)), self._rows(), workers, "rows", show, found.rows
+            )
+            for row, outcome in loaded:
+                try:
+                    if isinstance(outcome, InputError):
+                        raise outcome
+                    for question, media in outcome:
+                        if family:
+                            self._measure(family, question, media, lengths)
+                        _count(found, question)
+                except InputError as error:
+                    found.problems.append({"row": row.index, "message": str(error)})
+        if family and lengths:
+            context, room = self._settings.rollout.context or family.context, self._settings.rollout.max_new_tokens
+            percentiles = np.percentile(lengths, PERCENTILES, method="inverted_cdf").tolist()
+            over = sum(length + room > context for length in lengths) if context else 0
+            found.tokens = dict(zip(("p50", "p90", "p99", "max"), percentiles, strict=True))
+            found.tokens |= {"context": context, "max_new_tokens": room, "over_context": over}
+        return found
+
+    def _measure(self, family: "Family", question: Question, media: list[Medium], lengths: list[int]) -> None:
+        from reelrl.rollout.collector import check_room
+
+        lengths.append(len(prompt := family.encode(question, media)))
+        check_room(family, question, prompt, self._settings.rollout.max_new_tokens, self._settings)
+
+    def _load(self, row: _Row, check: Callable[[Question], None]) -> list[tuple[Question, list[Medium]]] | InputError:
+        try:
+            if not row.number:
+                row.shard.verify()
+            loaded = []
+            for question in row.shard.questions(row.number, row.record):
+                check_files(question)
+                if question.answer is not None or not question.reply:  # a reply is enough for SFT
+                    check(question)
+                for ref in question.media:
+                    if ref.kind == "video" and isinstance(ref.source, Path) and (problem := self._damage(ref.source)):
+                        raise InputError(f"{question.origin}: {problem}")
+                media = load_media(question, self._settings.data)
+                loaded.append((question, media if self._family else []))
+        except InputError as error:
+            return InputError(str(error))  # without the frames of its traceback, which hold pixels
+        return loaded
+
+    def _damage(self, path: Path) -> str | None:
+        """Sampling might miss it, so each video is decoded whole, once."""
+        with writer_lock(path):
+            if path not in self._problems:
+                probe = self._dataset.known_probe(path) or Probe.take(path, self._settings.data.video)
+                differs = (entry := self._dataset.videos.get(path)) and entry.sha256 != probe.sha256
+                self._problems[path] = probe.problem or (str(changed(path)) if differs else None)
+        return self._problems[path]
+
+    def show(self, index: int, pair: int = 0, save: Path | None = None) -> dict[str, Any]:
+        if not (row := next(self._rows(index), None)):
+            last = sum(shard.rows for shard in self._dataset.shards) - 1
+            raise InputError(f"{self._path} has no row {index}; give a --row from 0 to {last}")
+        questions = row.shard.questions(row.number, row.record)
+        if pair >= len(questions):
+            raise InputError(f"{questions[0].origin} has no pair {pair}; give a --pair from 0 to {len(questions) - 1}")
+        check_files(question := questions[pair])
+        media = load_media(question, self._settings.data)
+        shown = {
+            "id": question.id,
+            "messages": question.conversation,
+            "answer": question.answer,
+            "media": [_describe(m, save and save / f"row{index}-{m.kind}{i}") for i, m in enumerate(media)],
+            "source": question.source,
+            "origin": question.origin,
+            "pairs": len(questions),
+        }
+        if family := self._family:
+            ids = family.encode(question, media).ids
+            shown |= {"tokens": len(ids), "prompt": family.tokenizer.decode(ids)}
+        return shown
+
+
+def _count(found: Findings, question: Question) -> None:
+    found.questions += 1
+    found.sources[question.source] += 1
+    found.modalities[question.modality] += 1
+    found.bare_markers += not question.media and ("<image>" in question.text or "<video>" in question.text)
+
+
+def _describe(medium: Medium, stem: Path | None) -> dict[str, Any]:
+    files = [stem.with_name(f"{stem.name}-{i:03d}.png") for i in range(len(medium.frames))] if stem else []
+    for path, frame in zip(files, medium.frames, strict=False):
+        with atomic(path) as scratch:
+            frame.save(scratch, "PNG")
+    width, height = medium.frames[0].size
+    times = list(medium.timestamps)
+    return {"kind": medium.kind, "width": width, "height": height, "timestamps": times, "files": list(map(str, files))}
