@@ -156,7 +156,7 @@ class DataSettings(Section):
     """Relative share of the draws for each `data_source`; by default its number of rows."""
     shuffle_blocks: PositiveInt = 64
     """Blocks (of up to 1,024 rows or about 16 MiB) that are held and shuffled together."""
-    check_rows: Annotated[NonNegativeInt, OPERATIONAL] = 5000
+    check_rows: Annotated[NonNegativeInt, OPERATIONAL] = 2000
     """Rows of each split that are checked before the model loads. Later rows are checked as they are drawn."""
     image: ImageSettings = ImageSettings()
     video: VideoSettings = VideoSettings()

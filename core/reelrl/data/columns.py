@@ -31,7 +31,7 @@ def plain_name(column: str) -> str:
 
 def mapped_columns(settings: ColumnSettings) -> dict[str, list[str]]:
     """The columns that the settings name, by role."""
-    return {role: names if isinstance(names, list) else [names] for role, names in settings if names}
+    return {role: names if isinstance(names, list) else [names] for role, names in vars(settings).items() if names}
 
 
 class Columns:

@@ -22,6 +22,7 @@ from reelrl.files import file_digests, joint_digest
 from reelrl.types import Question
 
 CHECK_BYTES = 256 << 20  # of shards, and again of videos, that are read before training
+FILE_BYTES = 256 << 10  # opening a file costs about as much as reading this
 log = logging.getLogger(__name__)
 
 
@@ -94,7 +95,10 @@ class Dataset:
             _check_size(path, entry)
             if (probe := self.known_probe(path)) and probe.problem:
                 raise InputError(f"{probe.problem}, and run `reelrl data video-metadata` again")
-            if not (probe and probe.sha256 == entry.sha256) and (size := size + entry.size) <= CHECK_BYTES:
+            if (
+                not (probe and probe.sha256 == entry.sha256)
+                and (size := size + max(entry.size, FILE_BYTES)) <= CHECK_BYTES
+            ):
                 unread.append(path)
         for path, digest in zip(unread, file_digests(unread), strict=True):
             if digest != self.videos[path].sha256:
@@ -112,7 +116,7 @@ class Dataset:
         shards, others = [], []
         for path in find_files(name, self.split):
             try:
-                shards += self._shards(path)
+                shards += [shard for shard in self._shards(path) if shard.rows]
             except NotRows as error:
                 if ".json" not in path.name.lower():
                     raise
@@ -147,10 +151,12 @@ def _first_shards(blocks: list[Block], budget: int) -> Iterator[Block]:
 
 
 def _check_size(path: Path, entry: FileEntry) -> None:
-    if not path.is_file():
-        raise InputError(f"{path} is in the manifest but does not exist; copy it there, or update the manifest")
-    if path.stat().st_size != entry.size:
-        raise changed(path)
+    try:
+        if path.stat().st_size != entry.size:
+            raise changed(path)
+    except (FileNotFoundError, NotADirectoryError) as error:
+        remedy = "copy it there, or update the manifest"
+        raise InputError(f"{path} is in the manifest but does not exist; {remedy}") from error
 
 
 def check_files(question: Question) -> None:

@@ -32,7 +32,7 @@ class Fields:
 
 
 def source_of(values: dict[str, Any], columns: Columns) -> str | None:
-    found = columns.filled("source", without_nulls(by_plain_name(values)))
+    found = without_nulls(columns.filled("source", by_plain_name(values)))
     return label(next(iter(found.values()))) or None if found else None
 
 

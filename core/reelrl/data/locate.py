@@ -27,18 +27,31 @@ class KnownFiles:
 
     def __init__(self, paths: Iterable[str]) -> None:
         self._paths = set(paths)
+        self._by_end: dict[str, dict[str, list[str]]] = {}  # by name
 
     @cached_property
-    def _by_end(self) -> dict[str, list[str]]:
-        by_end = defaultdict(list)
+    def _by_name(self) -> dict[str, list[str]]:
+        by_name = defaultdict(list)
         for path in sorted(self._paths):
-            for end in _ends(_portable(path)):
-                by_end[end].append(path)
-        return by_end
+            by_name[_portable(path).rpartition("/")[2]].append(path)
+        return by_name
 
     @cached_property
     def _folders(self) -> set[str]:
-        return {name for path in self._paths for name in _portable(path).split("/")[1:-1]}
+        folders = {path.rpartition("/")[0] for path in self._paths}
+        return {name for folder in folders for name in _portable(folder).split("/")[1:]}
+
+    def _ending_in(self, end: str) -> list[str]:
+        """Most names are unique, so longer ends are listed only for those that are not."""
+        if (name := end.rpartition("/")[2]) not in self._by_end:
+            by_end: dict[str, list[str]] = {}
+            for path in self._by_name.get(name, ()):
+                for its_end in _ends(_portable(path)):
+                    by_end.setdefault(its_end, []).append(path)
+            if len(by_end.get(name, ())) < 2:
+                return by_end.get(end, [])
+            self._by_end[name] = by_end
+        return self._by_end[name].get(end, [])
 
     def match(self, written: str) -> str | None:
         """The one that shares the longest end with this path."""
@@ -46,7 +59,7 @@ class KnownFiles:
             return written
         ends = _ends(_portable(written))
         for longer, end in zip(["", *ends], ends, strict=False):
-            if not (found := self._by_end.get(end)):
+            if not (found := self._ending_in(end)):
                 continue
             if whole := [path for path in found if _portable(path) == end]:
                 return whole[0]

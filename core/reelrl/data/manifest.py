@@ -1,6 +1,6 @@
 """`manifest.json`: the shards of a data set, and exactly the videos that they use."""
 
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt
@@ -27,7 +27,7 @@ def changed(path: Path) -> InputError:
 
 
 def _stays_inside(path: str) -> str:
-    if not path or PurePosixPath(path).is_absolute() or ".." in PurePosixPath(path).parts:
+    if not path or path[0] == "/" or ".." in path.split("/"):
         raise ValueError(f"{path!r} leaves the manifest's folder")
     return path
 

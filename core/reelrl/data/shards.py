@@ -10,18 +10,19 @@ from itertools import groupby
 from pathlib import Path
 
 from reelrl.config.schema import ColumnSettings, DataSettings
-from reelrl.data.columns import Columns, plain_name
+from reelrl.data.columns import Columns, mapped_columns, plain_name
 from reelrl.data.entries import Locate
 from reelrl.data.manifest import ShardEntry, changed
 from reelrl.data.rows import NO_SOURCE, RowReader
 from reelrl.data.tables.opening import open_table
 from reelrl.data.tables.parquet import ParquetTable
-from reelrl.data.tables.table import GROUP_BYTES, GROUP_ROWS, NotRows, Record, RowGroup
+from reelrl.data.tables.table import GROUP_BYTES, GROUP_ROWS, NotRows, Record, RowGroup, Table
 from reelrl.errors import InputError
 from reelrl.files import file_digest
 from reelrl.types import Question
 
 _VIDEO_HINT = re.compile(r"video|^(?:path|file_name|messages|conversations?)\b|^prompt.*content\.")
+SMALL_BYTES = 4 << 20
 _USUAL_COLUMNS = Columns(ColumnSettings())
 
 
@@ -64,19 +65,38 @@ class Shard:
     ) -> None:
         """`entry` is what a manifest says of it."""
         self.path, self.entry, self.name = path, entry, str(path)
-        self.table = open_table(path, settings, Columns(settings.columns).role_of)
-        is_mapped = settings.columns != ColumnSettings()
-        columns = Columns(settings.columns, self.table.columns) if is_mapped else _USUAL_COLUMNS
-        self.reader = RowReader(columns, locate, settings.split_pairs, rewrite, entry.source if entry else NO_SOURCE)
-        if entry and entry.rows != self.rows:
-            raise changed(path)
-        if self.table.columns and not any(columns.needed_for("prompt", name) for name in self.table.columns):
-            found = ", ".join(self.table.columns[:12])
-            raise NotRows(f"{path} has no prompt column, only {found:.200}; name the question's in data.columns.prompt")
+        self._settings, self._locate, self._rewrite = settings, locate, rewrite
+
+    @cached_property
+    def table(self) -> Table:
+        table = open_table(self.path, self._settings, self._columns().role_of)
+        if self.entry and self.entry.rows != sum(len(group.rows) for group in table.groups):
+            raise changed(self.path)
+        columns = self._columns(table.columns)
+        if table.columns and not any(columns.needed_for("prompt", name) for name in table.columns):
+            found, remedy = ", ".join(table.columns[:12]), "name the question's in data.columns.prompt"
+            raise NotRows(f"{self.path} has no prompt column, only {found:.200}; {remedy}")
+        return table
+
+    def _columns(self, present: list[str] | None = None) -> Columns:
+        return Columns(self._settings.columns, present) if mapped_columns(self._settings.columns) else _USUAL_COLUMNS
+
+    @cached_property
+    def reader(self) -> RowReader:
+        columns, source = self._columns(self.table.columns), self.entry.source if self.entry else NO_SOURCE
+        return RowReader(columns, self._locate, self._settings.split_pairs, self._rewrite, source)
+
+    @property
+    def groups(self) -> list[RowGroup]:
+        """A manifest may list thousands of small shards. Each is taken whole, so none is opened before its turn."""
+        entry = self.entry
+        if entry and entry.size <= SMALL_BYTES and 0 < entry.rows <= GROUP_ROWS and self.path.suffix == ".parquet":
+            return [RowGroup(None, range(entry.rows), entry.size)]
+        return self.table.groups
 
     @property
     def rows(self) -> int:
-        return self.table.groups[-1].rows.stop if self.table.groups else 0
+        return sum(len(group.rows) for group in self.groups)
 
     @cached_property
     def _actual_digest(self) -> str:
@@ -112,11 +132,13 @@ class Shard:
                 f"{origin}: its data_source is {questions[0].source}, but the manifest says {self.entry.source}; "
                 "keep one source to a listed shard"
             )
+        if self.entry and len(questions) > 1:
+            raise InputError(f"{origin} holds several questions, and a manifest counts one; use `reelrl data import`")
         return questions
 
     def blocks(self) -> list[Block]:
         blocks = []
-        for group in self.table.groups:
+        for group in self.groups:
             size = max(1, min(GROUP_ROWS, GROUP_BYTES * len(group.rows) // max(1, group.bytes)))
             by_source, counts = self._survey(group)
             for source, rows in by_source.items():
@@ -127,8 +149,10 @@ class Shard:
 
     def _survey(self, group: RowGroup) -> tuple[dict[str, Sequence[int]], dict[int, int]]:
         """The group's rows by source, and the number of questions in those that hold several."""
+        if self.entry:
+            return {self.entry.source: group.rows}, {}
         has_pairs = self.reader.split_pairs and "conversations" in map(plain_name, self.table.columns)
-        columns = [] if self.entry else [c for c in self.table.columns if self.reader.columns.needed_for("source", c)]
+        columns = [c for c in self.table.columns if self.reader.columns.needed_for("source", c)]
         if not columns and not has_pairs:
             return {self.reader.default_source: group.rows}, {}
         by_source: dict[str, array[int]] = defaultdict(lambda: array("q"))

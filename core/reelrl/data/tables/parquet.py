@@ -47,7 +47,9 @@ class ParquetTable:
         start, last = group.rows.start, max(wanted, default=-1)
         names = None if columns is None else [name for name in self.columns if name in columns]
         with open_parquet(self._path) as file:
-            for batch in file.iter_batches(READ_ROWS, [group.index], names, use_threads=False):
+            for batch in file.iter_batches(
+                READ_ROWS, None if group.index is None else [group.index], names, use_threads=False
+            ):
                 if numbers := [number for number in range(start, start + len(batch)) if number in wanted]:
                     kept = batch if len(numbers) == len(batch) else batch.take([number - start for number in numbers])
                     yield from zip(numbers, map(Record, kept.to_pylist(maps_as_pydicts="lossy")), strict=True)

@@ -39,7 +39,7 @@ class SpooledTable:
         self, group: RowGroup, wanted: Collection[int], columns: Collection[str] | None = None
     ) -> Iterator[tuple[int, Record]]:
         with self._lock:
-            self._file.seek(self._offsets[group.index])
+            self._file.seek(self._offsets[group.index or 0])
             rows = pickle.loads(self._file.read(group.bytes))
         for number, packed in zip(group.rows, rows, strict=True):
             if number in wanted:

@@ -25,7 +25,7 @@ class Record:
 
 @dataclass(frozen=True)
 class RowGroup:
-    index: int
+    index: int | None  # None for all of a Parquet file
     rows: range
     bytes: int  # uncompressed
 
