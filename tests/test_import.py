@@ -131,7 +131,7 @@ def test_a_bad_row_stops_the_import_unless_it_may_be_left_out(source, tmp_path):
     command = ("data", "import", source, "--out", tmp_path / "out")
     assert "train.json row 3" in reelrl(*command, code=2)
     output = reelrl(*command, "--skip-bad")
-    assert "23 training and 6 validation" in output and "1 rows could not be read" in output and "3.png" in output
+    assert "23 training and 6 validation" in output and "1 row unreadable" in output and "3.png" in output
 
 
 def test_from_the_hub(source, tmp_path):

@@ -48,6 +48,26 @@ def test_each_bad_row_is_found_in_one_pass(folder):
     assert "11 rows, 8 with a problem" in reelrl("data", "check", path, code=1)
 
 
+def test_rows_that_may_be_misread_are_noted(folder):
+    changes = {
+        "stays as text": {"question": "<img>a.png</img>?"},
+        "a column video_id": {"video_id": "a"},
+        "does not cut": {"video": "a.mp4", "video_start": 1},
+        "choices that the prompt lacks": {"choices": ["cat", "dog"], "answer": 1},
+        "a question that the prompt lacks": {"prompt": "Look."},
+        "list of structs": {"answer": [{"answer": "a"}]},
+    }
+    fine = [{"question": "A. cat B. dog", "options": ["cat", "dog"]}, {"prompt": "Say: Which  one?"}]
+    rows = [{"question": "Which one?", "answer": "B"} | change for change in (*changes.values(), *fine)]
+    found = Inspection(str(save(folder / "rows.jsonl", rows)), load_settings()).check()
+    assert list(found.notes.values()) == [[row] for row in range(len(changes))]
+    assert all(words in note for words, note in zip(changes, found.notes, strict=True))
+    assert found.columns == {
+        "question from question, truth from answer": 6,
+        "question from prompt, truth from answer": 2,
+    }
+
+
 def test_token_lengths_are_those_that_training_gets(folder, run_arguments):
     rows = [
         {"query": "?" * 10 * i, "answer": "a", "video" if i % 2 else "image": f"a.{'mp4' if i % 2 else 'png'}"}

@@ -7,6 +7,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import datasets
 import pandas as pd
 import pytest
 
@@ -177,6 +178,7 @@ def test_embedded_images(folder, entry):
     [
         (["v/b.mp4"], b"film"),
         ("v\\b.mp4", b"film"),
+        ("v/b", b"film"),
         ([{"type": "video", "video": "file:///mnt/author/v/b.mp4", "fps": None}], b"film"),
         (["data:video/mp4;base64," + base64.b64encode(b"film").decode()], b"film"),
         ([{"video": ["a.png", "a.png"]}], [PNG, PNG]),
@@ -250,6 +252,12 @@ def test_a_dialogue_with_later_media_stays_whole(one):
 def test_other_columns_reach_the_reward(one):
     question = one({"prompt": "?", "answer": "4", "solution": "2 + 2", "Level": 3, "extra_info": '{"unit": "m"}'})
     assert (question.answer, question.extra) == ("4", {"answer": "4", "solution": "2 + 2", "Level": 3, "unit": "m"})
+
+
+def test_a_class_label_is_its_name(folder):
+    features = datasets.Features(question=datasets.Value("string"), label=datasets.ClassLabel(names=["cat", "dog"]))
+    datasets.Dataset.from_dict({"question": ["?"], "label": [1]}, features).to_parquet(folder / "a.parquet")
+    assert read(folder / "a.parquet")[0].answer == "dog"
 
 
 def test_swift_options_for_a_row(one):
@@ -339,6 +347,10 @@ def test_an_authors_path_is_matched_by_its_longest_end():
         ({"question": "?", "image": "a.png", "image_2": "b.png"}, "image_2 holds a medium"),
         ({"question": "?", "audios": ["a.wav"]}, "holds sound"),
         ({"question": "?", "chat_template_kwargs": {"chat_template": "x"}}, "it may hold"),
+        ({"prompt": "?", "completion": "Wrong.", "label": False}, "preference data"),
+        ({"question": "?", "image": "v/b.mp4"}, "is a video"),
+        ({"question": "?", "video": {"video": "v/b.mp4", "start": 1}}, "give video_start"),
+        ({"question": "?", "images": ["/x/cats/a.png", "/x/dogs/a.png"]}, "would both be"),
         ({"problem": "?", "data_type": "video", "path": ""}, "has no path"),
     ],
 )

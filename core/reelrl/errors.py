@@ -28,6 +28,9 @@ class Interrupted(ReelError):
         self.signal_number = signal_number
         self.exit_code = 128 + signal_number
 
+    def __reduce__(self) -> tuple[type, tuple[int, str]]:
+        return type(self), (self.signal_number, str(self))
+
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, or else a list of them."""
@@ -35,6 +38,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(name, names, n=1):
         return f"did you mean {close[0]}?"
     return "choose from " + ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def brief(error: BaseException) -> str:

@@ -5,32 +5,40 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from reelrl.errors import count
+
 if TYPE_CHECKING:
     from reelrl.data.conversion import Report
     from reelrl.train.inspection import Findings
 
 EXAMPLES = 3
 _REPEATS = {
-    "duplicates": "repeat an earlier question of their split",
-    "overlap": "for validation are also in training",
-    "shared_media": "for validation ask something else about a training row's media",
-    "repeated_ids": "have another question's id",
+    "duplicates": "the same question as an earlier row of the split",
+    "overlap": "in both validation and training",
+    "shared_media": "for validation, with a training row's media",
+    "repeated_ids": "with another question's id",
 }
 
 
 def _shares(counts: Counter[str]) -> str:
-    shown = ", ".join(f"{name} {count:,}" for name, count in counts.most_common(12))
+    shown = ", ".join(f"{name} {number:,}" for name, number in counts.most_common(12))
     return shown + (f", and {len(counts) - 12} more" if len(counts) > 12 else "")
 
 
 def print_findings(found: "Findings") -> None:
     for problem in found.problems:
         print(problem["message"])
-    print(f"{found.rows:,} rows, {len(found.problems):,} with a problem; {found.questions:,} good questions")
+    for doubt, rows in found.notes.items():
+        print(
+            f"note: {count(len(rows), 'row')} ({', '.join(map(str, rows[:5]))}{', ...' * (len(rows) > 5)}) with {doubt}"
+        )
+    print(
+        f"{count(found.rows, 'row')}, {len(found.problems):,} with a problem; {count(found.questions, 'good question')}"
+    )
+    for columns, rows_read in found.columns.most_common():
+        print(f"{columns}: {count(rows_read, 'row')}")
     if found.questions:
         print(f"media: {_shares(found.modalities)}\nsources: {_shares(found.sources)}")
-    if found.bare_markers:
-        print(f"note: {found.bare_markers:,} questions have no media, and keep <image> or <video> as text")
     if tokens := found.tokens:
         print("prompt tokens: " + ", ".join(f"{key} {tokens[key]:,}" for key in ("p50", "p90", "p99", "max")))
         if tokens["context"]:
@@ -48,9 +56,12 @@ def print_question(shown: dict[str, Any]) -> None:
     print(f"answer: {shown['answer']}")
     for medium in shown["media"]:
         times = ", ".join(f"{round(time, 2):g}" for time in medium["timestamps"])
-        frames = f", {len(medium['timestamps'])} frames at {times} s" if times else ""
+        frames = f", {count(len(medium['timestamps']), 'frame')} at {times} s" if times else ""
         saved = f"; saved as {medium['files'][0]}{' and on' * (len(medium['files']) > 1)}" if medium["files"] else ""
-        print(f"{medium['kind']}: {medium['width']}x{medium['height']}{frames}{saved}")
+        source = f", from {medium['from'][0]}" if medium["from"] else ""
+        print(f"{medium['kind']}: {medium['width']}x{medium['height']}{frames}{source}{saved}")
+    for doubt in shown["notes"]:
+        print(f"note: it has {doubt}")
     if "prompt" in shown:
         prompt = re.sub(r"(<[^<>]+>)\1{3,}", lambda run: f"{run[1]}×{len(run[0]) // len(run[1])}", shown["prompt"])
         print(f"the prompt, {shown['tokens']:,} tokens:\n{prompt}")
@@ -60,13 +71,13 @@ def print_import(report: dict[str, Any], out: Path) -> None:
     rows = report["rows"]
     print(
         f"{out / 'manifest.json'}: {rows['train']:,} training and {rows['val']:,} validation questions, "
-        f"{report['shards']:,} shards, {report['videos']:,} videos"
+        f"{count(report['shards'], 'shard')}, {count(report['videos'], 'video')}"
     )
     lines = {text: [f"{like['row']}, as {like['first']}" for like in report[key]] for key, text in _REPEATS.items()}
-    lines["could not be read, and are left out"] = report["skipped"]
+    lines["unreadable, and left out"] = report["skipped"]
     for text, found in lines.items():
         if found:
-            print(f"{len(found):,} rows {text}:", *found[:EXAMPLES], sep="\n  ")
+            print(f"{count(len(found), 'row')} {text}:", *found[:EXAMPLES], sep="\n  ")
     print(f"{out / 'import_report.json'} lists them all." if any(lines.values()) else "No duplicates, and no overlap.")
 
 
@@ -77,8 +88,8 @@ def print_conversion(report: "Report") -> None:
         for line in lines:
             print(f"{label}: {line}")
     print(
-        f"{report.videos:,} videos, {report.probed:,} probed now; {len(report.missing):,} missing, "
+        f"{count(report.videos, 'video')}, {report.probed:,} probed now; {len(report.missing):,} missing, "
         f"{len(report.damaged):,} damaged, {len(report.unused):,} unused"
     )
-    left_out = f"; {report.left_out:,} are left out for their videos" if report.left_out else ""
-    print(f"{report.folder}: {report.rows:,} rows in {len(report.shards):,} shards{left_out}")
+    left_out = f"; {report.left_out:,} left out for their videos" if report.left_out else ""
+    print(f"{report.folder}: {count(report.rows, 'row')} in {count(len(report.shards), 'shard')}{left_out}")

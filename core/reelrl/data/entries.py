@@ -22,6 +22,7 @@ _KINDS: dict[str, MediaKind] = {**dict.fromkeys((*_STILLS, "gif"), "image"), **d
 _OPTIONS = {field.name for field in dataclasses.fields(MediaOptions)}
 _TARGETS = ("bytes", "image", "video", "image_url", "video_url", "url", "path")
 _OTHER_KEYS = {"type", "num_frames", "frames", "raw_fps", *_TARGETS}
+_SPAN_WORDS = ("start", "end", "start_time", "end_time")
 _IN_SECONDS = ("fps", "sample_fps", "video_start", "video_end")
 _BASE64 = re.compile(r"(?:/9j/|iVBORw0KGg|UklGR|R0lGOD)[A-Za-z0-9+/=\s]{40,}")  # JPEG, PNG, WebP, GIF
 
@@ -50,6 +51,8 @@ def read_entry(kind: MediaKind, entry: Any, locate: Locate, defaults: dict[str, 
         if not target:
             raise InputError("a video's list of frames is empty; give its frames or remove the row")
         return MediaRef(kind, tuple(_source("image", _target(frame), locate) for frame in target), options)
+    if kind == "image" and kind_by_name(target) == "video":
+        raise InputError(f"{target} is a video, and is given as an image; put it in a column named video")
     source = _source(kind, target, locate)
     if kind == "video" and isinstance(source, Path) and not kind_by_name(source.name) and (frames := _frames(source)):
         return MediaRef(kind, frames, options)
@@ -87,6 +90,8 @@ def _frames(folder: Path) -> tuple[Path, ...]:
 
 def _options(entry: dict[str, Any]) -> MediaOptions:
     for key in entry.keys() - _OPTIONS - _OTHER_KEYS:
+        if key in _SPAN_WORDS:
+            raise InputError(f"a medium has the unknown option {key}; to cut a video, give video_start and video_end")
         if close := difflib.get_close_matches(str(key), _OPTIONS, n=1, cutoff=0.85):
             raise InputError(f"a medium has the unknown option {key}; did you mean {close[0]}?")
     options: dict[str, Any] = {}

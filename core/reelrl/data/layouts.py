@@ -46,6 +46,10 @@ def read_fields(values: dict[str, Any], columns: Columns, split_pairs: bool) -> 
     fields.reply = _reply(row)
     if fields.turns[-1].role == "assistant":
         fields.reply = text_of(fields.turns.pop())
+    if fields.reply and isinstance(row.find("answer").get("label"), bool) and len(row.find("answer")) == 1:
+        raise InputError(
+            "its label says whether the reply is good, as in preference data; keep the good rows, and drop that column"
+        )
     if "answer" not in columns.mapped and "ground_truth" in reward_model:
         fields.answer = reward_model["ground_truth"]
     else:

@@ -80,20 +80,33 @@ def _ends(path: str) -> list[str]:
 class Locator:
     def __init__(self, root: Path, videos: Iterable[str] = (), allow_urls: bool = False) -> None:
         self.root, self._videos, self._allow_urls = root, KnownFiles(videos), allow_urls
+        self._guesses: dict[str, str] = {}  # from a file here to the first path that was taken for it
 
     def __call__(self, kind: MediaKind, written: str) -> Path:
         """The path as written, from the root, if nothing is found."""
         if kind == "video" and (listed := self._videos.match(written)):
-            return self.root / listed
+            return self.root / listed if listed == written else self._guessed(written, self.root / listed)
         if _URL.match(written):
             return self._download(written)
         path, portable = self.root / written.removeprefix("file://"), _portable(written)
+        if kind == "video" and not path.suffix and not _exists(path) and _exists(film := Path(f"{path}.mp4")):
+            return film
         is_absolute = _ABSOLUTE.match(portable)
         if (not is_absolute and written.isascii() and "\\" not in written and "%" not in written) or _exists(path):
             return path
         names = [os.path.expanduser(portable), *(_ends(portable) if is_absolute else ())]  # noqa: PTH111
         candidates = (self.root / unicodedata.normalize(form, name) for name in names for form in ("NFC", "NFD"))
-        return next(filter(_exists, candidates), path)
+        return self._guessed(written, found) if (found := next(filter(_exists, candidates), None)) else path
+
+    def _guessed(self, written: str, found: Path) -> Path:
+        """cats/1.png and dogs/1.png can't both be the 1.png here."""
+        earlier = self._guesses.setdefault(str(found), written)
+        folders = {tuple(_portable(name).split("/")[-2:-1]) for name in (earlier, written)} - {()}
+        if len(folders) > 1:
+            raise InputError(
+                f"{written} and {earlier} would both be {found}; copy their folders there, or set data.media_root"
+            )
+        return found
 
     def _download(self, url: str) -> Path:
         if not url.lower().startswith("http"):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from reelrl.data.values import clean_text, structured
-from reelrl.errors import InputError
+from reelrl.errors import InputError, count
 from reelrl.types import KINDS, MediaKind, MediaRef, Message
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
@@ -101,8 +101,8 @@ def place_media(
         own = [slot for slot in slots if slot.kind == kind]
         if own and len(own) != len(entries[kind]):
             raise InputError(
-                f"the prompt has {_count(len(own), f'<{kind}> marker')} but the row has "
-                f"{_count(len(entries[kind]), kind)}; give one marker for each {kind}"
+                f"the prompt has {count(len(own), f'<{kind}> marker')} but the row has "
+                f"{count(len(entries[kind]), kind)}; give one marker for each {kind}"
             )
         for slot, entry in zip(own, entries[kind], strict=False):
             slot.entry = entry
@@ -127,7 +127,3 @@ def place_media(
                 parts.append(text)
         messages.append(Message(turn.role, tuple(parts)))
     return tuple(messages), tuple(media)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

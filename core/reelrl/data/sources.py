@@ -52,7 +52,10 @@ def find_files(name: str, split: Split | None) -> list[Path]:
         raise InputError(f"{name} does not exist; check the path")
     if manifest := find_manifest(path):
         return [manifest]
-    if not (tables := sorted(file for file in walk_files(path) if is_table(Path(file)))):
+    found = sorted(file for file in walk_files(path) if Path(file).name != VIDEO_METADATA)
+    if any(file.endswith(".arrow") for file in found) and not any(file.endswith(".parquet") for file in found):
+        raise InputError(f"{name} holds Arrow files, as `save_to_disk` writes them; save the rows with `to_parquet`")
+    if not (tables := [file for file in found if is_table(Path(file))]):
         raise InputError(f"{name} holds no manifest and no Parquet, JSON or CSV file; check the path")
     chosen = of_split(tables, split) if any(map(split_named, tables)) else tables
     if not chosen:

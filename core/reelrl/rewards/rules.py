@@ -23,9 +23,7 @@ DEFAULT_LETTERS = 10
 def _truth(truth: Any) -> str:
     """The truth as text, out of its `<answer>` tags or box if it has them."""
     if truth is None or not str(truth).strip():
-        raise ValueError(
-            "it has no ground truth: no reward_model.ground_truth, answer, solution or data.columns.answer"
-        )
+        raise ValueError("it has no ground truth (reward_model.ground_truth, answer, solution), or an empty one")
     return final_answers(str(truth))[-1]
 
 

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from reelrl.config import Settings
+from reelrl.data.columns import by_plain_name
 from reelrl.data.dataset import Dataset, check_files
+from reelrl.data.doubts import doubts
 from reelrl.data.manifest import Split, changed
 from reelrl.data.shards import Shard
 from reelrl.data.tables.table import Record
@@ -37,7 +39,8 @@ class Findings:
     problems: list[dict[str, Any]] = field(default_factory=list)
     sources: Counter[str] = field(default_factory=Counter)
     modalities: Counter[str] = field(default_factory=Counter)
-    bare_markers: int = 0  # questions that say <image> or <video>, and have no media
+    columns: Counter[str] = field(default_factory=Counter)  # how many good rows were read from which
+    notes: dict[str, list[int]] = field(default_factory=dict)  # from a doubt to its rows
     tokens: dict[str, Any] | None = None
 
 
@@ -87,7 +90,8 @@ class Inspection:
                     for question, media in outcome:
                         if family:
                             self._measure(family, question, media, lengths)
-                        _count(found, question)
+                        _count(found, question, row.index)
+                    found.columns[_columns_taken(row)] += 1
                 except InputError as error:
                     found.problems.append({"row": row.index, "message": str(error)})
         if family and lengths:
@@ -144,7 +148,11 @@ class Inspection:
             "id": question.id,
             "messages": question.conversation,
             "answer": question.answer,
-            "media": [_describe(m, save and save / f"row{index}-{m.kind}{i}") for i, m in enumerate(media)],
+            "media": [
+                _describe(medium, save and save / f"row{index}-{medium.kind}{i}") | {"from": list(map(str, ref.files))}
+                for i, (medium, ref) in enumerate(zip(media, question.media, strict=True))
+            ],
+            "notes": list(doubts(question)),
             "source": question.source,
             "origin": question.origin,
             "pairs": len(questions),
@@ -155,11 +163,21 @@ class Inspection:
         return shown
 
 
-def _count(found: Findings, question: Question) -> None:
+def _count(found: Findings, question: Question, row: int) -> None:
     found.questions += 1
     found.sources[question.source] += 1
     found.modalities[question.modality] += 1
-    found.bare_markers += not question.media and ("<image>" in question.text or "<video>" in question.text)
+    for doubt in doubts(question):
+        found.notes.setdefault(doubt, []).append(row)
+
+
+def _columns_taken(row: _Row) -> str:
+    values, columns = by_plain_name(row.record.values), row.shard.reader.columns
+    has_reward_model = values.get("reward_model") and "answer" not in columns.mapped
+    truths = (
+        ["reward_model"] if has_reward_model else [*columns.filled("answer", values), *columns.filled("reply", values)]
+    )
+    return f"question from {next(iter(columns.filled('prompt', values)))}, truth from {next(iter(truths), 'the turns')}"
 
 
 def _describe(medium: Medium, stem: Path | None) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """Read Parquet in bounded memory."""
 
+import json
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -23,16 +25,31 @@ def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
         raise InputError(f"{path} is not readable Parquet ({brief(error)}); copy or write it again") from error
 
 
+def _class_names(schema: pa.Schema) -> dict[str, dict[int, str]]:
+    """`datasets` stores a ClassLabel as its number, and the names in the schema."""
+    with suppress(KeyError, TypeError, ValueError, AttributeError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        labels = {name: f for name, f in features.items() if isinstance(f, dict) and f.get("_type") == "ClassLabel"}
+        return {name: dict(enumerate(feature["names"])) for name, feature in labels.items()}
+    return {}
+
+
 class ParquetTable:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.groups: list[RowGroup] = []
         with open_parquet(path) as file:
-            self.columns, first = file.schema_arrow.names, 0
+            self.columns, self._class_names, first = file.schema_arrow.names, _class_names(file.schema_arrow), 0
             for index in range(file.num_row_groups):
                 group = file.metadata.row_group(index)
                 self.groups.append(RowGroup(index, range(first, first + group.num_rows), group.total_byte_size))
                 first += group.num_rows
+
+    def _record(self, values: dict[str, Any]) -> Record:
+        for column, names in self._class_names.items():
+            if isinstance(values.get(column), int):
+                values[column] = names.get(values[column])
+        return Record(values)
 
     def filled_leaves(self) -> set[str]:
         """The dotted paths of the fields, but for those that are known to be null in every row."""
@@ -52,7 +69,7 @@ class ParquetTable:
             ):
                 if numbers := [number for number in range(start, start + len(batch)) if number in wanted]:
                     kept = batch if len(numbers) == len(batch) else batch.take([number - start for number in numbers])
-                    yield from zip(numbers, map(Record, kept.to_pylist(maps_as_pydicts="lossy")), strict=True)
+                    yield from zip(numbers, map(self._record, kept.to_pylist(maps_as_pydicts="lossy")), strict=True)
                 start += len(batch)
                 if start > last:
                     break
