@@ -2,7 +2,7 @@
 model:
   path: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
   freeze_vision: true
-  trainable: text_model\.layers\.  # the language model's 30 blocks
+  trainable: \.layers\.  # the language model's 30 blocks
 
 data:
   train: data/manifest.json
@@ -30,6 +30,16 @@ train:
   lr: 1.5e-5
   save_freq: 10
   test_freq: 20
+
+compress:  # idle until a launch command turns them on; cluster.yaml has the full-size values
+  activations:
+    pp_size: 4
+    rank: 288
+  anchor:
+    cadence: 4
+    delay: 4
+  merger:
+    cadence: 4
 
 eval:
   max_new_tokens: 16  # room for a whole sentence, so that the untrained model loses nothing to its wordiness

@@ -7,16 +7,22 @@ import sys
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 
 from reelrl.config import load_settings
 from reelrl.errors import ReelError
+from reelrl.parallel.pieces import Pieces
 from reelrl.train import jobs
-from reelrl.train.checkpoint import list_checkpoints
+from reelrl.train.checkpoint import list_checkpoints, newest_checkpoint
 
-_PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(
-    ["reelrl.train.trainer", *(f"transformers.models.qwen3_vl.{part}_qwen3_vl" for part in ("modeling", "processing"))]
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
+    [
+        "reelrl.train.trainer",
+        "reelrl.parallel.fsdp",
+        "reelrl.parallel.joining",
+        "pytest",
+        *(f"transformers.models.qwen3_vl.{part}_qwen3_vl" for part in ("modeling", "processing")),
+    ]
 )
 
 
@@ -33,7 +39,13 @@ def status(folder):
 
 
 def weights(folder):
-    return load_file(list_checkpoints(folder / "checkpoints")[-1] / "weights.safetensors")
+    return saved(folder, "weights")
+
+
+def saved(folder, kind):
+    """The whole tensors of one kind in the newest checkpoint, of any number of ranks."""
+    with Pieces(newest_checkpoint(folder / "checkpoints").paths(kind)) as pieces:
+        return {name: pieces.read(name) for name in pieces.names}
 
 
 def distance(first, second):
@@ -54,13 +66,21 @@ def signalled(arguments, signal_number, event, count=1, job="train"):
 
     Events are `open PATH` for writing, `os.rename PATH`, `os.remove PATH`, `forward`, `backward` and `adam`.
     """
-    child = _PROCESSES.Process(target=_child, args=(arguments, signal_number, event, count, job))
+    child = PROCESSES.Process(target=_child, args=(arguments, signal_number, event, count, job))
     child.start()
     child.join()
     return child.exitcode
 
 
 def _child(arguments, signal_number, event, count, job):
+    arm(arguments, signal_number, event, count)
+    try:
+        train(arguments, job)
+    except ReelError as error:
+        sys.exit(error.exit_code)
+
+
+def arm(arguments, signal_number, event, count=1):
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     from reelrl.policy.head import Head
@@ -86,7 +106,3 @@ def _child(arguments, signal_number, event, count, job):
     watch(Head, "distribution", "forward")
     watch(torch.Tensor, "backward", "backward")
     register_optimizer_step_post_hook(lambda *_: happened("adam"))
-    try:
-        train(arguments, job)
-    except ReelError as error:
-        sys.exit(error.exit_code)

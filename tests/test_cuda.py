@@ -5,6 +5,8 @@ import torch
 
 from oracle import both_ways, episodes, gradient_error, load_plain
 from runs import outcome, train
+from test_backends import assert_as_one_process
+from test_ranks import ARMS, SMALL
 from tiny import FAMILIES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -31,3 +33,29 @@ def test_a_bfloat16_run_resumes_exactly(run_arguments, tmp_path, name, offload):
         history = train(run_arguments(folder, *settings, f"train.steps={steps}", model=name))
     assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
     assert max(value for line in history for key, value in line.items() if key.startswith("logprob_gap/")) < 0.25
+
+
+@pytest.mark.parametrize("codec", ["powersgd", "mask"])
+def test_a_compressed_run_resumes_exactly(run_arguments, tmp_path, codec):
+    settings = [
+        "model.device=cuda",
+        *SMALL,
+        *ARMS["4_signed_ema_b50_lookahead"],
+        f"compress.activations.method={codec}",
+    ]
+    for folder, steps in (("unbroken", 4), ("run", 1), ("run", 4)):
+        history = train(run_arguments(folder, *settings, f"train.steps={steps}", model="qwen3_5"))
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken") and history[-1]["anchor/projections"] == 2
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.05)])
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
+def test_two_shards_on_one_gpu(model_folder, questions, name, dtype, tolerance):
+    """Over gloo: NCCL takes one rank for each GPU."""
+    settings = [
+        "model.device=cuda",
+        f"model.dtype={dtype}",
+        "model.activation_checkpointing=true",
+        "parallel.replicas=1",
+    ]
+    assert_as_one_process(2, model_folder(name), questions, *settings, tolerance=tolerance)

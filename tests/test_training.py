@@ -3,6 +3,7 @@
 import json
 import shutil
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 from oracle import encode, episodes, load_plain, plain_logprobs
 from reelrl.config import load_settings
 from reelrl.errors import Diverged, InputError, ReelError
+from reelrl.parallel.ranks import Ranks
 from reelrl.train import jobs
 from reelrl.train.optimizer import Optimizer
 from reelrl.train.update import Updater
@@ -144,13 +146,6 @@ def test_bfloat16_keeps_updates_that_it_could_not_hold(run_arguments, model_fold
     assert 0 < distance({name: start[name].bfloat16().float() for name in end}, end) < 1e-3
 
 
-class Recorder:
-    """In place of the optimizer, so that the gradient stays on the weights."""
-
-    def step(self, lr):
-        return 1.0
-
-
 def test_flat_groups_skip_their_pass_and_stay_in_the_denominator(make_policy, questions):
     policy, settings = make_policy("qwen3_vl", "objective.advantage=dr_grpo")
     groups = []
@@ -166,7 +161,9 @@ def test_flat_groups_skip_their_pass_and_stay_in_the_denominator(make_policy, qu
     prefills, prefill = [], policy.prefill
     policy.prefill = lambda prompt: prefills.append(prompt) or prefill(prompt)
 
-    metrics = Updater(policy, None, Recorder(), settings).update(groups, 1)
+    optimizer = Optimizer(policy, Ranks(), settings)
+    optimizer.step = lambda lr: 1.0  # so that the gradient stays on the weights
+    metrics = Updater(policy, None, optimizer, settings).update(groups, 1)
     assert metrics["groups/skipped"] == 1 and len(prefills) == 1
     torch.testing.assert_close(policy.model.lm_head.weight.grad, plain.lm_head.weight.grad, atol=1e-6, rtol=1e-4)
 
@@ -212,7 +209,7 @@ def test_a_damaged_video_stops_the_run_with_its_work_saved(run_arguments, mixed_
 
 def test_gradients_are_clipped_and_dropped_when_not_finite():
     weight = torch.nn.Parameter(torch.zeros(4))
-    optimizer = Optimizer({"w": weight}, load_settings().train, offload=False)
+    optimizer = Optimizer(SimpleNamespace(trainable_weights=lambda: {"w": weight}), Ranks(), load_settings())
 
     def step(value):
         (weight * value).sum().backward()

@@ -23,7 +23,7 @@ _WRITERS = [threading.Lock() for _ in range(64)]
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -59,9 +59,9 @@ def atomic(path: Path) -> Iterator[Path]:
     with _scratch(path) as scratch:
         yield scratch
         for written in [*scratch.rglob("*"), scratch]:
-            _sync(written)
+            sync(written)
         scratch.replace(path)
-        _sync(scratch.parent)
+        sync(scratch.parent)
 
 
 def writer_lock(path: Path) -> threading.Lock:

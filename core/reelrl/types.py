@@ -114,6 +114,7 @@ class Prompt:
 
     inputs: dict[str, Tensor]  # the processor's output, a batch of one
     features: dict[str, Any] | None = None  # a frozen tower's output, which then stands in for the pixels
+    key: int | None = None  # from its question's id
 
     def __len__(self) -> int:
         return self.inputs["input_ids"].shape[1]
@@ -159,6 +160,7 @@ class Group:
     question: Question
     prompt: Prompt
     episodes: list[Episode]
+    holder: int = 0  # the rank that made it; on the others, the prompt has only its ids
 
     @property
     def scored(self) -> list[Episode]:

@@ -1,6 +1,7 @@
 """What the user sees: bars on a terminal, and plain lines in a log."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,6 +14,11 @@ def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def speaks() -> bool:
+    """All ranks know the same, so only the first says it. Each prints its own error."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note(f"warning: {record.getMessage()}" if record.levelno >= logging.WARNING else record.getMessage())
@@ -23,9 +29,10 @@ def progress() -> Iterator[ShowProgress]:
     """Send the log to standard error, under it a bar for each task if that is a terminal."""
     log, handler = logging.getLogger("reelrl"), _Notes()
     log.setLevel(logging.INFO)
+    handler.setLevel(logging.INFO if speaks() else logging.ERROR)
     log.addHandler(handler)
     try:
-        with _bars() if sys.stderr.isatty() else nullcontext(no_progress) as show:
+        with _bars() if sys.stderr.isatty() and speaks() else nullcontext(no_progress) as show:
             yield show
     finally:
         log.removeHandler(handler)

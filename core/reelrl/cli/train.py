@@ -62,7 +62,7 @@ def sft(arguments: Arguments = None, dry_run: DryRun = False, as_json: AsJson = 
 
 
 def _run(job: Literal["train", "sft"], arguments: list[str] | None, dry_run: bool, as_json: bool) -> None:
-    from reelrl.cli.display import progress
+    from reelrl.cli.display import progress, speaks
     from reelrl.cli.tables import print_run
     from reelrl.config import load_settings
 
@@ -75,6 +75,8 @@ def _run(job: Literal["train", "sft"], arguments: list[str] | None, dry_run: boo
 
     with progress() as show:
         history = jobs.train(settings, show, job)
+    if not speaks():
+        return
     if as_json:
         print(json.dumps({"run": str(settings.run.folder), **history[-1]}))
     else:
@@ -107,7 +109,7 @@ def evaluate(arguments: Arguments = None, as_json: AsJson = False) -> None:
 
     Example: reelrl eval runs/demo/config.yaml eval.samples=4 eval.temperature=0.6
     """
-    from reelrl.cli.display import progress
+    from reelrl.cli.display import progress, speaks
     from reelrl.cli.tables import print_accuracy
     from reelrl.config import load_settings
 
@@ -117,6 +119,8 @@ def evaluate(arguments: Arguments = None, as_json: AsJson = False) -> None:
 
     with progress() as show:
         metrics, path = jobs.evaluate(settings, show)
+    if not speaks():
+        return
     if as_json:
         print(json.dumps({**metrics, "trajectories": str(path)}))
     else:

@@ -286,6 +286,84 @@ class TrainSettings(Section):
         return self
 
 
+class ParallelSettings(Section):
+    backend: Annotated[Literal["fsdp2", "zero1", "zero2", "zero3"], OPERATIONAL] = "fsdp2"
+    """What shards the weights: PyTorch's FSDP2, or a stage of DeepSpeed's ZeRO."""
+    replicas: Annotated[PositiveInt | None, OPERATIONAL] = None
+    """Copies of the weights, each sharded over its ranks. By default one for each node, or on CPU for each rank."""
+    rendezvous: Annotated[str, OPERATIONAL] = "env://"
+    """Where the ranks meet: torchrun's address, or `file:///path` of a new file that all can see."""
+    silence_s: Annotated[PositiveFloat, OPERATIONAL] = 120
+    """A rank that gives no sign of life for this long is taken for dead."""
+
+
+class GradientSettings(Section):
+    method: Literal["none", "bf16", "powersgd"] = "none"
+    """How gradients cross between replicas; `none` is dense float32."""
+    rank: PositiveInt = 4
+    """PowerSGD's rank."""
+
+
+class ActivationSettings(Section):
+    method: Literal["none", "powersgd", "mask"] = "none"
+    """The codec between the language model's stages."""
+    pp_size: Annotated[int, Field(ge=2)] = 8
+    """Stages that the blocks are split into."""
+    rank: PositiveInt | None = None
+    """The projector's rank; by default 5% of the model's width."""
+    drop: Beta = 0.95
+    """The share of the channels that the mask drops."""
+    rescale: bool = True
+    """Divide the kept channels by 1 - drop."""
+    exact_k: bool = False
+    """Keep exactly the same number of channels for each token."""
+    mask_recompute: bool = True
+    """Mask the passes for old and reference log-probs too."""
+    clean_cadence: NonNegativeInt = 0
+    """Every this many steps, one runs without the codec; 0 for none."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the mask."""
+
+
+class AnchorSettings(Section):
+    enabled: bool = False
+    """Keep a moving average of dense gradients, from earlier mini-batches and weights."""
+    cadence: PositiveInt = 20
+    """Ticks between its passes. A tick is one optimizer update."""
+    delay: NonNegativeInt = 20
+    """How many ticks old its mini-batch is."""
+    beta: Beta = 0.5
+    """The weight of the old average."""
+    owns_q: bool = True
+    """Refit the projector on the anchor's dense passes, and not on the training passes."""
+    lookahead: Literal["none", "fixed_linear"] = "none"
+    """Extrapolate its weights to the present from its two newest snapshots."""
+    strength: NonNegativeFloat = 1.0
+    """How far; 1 is all the way."""
+
+
+class MergerSettings(Section):
+    method: Literal["none", "signed_ema"] = "none"
+    """How the anchor's average corrects the gradient."""
+    alpha: Fraction = 0.25
+    """The weight of the gradient's own sign."""
+    cadence: PositiveInt = 20
+    """Ticks between corrections."""
+
+
+class CompressSettings(Section):
+    gradients: GradientSettings = GradientSettings()
+    activations: ActivationSettings = ActivationSettings()
+    anchor: AnchorSettings = AnchorSettings()
+    merger: MergerSettings = MergerSettings()
+
+    @model_validator(mode="after")
+    def _has_its_anchor(self) -> Self:
+        if not self.anchor.enabled and (self.merger.method != "none" or self.anchor.lookahead != "none"):
+            raise ValueError("the merger and lookahead need the anchor; set compress.anchor.enabled=true")
+        return self
+
+
 class SftSettings(Section):
     reply: str = "{answer}"
     """What `reelrl sft` teaches for a row that ends without an assistant turn; `{answer}` is its ground truth."""
@@ -332,6 +410,24 @@ class Settings(Section):
     rollout: RolloutSettings = RolloutSettings()
     objective: ObjectiveSettings = ObjectiveSettings()
     train: TrainSettings = TrainSettings()
+    parallel: ParallelSettings = ParallelSettings()
+    compress: CompressSettings = CompressSettings()
     sft: SftSettings = SftSettings()
     eval: EvalSettings = EvalSettings()
     run: RunSettings = RunSettings()
+
+    @model_validator(mode="after")
+    def _backend_can_do_it(self) -> Self:
+        beyond_zero = {
+            f"compress.gradients.method={self.compress.gradients.method}": self.compress.gradients.method != "none",
+            "compress.anchor.enabled": self.compress.anchor.enabled,
+            "parallel.replicas above 1": (self.parallel.replicas or 1) > 1,
+            "model.offload_optimizer": self.model.offload_optimizer,
+        }
+        for setting, is_set in beyond_zero.items():
+            if is_set and self.parallel.backend != "fsdp2":
+                raise ValueError(
+                    f"{setting} can't work with parallel.backend={self.parallel.backend}, where DeepSpeed holds and "
+                    "reduces the gradients of all ranks itself; set parallel.backend=fsdp2"
+                )
+        return self

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -60,7 +61,7 @@ class RunFolder:
     def running(self, job: str, settings: Settings, digests: dict[str, str]) -> Iterator[None]:
         """Log to `train.log`, and keep `run.json` true to how the block ends."""
         resolved = settings.model_dump(mode="json")
-        record = {
+        self._running = record = {
             "job": job,
             "command": sys.argv,
             "versions": versions(),
@@ -78,14 +79,18 @@ class RunFolder:
             yield
         except BaseException as error:
             status = "interrupted" if isinstance(error, Interrupted | KeyboardInterrupt) else "failed"
-            handler.emit(logging.makeLogRecord({"msg": f"{status}: {brief(error)}"}))
-            write_json(self._record, {"status": status, "reason": brief(error), **record})
+            self.set_status(status, brief(error))
             raise
         else:
             write_json(self._record, {"status": "finished", **record})
         finally:
             log.removeHandler(handler)
             handler.close()
+
+    def set_status(self, status: str, reason: str) -> None:
+        with (self.path / "train.log").open("a", encoding="utf-8") as file:
+            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {status}: {reason}\n")
+        write_json(self._record, {"status": status, "reason": reason, **self._running})
 
     def metrics(self) -> list[Metrics]:
         """The whole lines of `metrics.jsonl`: a kill can leave half of a last one."""

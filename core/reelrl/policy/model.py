@@ -1,8 +1,9 @@
 """The Policy: a model, its family, and the passes that sampling and training are built from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from reelrl.policy.cache import State, prefix_cache, recorded_state
 from reelrl.policy.families import Family
 from reelrl.policy.head import Head
 from reelrl.policy.source import ModelSource
+from reelrl.policy.tokens import Tokens
 from reelrl.policy.weights import choose_device, load_weights, make_trainable, tower_names
 from reelrl.types import Prompt, derive_seed
 
@@ -40,6 +42,8 @@ class Policy:
         self.head = Head(self.model, family.placeholder_ids, settings.train.logprob_chunk)
         self.stop_ids = _stop_ids(self.model, family.tokenizer, source)
         self._adapted, self.keeps_features = None, False
+        self.tokens: Tokens | None = None  # of the pass that is running, inside `tracking_tokens`
+        self._tracks_tokens = False
         if trainable:
             self._adapted = make_trainable(self.model, settings.model, derive_seed(settings.train.seed, "lora"))
             self.keeps_features = not tower_names(self.model) & self.trainable_weights().keys()
@@ -48,6 +52,28 @@ class Policy:
 
     def trainable_weights(self) -> dict[str, torch.nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+    @cached_property
+    def blocks(self) -> torch.nn.ModuleList:
+        """The language model's, and never the tower's."""
+        count = self.model.config.get_text_config().num_hidden_layers
+        for module in self.model.get_decoder().modules():
+            if isinstance(module, torch.nn.ModuleList) and len(module) == count:
+                return module
+        raise InputError("the model's blocks are not in one list; train it without sharding and activation compression")
+
+    @contextmanager
+    def tracking_tokens(self) -> Iterator[None]:
+        self._tracks_tokens = True
+        try:
+            yield
+        finally:
+            self._tracks_tokens, self.tokens = False, None
+
+    def prompt_tokens(self, prompt: Prompt, rows: int = 1, counted: bool = True) -> Tokens:
+        ids = prompt.inputs["input_ids"].to(self.device)
+        visual = torch.isin(ids, ids.new_tensor(self.family.placeholder_ids))
+        return Tokens.of_prompt(visual, prompt.key or 0, rows, counted and prompt.key is not None)
 
     @contextmanager
     def without_adapters(self) -> Iterator[None]:
@@ -73,12 +99,14 @@ class Policy:
         positions = self.family.positions(self.model, inputs)
         cache = prefix_cache(self.model.config)
         media = {"mm_encoder_outputs": features} if features else {}
-        hidden = self.hidden(input_ids=inputs["input_ids"], position_ids=positions, cache=cache, **media)
+        tokens = partial(self.prompt_tokens, prompt)
+        hidden = self.hidden(tokens, input_ids=inputs["input_ids"], position_ids=positions, cache=cache, **media)
         next_position = (positions.max() + 1).expand_as(positions[..., :1])
         return Prefix(recorded_state(cache), hidden[:, -1].clone(), next_position, len(prompt))
 
-    def hidden(self, **inputs: Any) -> Tensor:
+    def hidden(self, describe: Callable[[], Tokens] | None = None, **inputs: Any) -> Tensor:
         """The last layer's output, [B, T, H]."""
+        self.tokens = describe() if describe and self._tracks_tokens else None
         return self.model.base_model(**inputs, use_cache="cache" in inputs).last_hidden_state
 
     def whole_inputs(self, prompt: Prompt, replies: Tensor) -> dict[str, Tensor]:

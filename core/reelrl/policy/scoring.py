@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from reelrl.policy.cache import prefix_cache
 from reelrl.policy.model import Policy, Prefix
-from reelrl.types import Episode, Prompt
+from reelrl.policy.tokens import Tokens
+from reelrl.types import Episode, Prompt, derive_seed
 
 # A row on the shared path holds only a copy of the prompt's keys and values: about this share of a token's memory.
 CACHED_TOKEN_COST = 1 / 8
@@ -23,6 +25,14 @@ class Scores:
     logprobs: Tensor  # [B, T]
     entropy: Tensor  # [B, T]
     mask: Tensor  # [B, T], true where a token carries loss
+
+
+@dataclass(frozen=True)
+class Lockstep:
+    """Run the blocks exactly this often after the prompt, whatever the episodes, and go backward by this function."""
+
+    passes: int
+    backward: Callable[[Tensor], None]
 
 
 @torch.no_grad()
@@ -44,6 +54,7 @@ def backward(
     loss: Callable[[Scores], Tensor],
     temperature: float,
     with_entropy: bool = False,
+    lockstep: Lockstep | None = None,
 ) -> None:
     """Add the gradient of `loss`, summed over the micro-batches, to the weights.
 
@@ -64,12 +75,26 @@ def backward(
     if policy.shared_prefix:
         prefix = policy.prefill(prompt)
         prefix = replace(prefix, state=[(cut(a), cut(b)) for a, b in prefix.state], last_hidden=cut(prefix.last_hidden))
-    for scores in _micro_batches(policy, prompt, prefix, episodes, temperature, with_entropy):
+    go_back, passes = lockstep.backward if lockstep else Tensor.backward, 0
+    for scores in _micro_batches(policy, prompt, prefix, episodes, temperature, with_entropy, bool(lockstep)):
+        passes += 1
         if (value := loss(scores)).requires_grad:  # it does not for a text row when only the tower trains
-            value.backward()
-    reached = [(output, leaf.grad) for output, leaf in zip(outputs, leaves, strict=True) if leaf.grad is not None]
-    if reached:
-        torch.autograd.backward([output for output, _ in reached], [gradient for _, gradient in reached])
+            go_back(value)
+    for _ in range(passes, lockstep.passes if lockstep else 0):
+        ids = torch.tensor([policy.stop_ids[:1] * 2], device=policy.device)
+        go_back(_hidden(policy, prompt, prefix, _Replies(ids, [0], [0], False), True).float().sum() * 0)
+    if reached := [(output, leaf.grad) for output, leaf in zip(outputs, leaves, strict=True) if leaf.grad is not None]:
+        # One root, so that the blocks are entered strictly from the last to the first, as sharding needs.
+        go_back(torch.stack([(output * gradient).sum().float() for output, gradient in reached]).sum())
+
+
+def count_passes(policy: Policy, prompt: Prompt, episodes: Sequence[Episode]) -> int:
+    return len(_split(policy, prompt, episodes))
+
+
+def _split(policy: Policy, prompt: Prompt, episodes: Sequence[Episode]) -> list[list[int]]:
+    overhead = len(prompt) * (CACHED_TOKEN_COST if policy.shared_prefix else 1)
+    return split_by_tokens([len(episode.ids) for episode in episodes], overhead, policy.micro_batch_tokens)
 
 
 def split_by_tokens(lengths: Sequence[int], overhead: float, budget: int) -> list[list[int]]:
@@ -90,36 +115,50 @@ def _micro_batches(
     episodes: Sequence[Episode],
     temperature: float,
     with_entropy: bool,
+    always_run: bool = False,
 ) -> Iterator[Scores]:
-    overhead = len(prompt) * (CACHED_TOKEN_COST if prefix else 1)
     filler = policy.stop_ids[0]
     placeholders = torch.tensor(policy.family.placeholder_ids, dtype=torch.long, device=policy.device)
-    for rows in split_by_tokens([len(episode.ids) for episode in episodes], overhead, policy.micro_batch_tokens):
+    for number, rows in enumerate(_split(policy, prompt, episodes)):
         ids = pad_sequence([torch.tensor(episodes[row].ids) for row in rows], True, filler).to(policy.device)
         mask = pad_sequence([torch.tensor(episodes[row].mask) for row in rows], True).to(policy.device)
         # A placeholder with no medium behind it can't be run or scored. It is read as filler and carries no loss.
         stray = torch.isin(ids, placeholders)
         ids, mask = ids.masked_fill(stray, filler), mask & ~stray
-        hidden = _after_prefix(policy, prefix, ids) if prefix else _whole(policy, prompt, ids)
+        replies = _Replies(ids, rows, [len(episodes[row].ids) for row in rows], not number)
+        hidden = _hidden(policy, prompt, prefix, replies, always_run)
         scored = policy.head.score(hidden[mask], ids[mask], temperature, with_entropy)
         padded = scored.new_zeros(*ids.shape, 2).index_put((mask,), scored)
         yield Scores(rows, padded[..., 0], padded[..., 1], mask)
 
 
-def _whole(policy: Policy, prompt: Prompt, ids: Tensor) -> Tensor:
-    """The hidden states [B, T, H] that predict `ids`. Right padding needs no mask in a causal model."""
-    return policy.hidden(**policy.whole_inputs(prompt, ids[:, :-1]))[:, len(prompt) - 1 :]
+@dataclass(frozen=True)
+class _Replies:
+    ids: Tensor  # [B, T]
+    rows: list[int]
+    lengths: list[int]
+    are_first: bool  # of their prompt's
+
+    def tokens(self, prompt: Prompt, fed: Tensor) -> Tokens:
+        keys = [derive_seed(prompt.key or 0, row) for row in self.rows]
+        return Tokens.of_replies(keys, self.lengths, len(prompt), fed)
 
 
-def _after_prefix(policy: Policy, prefix: Prefix, ids: Tensor) -> Tensor:
-    """The same as `_whole`, from the prompt's state."""
-    rows, length = ids.shape
+def _hidden(policy: Policy, prompt: Prompt, prefix: Prefix | None, replies: _Replies, always_run: bool) -> Tensor:
+    """The hidden states [B, T, H] that predict the replies. Right padding needs no mask in a causal model."""
+    (rows, length), ids = replies.ids.shape, replies.ids
+    if not prefix:
+
+        def whole() -> Tokens:
+            return policy.prompt_tokens(prompt, rows, replies.are_first) + replies.tokens(prompt, ids[:, :-1])
+
+        return policy.hidden(whole, **policy.whole_inputs(prompt, ids[:, :-1]))[:, len(prompt) - 1 :]
     first = prefix.last_hidden.expand(rows, 1, -1)
-    if length == 1:
+    if length == 1 and not always_run:
         return first
     # Never one token alone: linear attention would take its decoding kernel, which has no backward pass on GPUs.
-    fed = ids[:, : max(2, length - 1)]
+    fed = ids[:, : max(2, length - 1)] if length > 1 else ids.repeat(1, 2)
     positions = prefix.next_position + torch.arange(fed.shape[1], device=ids.device).expand_as(fed)
     cache = prefix_cache(policy.model.config, prefix.state, rows, prefix.length)
-    hidden = policy.hidden(input_ids=fed, position_ids=positions, cache=cache)
+    hidden = policy.hidden(partial(replies.tokens, prompt, fed), input_ids=fed, position_ids=positions, cache=cache)
     return torch.cat([first, hidden[:, : length - 1]], dim=1)

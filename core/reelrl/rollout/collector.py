@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from reelrl.config import Settings
 from reelrl.errors import InputError, ReelError
 from reelrl.media import load_media
+from reelrl.parallel.ranks import Ranks
 from reelrl.policy.families import Family
 from reelrl.rewards import Scorer
 from reelrl.rollout.engine import Engine, Request, Sampling
+from reelrl.rollout.sharing import make_groups
 from reelrl.types import Group, Prompt, Question, Reward, derive_seed
 
 DECODE_THREADS = 8
@@ -36,10 +38,18 @@ def check_room(family: Family, question: Question, prompt: Prompt, room: int, se
 
 
 class Collector:
-    def __init__(self, family: Family, engine: Engine, scorer: Scorer, settings: Settings) -> None:
-        self._family, self._engine, self._scorer, self._settings = family, engine, scorer, settings
+    def __init__(self, family: Family, engine: Engine, scorer: Scorer, ranks: Ranks, settings: Settings) -> None:
+        self._family, self._engine, self._scorer, self._ranks, self._settings = family, engine, scorer, ranks, settings
 
     def collect(self, questions: Sequence[Question], sampling: Sampling, samples: int, step: int | str) -> list[Group]:
+        """Every rank gives the same questions, samples for some, and gets all the groups."""
+
+        def make(own: list[Question]) -> list[list[Group]]:
+            return [[group] for group in self._sample(own, sampling, samples, step)]
+
+        return make_groups(self._ranks, questions, self._settings.data, samples * sampling.max_new_tokens / 2, make)
+
+    def _sample(self, questions: Sequence[Question], sampling: Sampling, samples: int, step: int | str) -> list[Group]:
         prompts = encode_prompts(self._family, questions, self._settings, sampling.max_new_tokens)
         seed = self._settings.train.seed
         requests = [

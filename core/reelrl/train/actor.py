@@ -9,6 +9,7 @@ import torch
 
 from reelrl.evidence import Metrics
 from reelrl.evidence.trajectories import trajectory
+from reelrl.parallel.ranks import Ranks
 from reelrl.policy.families import load_family
 from reelrl.policy.model import Policy
 from reelrl.rollout.collector import Collector, check_error_rate, encode_prompts
@@ -18,12 +19,13 @@ from reelrl.train.checks import Inputs
 from reelrl.train.metrics import mean_accuracy, validation_metrics
 from reelrl.types import Question, Reward, ShowProgress
 
-VALIDATION_BATCH = 32  # questions whose media are held at one time
+VALIDATION_BATCH = 32  # questions whose media a rank holds at one time
 log = logging.getLogger(__name__)
 
 
 class Actor:
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, ranks: Ranks) -> None:
+        self.ranks = ranks
         self._inputs, settings = inputs, inputs.settings
         rollout, val = settings.rollout, settings.eval
         self.sampling = Sampling(
@@ -36,12 +38,13 @@ class Actor:
             encode_prompts(family, dataset.examples(), settings, 0 if inputs.job == "sft" else room)
         _make_repeatable()
         self.policy = policy = Policy(inputs.model, family, settings)
-        self.collector = Collector(family, EmbeddedEngine(policy, rollout.batch_tokens), inputs.scorer, settings)
+        self.collector = Collector(family, EmbeddedEngine(policy, rollout.batch_tokens), inputs.scorer, ranks, settings)
         trained = sum(weight.numel() for weight in policy.trainable_weights().values())
         log.info(
             f"{inputs.model.name}: {policy.model.num_parameters():,} weights, {trained:,} trainable; "
             f"{str(policy.model.dtype).removeprefix('torch.')} on {policy.device}; "
             f"{'shared-prefix' if policy.shared_prefix else 'plain'} path"
+            + (f"; {ranks.replicas.size} replicas × {ranks.shards.size} shards" if ranks.size > 1 else "")
         )
 
     def validate(self, show: ShowProgress) -> tuple[Metrics, list[str]]:
@@ -53,7 +56,7 @@ class Actor:
         # SFT data need not have ground truths.
         questions = (q for q in dataset if self._inputs.job != "sft" or q.answer is not None)
         show("validation", 0, len(dataset))
-        while batch := list(islice(questions, VALIDATION_BATCH)):
+        while batch := list(islice(questions, VALIDATION_BATCH * self.ranks.size)):
             for group in self.collector.collect(batch, self._val_sampling, settings.eval.samples, "val"):
                 rewards = [episode.reward for episode in group.episodes]
                 kinds_only = tuple(replace(ref, source=b"") for ref in group.question.media)

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from reelrl.errors import InputError
 from reelrl.files import atomic, file_digests, read_json, remove_folder, write_json
+from reelrl.parallel.ranks import Ranks
 
 STATE = "state.json"
 
@@ -41,13 +43,17 @@ class Checkpoint:
         except (KeyError, TypeError) as error:
             raise InputError(f"{path / STATE} is incomplete; remove {path} to use an earlier checkpoint") from error
 
-    def verified(self, name: str) -> Path:
-        path = self.path / name
-        if not path.is_file() or file_digests([path]) != [self.files.get(name)]:
+    def paths(self, kind: str) -> list[Path]:
+        """The files of one kind: `weights.safetensors`, or one with a number for each rank that wrote."""
+        return [self.path / name for name in sorted(self.files) if re.fullmatch(rf"{kind}(-\d+)?\.safetensors", name)]
+
+    def verify(self, names: list[str]) -> None:
+        present = [name for name in names if (self.path / name).is_file()]
+        found = dict(zip(present, file_digests(self.path / name for name in present), strict=True))
+        for name in (name for name in names if found.get(name) != self.files[name]):
             raise InputError(
-                f"{path} is missing or damaged; copy it again, or remove {self.path} to use an earlier one"
+                f"{self.path / name} is missing or damaged; copy it again, or remove {self.path} to use an earlier one"
             )
-        return path
 
     def check_model(self, digest: str, name: str) -> None:
         """A checkpoint holds only what was trained. The rest comes from the model that it started from."""
@@ -72,16 +78,23 @@ def save_checkpoint(
     progress: Progress,
     settings: dict[str, Any],
     digests: dict[str, str],
-    write_tensors: Callable[[Path], None],
+    ranks: Ranks,
+    write_tensors: Callable[[Path], list[Path]],
 ) -> Path:
+    """All ranks write into one hidden folder, and rank 0 gives it its name."""
     path = folder / f"global_step_{progress.step}"
-    with atomic(path) as scratch:
-        scratch.mkdir()
-        write_tensors(scratch)
-        written = sorted(scratch.iterdir())
-        files = {file.name: digest for file, digest in zip(written, file_digests(written), strict=True)}
+    with ExitStack() as stack:
+
+        def begin() -> Path:
+            (scratch := stack.enter_context(atomic(path))).mkdir()
+            return scratch
+
+        written = write_tensors(scratch := ranks.first(begin))
+        found = ranks.together(lambda: list(zip((file.name for file in written), file_digests(written), strict=True)))
+        files = dict(sorted(pair for pairs in found for pair in pairs))
         state = {"progress": asdict(progress), "settings": settings, "digests": digests, "files": files}
-        write_json(scratch / STATE, state)
+        ranks.first(lambda: write_json(scratch / STATE, state))
+        ranks.first(stack.close)
     return path
 
 

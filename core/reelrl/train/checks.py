@@ -9,10 +9,12 @@ from typing import Literal
 
 from reelrl.config import Settings
 from reelrl.data.dataset import Dataset
+from reelrl.data.doubts import doubts
 from reelrl.data.manifest import Split
 from reelrl.data.stream import Stream
 from reelrl.data.turns import assistant_turns
 from reelrl.errors import InputError
+from reelrl.parallel.layout import Launch
 from reelrl.policy.source import ModelSource, find_model
 from reelrl.rewards import Scorer
 from reelrl.types import Question
@@ -44,6 +46,9 @@ def checked_inputs(settings: Settings, job: Job) -> Iterator[Inputs]:
     training = job != "eval"
     if job == "train" and settings.rollout.samples < 2:
         raise InputError("rollout.samples is 1, and advantages compare the samples of a group; set it to 2 or more")
+    if job == "sft" and (settings.compress.activations.method != "none" or settings.compress.anchor.enabled):
+        raise InputError("the activation codecs and the anchor are for RL; turn them off for `reelrl sft`")
+    Launch.from_environment().check(settings.parallel)
     wanted: dict[Split, bool] = {
         "train": training,
         "val": not training or bool(settings.data.val and settings.train.test_freq),
@@ -64,14 +69,16 @@ def checked_inputs(settings: Settings, job: Job) -> Iterator[Inputs]:
 
 
 def _check_question(job: Job, split: Split, settings: Settings, scorer: Scorer, question: Question) -> None:
+    for doubt in doubts(question):
+        _warn_once(f"some rows have {doubt} (`reelrl data check` lists them)")
     if job == "sft":
         assistant_turns(question, settings.sft.reply)
     elif question.reply and str(question.answer) not in question.reply:
-        _say_that_replies_are_left_out()
+        _warn_once("some rows end in an assistant turn, which only SFT uses; RL asks the question before it")
     if job != "sft" or (split == "val" and question.answer is not None):
         scorer.check(question)
 
 
-@cache  # so that it is said once
-def _say_that_replies_are_left_out() -> None:
-    log.warning("some rows end in an assistant turn, which only SFT uses; RL and validation ask the question before it")
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)

@@ -1,15 +1,18 @@
 """`train`, `sft` and `eval` from start to end. torch is imported only once the inputs have passed their checks."""
 
 import logging
+from contextlib import ExitStack
 from pathlib import Path
 
 from reelrl.config import Settings
 from reelrl.errors import InputError
 from reelrl.evidence import Metrics, RunFolder
 from reelrl.files import joint_digest, write_text
+from reelrl.parallel.ranks import Ranks
 from reelrl.train.checkpoint import Checkpoint, newest_checkpoint
-from reelrl.train.checks import Job, checked_inputs
-from reelrl.train.resume import find_start, is_finished
+from reelrl.train.checks import Inputs, Job, checked_inputs
+from reelrl.train.meeting import check_shared, joined
+from reelrl.train.resume import Start, find_start, is_finished
 from reelrl.train.stop import StopSignal
 from reelrl.types import ShowProgress, no_progress
 
@@ -20,24 +23,34 @@ log = logging.getLogger(__name__)
 def train(settings: Settings, show: ShowProgress = no_progress, job: Job = "train") -> list[Metrics]:
     """Train, or go on training, in the run's folder. Returns its metrics, a mapping for each step."""
     folder, stop = RunFolder(settings.run.folder), StopSignal()
-    with checked_inputs(settings, job) as inputs, folder.locked():
-        start = find_start(folder, inputs)
-        if start.keeps_history and is_finished(folder, inputs):
-            return folder.metrics()
-        # The record comes second: it must not vouch for the lines of an earlier experiment.
-        if earlier := folder.record():
-            folder.rewind(start.progress.step if start.keeps_history else -1)
-        reward = {REWARD: inputs.scorer.function_digest} if settings.reward.function else {}
-        with stop.watching(), folder.running(job, settings, inputs.digests | reward):
-            # Not refused: a run that stopped on a failing reward has to be able to go on with a mended one.
-            if earlier and start.progress.step and earlier["digests"].get(REWARD) != reward.get(REWARD):
-                log.warning(f"the file of {settings.reward.function} has changed since step {start.progress.step}")
-            with stop.interruptible():
-                from reelrl.train.trainer import Trainer
+    with checked_inputs(settings, job) as inputs, joined(inputs) as ranks, ExitStack() as stack:
+        ranks.interruptible = stop.interruptible
+        ranks.first(lambda: stack.enter_context(folder.locked()))
+        start = ranks.first(lambda: find_start(folder, inputs))
+        if not (start.keeps_history and ranks.first(lambda: is_finished(folder, inputs))):
+            stack.enter_context(stop.watching())
+            ranks.first(lambda: _begin(stack, folder, inputs, start, ranks))
+            with ranks.explaining():
+                check_shared(folder.path, ranks)
+                with stop.interruptible():
+                    from reelrl.train.trainer import Trainer
 
-                trainer = Trainer(inputs, folder, start, stop, show)
-            trainer.run()
-        return folder.metrics()
+                    trainer = Trainer(inputs, folder, start, ranks, show)
+                trainer.run()
+        return ranks.first(folder.metrics)
+
+
+def _begin(stack: ExitStack, folder: RunFolder, inputs: Inputs, start: Start, ranks: Ranks) -> None:
+    settings = inputs.settings
+    # The record comes second: it must not vouch for the lines of an earlier experiment.
+    if earlier := folder.record():
+        folder.rewind(start.progress.step if start.keeps_history else -1)
+    reward = {REWARD: inputs.scorer.function_digest} if settings.reward.function else {}
+    stack.enter_context(folder.running(inputs.job, settings, inputs.digests | reward))
+    ranks.on_abort.append(lambda reason: folder.set_status("failed", reason))
+    # Not refused: a run that stopped on a failing reward has to be able to go on with a mended one.
+    if earlier and start.progress.step and earlier["digests"].get(REWARD) != reward.get(REWARD):
+        log.warning(f"the file of {settings.reward.function} has changed since step {start.progress.step}")
 
 
 def evaluate(settings: Settings, show: ShowProgress = no_progress) -> tuple[Metrics, Path]:
@@ -48,19 +61,20 @@ def evaluate(settings: Settings, show: ShowProgress = no_progress) -> tuple[Metr
         model = settings.model.model_dump() | trained
         model["path"] = model["path"] or checkpoint.settings["model"]["path"]
         settings = Settings.model_validate(settings.model_dump() | {"model": model})
-    with checked_inputs(settings, "eval") as inputs:
+    with checked_inputs(settings, "eval") as inputs, joined(inputs) as ranks:
         if checkpoint:
             checkpoint.check_model(inputs.model.digest, inputs.model.name)
         from reelrl.train.actor import Actor
         from reelrl.train.optimizer import load_trained
 
-        actor = Actor(inputs)
+        actor = Actor(inputs, ranks)
         if checkpoint:
             load_trained(checkpoint, actor.policy.trainable_weights())
         metrics, lines = actor.validate(show)
     step = checkpoint.progress.step if checkpoint else 0
     path = settings.run.folder / "eval" / f"step_{step:06d}_{joint_digest(lines)[:8]}.jsonl"
-    write_text(path, "".join(lines))
+    if not ranks.rank:
+        write_text(path, "".join(lines))
     return {"step": step} | metrics, path
 
 

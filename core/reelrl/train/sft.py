@@ -3,8 +3,8 @@
 That keeps the loss on assistant tokens only, also under templates that rewrite earlier turns, as Qwen3.5's does.
 """
 
-from collections.abc import Iterable
 from functools import partial
+from itertools import islice
 from statistics import fmean
 
 from torch import Tensor
@@ -15,7 +15,10 @@ from reelrl.evidence import Metrics
 from reelrl.evidence.trajectories import trajectory
 from reelrl.media import load_media
 from reelrl.policy import scoring
+from reelrl.policy.work import Work
 from reelrl.rollout.collector import check_room
+from reelrl.rollout.sharing import make_groups
+from reelrl.train import passes
 from reelrl.train.actor import Actor
 from reelrl.train.checks import Inputs
 from reelrl.train.optimizer import Optimizer, learning_rate
@@ -27,45 +30,59 @@ class Supervised:
         self._inputs, self._settings, self._actor, self._optimizer = inputs, inputs.settings, actor, optimizer
 
     def collect(self, stream: Stream, step: int) -> list[Group]:
-        return list(self._groups(stream.take(self._settings.train.prompts_per_step)))
+        questions, data = stream.take(self._settings.train.prompts_per_step), self._settings.data
+        return make_groups(self._actor.ranks, questions, data, 0, lambda own: list(map(self._groups, own)))
 
-    def _groups(self, questions: Iterable[Question]) -> Iterable[Group]:
-        policy = self._actor.policy
-        for question in questions:
-            media = load_media(question, self._settings.data)
-            for asked, text in assistant_turns(question, self._settings.sft.reply):
-                shown = media[: len(asked.media)]
-                prompt, ids = (
-                    policy.family.encode(asked, shown),
-                    policy.family.encode_reply(asked, shown, text, policy.stop_ids),
-                )
-                check_room(policy.family, asked, prompt, len(ids), self._settings)
-                yield Group(asked, prompt, [Episode(ids, [True] * len(ids), [], 0.0, StopReason.END, text)])
+    def _groups(self, question: Question) -> list[Group]:
+        policy, media, groups = self._actor.policy, load_media(question, self._settings.data), []
+        for asked, text in assistant_turns(question, self._settings.sft.reply):
+            shown = media[: len(asked.media)]
+            prompt, ids = (
+                policy.family.encode(asked, shown),
+                policy.family.encode_reply(asked, shown, text, policy.stop_ids),
+            )
+            check_room(policy.family, asked, prompt, len(ids), self._settings)
+            groups.append(Group(question, prompt, [Episode(ids, [True] * len(ids), [], 0.0, StopReason.END, text)]))
+        return groups
 
     def update(self, groups: list[Group], step: int) -> tuple[Metrics, list[str]]:
         tokens, lr = sum(len(group.episodes[0].ids) for group in groups), learning_rate(self._settings.train, step)
+        optimizer, ranks = self._optimizer, self._actor.ranks
+        own = [Work(group.prompt, group.episodes, [1 / tokens]) for group in groups if group.holder == ranks.rank]
+        optimizer.compression.begin_step(step, 1, list)
+        with optimizer.backend.training():
+            passes.backward(self._actor.policy, optimizer.backend, ranks, own, partial(_loss, tokens), temperature=1.0)
+            norm = optimizer.step(lr)
+        found = list(map(iter, ranks.world.gather([work.episodes[0].logprobs for work in own])))
         for group in groups:
-            loss = partial(_loss, group.episodes[0], tokens)
-            scoring.backward(self._actor.policy, group.prompt, group.episodes, loss, temperature=1.0)
+            group.episodes[0].logprobs = next(found[group.holder])
         metrics = {
             "loss": -sum(sum(group.episodes[0].logprobs) for group in groups) / tokens,
-            "grad_norm": self._optimizer.step(lr),
+            "grad_norm": norm,
             "lr": lr,
             "turns": len(groups),
             "prompt_length": fmean(len(group.prompt) for group in groups),
             "response_length": tokens / len(groups),
+            "updates/nonfinite": int(optimizer.nonfinite_streak > 0),
         }
-        return metrics | {"updates/nonfinite": int(self._optimizer.nonfinite_streak > 0)}, list(map(trajectory, groups))
+        return metrics | optimizer.compression.end_step(), list(map(trajectory, groups))
 
     def validate(self, show: ShowProgress) -> tuple[Metrics, list[str]]:
         """The loss on every row, and the accuracy on those that have a ground truth."""
-        dataset, total, tokens = self._inputs.val, 0.0, 0
+        dataset, ranks = self._inputs.val, self._actor.ranks
         assert dataset is not None
-        for done, question in enumerate(dataset, 1):
-            for group in self._groups([question]):
-                (values,) = scoring.logprobs(self._actor.policy, group.prompt, group.episodes, temperature=1.0)
-                total, tokens = total - float(values.sum()), tokens + len(values)
-            show("loss", done, len(dataset))
+
+        def own_loss() -> tuple[float, int]:
+            total, tokens = 0.0, 0
+            for done, question in islice(enumerate(dataset, 1), ranks.rank, None, ranks.size):
+                for group in self._groups(question):
+                    (values,) = scoring.logprobs(self._actor.policy, group.prompt, group.episodes, temperature=1.0)
+                    total, tokens = total - float(values.sum()), tokens + len(values)
+                show("loss", done, len(dataset))
+            show("loss", len(dataset), len(dataset))
+            return total, tokens
+
+        total, tokens = map(sum, zip(*ranks.together(own_loss, may_stop=True), strict=True))
         metrics, lines = self._actor.validate(show)
         return metrics | {"val/loss": total / tokens}, lines
 
@@ -73,6 +90,6 @@ class Supervised:
         return f"loss {metrics['loss']:.3f}", metrics["turns"] * (metrics["prompt_length"] + metrics["response_length"])
 
 
-def _loss(episode: Episode, tokens: int, scores: scoring.Scores) -> Tensor:
-    episode.logprobs = scores.logprobs[0].tolist()
+def _loss(tokens: int, work: Work, scores: scoring.Scores) -> Tensor:
+    work.episodes[0].logprobs = scores.logprobs[0].tolist()
     return -scores.logprobs.sum() / tokens

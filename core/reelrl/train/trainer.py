@@ -2,12 +2,14 @@
 
 import logging
 import time
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from reelrl.data.stream import Stream
 from reelrl.errors import Diverged, InputError, Interrupted, ReelError
 from reelrl.evidence import Metrics, RunFolder
 from reelrl.evidence.run_folder import VALIDATED
+from reelrl.parallel.ranks import Ranks
 from reelrl.train.actor import Actor
 from reelrl.train.checkpoint import Progress, prune_checkpoints, save_checkpoint
 from reelrl.train.checks import Inputs
@@ -16,7 +18,6 @@ from reelrl.train.optimizer import Optimizer
 from reelrl.train.resume import Start
 from reelrl.train.rl import Reinforcement
 from reelrl.train.sft import Supervised
-from reelrl.train.stop import StopSignal
 from reelrl.types import Group, ShowProgress
 
 log = logging.getLogger(__name__)
@@ -37,12 +38,12 @@ class Method(Protocol):
 
 
 class Trainer:
-    def __init__(self, inputs: Inputs, folder: RunFolder, start: Start, stop: StopSignal, show: ShowProgress) -> None:
+    def __init__(self, inputs: Inputs, folder: RunFolder, start: Start, ranks: Ranks, show: ShowProgress) -> None:
         assert inputs.train is not None
-        self._inputs, self._folder, self._stop, self._show = inputs, folder, stop, show
+        self._inputs, self._folder, self._ranks, self._show = inputs, folder, ranks, show
         self._settings = settings = inputs.settings
-        actor = Actor(inputs)
-        self._optimizer = Optimizer(actor.policy.trainable_weights(), settings.train, settings.model.offload_optimizer)
+        actor = Actor(inputs, ranks)
+        self._optimizer = Optimizer(actor.policy, ranks, settings)
         self._method: Method = (Supervised if inputs.job == "sft" else Reinforcement)(inputs, actor, self._optimizer)
         self._stream = Stream(inputs.train, settings.data, settings.train.seed)
         self._stream.seek(start.progress.position)
@@ -60,7 +61,7 @@ class Trainer:
                 self._step(step)
                 if self._is_due(train.save_freq):
                     self._save()
-                self._folder.append_metrics(self._progress.metrics | self._validate_if_due())
+                self._write(self._folder.append_metrics, self._progress.metrics | self._validate_if_due())
         except Diverged:
             raise
         except ReelError as error:  # the others come from outside the update, so the last step is still whole
@@ -76,14 +77,12 @@ class Trainer:
     def _step(self, step: int) -> None:
         self._show("training", step - 1, self._settings.train.steps)
         started = time.perf_counter()
-        with self._stop.interruptible():
-            groups = self._method.collect(self._stream, step)
+        groups = self._method.collect(self._stream, step)
         sampled = time.perf_counter()
         metrics, lines = self._method.update(groups, step)
-        self._folder.write_trajectories("train", step, lines)
+        self._write(self._folder.write_trajectories, "train", step, lines)
         ended = time.perf_counter()
-        metrics = {"step": step, **metrics, "comm/bytes_sent": 0, "comm/bytes_dense": 0}  # one process sends nothing
-        metrics |= {
+        metrics = {"step": step, **metrics} | {
             "time/rollout_s": sampled - started,
             "time/update_s": ended - sampled,
             "time/step_s": ended - started,
@@ -93,22 +92,26 @@ class Trainer:
         log.info(self._describe(metrics))
         self._show("training", step, self._settings.train.steps)
 
+    def _write(self, write: Callable[..., None], *arguments: Any) -> None:
+        self._ranks.first(lambda: write(*arguments))
+
     def _describe(self, metrics: Metrics) -> str:
         (text, tokens), seconds = self._method.describe(metrics), metrics["time/step_s"]
         return (
             f"step {metrics['step']}/{self._settings.train.steps}: {text}, grad norm {metrics['grad_norm']:.3g}, "
             f"length {metrics['response_length']:.1f}, {seconds:.1f} s, {tokens / seconds:,.0f} tokens/s"
+            + (f", sent {sent / 1e6:,.1f} MB" if (sent := metrics["comm/bytes_sent"]) else "")
         )
 
     def _catch_up(self) -> None:
         """Record the step that we start from. A stop may have come between its checkpoint and its validation."""
-        prune_checkpoints(self._folder.checkpoints, self._settings.train.keep_checkpoints)
-        recorded = [line for line in self._folder.metrics() if line["step"] == self._progress.step]
+        self._write(prune_checkpoints, self._folder.checkpoints, self._settings.train.keep_checkpoints)
+        recorded = [line for line in self._ranks.first(self._folder.metrics) if line["step"] == self._progress.step]
         if not recorded:
             if len(metrics := self._progress.metrics | self._validate_if_due()) > 1:
-                self._folder.append_metrics(metrics)
+                self._write(self._folder.append_metrics, metrics)
         elif VALIDATED not in recorded[0] and (scores := self._validate_if_due()):
-            self._folder.replace_last_metrics(recorded[0] | scores)
+            self._write(self._folder.replace_last_metrics, recorded[0] | scores)
 
     def _is_due(self, frequency: int) -> bool:
         step, untrained_here = self._progress.step, "loss" not in self._progress.metrics
@@ -118,9 +121,8 @@ class Trainer:
         if not self._inputs.val or not self._is_due(self._settings.train.test_freq):
             return {}
         started = time.perf_counter()
-        with self._stop.interruptible():
-            metrics, lines = self._method.validate(self._show)
-        self._folder.write_trajectories("val", self._progress.step, lines)
+        metrics, lines = self._method.validate(self._show)
+        self._write(self._folder.write_trajectories, "val", self._progress.step, lines)
         keys = [key for key in metrics if key.startswith(("val/accuracy", "val/loss")) and "/source/" not in key]
         shown = ", ".join(f"{key.removeprefix('val/')} {number_text(metrics[key])}" for key in keys)
         log.info(f"validation at step {self._progress.step}: {shown}")
@@ -131,7 +133,8 @@ class Trainer:
             return
         self._saved_step = self._progress.step  # first, so that a save that fails is not tried again on the way out
         folder, settings = self._folder.checkpoints, self._settings.model_dump(mode="json")
-        log.info(
-            f"saved {save_checkpoint(folder, self._progress, settings, self._inputs.digests, self._optimizer.save)}"
+        path = save_checkpoint(
+            folder, self._progress, settings, self._inputs.digests, self._ranks, self._optimizer.save
         )
-        prune_checkpoints(folder, self._settings.train.keep_checkpoints)
+        log.info(f"saved {path}")
+        self._write(prune_checkpoints, folder, self._settings.train.keep_checkpoints)

@@ -2,9 +2,8 @@
 
 import logging
 import math
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass
 from functools import partial
 from itertools import islice
 from statistics import fmean
@@ -19,21 +18,13 @@ from reelrl.objectives import LossInputs, group_advantages, policy_loss, sequenc
 from reelrl.policy import scoring
 from reelrl.policy.model import Policy
 from reelrl.policy.reference import Reference
+from reelrl.policy.work import Work
+from reelrl.rollout.collector import encode_prompts
+from reelrl.train import passes
 from reelrl.train.optimizer import Optimizer, learning_rate
-from reelrl.types import Episode, Group
+from reelrl.types import Group
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class _Work:
-    """The episodes of one group whose loss is not zero. The lists and mappings are by episode."""
-
-    group: Group
-    episodes: list[Episode]
-    weights: list[float]
-    old: dict[int, Tensor] = field(default_factory=dict)
-    reference: dict[int, Tensor] = field(default_factory=dict)
 
 
 @dataclass
@@ -47,42 +38,70 @@ class _Totals:
 class Updater:
     def __init__(self, policy: Policy, reference: Reference | None, optimizer: Optimizer, settings: Settings) -> None:
         self._policy, self._reference, self._optimizer, self._settings = policy, reference, optimizer, settings
-        self._temperature = settings.rollout.temperature
+        self._temperature, self._ranks, self._compression = (
+            settings.rollout.temperature,
+            optimizer.ranks,
+            optimizer.compression,
+        )
+        self._backward = partial(passes.backward, policy, optimizer.backend, optimizer.ranks)
 
     def update(self, groups: Sequence[Group], step: int) -> Metrics:
-        train = self._settings.train
+        """Every rank gives all the step's groups."""
+        train, compression = self._settings.train, self._compression
         size = train.mini_batch_prompts or len(groups)
-        batches = [self._plan(groups[start : start + size]) for start in range(0, len(groups), size)]
-        works = [work for batch in batches for work in batch]
+        planned = [self._plan(groups[start : start + size]) for start in range(0, len(groups), size)]
+        batches = [self._own(batch) for batch in planned]
+        works, ticks = [work for batch in batches for work in batch], batches * train.epochs_per_step
+        compression.begin_step(step, len(ticks), lambda: [self._logprobs(self._policy, work) for work in works])
         # The first update runs on the weights that sampled, so its own log-probs are the old ones.
-        for work in works[len(batches[0]) :]:
-            work.old = self._logprobs(self._policy, work)
-        if self._reference:
-            with self._reference.active() as reference:
-                for work in works:
-                    work.reference = self._logprobs(reference, work)
-
+        self._score(works[len(batches[0]) if compression.scores_alike else 0 :], works)
         totals, norms, lr = _Totals(), [], learning_rate(train, step)
-        with_entropy = self._settings.objective.entropy_coef > 0
-        for batch in batches * train.epochs_per_step:
-            for work in batch:
-                loss = partial(self._loss, work, totals)
-                scoring.backward(self._policy, work.group.prompt, work.episodes, loss, self._temperature, with_entropy)
-            norms.append(self._optimizer.step(lr))
-
+        with self._optimizer.backend.training():
+            for batch in ticks:
+                compression.begin_tick(batch, lambda kept: self._backward(kept, _anchor_loss, self._temperature))
+                with compression.training():
+                    with_entropy = self._settings.objective.entropy_coef > 0
+                    self._backward(batch, partial(self._loss, totals), self._temperature, with_entropy)
+                norms.append(self._optimizer.step(lr))
         if dropped := sum(not math.isfinite(norm) for norm in norms):
             log.warning(f"step {step}: {dropped} of {len(norms)} gradients were not finite, and were dropped")
+        by_rank, gaps = zip(*self._ranks.world.gather((astuple(totals), _gaps(works))), strict=True)
+        totals = _Totals(*map(sum, zip(*by_rank, strict=True)))
         metrics = {
             "loss": totals.loss / len(norms),
             "grad_norm": fmean(norms),
             "lr": lr,
             "clip_fraction": totals.clipped / max(1, totals.tokens),
-            "groups/skipped": len(groups) - len(works),
+            "groups/skipped": len(groups) - sum(map(len, planned)),
             "updates/nonfinite": dropped,
-        }
-        return metrics | ({"kl": totals.kl / max(1, totals.tokens)} if self._reference else {}) | _gaps(works)
+        } | ({"kl": totals.kl / max(1, totals.tokens)} if self._reference else {})
+        largest_gaps = dict(sorted(gap for found in gaps for gap in found))
+        return metrics | largest_gaps | compression.end_step()
 
-    def _plan(self, groups: Sequence[Group]) -> list[_Work]:
+    def _own(self, planned: list[tuple[Group, Work]]) -> list[Work]:
+        """This rank's part of a mini-batch."""
+        ranks, own = self._ranks, []
+        places = passes.share_out(self._policy, [w for _, w in planned], [g.holder for g, _ in planned], ranks.size)
+
+        def take() -> None:
+            for group, work in (pair for pair, place in zip(planned, places, strict=True) if place == ranks.rank):
+                if group.holder != ranks.rank:
+                    (work.prompt,) = encode_prompts(self._policy.family, [group.question], self._settings, 0)
+                own.append(work)
+
+        ranks.together(take)
+        return own
+
+    def _score(self, off_policy: list[Work], works: list[Work]) -> None:
+        with self._compression.scoring(self._policy):
+            for work in off_policy:
+                work.old = self._logprobs(self._policy, work)
+        if self._reference:
+            with self._reference.active() as reference, self._compression.scoring(reference):
+                for work in works:
+                    work.reference = self._logprobs(reference, work)
+
+    def _plan(self, groups: Sequence[Group]) -> list[tuple[Group, Work]]:
         """Set one mini-batch's advantages and weights. Episodes with no loss need no pass, but count in the weights."""
         objective = self._settings.objective
         lengths = [sum(episode.mask) for group in groups for episode in group.scored]
@@ -90,7 +109,7 @@ class Updater:
         works = []
         for group in groups:
             rewards = [reward for episode in group.episodes if (reward := episode.reward.value) is not None]
-            work = _Work(group, [], [])
+            work = Work(group.prompt, [], [], group.question.modality)
             advantages = group_advantages(rewards, objective.advantage)
             for episode, advantage, weight in zip(group.scored, advantages, islice(weights, len(rewards)), strict=True):
                 episode.advantage = advantage
@@ -98,13 +117,13 @@ class Updater:
                     work.episodes.append(episode)
                     work.weights.append(weight)
             if work.episodes:
-                works.append(work)
+                works.append((group, work))
         return works
 
-    def _logprobs(self, policy: Policy, work: _Work) -> dict[int, Tensor]:
-        return dict(enumerate(scoring.logprobs(policy, work.group.prompt, work.episodes, self._temperature)))
+    def _logprobs(self, policy: Policy, work: Work) -> dict[int, Tensor]:
+        return dict(enumerate(scoring.logprobs(policy, work.prompt, work.episodes, self._temperature)))
 
-    def _loss(self, work: _Work, totals: _Totals, scores: scoring.Scores) -> Tensor:
+    def _loss(self, totals: _Totals, work: Work, scores: scoring.Scores) -> Tensor:
         for row, values in zip(scores.rows, scores.logprobs.detach(), strict=True):
             work.old.setdefault(row, values[: len(work.episodes[row].ids)])
 
@@ -128,11 +147,17 @@ class Updater:
         return outputs.loss
 
 
-def _gaps(works: Sequence[_Work]) -> Metrics:
-    """The largest difference between a log-prob as the sampler recorded it and as the trainer computes it."""
-    gaps = defaultdict(list)
-    for work in works:
-        for row, episode in enumerate(work.episodes):
-            gap = (work.old[row].cpu() - torch.tensor(episode.logprobs)).abs() * torch.tensor(episode.mask)
-            gaps[f"logprob_gap/{work.group.question.modality}"].append(float(gap.max()))
-    return {key: max(values) for key, values in sorted(gaps.items())}
+def _anchor_loss(work: Work, scores: scoring.Scores) -> Tensor:
+    """-advantage * log π, with the main loss's weights, and no ratio or clip."""
+    factors = scores.logprobs.new_tensor([work.episodes[row].advantage * work.weights[row] for row in scores.rows])
+    return -(scores.logprobs.sum(-1) * factors).sum()
+
+
+def _gaps(works: Sequence[Work]) -> list[tuple[str, float]]:
+    """For each episode, the largest difference between a log-prob as it was sampled and as the trainer computes it."""
+    return [
+        (f"logprob_gap/{work.modality}", float(gap.abs().mul(torch.tensor(episode.mask)).max()))
+        for work in works
+        for row, episode in enumerate(work.episodes)
+        for gap in [work.old[row].cpu() - torch.tensor(episode.logprobs)]
+    ]

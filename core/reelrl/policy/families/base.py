@@ -12,7 +12,7 @@ from transformers import AutoModelForImageTextToText
 
 from reelrl.errors import InputError, brief
 from reelrl.media.geometry import shrink
-from reelrl.types import Medium, Message, Prompt, Question
+from reelrl.types import Medium, Message, Prompt, Question, derive_seed
 
 
 class Family:
@@ -41,7 +41,8 @@ class Family:
             raise InputError(f"{question.origin} has media, and the model reads only text; use an image-text model")
         with _refusals(question):
             inputs = self._process(self._render(question, media), media)
-        return Prompt({key: torch.as_tensor(value) for key, value in inputs.items() if key != "attention_mask"})
+        tensors = {key: torch.as_tensor(value) for key, value in inputs.items() if key != "attention_mask"}
+        return Prompt(tensors, key=derive_seed(question.id))
 
     def encode_reply(self, question: Question, media: Sequence[Medium], reply: str, stop_ids: list[int]) -> list[int]:
         """The ids that follow the question's prompt when the template writes this reply, up to its end token."""

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# 2, with the activation projector, the delayed anchor and the signed-EMA merger at beta = 0.5.
+# Usage: [VARIABLE=value ...] bash commands/3_signed_ema_b50.sh [CONFIG.yaml ...] [key=value ...]
+set -euo pipefail
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+
+MODEL_PATH=${MODEL_PATH:-$START_MODEL}
+TRAIN_INDEX=${TRAIN_INDEX:-$SAMPLE}
+VAL_INDEX=${VAL_INDEX:-}  # by default the val split of a manifest in TRAIN_INDEX
+PROJECT_NAME=${PROJECT_NAME:-reelrl}
+EXP_NAME=${EXP_NAME:-3_signed_ema_b50}
+NNODES=${NNODES:-1}
+NODE_RANK=${NODE_RANK:-0}
+MASTER_ADDR=${MASTER_ADDR:-}
+NGPUS_PER_NODE=${NGPUS_PER_NODE:-}  # by default all, or two CPU ranks
+SAVE_FREQ=${SAVE_FREQ:-10}
+TEST_FREQ=${TEST_FREQ:-10}
+
+launch \
+  compress.gradients.method=powersgd \
+  compress.activations.method=powersgd \
+  compress.anchor.enabled=true \
+  compress.anchor.beta=0.5 \
+  compress.merger.method=signed_ema \
+  "$@"

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# 3, with the anchor's weights extrapolated to the present.
+# Usage: [VARIABLE=value ...] bash commands/4_signed_ema_b50_lookahead.sh [CONFIG.yaml ...] [key=value ...]
+set -euo pipefail
+source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
+
+MODEL_PATH=${MODEL_PATH:-$START_MODEL}
+TRAIN_INDEX=${TRAIN_INDEX:-$SAMPLE}
+VAL_INDEX=${VAL_INDEX:-}  # by default the val split of a manifest in TRAIN_INDEX
+PROJECT_NAME=${PROJECT_NAME:-reelrl}
+EXP_NAME=${EXP_NAME:-4_signed_ema_b50_lookahead}
+NNODES=${NNODES:-1}
+NODE_RANK=${NODE_RANK:-0}
+MASTER_ADDR=${MASTER_ADDR:-}
+NGPUS_PER_NODE=${NGPUS_PER_NODE:-}  # by default all, or two CPU ranks
+SAVE_FREQ=${SAVE_FREQ:-10}
+TEST_FREQ=${TEST_FREQ:-10}
+
+launch \
+  compress.gradients.method=powersgd \
+  compress.activations.method=powersgd \
+  compress.anchor.enabled=true \
+  compress.anchor.beta=0.5 \
+  compress.merger.method=signed_ema \
+  compress.anchor.lookahead=fixed_linear \
+  "$@"

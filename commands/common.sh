@@ -1,0 +1,69 @@
+# Sourced by the five commands, whose variables it turns into settings. README.md, beside it, explains them.
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+SAMPLE=$ROOT/data/manifest.json
+if [[ -f $ROOT/checkpoints/sft/config.json ]]; then
+  START_MODEL=$ROOT/checkpoints/sft
+else
+  START_MODEL=HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+fi
+if [[ -z ${PYTHON:-} ]]; then
+  [[ -x $ROOT/.venv/bin/python ]] && PYTHON=$ROOT/.venv/bin/python || PYTHON=python3
+fi
+
+refuse() {
+  echo "error: $1" >&2
+  exit 2
+}
+
+count_gpus() {
+  if [[ " $* " == *" model.device=cpu "* ]]; then
+    echo 0
+  elif [[ -n ${CUDA_VISIBLE_DEVICES+set} ]]; then
+    tr ',' '\n' <<<"$CUDA_VISIBLE_DEVICES" | grep -c '^[^-]' || true
+  else
+    { nvidia-smi --list-gpus 2>/dev/null || true; } | grep -c '^GPU' || true
+  fi
+}
+
+# launch [CONFIG.yaml ...] [key=value ...]
+launch() {
+  local gpus ranks name settings=() meeting=()
+  gpus=$(count_gpus "$@")
+  ranks=${NGPUS_PER_NODE:-$((gpus ? gpus : 2))}
+  for name in NNODES NODE_RANK ranks; do
+    [[ ${!name} =~ ^[0-9]+$ ]] || refuse "${name/ranks/NGPUS_PER_NODE} is '${!name}'; give a whole number"
+  done
+  ((NODE_RANK < NNODES)) || refuse "NODE_RANK is $NODE_RANK; give one from 0 to $((NNODES - 1))"
+
+  if [[ $TRAIN_INDEX -ef $SAMPLE || $TRAIN_INDEX -ef $ROOT/data ]]; then
+    settings+=("$ROOT/commands/base.yaml")
+  elif ((gpus)); then
+    settings+=("$ROOT/commands/cluster.yaml")
+  fi
+  # Rows in a plain file are never their own validation.
+  if [[ -z $VAL_INDEX && ($TRAIN_INDEX == *manifest.json || -f $TRAIN_INDEX/manifest.json) ]]; then
+    VAL_INDEX=$TRAIN_INDEX
+  fi
+  settings+=(
+    "model.path=$MODEL_PATH" "data.train=$TRAIN_INDEX" "data.val=$VAL_INDEX"
+    "run.project=$PROJECT_NAME" "run.experiment=$EXP_NAME" "run.dir=$ROOT/runs/$PROJECT_NAME/$EXP_NAME"
+    "train.save_freq=$SAVE_FREQ" "train.test_freq=$TEST_FREQ" "$@"
+  )
+
+  "$PYTHON" -c 'import reelrl' 2>/dev/null || refuse "$PYTHON has no reelrl; in $ROOT, run: pip install '.[train]'"
+  if [[ " $* " == *" --dry-run "* || " $* " == *" --help "* ]] || ((NNODES * ranks == 1)); then
+    exec "$PYTHON" -m reelrl train "${settings[@]}"
+  fi
+  # A mistake in the settings is said once here, and not by each rank under torchrun's report.
+  "$PYTHON" -m reelrl train "${settings[@]}" --dry-run >/dev/null
+  if ((NNODES == 1)); then
+    meeting=(--standalone --local-addr 127.0.0.1)
+    [[ $OSTYPE == linux* ]] && export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-lo}
+  else
+    [[ -n $MASTER_ADDR ]] || refuse "NNODES is $NNODES, and MASTER_ADDR is not set; give the address of node 0"
+    meeting=(--nnodes "$NNODES" --node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR" --master-port "${MASTER_PORT:-29500}")
+  fi
+  local threads=$(($(getconf _NPROCESSORS_ONLN) / ranks))
+  export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((threads > 8 ? 8 : threads ? threads : 1))}
+  exec "$PYTHON" -m torch.distributed.run "${meeting[@]}" --nproc-per-node "$ranks" -m reelrl train "${settings[@]}"
+}

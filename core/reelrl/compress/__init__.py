@@ -1,0 +1,1 @@
+"""Compressed gradient sync, and the activation method: codecs, anchor, lookahead and merger."""

@@ -1,0 +1,41 @@
+"""The mask for activations: drop channels by a hash of the token, so that both sides of a link know which."""
+
+import torch
+from torch import Tensor
+
+from reelrl.config.schema import ActivationSettings
+from reelrl.policy.tokens import Tokens, signed
+
+
+def _shift(value: Tensor, bits: int) -> Tensor:
+    """Right, without the sign: torch has no arithmetic on unsigned 64-bit numbers."""
+    return (value >> bits) & ((1 << (64 - bits)) - 1)
+
+
+def splitmix64(value: Tensor) -> Tensor:
+    value = value + signed(0x9E3779B97F4A7C15)
+    value = (value ^ _shift(value, 30)) * signed(0xBF58476D1CE4E5B9)
+    value = (value ^ _shift(value, 27)) * signed(0x94D049BB133111EB)
+    return value ^ _shift(value, 31)
+
+
+class Mask:
+    def __init__(self, settings: ActivationSettings, width: int) -> None:
+        self._settings = settings
+        self.kept = round((1 - settings.drop) * width)
+
+    def draws(self, block: int, tokens: Tokens, step: int, width: int) -> Tensor:
+        """u in [0, 1) for each token and channel, [B, T, H]."""
+        state = tokens.samples.new_zeros(())
+        channels = torch.arange(width, device=state.device)
+        for key in (self._settings.seed, block, step, tokens.samples[..., None], tokens.indices[..., None], channels):
+            state = splitmix64(state ^ key)
+        return _shift(state, 11).double() / 2**53
+
+    def __call__(self, block: int, hidden: Tensor, tokens: Tokens, step: int) -> Tensor:
+        settings, draws = self._settings, self.draws(block, tokens, step, hidden.shape[-1])
+        if settings.exact_k:
+            keep = torch.zeros_like(draws, dtype=torch.bool).scatter_(-1, draws.topk(self.kept).indices, True)
+        else:
+            keep = draws >= settings.drop
+        return hidden * keep / (1 - settings.drop) if settings.rescale else hidden * keep

@@ -1,0 +1,46 @@
+"""The PowerSGD projector for activations: X̂ = (X Q) Qᵀ, with an orthonormal Q [H, r] at each boundary."""
+
+import torch
+from torch import Tensor
+
+from reelrl.compress.powersgd import orthonormal
+from reelrl.parallel.group import Group
+from reelrl.policy.tokens import Tokens
+from reelrl.types import derive_seed
+
+
+class Projector:
+    def __init__(self, blocks: list[int], width: int, rank: int, seed: int, device: torch.device) -> None:
+        self.kept, self.is_fitted = rank, False
+        self.bases = {}
+        for block in blocks:
+            generator = torch.Generator().manual_seed(derive_seed(seed, "projector", block))
+            self.bases[block] = orthonormal(torch.randn(width, rank, generator=generator)).to(device)
+        self._seen: dict[int, Tensor] = {}
+
+    def __call__(self, block: int, hidden: Tensor, tokens: Tokens, step: int) -> Tensor:
+        basis = self.bases[block]
+        return (hidden.float() @ basis @ basis.T).to(hidden.dtype)
+
+    def observe(self, block: int, rows: Tensor) -> None:
+        """Add XᵀX Q for tokens [N, H]; before the first fit, XᵀX itself."""
+        self._seen[block] = self._total(block).addmm_(rows.T, rows @ self.bases[block] if self.is_fitted else rows)
+
+    def _total(self, block: int) -> Tensor:
+        width, rank = (basis := self.bases[block]).shape
+        return self._seen[block] if block in self._seen else basis.new_zeros(width, rank if self.is_fitted else width)
+
+    def refit(self, world: Group) -> bool:
+        """Q ← orth(Σ XᵀX Q) over all ranks. The first fit is exact: a random Q would lose nearly all of the signal."""
+        totals = [self._total(block) for block in self.bases]
+        self._seen = {}
+        world.sum(totals)
+        if not all(total.any() and total.isfinite().all() for total in totals):
+            return False
+        for block, total in zip(self.bases, totals, strict=True):
+            basis = (
+                orthonormal(total) if self.is_fitted else torch.linalg.eigh(total.double())[1][:, -self.kept :].flip(1)
+            )
+            self.bases[block] = basis.float().contiguous()
+        self.is_fitted = True
+        return True

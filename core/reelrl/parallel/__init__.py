@@ -1,0 +1,1 @@
+"""Ranks, collectives and back ends, for any torch module."""

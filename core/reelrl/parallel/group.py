@@ -1,0 +1,53 @@
+"""Some ranks, and the collectives among them. A group of one needs no process group."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+BUCKET_ELEMENTS = 1 << 24
+_T = TypeVar("_T")
+
+
+class Group:
+    def __init__(self, tensors: Any = None, objects: Any = None) -> None:
+        """Its process groups. Objects go over gloo, which keeps them off the GPUs."""
+        self.tensors, self._objects = tensors, objects
+        self.size = dist.get_world_size(tensors) if tensors else 1
+        self.index = dist.get_rank(tensors) if tensors else 0
+        self.bytes_summed = 0  # all that this rank has handed to `sum`
+
+    def gather(self, value: _T) -> list[_T]:
+        """Each rank's value. This rank's own is not copied."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._objects)
+            values[self.index] = value
+        return values
+
+    def sum(self, tensors: Sequence[Tensor], wire: torch.dtype | None = None) -> None:
+        """In place, in few collectives. The numbers travel as `wire`."""
+        for bucket in _buckets(tensors) if self.size > 1 or wire else ():
+            is_direct = len(bucket) == 1 and bucket[0].is_contiguous()
+            flat = (bucket[0].view(-1) if is_direct else torch.cat([t.flatten() for t in bucket])).to(dtype=wire)
+            if self.size > 1:
+                self.bytes_summed += flat.nbytes
+                dist.all_reduce(flat, group=self.tensors)
+            if wire or not is_direct:
+                for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+                    tensor.copy_(part.view_as(tensor))
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    size = 0
+    for tensor in (tensor for tensor in tensors if tensor.numel()):
+        if bucket and size + tensor.numel() > BUCKET_ELEMENTS:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.numel()
+    if bucket:
+        yield bucket

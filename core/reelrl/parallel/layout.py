@@ -1,0 +1,49 @@
+"""Where this process stands among the ranks, from what torchrun puts in the environment. No torch is needed."""
+
+import os
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Self
+
+from reelrl.config.schema import ParallelSettings
+from reelrl.errors import InputError
+
+
+@dataclass(frozen=True)
+class Launch:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        names = {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+        if "RANK" not in os.environ:  # some schedulers set WORLD_SIZE alone, to the number of nodes
+            return cls()
+        try:
+            return cls(*(int(os.environ.get(name, default)) for name, default in names.items()))
+        except ValueError as error:
+            raise InputError(f"one of {', '.join(names)} is not a number; unset them, and use torchrun") from error
+
+    def replicas(self, settings: ParallelSettings, on_gpu: bool) -> int:
+        if settings.backend != "fsdp2":
+            return 1
+        return settings.replicas or (max(1, self.size // self.local_size) if on_gpu else self.size)
+
+    def check(self, settings: ParallelSettings) -> None:
+        if settings.replicas and self.size % settings.replicas:
+            raise InputError(
+                f"parallel.replicas is {settings.replicas}, which does not divide the {self.size} ranks; "
+                "change it, or start more ranks with torchrun"
+            )
+        if settings.backend != "fsdp2" and self.size == 1:
+            raise InputError(f"parallel.backend={settings.backend} shards over ranks; start two or more with torchrun")
+        if settings.backend != "fsdp2" and find_spec("deepspeed") is None:
+            raise InputError("ZeRO needs deepspeed; in reelrl's source folder, run: pip install '.[train,deepspeed]'")
+
+
+def row_span(rows: int, shard: int, shards: int) -> range:
+    """The rows of a tensor that a shard holds, as `torch.chunk` and FSDP2 split them."""
+    size = -(-rows // shards)
+    return range(min(rows, shard * size), min(rows, (shard + 1) * size))

@@ -1,0 +1,122 @@
+"""DeepSpeed's ZeRO, stages 1 to 3, over all ranks. It reduces, clips and applies the gradient itself."""
+
+import logging
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from reelrl.parallel.backend import STATE, AdamW, ReadRows, Tensors
+from reelrl.parallel.group import Group
+from reelrl.parallel.layout import row_span
+from reelrl.parallel.split import Split
+
+BUCKET_ELEMENTS = 50_000_000
+
+
+def _import_deepspeed(device: torch.device) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
+    os.environ.setdefault("DEEPSPEED_LOG_LEVEL", "error")
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")  # of calls that it makes
+    import deepspeed
+
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)  # it logs to standard output
+    return deepspeed
+
+
+def _configuration(stage: int, dtype: torch.dtype, max_norm: float, elements: int) -> dict[str, Any]:
+    bucket = min(BUCKET_ELEMENTS, elements + 1024)
+    zero = {"stage": stage, "reduce_bucket_size": bucket, "overlap_comm": False}
+    # The order of the passes changes from step to step, so nothing may be fetched ahead or kept by a recorded trace.
+    zero |= {"stage3_prefetch_bucket_size": 0, "stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0}
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": max_norm,
+        "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
+        "communication_data_type": "fp32",
+        "data_types": {"grad_accum_dtype": "fp32"} if stage > 1 else {},  # in stage 1 that picks another optimizer
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+    }
+
+
+class Zero:
+    lockstep = True
+
+    def __init__(self, model: nn.Module, blocks: nn.ModuleList, group: Group, adam: AdamW, stage: int) -> None:
+        first = next(model.parameters())
+        self._deepspeed, self._group, self._stage = _import_deepspeed(first.device), group, stage
+        self._split = Split(model, blocks, lambda unit: None)
+        self.shapes, self._trained = self._split.shapes, self._split.trained()
+        if stage == 3:  # a block may use a child's weight without calling the child
+            self._deepspeed.utils.set_z3_leaf_modules(self._split, list({type(block) for block in blocks}))
+        self._adam = adam.build(list(self._trained.values()))
+        configuration = _configuration(stage, first.dtype, adam.max_norm, sum(s.numel() for s in self.shapes.values()))
+        self._engine = self._deepspeed.initialize(model=self._split, optimizer=self._adam, config=configuration)[0]
+        for weight in self._trained.values():  # DeepSpeed takes the ranks' mean, and the losses carry their own weights
+            weight.register_hook(lambda gradient: gradient * group.size)
+        self._gather()
+
+    @torch.no_grad()
+    def _gather(self) -> None:
+        for block, pairs in self._split.by_block():
+            with self._deepspeed.zero.GatheredParameters(list(block.parameters()), enabled=self._stage == 3):
+                for plain, weight in pairs:
+                    plain.data = weight.to(plain.dtype, copy=self._stage == 3)
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        with self._split.in_model():
+            yield
+        self._gather()
+
+    def backward(self, loss: Tensor) -> None:
+        self._engine.backward(loss, scale_wrt_gas=False)
+
+    def step(self, lr: float, adjust: Callable[[Tensors], None]) -> float:
+        for carrier in self._split.carriers:
+            self.backward(carrier())
+        for group in self._engine.optimizer.param_groups:
+            group["lr"] = lr
+        self._engine.step()
+        self._split.publish_carried()
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.nan
+
+    def state(self, kind: str) -> Iterator[tuple[str, Tensor]]:
+        utils = self._deepspeed.utils
+        for name, weight in self._trained.items():
+            is_weight = kind == STATE[0]
+            whole = (
+                utils.safe_get_full_fp32_param(weight)
+                if is_weight
+                else utils.safe_get_full_optimizer_state(weight, kind)
+            )
+            span = row_span(len(whole), self._group.index, self._group.size)
+            yield name, whole[span.start : span.stop].to("cpu", copy=True)
+
+    def restore(self, read: ReadRows, updates: int) -> None:
+        utils = self._deepspeed.utils
+        with self.training():
+            self._idle_step()  # Adam has no state to overwrite before its first
+            for name, weight in self._trained.items():
+                for kind in STATE if updates else STATE[:1]:
+                    whole = read(kind, name, range(self.shapes[name][0])).to(self._engine.device)
+                    if kind == STATE[0]:
+                        utils.safe_set_full_fp32_param(weight, whole)
+                        with self._deepspeed.zero.GatheredParameters([weight], 0, enabled=self._stage == 3):
+                            weight.data.copy_(whole)
+                    else:
+                        utils.safe_set_full_optimizer_state(weight, whole, kind)
+            for state in self._adam.state.values():
+                state["step"].fill_(updates)
+            self._split.publish_carried()
+
+    @torch.enable_grad()
+    def _idle_step(self) -> None:
+        self.step(0.0, lambda gradients: None)
