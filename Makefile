@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 # Tiny models gain nothing from threads, so the tests use processes.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo release test test-all test-learning test-release lint bench payload
+.PHONY: demo release test test-all test-ranks test-learning test-release lint bench payload
 
 demo: .venv/.train  ## Train SmolVLM2-256M on the sample; print accuracy before and after
 	$(BIN)/reelrl demo
@@ -15,17 +15,20 @@ release: .venv/.dev  ## SFT, export and pack
 	$(BIN)/reelrl release pack . --out dist/release
 
 test: .venv/.dev  ## The quick suite
-	$(PYTEST) -m "not slow and not learning"
+	$(PYTEST) -m "not slow and not learning and not exhaustive"
 
-test-all: .venv/.dev  ## Also the tests that install, and that follow a packed release's TRANSFER.md
-	$(PYTEST) -m "not learning"
+test-all: .venv/.dev .venv/.deepspeed  ## Also the tests that install, and that follow a packed release's TRANSFER.md
+	$(PYTEST) -m "not learning and not exhaustive"
+
+test-ranks: .venv/.dev .venv/.deepspeed  ## The other combinations of back end, model and kill
+	$(PYTEST) -m exhaustive
 
 test-learning: .venv/.dev  ## The real model learns, on three seeds of the sample
 	$(BIN)/pytest -q -m learning
 
 # Takes .venv as it finds it, so that a restored environment needs no network.
 test-release: | $(BIN)/pytest  ## The offline suite, which needs nothing outside core.tar
-	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not learning and not real_model and not repository"
+	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not learning and not exhaustive and not real_model and not repository"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -39,6 +42,7 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/verify_speed.py
 	$(BIN)/python benchmarks/data_scale.py
 	$(BIN)/python benchmarks/video_speed.py
+	$(BIN)/python benchmarks/slow_link.py
 
 payload: .venv/.train  ## Rewrite the files that are generated from the package, then the manifests
 	cp core/reelrl/config/base.yaml commands/base.yaml

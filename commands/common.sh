@@ -54,7 +54,7 @@ launch() {
   if [[ " $* " == *" --dry-run "* || " $* " == *" --help "* ]] || ((NNODES * ranks == 1)); then
     exec "$PYTHON" -m reelrl train "${settings[@]}"
   fi
-  # A mistake in the settings is said once here, and not by each rank under torchrun's report.
+  # A mistake in the settings is said once here, and not by each rank.
   "$PYTHON" -m reelrl train "${settings[@]}" --dry-run >/dev/null
   if ((NNODES == 1)); then
     meeting=(--standalone --local-addr 127.0.0.1)
@@ -63,7 +63,8 @@ launch() {
     [[ -n $MASTER_ADDR ]] || refuse "NNODES is $NNODES, and MASTER_ADDR is not set; give the address of node 0"
     meeting=(--nnodes "$NNODES" --node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR" --master-port "${MASTER_PORT:-29500}")
   fi
+  export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-280}  # to save a checkpoint after a signal
   local threads=$(($(getconf _NPROCESSORS_ONLN) / ranks))
   export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((threads > 8 ? 8 : threads ? threads : 1))}
-  exec "$PYTHON" -m torch.distributed.run "${meeting[@]}" --nproc-per-node "$ranks" -m reelrl train "${settings[@]}"
+  exec "$PYTHON" -m reelrl.cli.torchrun "${meeting[@]}" --nproc-per-node "$ranks" -m reelrl train "${settings[@]}"
 }

@@ -28,7 +28,10 @@ CASES = {
     "nothing at all": ([], []),
 }
 needs_deepspeed = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs the deepspeed extra")
-ZERO = [pytest.param(f"parallel.backend=zero{stage}", marks=[needs_deepspeed, pytest.mark.slow]) for stage in (1, 2, 3)]
+
+
+def zero(stage, *others, mark=pytest.mark.exhaustive):
+    return pytest.param(*others, f"parallel.backend=zero{stage}", marks=[needs_deepspeed, mark])
 
 
 def gradients(ranks, arguments, questions):
@@ -66,11 +69,19 @@ def assert_as_one_process(count, model, questions, *settings, tolerance=1e-5):
                 assert error <= tolerance * max(gradient.norm(), 0.01 * norm), (case, name)
 
 
-@pytest.mark.parametrize("backend", ["parallel.replicas=2", "parallel.replicas=1", *ZERO])
+MODELS = (("qwen3_vl", "train.seed=0"), ("qwen3_5", "model.activation_checkpointing=true"))
+
+
 @pytest.mark.parametrize(
-    ("name", "setting"), [("qwen3_vl", "train.seed=0"), ("qwen3_5", "model.activation_checkpointing=true")]
+    ("name", "setting", "backend"),
+    [
+        (*MODELS[0], "parallel.replicas=2"),
+        (*MODELS[1], "parallel.replicas=1"),
+        *(zero(stage, *MODELS[1], mark=pytest.mark.slow) for stage in (1, 2, 3)),
+        *(zero(stage, *MODELS[0]) for stage in (1, 2, 3)),
+    ],
 )
-def test_two_ranks(model_folder, questions, backend, name, setting):
+def test_two_ranks(model_folder, questions, name, setting, backend):
     assert_as_one_process(2, model_folder(name), questions, backend, setting)
 
 
@@ -78,8 +89,8 @@ def test_two_replicas_of_two_shards(model_folder, questions):
     assert_as_one_process(4, model_folder("qwen3_vl"), questions, "parallel.replicas=2")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", ["parallel.replicas=1", ZERO[-1]])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", ["parallel.replicas=1", zero(1), zero(2), zero(3)])
 @pytest.mark.parametrize(
     ("name", "setting", "tolerance"),
     [

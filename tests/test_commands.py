@@ -64,7 +64,14 @@ def test_a_bad_variable_gets_one_line(variables, problem):
 
 @pytest.mark.slow
 @needs_a_namespace
-@pytest.mark.parametrize("nodes", [1, 2])
+def test_bad_input_under_torchrun_gives_its_exit_code_and_no_traceback():
+    output = run(*ALONE, "bash", ROOT / "commands/1_dense.sh", env=ENVIRONMENT | {"TRAIN_INDEX": "/none"}, code=2)
+    assert "error: /none does not exist" in output
+
+
+@pytest.mark.slow
+@needs_a_namespace
+@pytest.mark.parametrize("nodes", [pytest.param(1, marks=pytest.mark.exhaustive), 2])
 def test_a_command_trains_under_torchrun(model_folder, tmp_path, nodes):
     command = (
         f"bash {ROOT}/commands/4_signed_ema_b50_lookahead.sh run.dir=run data.val= train.steps=2 rollout.samples=4"

@@ -1,6 +1,8 @@
 """Whole runs on several ranks: that they equal one process, resume, and end together."""
 
 import json
+import os
+import subprocess
 from signal import SIGKILL, SIGSTOP, SIGTERM
 
 import pytest
@@ -12,7 +14,7 @@ from reelrl.config import load_settings
 from reelrl.errors import InputError
 from reelrl.train.export import export
 from runs import distance, lines, outcome, saved, status, train, weights
-from test_backends import ZERO
+from test_backends import zero
 
 SHARDED = "parallel.replicas=1"
 SMALL = ["compress.gradients.rank=2", "compress.activations.rank=16", "train.mini_batch_prompts=2"]
@@ -43,7 +45,7 @@ def assert_close(found, expected, skip=("time/", "comm/", "logprob_gap/")):
         assert kept[0] == pytest.approx(kept[1], rel=1e-3, abs=1e-6)
 
 
-@pytest.mark.parametrize("layout", ["parallel.replicas=2", SHARDED, ZERO[-1]])
+@pytest.mark.parametrize("layout", ["parallel.replicas=2", slow(SHARDED), zero(3)])
 def test_two_ranks_make_one_processs_run(run_arguments, mixed_shard, tmp_path, layout):
     settings = [f"data.val={mixed_shard}", "train.mini_batch_prompts=2", "objective.kl_coef=0.1", "train.lr=1e-4"]
     settings += ["train.refill_rounds=1", "reward.function=toy_rewards:flat_on_text", "model.freeze_vision=false"]
@@ -63,6 +65,7 @@ def test_two_ranks_make_one_processs_run(run_arguments, mixed_shard, tmp_path, l
     assert all(torch.equal(exported[name], weight) for name, weight in weights(tmp_path / "two").items())
 
 
+@pytest.mark.slow
 def test_sft_on_two_shards(run_arguments, mixed_shard):
     settings = [f"data.val={mixed_shard}", "train.prompts_per_step=3", "train.lr=1e-4"]
     assert_close(on_two(run_arguments("two", *settings, SHARDED), "sft"), train(run_arguments("one", *settings), "sft"))
@@ -76,6 +79,7 @@ def test_bf16_sync_halves_the_bytes(run_arguments):
     )
 
 
+@pytest.mark.slow
 def test_the_activation_method_is_the_same_under_sharding(run_arguments):
     settings = [
         *SMALL,
@@ -90,10 +94,10 @@ def test_the_activation_method_is_the_same_under_sharding(run_arguments):
 @pytest.mark.parametrize(
     ("arm", "count", "layout"),
     [
-        *((slow if arm[0] in "135" else pytest.param)(arm, 2, "parallel.replicas=2") for arm in ARMS),
-        slow("4_signed_ema_b50_lookahead", 4, "parallel.replicas=2"),
+        *((pytest.param if arm[0] == "4" else slow)(arm, 2, "parallel.replicas=2") for arm in ARMS),
+        pytest.param("4_signed_ema_b50_lookahead", 4, "parallel.replicas=2", marks=pytest.mark.exhaustive),
         slow("1_dense", 2, "model.dtype=bfloat16 parallel.replicas=1"),
-        *(pytest.param("1_dense", 2, *zero.values, marks=zero.marks) for zero in ZERO),
+        *(zero(stage, "1_dense", 2) for stage in (1, 2, 3)),
     ],
 )
 def test_killed_and_resumed_bit_for_bit(run_arguments, tmp_path, arm, count, layout):
@@ -109,6 +113,7 @@ def test_killed_and_resumed_bit_for_bit(run_arguments, tmp_path, arm, count, lay
     assert (last["comm/bytes_sent"] - last.get("comm/bytes_anchor", 0) < last["comm/bytes_dense"] / 4) == (arm[0] > "1")
 
 
+@pytest.mark.slow
 def test_another_rank_count_keeps_the_mean_of_the_error_feedback(run_arguments, tmp_path, monkeypatch):
     settings = [*SMALL, *ARMS["4_signed_ema_b50_lookahead"]]
     on_two(run_arguments("run", *settings))
@@ -130,18 +135,19 @@ def test_another_rank_count_keeps_the_mean_of_the_error_feedback(run_arguments, 
 
 def save_again(meeting, arguments, out):
     """Load the run's checkpoint on these ranks, and write what they then hold."""
-    from reelrl.train import checkpoint, checks
+    from reelrl.train import checkpoint
     from reelrl.train.actor import Actor
-    from reelrl.train.meeting import joined
+    from reelrl.train.meeting import meet
     from reelrl.train.optimizer import Optimizer
 
     settings = load_settings([*arguments, meeting])
-    with checks.checked_inputs(settings, "train") as inputs, joined(inputs) as ranks:
+    with meet(settings, "train") as (inputs, ranks):
         optimizer = Optimizer(Actor(inputs, ranks).policy, ranks, settings)
         optimizer.load(old := checkpoint.newest_checkpoint(settings.run.folder / "checkpoints"))
         checkpoint.save_checkpoint(out, old.progress, old.settings, old.digests, ranks, optimizer.save)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_all_with_a_checkpoint(run_arguments, tmp_path):
     codes, _ = launch(2, signalled_rank, run_arguments("run", "train.steps=5", SHARDED), 1, SIGTERM, "adam", 2)
     assert codes == [128 + SIGTERM] * 2 and status(tmp_path / "run") == "interrupted"
@@ -149,8 +155,6 @@ def test_a_signal_to_one_rank_stops_all_with_a_checkpoint(run_arguments, tmp_pat
 
 
 def crashing(meeting, arguments):
-    import os
-
     from reelrl.train.update import Updater
 
     if os.environ["RANK"] == "1":
@@ -167,9 +171,6 @@ def test_the_others_exit_with_a_ranks_error(run_arguments, tmp_path):
 
 def freezing(meeting, arguments):
     """Rank 1 stops dead, with its sockets open, as a node that has lost its power does. A helper ends it afterwards."""
-    import os
-    import subprocess
-
     if os.environ["RANK"] == "1":
         subprocess.Popen(
             ["sh", "-c", f"while ! grep -q failed {arguments[0]}; do sleep 0.2; done; kill -9 {os.getpid()}"]
@@ -185,9 +186,17 @@ def test_a_silent_rank_is_no_hang(run_arguments, tmp_path):
 
 
 def differing(meeting, arguments):
-    import os
-
     return train_rank(meeting, [*arguments, f"train.seed={os.environ['RANK']}"])
+
+
+def lacking(meeting, arguments):
+    return train_rank(meeting, [*arguments, *["data.train=/none"] * int(os.environ["RANK"])])
+
+
+@pytest.mark.slow
+def test_one_ranks_missing_file_ends_all(run_arguments):
+    codes, errors = launch(2, lacking, run_arguments("run"))
+    assert codes == [1, 2] and errors[0] in (f"rank 1 failed: {errors[1]}", False)
 
 
 def test_ranks_with_other_settings_are_refused(run_arguments):

@@ -133,6 +133,25 @@ def test_an_ambiguous_or_broken_file_says_why(tmp_path, name, content, problem):
         found(tmp_path, name, content)
 
 
+def test_a_source_that_is_spelt_two_ways_is_warned_of(tmp_path, caplog):
+    found(tmp_path, "a.csv", "question,data_source\n?,photos\n?,Photos.\n")
+    assert "'photos' and 'Photos.' are two sources" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "remedy"),
+    [
+        ("```yaml\nrun: {}\n```", "remove the ```"),
+        ("run:\xa0\n  dir: a", "no-break spaces"),
+        ("run:\n\tdir: a", "no tabs"),
+    ],
+)
+def test_pasted_settings_name_their_fault(tmp_path, text, remedy):
+    (tmp_path / "a.yaml").write_text(text, encoding="utf-8")
+    with pytest.raises(InputError, match=f"a.yaml line .*{remedy}"):
+        load_settings([str(tmp_path / "a.yaml")])
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_settings_from_windows(tmp_path, encoding):
     text = "---\r\nrun:\r\n  project: café  # 项目\r\n  \r\n"

@@ -1,5 +1,6 @@
 """Combine defaults, YAML files and `key=value` arguments into Settings."""
 
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_origin
@@ -84,9 +85,16 @@ def _parse_yaml(text: str | bytes, origin: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: {error.problem}; correct the YAML") from error
+        raise InputError(f"{origin}{line}: {error.problem}; {_yaml_remedy(text)}") from error
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{origin} is not readable YAML ({brief(error)}); save it as UTF-8 text") from error
+
+
+def _yaml_remedy(text: str | bytes) -> str:
+    """PyYAML's words don't name what a copy from a web page or a chat brings along."""
+    text = text if isinstance(text, str) else text.decode(json.detect_encoding(text), "replace")
+    remedies = {"```": "remove the ``` lines", "\xa0": "replace its no-break spaces", "\t": "use spaces, and no tabs"}
+    return next((remedy for mark, remedy in remedies.items() if mark in text), "correct the YAML")
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from pathlib import Path
 
@@ -50,6 +50,7 @@ class Dataset:
         self.rows_by_source = Counter({name: sum(b.questions for b in blocks) for name, blocks in self.blocks.items()})
         if not self.blocks:
             raise InputError(f"{', '.join(names)} has no {f'{split} ' if split else ''}rows; give data that has")
+        _warn_of_twin_sources(self.blocks)
         if split != "val":  # which may be in another layout
             self._check_mapped_columns()
 
@@ -140,6 +141,13 @@ class Dataset:
         for entry in entries:
             _check_size(path.parent / entry.path, entry)
         return [Shard(path.parent / entry.path, settings, locate, self._format, entry) for entry in entries]
+
+
+def _warn_of_twin_sources(sources: Iterable[str]) -> None:
+    first: dict[str, str] = {}
+    for source in sources:
+        if (twin := first.setdefault(plain_name(source).rstrip("."), source)) != source:
+            log.warning(f"{twin!r} and {source!r} are two sources, each with its own reward and weight; spell one way")
 
 
 def _first_shards(blocks: list[Block], budget: int) -> Iterator[Block]:

@@ -1,7 +1,7 @@
 """Bring the ranks together, and part them again however the run ends."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -14,9 +14,8 @@ from reelrl.errors import InputError, ReelError, brief
 from reelrl.parallel.group import Group
 from reelrl.parallel.layout import Launch
 from reelrl.parallel.ranks import Ranks
-from reelrl.parallel.watchdog import LOST, Watchdog
+from reelrl.parallel.watchdog import JOIN_S, LOST, Watchdog
 
-JOIN_TIMEOUT = timedelta(minutes=30)
 COLLECTIVE_TIMEOUT = timedelta(hours=12)  # a rank may wait that long for another's sampling; deaths are the watchdog's
 
 
@@ -28,25 +27,28 @@ def join(launch: Launch, settings: ParallelSettings, on_gpu: bool) -> Iterator[R
             raise InputError(f"{launch.local_size} ranks were started on a node with {found} GPUs; start one for each")
         torch.cuda.set_device(launch.local_rank)
     try:
-        store, _, _ = next(dist.rendezvous(settings.rendezvous, launch.rank, launch.size, timeout=JOIN_TIMEOUT))
+        store, _, _ = next(
+            dist.rendezvous(settings.rendezvous, launch.rank, launch.size, timeout=timedelta(seconds=JOIN_S))
+        )
     except (RuntimeError, ValueError) as error:
         raise ReelError(
             f"the ranks did not meet ({brief(error)}); check MASTER_ADDR, MASTER_PORT and NNODES"
         ) from error
     store = dist.PrefixStore(f"reelrl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    backend = "nccl" if on_gpu else "gloo"
-    dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size, timeout=COLLECTIVE_TIMEOUT)
-    everyone, shards = list(range(launch.size)), launch.size // launch.replicas(settings, on_gpu)
-    ranks = Ranks(
-        (
-            _group([everyone], on_gpu),
-            _group([everyone[start : start + shards] for start in everyone[::shards]], on_gpu),
-            _group([everyone[start::shards] for start in range(shards)], on_gpu),
-        )
-    )
-    watchdog = Watchdog(store.clone(), launch.rank, launch.size, settings.silence_s, ranks.on_abort)
-    ranks.explain = lambda error: _explained(error, watchdog, launch.rank)
+    on_abort: list[Callable[[str], None]] = []
+    watchdog = Watchdog(store.clone(), launch.rank, launch.size, settings.silence_s, on_abort)
     try:
+        backend, everyone = "nccl" if on_gpu else "gloo", list(range(launch.size))
+        dist.init_process_group(backend, None, COLLECTIVE_TIMEOUT, launch.size, launch.rank, store)
+        shards = launch.size // launch.replicas(settings, on_gpu)
+        partitions = (
+            [everyone],
+            [everyone[start : start + shards] for start in everyone[::shards]],
+            [everyone[start::shards] for start in range(shards)],
+        )
+        world, in_copy, across_copies = (_group(partition, on_gpu) for partition in partitions)
+        ranks = Ranks((world, in_copy, across_copies))
+        ranks.on_abort, ranks.explain = on_abort, lambda error: _explained(error, watchdog, launch.rank)
         with ranks.explaining():
             yield ranks
             ranks.world.gather(None)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 BEAT_S = 1.0
+JOIN_S = 1800.0  # for a rank's first sign of life
 GRACE_S = 5.0  # for the main thread to come to the same end by itself
 LOST = (
     "a rank ended without a word, as when it is killed or runs out of memory; see each node's log, and run this again"
@@ -52,8 +53,8 @@ class Watchdog:
                     return str(self._store.get("failure").decode())
                 if (now := self._store.add(f"beats/{self._next}", 0)) != count:
                     count, heard = now, time.monotonic()
-                elif time.monotonic() - heard > self._silence_s:
-                    silent = f"rank {self._next} has been silent for {self._silence_s:g} s"
+                elif time.monotonic() - heard > (allowed := self._silence_s if count else JOIN_S):
+                    silent = f"rank {self._next} has been silent for {allowed:g} s"
                     return self.report(f"{silent}; check its node, and run this again")
         except RuntimeError:
             return LOST

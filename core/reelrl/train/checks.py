@@ -14,7 +14,6 @@ from reelrl.data.manifest import Split
 from reelrl.data.stream import Stream
 from reelrl.data.turns import assistant_turns
 from reelrl.errors import InputError
-from reelrl.parallel.layout import Launch
 from reelrl.policy.source import ModelSource, find_model
 from reelrl.rewards import Scorer
 from reelrl.types import Question
@@ -48,7 +47,6 @@ def checked_inputs(settings: Settings, job: Job) -> Iterator[Inputs]:
         raise InputError("rollout.samples is 1, and advantages compare the samples of a group; set it to 2 or more")
     if job == "sft" and (settings.compress.activations.method != "none" or settings.compress.anchor.enabled):
         raise InputError("the activation codecs and the anchor are for RL; turn them off for `reelrl sft`")
-    Launch.from_environment().check(settings.parallel)
     wanted: dict[Split, bool] = {
         "train": training,
         "val": not training or bool(settings.data.val and settings.train.test_freq),

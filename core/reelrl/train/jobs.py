@@ -10,8 +10,8 @@ from reelrl.evidence import Metrics, RunFolder
 from reelrl.files import joint_digest, write_text
 from reelrl.parallel.ranks import Ranks
 from reelrl.train.checkpoint import Checkpoint, newest_checkpoint
-from reelrl.train.checks import Inputs, Job, checked_inputs
-from reelrl.train.meeting import check_shared, joined
+from reelrl.train.checks import Inputs, Job
+from reelrl.train.meeting import check_shared, meet
 from reelrl.train.resume import Start, find_start, is_finished
 from reelrl.train.stop import StopSignal
 from reelrl.types import ShowProgress, no_progress
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 def train(settings: Settings, show: ShowProgress = no_progress, job: Job = "train") -> list[Metrics]:
     """Train, or go on training, in the run's folder. Returns its metrics, a mapping for each step."""
     folder, stop = RunFolder(settings.run.folder), StopSignal()
-    with checked_inputs(settings, job) as inputs, joined(inputs) as ranks, ExitStack() as stack:
+    with meet(settings, job) as (inputs, ranks), ExitStack() as stack:
         ranks.interruptible = stop.interruptible
         ranks.first(lambda: stack.enter_context(folder.locked()))
         start = ranks.first(lambda: find_start(folder, inputs))
@@ -61,7 +61,7 @@ def evaluate(settings: Settings, show: ShowProgress = no_progress) -> tuple[Metr
         model = settings.model.model_dump() | trained
         model["path"] = model["path"] or checkpoint.settings["model"]["path"]
         settings = Settings.model_validate(settings.model_dump() | {"model": model})
-    with checked_inputs(settings, "eval") as inputs, joined(inputs) as ranks:
+    with meet(settings, "eval") as (inputs, ranks):
         if checkpoint:
             checkpoint.check_model(inputs.model.digest, inputs.model.name)
         from reelrl.train.actor import Actor

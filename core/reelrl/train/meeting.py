@@ -3,46 +3,47 @@
 import logging
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
-from reelrl.config import experiment_changes
+from reelrl.config import Settings, experiment_changes
 from reelrl.errors import InputError
 from reelrl.parallel.layout import Launch
 from reelrl.parallel.ranks import Ranks
-from reelrl.train.checks import Inputs
+from reelrl.train.checks import Inputs, Job, checked_inputs
 
+_PACE = ("steps", "save_freq", "test_freq", "shared_prefix")  # may change on resume, and not between ranks
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def joined(inputs: Inputs) -> Iterator[Ranks]:
-    launch, settings = Launch.from_environment(), inputs.settings
+def meet(settings: Settings, job: Job) -> Iterator[tuple[Inputs, Ranks]]:
+    """The ranks join before they check their inputs, so that one node's missing file ends all of them."""
+    launch = Launch.from_environment()
+    launch.check(settings.parallel)
+    with _joined(launch, settings) as ranks, checked_inputs(settings, job) as inputs:
+        first, digests = ranks.first(lambda: (settings.model_dump(mode="json"), inputs.digests))
+        ranks.together(lambda: _compare(inputs, first, digests, ranks.rank) if ranks.rank else None)
+        if job != "eval" and settings.compress.gradients.method != "none" and ranks.replicas.size == 1:
+            log.warning("with one replica, gradients are compressed and not sent; parallel.replicas sets their number")
+        yield inputs, ranks
+
+
+def _joined(launch: Launch, settings: Settings) -> AbstractContextManager[Ranks]:
     if launch.size == 1:
-        _say_if_idle(inputs, 1)
-        yield Ranks()
-        return
+        return nullcontext(Ranks())
     from reelrl.parallel.joining import join
     from reelrl.policy.weights import choose_device
 
-    with join(launch, settings.parallel, choose_device(settings.model).type == "cuda") as ranks:
-        first, digests = ranks.first(lambda: (settings.model_dump(mode="json"), inputs.digests))
-
-        def compare() -> None:
-            changes = experiment_changes(first, settings) + [k for k in digests if inputs.digests.get(k) != digests[k]]
-            paces = ("steps", "save_freq", "test_freq", "shared_prefix")
-            changes += [f"train.{key}" for key in paces if first["train"][key] != getattr(settings.train, key)]
-            if changes:
-                raise InputError(f"rank {ranks.rank} differs from rank 0 in {', '.join(changes)}; give all the same")
-
-        ranks.together(compare)
-        _say_if_idle(inputs, ranks.replicas.size)
-        yield ranks
+    return join(launch, settings.parallel, choose_device(settings.model).type == "cuda")
 
 
-def _say_if_idle(inputs: Inputs, replicas: int) -> None:
-    if replicas == 1 and inputs.job != "eval" and inputs.settings.compress.gradients.method != "none":
-        log.warning("with one replica, gradients are compressed and not sent; parallel.replicas sets their number")
+def _compare(inputs: Inputs, first: dict[str, Any], digests: dict[str, str], rank: int) -> None:
+    changes = experiment_changes(first, inputs.settings) + [k for k in digests if inputs.digests.get(k) != digests[k]]
+    changes += [f"train.{key}" for key in _PACE if first["train"][key] != getattr(inputs.settings.train, key)]
+    if changes:
+        raise InputError(f"rank {rank} differs from rank 0 in {', '.join(changes)}; give all the same")
 
 
 def check_shared(folder: Path, ranks: Ranks) -> None:
