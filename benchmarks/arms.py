@@ -18,7 +18,7 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 ARMS = sorted(path.stem for path in ROOT.glob("commands/[1-5]_*.sh"))
 SEEDS, HELD_OUT = (1, 2, 3), 500
-PROJECTORS = ((8, 29), (2, 29), (8, 144), (4, 288))  # (stages, rank)
+PROJECTORS = ((8, 29), (2, 29), (8, 144), (4, 144))  # (stages, rank)
 KINDS = ("val/accuracy", "val/accuracy/image", "val/accuracy/video")
 Lines = list[dict[str, Any]]
 

@@ -34,7 +34,7 @@ train:
 compress:  # idle until a launch command turns them on; cluster.yaml has the full-size values
   activations:
     pp_size: 4
-    rank: 288
+    rank: 144
   anchor:
     cadence: 4
     delay: 4
