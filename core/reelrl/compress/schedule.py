@@ -43,7 +43,5 @@ class Schedule:
     @property
     def snapshots(self) -> set[int]:
         """Those that a later fire needs. The older of two used ones is needed only if the newer may fire again."""
-        return {
-            *self.kept.values(),
-            *(self.used if self.used[-1:] and self.used[-1] in self.kept.values() else self.used[-1:]),
-        }
+        waiting, newest = set(self.kept.values()), set(self.used[-1:])
+        return waiting | (set(self.used) if newest & waiting else newest)

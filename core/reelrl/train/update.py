@@ -38,11 +38,8 @@ class _Totals:
 class Updater:
     def __init__(self, policy: Policy, reference: Reference | None, optimizer: Optimizer, settings: Settings) -> None:
         self._policy, self._reference, self._optimizer, self._settings = policy, reference, optimizer, settings
-        self._temperature, self._ranks, self._compression = (
-            settings.rollout.temperature,
-            optimizer.ranks,
-            optimizer.compression,
-        )
+        self._ranks, self._compression = optimizer.ranks, optimizer.compression
+        self._temperature = settings.rollout.temperature
         self._backward = partial(passes.backward, policy, optimizer.backend, optimizer.ranks)
 
     def update(self, groups: Sequence[Group], step: int) -> Metrics:
