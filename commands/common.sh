@@ -41,7 +41,7 @@ launch() {
     settings+=("$ROOT/commands/cluster.yaml")
   fi
   # Rows in a plain file are never their own validation.
-  if [[ -z $VAL_INDEX && ($TRAIN_INDEX == *manifest.json || -f $TRAIN_INDEX/manifest.json) ]]; then
+  if [[ -z $VAL_INDEX ]] && grep -qs '"split": "val"' "${TRAIN_INDEX%manifest.json}manifest.json" "$TRAIN_INDEX/manifest.json"; then
     VAL_INDEX=$TRAIN_INDEX
   fi
   settings+=(

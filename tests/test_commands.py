@@ -66,7 +66,7 @@ def test_a_bad_variable_gets_one_line(variables, problem):
 @needs_a_namespace
 def test_bad_input_under_torchrun_gives_its_exit_code_and_no_traceback():
     output = run(*ALONE, "bash", ROOT / "commands/1_dense.sh", env=ENVIRONMENT | {"TRAIN_INDEX": "/none"}, code=2)
-    assert "error: /none does not exist" in output
+    assert "error: data.train: /none does not exist" in output
 
 
 @pytest.mark.slow

@@ -58,7 +58,8 @@ def test_the_loss_is_on_assistant_tokens_only(run_arguments, make_policy, conver
 
 def test_ground_truths_are_learned_and_a_kill_changes_nothing(run_arguments, mixed_shard, tmp_path):
     settings = [f"data.val={mixed_shard}", "reward.function=", "sft.reply=The answer is {answer}", "train.lr=2e-2"]
-    settings += ["train.steps=30", "train.prompts_per_step=2", "train.test_freq=30", "rollout.max_new_tokens=20"]
+    settings += ["train.steps=40", "train.schedule=linear", "train.prompts_per_step=3", "train.test_freq=40"]
+    settings += ["rollout.max_new_tokens=20"]
     history = train(run_arguments("unbroken", *settings), "sft")
     assert (history[0]["val/accuracy"], history[-1]["val/accuracy"]) == (0, 1)
     assert signalled(run_arguments("run", *settings), SIGKILL, "adam", 25, job="sft") == -SIGKILL

@@ -199,7 +199,7 @@ def test_a_damaged_video_stops_the_run_with_its_work_saved(run_arguments, mixed_
     video = data / f"{late[1:]}.mp4"
     video.write_bytes(b"spoilt")
     arguments = run_arguments("run", "train.steps=3", f"data.train={data}")
-    with pytest.raises(InputError, match=f"row {late[1:]}: {video} can't be decoded"):
+    with pytest.raises(InputError, match=f"row {late[1:]}: {video} is a text file"):
         train(arguments)
     assert (tmp_path / "run/checkpoints/global_step_2").is_dir()
     shutil.copy(mixed_shard.parent / video.name, video)

@@ -39,6 +39,7 @@ class Dataset:
             from reelrl.data.format_prompt import FormatPrompt
 
             self._format = FormatPrompt(Path(settings.format_prompt).expanduser())
+        self._label = "" if names else f"data.{split}: "
         if not (names := names or getattr(settings, str(split))):
             raise InputError(f"data.{split} is not set; give a file, a manifest, a folder or a glob")
         self.shards = [shard for name in names for shard in self._open(name)]
@@ -49,7 +50,9 @@ class Dataset:
             self.blocks.setdefault(block.source, []).append(block)
         self.rows_by_source = Counter({name: sum(b.questions for b in blocks) for name, blocks in self.blocks.items()})
         if not self.blocks:
-            raise InputError(f"{', '.join(names)} has no {f'{split} ' if split else ''}rows; give data that has")
+            raise InputError(
+                f"{self._label}{', '.join(names)} has no {f'{split} ' if split else ''}rows; give data that has"
+            )
         _warn_of_twin_sources(self.blocks)
         if split != "val":  # which may be in another layout
             self._check_mapped_columns()
@@ -115,7 +118,7 @@ class Dataset:
     def _open(self, name: str) -> list[Shard]:
         """Beside its tables, a folder often holds other JSON."""
         shards, others = [], []
-        for path in find_files(name, self.split):
+        for path in find_files(name, self.split, self._label):
             try:
                 shards += [shard for shard in self._shards(path) if shard.rows]
             except NotRows as error:

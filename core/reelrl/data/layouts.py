@@ -54,7 +54,7 @@ def read_fields(values: dict[str, Any], columns: Columns, split_pairs: bool) -> 
         fields.answer = reward_model["ground_truth"]
     else:
         # After verl's and TRL's `prompt`, an assistant turn starts the reply, and is no truth.
-        said = None if reward_model or (column == "prompt" and not row.find("reply")) else fields.reply
+        said = None if "reward_model" in row.values or (column == "prompt" and not row.find("reply")) else fields.reply
         fields.answer = _truth(row.take("answer", keep=True), said)
     _video_r1(row, fields)
     identity = row.take("id") if "id" in columns.mapped or "id" not in extra else extra["id"]

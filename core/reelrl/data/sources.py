@@ -41,7 +41,8 @@ def find_manifest(folder: Path) -> Path | None:
     return next(filter(is_manifest, (folder / MANIFEST, folder / "data" / MANIFEST)), None)
 
 
-def find_files(name: str, split: Split | None) -> list[Path]:
+def find_files(name: str, split: Split | None, label: str = "") -> list[Path]:
+    """`label` says in a message where the name was given."""
     path = Path(name).expanduser()
     if path.is_file():
         return [path]
@@ -49,14 +50,16 @@ def find_files(name: str, split: Split | None) -> list[Path]:
         matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
         if files := sorted(match for match in matches if match.is_file() and is_table(match)):
             return files
-        raise InputError(f"{name} does not exist; check the path")
+        raise InputError(f"{label}{name} does not exist; check the path")
     if manifest := find_manifest(path):
         return [manifest]
     found = sorted(file for file in walk_files(path) if Path(file).name != VIDEO_METADATA)
     if any(file.endswith(".arrow") for file in found) and not any(file.endswith(".parquet") for file in found):
-        raise InputError(f"{name} holds Arrow files, as `save_to_disk` writes them; save the rows with `to_parquet`")
+        raise InputError(
+            f"{label}{name} holds Arrow files, as `save_to_disk` writes them; save the rows with `to_parquet`"
+        )
     if not (tables := [file for file in found if is_table(Path(file))]):
-        raise InputError(f"{name} holds no manifest and no Parquet, JSON or CSV file; check the path")
+        raise InputError(f"{label}{name} holds no manifest and no Parquet, JSON or CSV file; check the path")
     chosen = of_split(tables, split) if any(map(split_named, tables)) else tables
     if not chosen:
         raise InputError(f"the files in {name} are named for other splits than {split}; name them, or give a glob")
