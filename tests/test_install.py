@@ -27,7 +27,7 @@ def test_installs(scratch):
 
     installed("pip", "install", wheel)
     assert "OK" in installed("reelrl", "release", "verify", ROOT)
-    assert "training needs torch" in installed("reelrl", "demo", code=2)
+    assert "a model needs torch" in installed("reelrl", "demo", code=2)
 
     # Older pips refuse a URL without a host.
     for name, requirement in {"wheel": f"{wheel}[train]", "git": f"reelrl[train] @ git+file://localhost{ROOT}"}.items():

@@ -13,6 +13,7 @@ from reelrl.config import load_settings
 from reelrl.errors import InputError, ReelError
 from reelrl.release.tensors import index_problems
 from reelrl.train import jobs
+from reelrl.train.checks import _warn_once
 from reelrl.train.export import export
 from runs import lines, outcome, signalled, train, weights
 from samples import noise, question, row, write_rows
@@ -70,6 +71,7 @@ def test_ground_truths_are_learned_and_a_kill_changes_nothing(run_arguments, mix
 
 
 def test_rl_asks_the_question_before_the_last_assistant_turn(run_arguments, conversation, tmp_path, caplog):
+    _warn_once.cache_clear()
     train(run_arguments("run", f"data.train={conversation}", "train.steps=1"))
     (group, *_) = lines(tmp_path / "run/trajectories/train_000001.jsonl")
     tokenizer = AutoTokenizer.from_pretrained(load_settings(run_arguments("run")).model.path)

@@ -1,4 +1,4 @@
-"""Log-probs and gradients on both paths, against plain transformers in float32."""
+"""Log-probs and gradients on both paths, in float32, against plain transformers."""
 
 import pytest
 import torch
@@ -14,7 +14,8 @@ LENGTHS = [1, 2, 9, 70, 5]  # 70 crosses a chunk of Qwen3.5's linear attention
 
 
 def assert_equal_to_plain(policy, settings, questions, temperature=1.0):
-    plain = load_plain(settings.model.path, policy)
+    # On some inputs, the tiny Qwen3.5's own float32 pass is most of the tolerance away from its float64 one.
+    plain = load_plain(settings.model.path, policy).double()
     for seed, question in enumerate(questions):
         assert both_ways(policy, settings, plain, question, episodes(LENGTHS, seed), temperature) < TOLERANCE
         assert gradient_error(policy, plain) < TOLERANCE
