@@ -1,21 +1,33 @@
-"""Log-probs and gradients on both paths, in float32, against plain transformers."""
+"""Log-probs and gradients on both paths, against plain transformers in float32."""
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 
 from oracle import both_ways, encode, episodes, gradient_error, load_plain, plain_logprobs
 from reelrl.policy import attention, scoring
 from reelrl.policy.weights import tower_names
-from tiny import FAMILIES, OTHER_MODELS, TEXT_MODELS
+from tiny import FAMILIES, OTHER_MODELS, TEXT_MODELS, build
 
 TOLERANCE = 1e-4
 LENGTHS = [1, 2, 9, 70, 5]  # 70 crosses a chunk of Qwen3.5's linear attention
 
 
+@pytest.fixture(scope="module")
+def make_policy(make_policy, tmp_path_factory):
+    """A random Qwen3.5 forgets so fast that its summed log-decays lose 1e-4 in float32, in plain transformers too.
+
+    A slower decay rounds ten times less, and leaves more of the prompt in the state that the replies read.
+    """
+    steady = build("qwen3_5", tmp_path_factory.mktemp("steady"))
+    weights = load_file(path := steady / "model.safetensors")
+    save_file({name: w - 3 * name.endswith("A_log") for name, w in weights.items()}, path, {"format": "pt"})
+    return lambda name, *arguments: make_policy(steady if name == "qwen3_5" else name, *arguments)
+
+
 def assert_equal_to_plain(policy, settings, questions, temperature=1.0):
-    # On some inputs, the tiny Qwen3.5's own float32 pass is most of the tolerance away from its float64 one.
-    plain = load_plain(settings.model.path, policy).double()
+    plain = load_plain(settings.model.path, policy)
     for seed, question in enumerate(questions):
         assert both_ways(policy, settings, plain, question, episodes(LENGTHS, seed), temperature) < TOLERANCE
         assert gradient_error(policy, plain) < TOLERANCE
