@@ -11,6 +11,7 @@ from itertools import count
 import pytest
 
 from reelrl.errors import InputError
+from reelrl.files import read_json
 from reelrl.release import apply_fixes
 from reelrl.release.fixes import new_fix
 from releases import PATCHER, edit_json, flip, git, run, snapshot, write_tree
@@ -229,3 +230,12 @@ def test_inside_another_git_checkout_and_from_any_folder(tmp_path, levels):
     write_tree(tmp_path / "tree", {"tools/apply_fixes.py": PATCHER.read_bytes()})
     assert "two: applied. Mends two." in run(sys.executable, "-IS", tmp_path / "tree/tools/apply_fixes.py", cwd="/")
     assert snapshot(tmp_path / "tree", ["fixes", "tools"]) == levels[2]
+
+
+def test_the_series_keeps_its_base_commit(tmp_path):
+    trees = [write_tree(tmp_path / str(level), {"a.py": f"{level}\n"}) for level in range(3)]
+    with pytest.raises(InputError, match="full hash"):
+        new_fix("one", trees[0], trees[1], tmp_path / "series", base="main")
+    new_fix("one", trees[0], trees[1], tmp_path / "series", base="ab" * 20)
+    new_fix("two", trees[1], trees[2], tmp_path / "series")
+    assert read_json(tmp_path / "series/series.json") == {"base": "ab" * 20, "fixes": ["one", "two"]}

@@ -25,6 +25,7 @@ def new(
     ] = None,
     only: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Record changes only here.")] = None,
     optional: Annotated[bool, typer.Option("--optional", help="Apply it only when asked for.")] = False,
+    base: Annotated[str | None, typer.Option(metavar="COMMIT", help="Record where the series starts.")] = None,
 ) -> None:
     """Record the difference between two trees as the series' next fix.
 
@@ -44,6 +45,7 @@ def new(
             tests=test or (),
             only=only or (),
             optional=optional,
+            base=base,
         )
     print(*paths, f"Recorded in {fixes / name}; read {fixes / name / 'fix.diff'} before you publish it.", sep="\n")
 

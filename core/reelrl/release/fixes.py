@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from reelrl.errors import InputError
-from reelrl.files import atomic, is_executable, remove_folder, write_json, write_text
+from reelrl.files import atomic, is_executable, read_json, remove_folder, write_json, write_text
 from reelrl.release import apply_fixes
 from reelrl.release.apply_fixes import FIX_ID, RECORD, SERIES, Fix
 from reelrl.release.leaks import find_secret
@@ -33,10 +33,14 @@ def new_fix(
     tests: Sequence[str] = (),
     only: Sequence[str] = (),
     optional: bool = False,
+    base: str | None = None,
 ) -> list[str]:
     """Add the difference between two trees to the series in `folder`. Returns the paths that it touches."""
     series = apply_fixes.read_series(folder) if (folder / SERIES).exists() else []
     _check_request(name, series, folder, evidence)
+    if base is not None and not re.fullmatch(r"[0-9a-f]{40,64}", base):
+        raise InputError(f"--base {base} is not a commit's full hash; give what `git rev-parse` prints for it")
+    header = (read_json(folder / SERIES) if (folder / SERIES).exists() else {}) | ({"base": base} if base else {})
     trees = {"before": before, "after": after}
     files = _differences(trees, only, folder)
     paths = [file["path"] for file in files]
@@ -53,7 +57,7 @@ def new_fix(
         changed_tests = [file["path"] for file in files if file["after"] and matches(file["path"], _TESTS)]
         facts = {"id": name, "description": description, "optional": optional, "tests": list(tests or changed_tests)}
         write_json(scratch / "fix.json", facts | {"evidence": [f"evidence/{p.name}" for p in evidence], "files": files})
-    write_json(folder / SERIES, {"fixes": [*(fix.id for fix in series), name]})
+    write_json(folder / SERIES, header | {"fixes": [*(fix.id for fix in series), name]})
     _record_in(after, before, series, name)
     if folder.absolute().name == "fixes" and (folder.absolute().parent / LISTING).is_file():
         relist_fixes(folder.absolute().parent)
