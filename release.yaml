@@ -4,6 +4,7 @@ name: reelrl-shapes
 description: GRPO on image and video questions about coloured shapes, with SmolVLM2-256M.
 license: apache-2.0
 
+extra_data: [probe, probe-traces]
 checkpoints: [checkpoints/sft]
 pinned: core/reelrl/release/pinned.json
 

@@ -59,3 +59,10 @@ def test_two_shards_on_one_gpu(model_folder, questions, name, dtype, tolerance):
         "parallel.replicas=1",
     ]
     assert_as_one_process(2, model_folder(name), questions, *settings, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_bfloat16_run_with_tools(run_arguments, name):
+    history = train(run_arguments("run", "model.device=cuda", "rollout.max_turns=3", model=f"{name}+tools"))
+    assert history[-1]["tools/calls"] > history[-1]["tools/errors"]
+    assert max(value for line in history for key, value in line.items() if key.startswith("logprob_gap/")) < 0.25

@@ -9,7 +9,7 @@ import torch
 
 from oracle import encode
 from reelrl.errors import InputError
-from reelrl.rollout.collector import encode_prompts
+from reelrl.rollout.prompts import Prompter
 from samples import clock_frames, encoded, noise, question, write_video
 from tiny import FAMILIES
 
@@ -108,7 +108,7 @@ def test_smolvlms_tiles_follow_the_pixel_budget(make_policy, pixels, tiles, side
 def test_a_prompt_is_refused_rather_than_cut(make_policy):
     policy, settings = make_policy("qwen2_5_vl", "rollout.context=60", "data.image.max_pixels=50176")
     with pytest.raises(InputError, match=r"test.parquet row 7: its \d+ prompt tokens .* context of 60; lower data.im"):
-        encode_prompts(policy.family, [question("x" * 20 + "<image>", [noise(224, 224)])], settings, 4)
+        Prompter(policy.family, [], settings).open([question("x" * 20 + "<image>", [noise(224, 224)])], 4)
 
 
 @pytest.mark.parametrize(("name", "with_image"), [("smolvlm", False), ("qwen3_vl", False), ("qwen2_5_vl", True)])

@@ -9,6 +9,7 @@ import pytest
 from reelrl.config import load_settings
 from reelrl.data.dataset import Dataset
 from reelrl.data.manifest import Manifest
+from reelrl.data.probe import CORNERS, PATCH, SIDE, draw_probe
 from reelrl.data.sample import COLORS, draw_sample
 from reelrl.errors import InputError
 from reelrl.media import load_media
@@ -23,9 +24,9 @@ def read(folder, split):
     return [(question, load_media(question, settings)[0]) for question in Dataset(settings, split)]
 
 
-def colors_in(image):
+def colors_in(image, share=0.01):
     pixels = np.asarray(image, dtype=int)
-    return {name for name, value in COLORS.items() if (abs(pixels - value).max(-1) < 30).mean() > 0.01}
+    return {name for name, value in COLORS.items() if (abs(pixels - value).max(-1) < 30).mean() > share}
 
 
 @pytest.fixture(scope="module")
@@ -75,5 +76,27 @@ def test_other_data_is_never_overwritten(tmp_path):
 
 
 def test_the_sample_is_small():
-    manifest = Manifest.read(ROOT / "data/manifest.json")
-    assert sum(entry.size for entry in manifest.shards + manifest.videos) < 3_000_000
+    manifests = [Manifest.read(path) for path in (ROOT / "data").rglob("manifest.json")]
+    assert len(manifests) == 3 and sum(entry.size for m in manifests for entry in m.shards + m.videos) < 3_000_000
+
+
+def test_the_probe_hides_its_answer_in_the_corner_that_it_names():
+    answers = defaultdict(Counter)
+    for question, medium in read(ROOT / "data/probe", "val"):
+        left, top = (
+            side * (SIDE - PATCH) for side in next(at for name, at in CORNERS.items() if name in question.text)
+        )
+        assert colors_in(medium.frames[0].crop((left, top, left + PATCH, top + PATCH)), 0) == {question.answer}
+        answers[question.text][question.answer] += 1
+    assert [sorted(counts.values()) for counts in answers.values()] == [[3] * 4] * 4
+
+
+def test_the_probe_is_as_drawn(tmp_path, monkeypatch):
+    monkeypatch.setattr("reelrl.data.probe.TRAIN_ROWS", 4)
+    draw_probe(tmp_path, val=4)
+    for name in ("probe", "probe-traces"):
+        settings = load_settings().data
+        drawn, kept = (Dataset(settings, "train", [str(folder / name)]) for folder in (tmp_path, ROOT / "data"))
+        for first, second in zip(drawn, kept, strict=False):
+            assert (first.messages, first.answer) == (second.messages, second.answer)
+            assert load_media(first, settings) == load_media(second, settings)

@@ -125,3 +125,10 @@ def test_judge(scorer, monkeypatch):
     _, path, authorization, body = server.seen[0]
     assert (path, authorization, body["model"]) == ("/v1/chat/completions", "Bearer test-key", "j")
     assert "What is it?" in str(body) and "a heron" in str(body)
+
+
+def test_rules_read_the_last_turn_and_a_function_the_whole_episode():
+    settings = load_settings(["reward.function=toy_rewards:letters", "reward.routes={test: {exact: 1, function: 1}}"])
+    with closing(Scorer(settings.reward)) as scorer:
+        (reward,) = scorer.score([(question("?", answer="a"), "a", "<answer>b</answer>!a")])
+    assert reward.parts == {"exact": 1, "function": 14 / 20}

@@ -14,6 +14,7 @@ from oracle import encode, episodes, load_plain, plain_logprobs
 from reelrl.config import load_settings
 from reelrl.errors import Diverged, InputError, ReelError
 from reelrl.parallel.ranks import Ranks
+from reelrl.rollout.prompts import Prompter
 from reelrl.train import jobs
 from reelrl.train.optimizer import Optimizer
 from reelrl.train.update import Updater
@@ -163,7 +164,7 @@ def test_flat_groups_skip_their_pass_and_stay_in_the_denominator(make_policy, qu
 
     optimizer = Optimizer(policy, Ranks(), settings)
     optimizer.step = lambda lr: 1.0  # so that the gradient stays on the weights
-    metrics = Updater(policy, None, optimizer, settings).update(groups, 1)
+    metrics = Updater(policy, Prompter(policy.family, [], settings), None, optimizer, settings).update(groups, 1)
     assert metrics["groups/skipped"] == 1 and len(prefills) == 1
     torch.testing.assert_close(policy.model.lm_head.weight.grad, plain.lm_head.weight.grad, atol=1e-6, rtol=1e-4)
 

@@ -1,5 +1,6 @@
 """Tiny random models, saved as transformers folders with the real processor classes. Nothing is downloaded."""
 
+import json
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -25,15 +26,33 @@ TEMPLATE = (
 VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+CALLS = [call("image_zoom_in_tool", bbox_2d=[10 * i, 0, 1000, 500 + 10 * i]) for i in range(45)]
+CALLS += [call("crop_video", start_time=i / 50, end_time=1 + i / 20) for i in range(45)]
+
+
 def build(name, folder, **text_options):
-    """Save the model called `name` in `folder`. `text_options` change its language model's configuration."""
+    """Save the model called `name` in `folder`. `text_options` change its language model's configuration.
+
+    With `+tools` after its name, a quarter of its tokens are whole tool calls that end the turn.
+    """
+    name, _, calls = name.partition("+")
     config, processor = _BUILDERS[name](name, text_options)
+    if calls:
+        processor.tokenizer.add_tokens(CALLS)
+        config.text_config.vocab_size = len(processor.tokenizer)
     torch.manual_seed(0)
     auto = tf.AutoModelForCausalLM if name in TEXT_MODELS else tf.AutoModelForImageTextToText
     model = auto.from_config(config)
     with torch.no_grad():
         for weight in model.parameters():  # a fresh model barely uses its context, which would hide a wrong position
             weight.add_(torch.randn_like(weight) * (0.6 / weight[0].numel() ** 0.5 if weight.ndim > 1 else 0.1))
+    if calls:
+        ends = processor.tokenizer.convert_tokens_to_ids([processor.tokenizer.eos_token, *CALLS])
+        model.generation_config.eos_token_id = ends
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return Path(folder)

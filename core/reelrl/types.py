@@ -65,6 +65,12 @@ class Medium:
     timestamps: tuple[float, ...]  # seconds from the video's first frame; empty for an image
     min_pixels: int
     max_pixels: int
+    original: Image | None = field(default=None, compare=False)  # of an image that was resized or padded
+    coverage: tuple[float, float] = (1, 1)  # the share of the frame's width and height that is not padding
+
+    def describe(self) -> dict[str, Any]:
+        width, height = self.frames[0].size
+        return {"kind": self.kind, "width": width, "height": height, "timestamps": list(self.timestamps)}
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,7 @@ class Question:
     origin: str = field(default="", compare=False)  # file and row, for messages
     reply: str | None = None  # the row's own last assistant turn, which SFT teaches
     thinking: bool | None = None  # the chat template's `enable_thinking`, where the row sets it
+    tools: tuple[dict[str, Any], ...] = ()  # schemas for the chat template to describe
 
     @property
     def modality(self) -> Modality:
@@ -123,10 +130,18 @@ class Prompt:
     def ids(self) -> list[int]:
         return self.inputs["input_ids"][0].tolist()
 
+    @property
+    def has_media(self) -> bool:
+        return bool(self.features) or len(self.inputs) > 1
+
+    def ids_only(self) -> Prompt:
+        return Prompt({"input_ids": self.inputs["input_ids"]})
+
 
 class StopReason(StrEnum):
     END = "end"  # the model ended its turn
     LENGTH = "length"  # it used up its new tokens
+    TURNS = "turns"  # it called a tool in its last turn
 
 
 @dataclass(frozen=True)
@@ -137,6 +152,29 @@ class Reward:
     accuracy: float | None = None
     parts: dict[str, float] = field(default_factory=dict)
     error: str | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    """A tool call. One that failed has the error that the model was shown."""
+
+    turn: int  # from 0
+    name: str | None
+    arguments: str | None  # as JSON
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Observation:
+    """All that stands between two of the model's turns: the tools' results, and the chat template's text."""
+
+    start: int  # in the episode's ids
+    encoded: Prompt
+    media: tuple[dict[str, Any], ...] = ()  # as `Medium.describe` gives them
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.encoded)
 
 
 @dataclass
@@ -151,6 +189,31 @@ class Episode:
     text: str = ""
     reward: Reward = field(default_factory=Reward)
     advantage: float = 0.0
+    calls: list[Call] = field(default_factory=list)
+    observations: list[Observation] = field(default_factory=list)
+
+    @property
+    def shown(self) -> list[Observation]:
+        """The observations that have media."""
+        return [observation for observation in self.observations if observation.encoded.has_media]
+
+    @property
+    def last_turn(self) -> list[int]:
+        return self.ids[self.observations[-1].end if self.observations else 0 :]
+
+    def observe(self, encoded: Prompt, media: tuple[dict[str, Any], ...] = ()) -> None:
+        self.observations.append(Observation(len(self.ids), encoded, media))
+        self.ids += encoded.ids
+        self.mask += [False] * len(encoded)
+        self.logprobs += [0.0] * len(encoded)
+
+    def add_turn(self, turn: Episode) -> None:
+        before, count = sum(self.mask), len(turn.ids)
+        self.entropy = (self.entropy * before + turn.entropy * count) / (before + count) if before else turn.entropy
+        self.ids += turn.ids
+        self.mask += turn.mask
+        self.logprobs += turn.logprobs
+        self.stop_reason = turn.stop_reason
 
 
 @dataclass
@@ -161,6 +224,11 @@ class Group:
     prompt: Prompt
     episodes: list[Episode]
     holder: int = 0  # the rank that made it; on the others, the prompt has only its ids
+
+    @property
+    def movable(self) -> bool:
+        """Whether another rank can make its pixels again from the question."""
+        return not any(observation.media for episode in self.episodes for observation in episode.observations)
 
     @property
     def scored(self) -> list[Episode]:

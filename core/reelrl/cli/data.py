@@ -137,13 +137,15 @@ def sample(
     seed: Annotated[int, typer.Option(help="Decides every question.")] = 0,
     val: Annotated[int, typer.Option(min=1, help="Validation questions for each modality.")] = 48,
 ) -> None:
-    """Draw the sample of image and video questions.
+    """Draw the sample of image and video questions, and in probe/ those that need the zoom tool.
 
     Example: reelrl data sample --out my-data --seed 1
     """
     from reelrl.data.manifest import MANIFEST
+    from reelrl.data.probe import draw_probe
     from reelrl.data.sample import draw_sample
 
     shards = draw_sample(out, seed, val).shards
+    draw_probe(out, seed, val)
     counts = {split: sum(shard.rows for shard in shards if shard.split == split) for split in ("train", "val")}
     print(f"{out / MANIFEST}: {counts['train']} training and {counts['val']} validation questions")

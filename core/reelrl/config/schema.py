@@ -207,9 +207,11 @@ class RolloutSettings(Section):
     min_new_tokens: NonNegativeInt = 0
     """A reply can't end before it has this many tokens."""
     max_new_tokens: PositiveInt = 512
-    """A reply is cut at this many tokens."""
+    """A reply is cut at this many tokens, in each turn."""
+    max_turns: PositiveInt = 1
+    """Most replies in an episode. Above 1, the model may call [tools](tools.md) in all but the last."""
     context: Annotated[PositiveInt | None, OPERATIONAL] = None
-    """Most tokens in a prompt and its reply; by default the model's own limit."""
+    """Most tokens in a prompt and all that follows it; by default the model's own limit."""
     batch_tokens: Annotated[PositiveInt, OPERATIONAL] = 65536
     """Most tokens (prompts and replies, over all samples) in one sampling batch."""
 
@@ -217,6 +219,37 @@ class RolloutSettings(Section):
     def _lengths_are_ordered(self) -> Self:
         if self.min_new_tokens > self.max_new_tokens:
             raise ValueError("rollout.min_new_tokens is above rollout.max_new_tokens; lower it")
+        return self
+
+
+class ToolSettings(Section):
+    use: Paths = ["zoom", "clip"]
+    """`zoom`, `clip`, and your own as `module:name` or `file.py:name`."""
+    format: Literal["auto", "hermes", "xml", "grounding"] = "auto"
+    """How calls are written. `auto` is `xml` if the chat template is Qwen3.5's, else `hermes`."""
+    unit: Literal["fraction", "thousandths", "pixels", "view_pixels"] | None = None
+    """Of a zoom's box. Required unless reelrl describes the tool: then `thousandths`, or for `grounding` `fraction`."""
+    describe: bool = True
+    """Describe the tools in the prompt of each row that does not do so itself."""
+    observation: str | None = None
+    """The text around a tool's `{result}`; `{turn}` counts from 0, and `{number}` counts returned images from 1."""
+    min_pixels: PositiveInt | None = None
+    """Qwen models enlarge a smaller crop to this; by default `data.image.min_pixels`."""
+    clip_frames: PositiveInt = 8
+    """Frames in a clip."""
+    max_calls: PositiveInt = 4
+    """Calls that are run after one turn."""
+    timeout_s: Annotated[PositiveFloat, OPERATIONAL] = 30
+    """Time allowed for one call of your own tool."""
+    workers: Annotated[PositiveInt, OPERATIONAL] = 4
+    """Processes that make those calls."""
+
+    @model_validator(mode="after")
+    def _can_be_used(self) -> Self:
+        if self.observation is not None and self.observation.count("{result}") != 1:
+            raise ValueError("tools.observation must hold {result} once; add it where the tool's result goes")
+        if self.format == "grounding" and ("zoom" not in self.use or set(self.use) - {"zoom", "clip"}):
+            raise ValueError("tools.format=grounding can call only zoom; set tools.use=zoom, or another format")
         return self
 
 
@@ -408,6 +441,7 @@ class Settings(Section):
     data: DataSettings = DataSettings()
     reward: RewardSettings = RewardSettings()
     rollout: RolloutSettings = RolloutSettings()
+    tools: ToolSettings = ToolSettings()
     objective: ObjectiveSettings = ObjectiveSettings()
     train: TrainSettings = TrainSettings()
     parallel: ParallelSettings = ParallelSettings()

@@ -6,7 +6,7 @@ nor the colours present give the answer away: an image question needs position, 
 
 import io
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from reelrl.data.tables.parquet import open_parquet
 from reelrl.data.writing import write_shard
 from reelrl.errors import InputError
 from reelrl.files import atomic
-from reelrl.types import KINDS, MediaKind, derive_seed
+from reelrl.types import KINDS, derive_seed
 
 COLORS = {"red": (220, 30, 30), "green": (30, 160, 60), "blue": (30, 70, 220), "yellow": (245, 210, 20)}
 IN_CHINESE = ["红", "绿", "蓝", "黄"]
@@ -54,8 +54,8 @@ SCHEMA = pa.schema(
 
 
 @dataclass(frozen=True)
-class _Case:
-    kind: MediaKind
+class Case:
+    kind: str
     split: Split
     index: int
     language: str
@@ -69,13 +69,15 @@ class _Case:
 
 def draw_sample(out: Path, seed: int = 0, val: int = 48) -> Manifest:
     """Write the sample under `out`, manifest last. A row depends only on the seed, its split and its number."""
-    _make_room(out)
+    make_room(out)
     manifest = Manifest(shards=[])
     sizes: dict[Split, int] = {"train": TRAIN_ROWS, "val": val}
     for kind in KINDS:
         for split, count in sizes.items():
             for start in range(0, count, SHARD_ROWS):
-                cases = (_case(seed, kind, split, index) for index in range(start, min(count, start + SHARD_ROWS)))
+                cases = (
+                    sample_case(seed, kind, split, index) for index in range(start, min(count, start + SHARD_ROWS))
+                )
                 rows = [_row(case, out) for case in cases]
                 path = f"{kind}s/{split}-{start // SHARD_ROWS:05d}.parquet"
                 write_shard(out / path, rows, SCHEMA)
@@ -86,7 +88,7 @@ def draw_sample(out: Path, seed: int = 0, val: int = 48) -> Manifest:
     return manifest
 
 
-def _make_room(out: Path) -> None:
+def make_room(out: Path) -> None:
     """An earlier sample gives way. Anyone else's data does not."""
     if (out / MANIFEST).exists():
         earlier = Manifest.read(out / MANIFEST)
@@ -107,15 +109,15 @@ def _is_ours(path: Path) -> bool:
     return all(str(source).startswith("shapes/") for source in sources)
 
 
-def _case(seed: int, kind: MediaKind, split: Split, index: int) -> _Case:
+def sample_case(seed: int, kind: str, split: Split, index: int) -> Case:
     four, place = divmod(index, len(COLORS))
     answer = random.Random(derive_seed(seed, kind, split, "answers", four)).sample(list(COLORS), len(COLORS))[place]
     rng = random.Random(derive_seed(seed, kind, split, index))
     others = rng.sample([color for color in COLORS if color != answer], len(COLORS) - 1)
-    return _Case(kind, split, index, "zh" if four % CHINESE_EVERY == 1 else "en", [*others, answer], rng)
+    return Case(kind, split, index, "zh" if four % CHINESE_EVERY == 1 else "en", [*others, answer], rng)
 
 
-def _row(case: _Case, out: Path) -> dict[str, Any]:
+def _row(case: Case, out: Path) -> dict[str, Any]:
     images, videos = [], []
     if case.kind == "image":
         _corners(case).save(encoded := io.BytesIO(), "PNG", optimize=True)
@@ -123,10 +125,14 @@ def _row(case: _Case, out: Path) -> dict[str, Any]:
     else:
         videos.append({"video": f"videos/mp4/{case.id}.mp4"})
         _write_mp4(out / videos[0]["video"], _changing(case))
+    return sample_row(case, [{"role": "user", "content": _WORDINGS[case.kind, case.language]}], images, videos)
+
+
+def sample_row(case: Case, prompt: list[Any], images: Sequence[Any] = (), videos: Sequence[Any] = ()) -> dict[str, Any]:
     return {
-        "prompt": [{"role": "user", "content": _WORDINGS[case.kind, case.language]}],
-        "images": images,
-        "videos": videos,
+        "prompt": prompt,
+        "images": list(images),
+        "videos": list(videos),
         "data_source": f"shapes/{case.kind}",
         "reward_model": {"style": "rule", "ground_truth": case.colors[-1]},
         "extra_info": {
@@ -140,26 +146,30 @@ def _row(case: _Case, out: Path) -> dict[str, Any]:
     }
 
 
-def _corners(case: _Case) -> Image.Image:
+def _corners(case: Case) -> Image.Image:
     """A shape in each corner."""
     image, rng = Image.new("RGB", (SIDE, SIDE), "white"), case.rng
     for color, (x, y) in zip(case.colors, ((64, 64), (192, 64), (64, 192), (192, 192)), strict=True):
-        _draw(image, rng.choice(SHAPES), color, x + rng.randint(-10, 10), y + rng.randint(-10, 10), rng.randint(36, 50))
+        draw_shape(
+            image, rng.choice(SHAPES), color, x + rng.randint(-10, 10), y + rng.randint(-10, 10), rng.randint(36, 50)
+        )
     return image
 
 
-def _changing(case: _Case) -> Iterator[Image.Image]:
+def _changing(case: Case) -> Iterator[Image.Image]:
     """One shape that drifts, and takes each colour in turn."""
     shape, radius = case.rng.choice(SHAPES), case.rng.randint(55, 80)
     x, y, end_x, end_y = (case.rng.randint(90, 166) for _ in range(4))
     count = FPS * len(case.colors)
     for i in range(count):
         frame = Image.new("RGB", (SIDE, SIDE), "white")
-        _draw(frame, shape, case.colors[i // FPS], x + (end_x - x) * i // count, y + (end_y - y) * i // count, radius)
+        draw_shape(
+            frame, shape, case.colors[i // FPS], x + (end_x - x) * i // count, y + (end_y - y) * i // count, radius
+        )
         yield frame
 
 
-def _draw(image: Image.Image, shape: str, color: str, x: int, y: int, radius: int) -> None:
+def draw_shape(image: Image.Image, shape: str, color: str, x: int, y: int, radius: int) -> None:
     pen, box = ImageDraw.Draw(image), (x - radius, y - radius, x + radius, y + radius)
     if shape == "triangle":
         pen.polygon([(x, box[1]), (box[0], box[3]), (box[2], box[3])], COLORS[color])

@@ -1,10 +1,10 @@
 """The records under `trajectories/`: one JSON line for each group."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-from reelrl.types import Group
+from reelrl.types import Episode, Group
 
 
 def trajectory(group: Group, **facts: Any) -> str:
@@ -18,6 +18,14 @@ def trajectory(group: Group, **facts: Any) -> str:
         "answer": question.answer,
         **facts,
         "prompt_ids": group.prompt.ids,
-        "episodes": [asdict(episode) | {"mask": list(map(int, episode.mask))} for episode in group.episodes],
+        "episodes": list(map(_episode, group.episodes)),
     }
     return json.dumps(record, ensure_ascii=False, default=str, separators=(",", ":")) + "\n"
+
+
+def _episode(episode: Episode) -> dict[str, Any]:
+    observations = [{"start": seen.start, "end": seen.end, "media": seen.media} for seen in episode.observations]
+    return asdict(replace(episode, observations=[])) | {
+        "mask": list(map(int, episode.mask)),
+        "observations": observations,
+    }

@@ -18,9 +18,9 @@ _KEY_TO_8_BITS: dict[str, Callable] = {
 }
 
 
-def to_rgb(image: ImageFile.ImageFile) -> Image.Image:
+def to_rgb(image: Image.Image) -> Image.Image:
     """A new image without tags. It is made in strips, so that no step needs a full-size copy of its own."""
-    if image.format == "PNG" and image.tile and "transparency" in image.info:
+    if isinstance(image, ImageFile.ImageFile) and image.format == "PNG" and image.tile and "transparency" in image.info:
         rescale = _KEY_TO_8_BITS.get(str(image.tile[0].args), lambda key: key)
         image.info["transparency"] = rescale(image.info["transparency"])
     image.load()

@@ -1,7 +1,10 @@
 """Decode a question's media under the settings and the row's own options."""
 
 import logging
+from dataclasses import replace
 from functools import cache
+
+from PIL.Image import Image
 
 from reelrl.config.schema import DataSettings, VideoSettings
 from reelrl.errors import InputError
@@ -9,7 +12,7 @@ from reelrl.media.frame import Fit
 from reelrl.media.geometry import Size, check_size, letterbox, padded, resize, within
 from reelrl.media.image import read_image
 from reelrl.media.source import Source
-from reelrl.media.timeline import spread
+from reelrl.media.timeline import Timeline, spread
 from reelrl.media.video import Timed, read_frames
 from reelrl.types import MediaOptions, MediaRef, Medium, Question
 
@@ -24,20 +27,33 @@ def load_media(question: Question, settings: DataSettings) -> list[Medium]:
         raise InputError(f"{question.origin}: {error}") from error
 
 
+def load_clip(ref: MediaRef, start: float, end: float, frames: int, settings: DataSettings) -> Medium:
+    """Up to this many frames from a span of a video, with their times in the whole."""
+    options = replace(ref.options, video_start=start, video_end=end, nframes=frames, max_frames=None)
+    settings = settings.model_copy(update={"video": settings.video.model_copy(update={"max_frames": frames})})
+    return _video(replace(ref, options=options), settings, is_clip=True)
+
+
+def image_medium(original: Image, min_pixels: int, max_pixels: int, asked: Size | None = None) -> Medium:
+    image, coverage = resize(original, within(asked, max_pixels)) if asked else original, (1.0, 1.0)
+    if (canvas := padded(image.size)) != image.size:  # within the budget, or a long strip would become a huge page
+        coverage = image.width / canvas[0], image.height / canvas[1]
+        image = letterbox(image, padded(within(canvas, max_pixels)))
+    kept = None if image is original else original
+    return Medium("image", (image,), (), min(min_pixels, max_pixels), max_pixels, kept, coverage)
+
+
 def _image(ref: MediaRef, settings: DataSettings) -> Medium:
     assert not isinstance(ref.source, tuple)
     limits, options = settings.image, ref.options
     most = min(limits.max_pixels, options.max_pixels or limits.max_pixels)
     asked = _asked_size(ref, limits.limit_pixels)
-    image = read_image(ref.source, limits.limit_pixels)
-    if asked:
-        image = resize(image, within(asked, most))
-    if (canvas := padded(image.size)) != image.size:  # within the budget, or a long strip would become a huge page
-        image = letterbox(image, padded(within(canvas, most)))
-    return Medium("image", (image,), (), min(most, options.min_pixels or limits.min_pixels), most)
+    return image_medium(
+        read_image(ref.source, limits.limit_pixels), options.min_pixels or limits.min_pixels, most, asked
+    )
 
 
-def _video(ref: MediaRef, settings: DataSettings) -> Medium:
+def _video(ref: MediaRef, settings: DataSettings, is_clip: bool = False) -> Medium:
     video, options = settings.video, ref.options
     most = min(video.max_pixels, options.max_pixels or video.max_pixels)
     asked = _asked_size(ref, video.limit_pixels)
@@ -46,28 +62,37 @@ def _video(ref: MediaRef, settings: DataSettings) -> Medium:
         return within(asked or size, most)
 
     if isinstance(ref.source, tuple):
-        timed = _read_frame_list(ref.source, options, fit, video)
+        timed = _read_frame_list(ref.source, options, fit, video, is_clip)
     else:
         timed = read_frames(ref.source, options, fit, video)
     if options.total_pixels:  # qwen-vl-utils counts these over pairs of frames
         most = max(1, min(most, 2 * options.total_pixels // len(timed)))
+    return frames_medium(timed, options.min_pixels or video.min_pixels, most)
+
+
+def frames_medium(timed: Timed, min_pixels: int, most: int) -> Medium:
     largest = max((frame.size for _, frame in timed), key=lambda size: size[0] * size[1])
     canvas = padded(within(padded(largest), most))
     return Medium(
         "video",
         tuple(letterbox(frame, canvas) for _, frame in timed),
         tuple(time for time, _ in timed),
-        min(most, options.min_pixels or video.min_pixels),
+        min(most, min_pixels),
         most,
     )
 
 
-def _read_frame_list(sources: tuple[Source, ...], options: MediaOptions, fit: Fit, settings: VideoSettings) -> Timed:
+def _read_frame_list(
+    sources: tuple[Source, ...], options: MediaOptions, fit: Fit, settings: VideoSettings, is_clip: bool
+) -> Timed:
     if not sources:
         raise InputError("a video's list of frames is empty; add frames or remove the row")
     rate = options.sample_fps or _assumed_rate()
     times = [i / rate for i in range(len(sources))]
-    kept = spread(times, min(len(times), settings.max_frames))
+    if is_clip:
+        kept = Timeline.of(times, 1 / rate).choose(options, settings, "the list of frames")
+    else:  # as in qwen-vl-utils, a row's own span and rate apply only to files
+        kept = spread(times, min(len(times), settings.max_frames))
     frames = ((times[i], read_image(sources[i], settings.limit_pixels, "video")) for i in kept)
     return [(time, resize(frame, fit(frame.size))) for time, frame in frames]
 

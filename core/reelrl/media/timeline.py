@@ -11,6 +11,12 @@ from reelrl.errors import InputError
 from reelrl.types import MediaOptions
 
 
+class OutsideVideo(InputError):
+    """The fault is the span's, and not the file's."""
+
+    duration: float
+
+
 @dataclass(frozen=True)
 class Timeline:
     times: list[float]  # seconds from the first frame, rising
@@ -27,10 +33,12 @@ class Timeline:
         """Indices of frames spread evenly in time over the span asked for, its first and last frame included."""
         start, end = options.video_start or 0.0, self.duration if options.video_end is None else options.video_end
         if start >= self.duration or end < max(start, 0):
-            raise InputError(
+            error = OutsideVideo(
                 f"{name}, {self.duration:g} s long, has no frame from {start:g} to {end:g} s; "
                 "correct video_start and video_end"
             )
+            error.duration = self.duration
+            raise error
         first, stop = bisect_left(self.times, round(start, 6)), bisect_right(self.times, round(end, 6))
         shown = self.times[first:stop]
         if not shown:  # the span lies within one frame's time on screen

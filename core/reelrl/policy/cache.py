@@ -1,8 +1,8 @@
 """A prompt's cache that gradients flow through.
 
 transformers' caches grow, and overwrite linear-attention states in place. That breaks autograd, and gives wrong
-results when activation checkpointing runs a layer again. These layers do one of two things instead: without a
-past they record the prompt's state; with one they read it and keep nothing. Both can be repeated.
+results when activation checkpointing runs a layer again. These layers leave their past as it is, and
+can record the state that they reach beside it. So a pass can be repeated.
 """
 
 from collections.abc import Sequence
@@ -33,25 +33,27 @@ def _each_row(state: Tensor, rows: int) -> Tensor:
 
 
 class _Attention(DynamicLayer):
-    def __init__(self, past: tuple[Tensor, Tensor] | None, rows: int) -> None:
+    def __init__(self, past: tuple[Tensor, Tensor] | None, rows: int, records: bool) -> None:
         super().__init__()
+        self.records = records
         self.past = past and (_each_row(past[0], rows), _each_row(past[1], rows))
         self.recorded: list[Tensor] = []
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if self.past is None:
+        if self.past:
+            keys, values = torch.cat([self.past[0], keys], dim=-2), torch.cat([self.past[1], values], dim=-2)
+        if self.records:
             self.recorded = self.recorded or [keys, values]
-            return keys, values
-        return torch.cat([self.past[0], keys], dim=-2), torch.cat([self.past[1], values], dim=-2)
+        return keys, values
 
     def get_seq_length(self) -> int:
         return self.past[0].shape[-2] if self.past else 0
 
 
 class _Linear(LinearAttentionLayer):
-    def __init__(self, past: tuple[Tensor, Tensor] | None, rows: int, length: int) -> None:
+    def __init__(self, past: tuple[Tensor, Tensor] | None, rows: int, length: int, records: bool) -> None:
         super().__init__()
-        self.reads, self.length = past is not None, length
+        self.reads, self.length, self.records = past is not None, length, records
         self.recorded: list[Tensor] = []
         self.record_past = True  # which also keeps the model off its in-place convolution
         if past:
@@ -60,9 +62,10 @@ class _Linear(LinearAttentionLayer):
 
     def update_conv_state(self, inputs: Tensor, state_idx: int = 0, *, conv_kernel_size: int, **kwargs: Any) -> Tensor:
         if self.reads:
-            return torch.cat([self.conv_states[0], inputs], dim=-1)
-        tail = inputs[..., -conv_kernel_size:]
-        self.recorded = self.recorded or [pad(tail, (conv_kernel_size - tail.shape[-1], 0)).clone()]
+            inputs = torch.cat([self.conv_states[0], inputs], dim=-1)
+        if self.records:
+            tail = inputs[..., -conv_kernel_size:]
+            self.recorded = self.recorded or [pad(tail, (conv_kernel_size - tail.shape[-1], 0)).clone()]
         return inputs
 
     def update_recurrent_state(self, state: Tensor, state_idx: int = 0, **kwargs: Any) -> Tensor:
@@ -74,12 +77,17 @@ class _Linear(LinearAttentionLayer):
         return self.length
 
 
-def prefix_cache(config: Any, state: State | None = None, rows: int = 1, length: int = 0) -> Any:
+def prefix_cache(config: Any, state: State | None = None, rows: int = 1, length: int = 0, records: bool = False) -> Any:
     """An empty cache that records a prompt, or one from which `rows` replies read the state of `length` tokens."""
     types = _layer_types(config)
     pasts: Sequence[tuple[Tensor, Tensor] | None] = state or [None] * len(types)
-    pairs = zip(types, pasts, strict=True)
-    return Cache([_Linear(past, rows, length) if kind == LINEAR else _Attention(past, rows) for kind, past in pairs])
+    pairs, records = zip(types, pasts, strict=True), records or not state
+    return Cache(
+        [
+            _Linear(past, rows, length, records) if kind == LINEAR else _Attention(past, rows, records)
+            for kind, past in pairs
+        ]
+    )
 
 
 def recorded_state(cache: Any) -> State:

@@ -94,7 +94,7 @@ class Policy:
 
     def prefill(self, prompt: Prompt) -> Prefix:
         """Run the tower and the prompt, once, for all the replies that will follow."""
-        features = self._features(prompt)
+        features = self.features(prompt)
         inputs = self.on_device({k: v for k, v in prompt.inputs.items() if k not in self.family.pixel_keys})
         positions = self.family.positions(self.model, inputs)
         cache = prefix_cache(self.model.config)
@@ -122,7 +122,8 @@ class Policy:
             inputs[key] = tensor.to(self.model.dtype) if key.startswith("pixel_values") else tensor
         return inputs | {"attention_mask": torch.ones_like(inputs["input_ids"])}
 
-    def _features(self, prompt: Prompt) -> dict[str, Any]:
+    def features(self, prompt: Prompt) -> dict[str, Any]:
+        """The tower's output. A frozen one's is kept in place of the pixels."""
         if prompt.features is not None:
             return self.on_device(prompt.features)
         features = self.family.features(self.model, self.on_device(prompt.inputs))

@@ -6,12 +6,12 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from reelrl.policy import history
 from reelrl.policy.cache import prefix_cache
 from reelrl.policy.model import Policy, Prefix
 from reelrl.policy.tokens import Tokens
-from reelrl.types import Episode, Prompt, derive_seed
+from reelrl.types import Episode, Observation, Prompt, derive_seed
 
 # A row on the shared path holds only a copy of the prompt's keys and values: about this share of a token's memory.
 CACHED_TOKEN_COST = 1 / 8
@@ -82,7 +82,7 @@ def backward(
             go_back(value)
     for _ in range(passes, lockstep.passes if lockstep else 0):
         ids = torch.tensor([policy.stop_ids[:1] * 2], device=policy.device)
-        go_back(_hidden(policy, prompt, prefix, _Replies(ids, [0], [0], False), True).float().sum() * 0)
+        go_back(_hidden(policy, prompt, prefix, _Replies(ids, [0], [0], False, [[]]), True).float().sum() * 0)
     if reached := [(output, leaf.grad) for output, leaf in zip(outputs, leaves, strict=True) if leaf.grad is not None]:
         # One root, so that the blocks are entered strictly from the last to the first, as sharding needs.
         go_back(torch.stack([(output * gradient).sum().float() for output, gradient in reached]).sum())
@@ -94,7 +94,10 @@ def count_passes(policy: Policy, prompt: Prompt, episodes: Sequence[Episode]) ->
 
 def _split(policy: Policy, prompt: Prompt, episodes: Sequence[Episode]) -> list[list[int]]:
     overhead = len(prompt) * (CACHED_TOKEN_COST if policy.shared_prefix else 1)
-    return split_by_tokens([len(episode.ids) for episode in episodes], overhead, policy.micro_batch_tokens)
+    batches = split_by_tokens([len(episode.ids) for episode in episodes], overhead, policy.micro_batch_tokens)
+    if not policy.shared_prefix and any(episode.shown for episode in episodes):
+        return [[row] for rows in batches for row in rows]  # processors' outputs don't stack in any one way
+    return batches
 
 
 def split_by_tokens(lengths: Sequence[int], overhead: float, budget: int) -> list[list[int]]:
@@ -117,15 +120,10 @@ def _micro_batches(
     with_entropy: bool,
     always_run: bool = False,
 ) -> Iterator[Scores]:
-    filler = policy.stop_ids[0]
-    placeholders = torch.tensor(policy.family.placeholder_ids, dtype=torch.long, device=policy.device)
     for number, rows in enumerate(_split(policy, prompt, episodes)):
-        ids = pad_sequence([torch.tensor(episodes[row].ids) for row in rows], True, filler).to(policy.device)
-        mask = pad_sequence([torch.tensor(episodes[row].mask) for row in rows], True).to(policy.device)
-        # A placeholder with no medium behind it can't be run or scored. It is read as filler and carries no loss.
-        stray = torch.isin(ids, placeholders)
-        ids, mask = ids.masked_fill(stray, filler), mask & ~stray
-        replies = _Replies(ids, rows, [len(episodes[row].ids) for row in rows], not number)
+        batch = [episodes[row] for row in rows]
+        ids, mask = history.padded(policy, batch)
+        replies = _Replies(ids, rows, [len(e.ids) for e in batch], not number, [e.shown for e in batch])
         hidden = _hidden(policy, prompt, prefix, replies, always_run)
         scored = policy.head.score(hidden[mask], ids[mask], temperature, with_entropy)
         padded = scored.new_zeros(*ids.shape, 2).index_put((mask,), scored)
@@ -138,10 +136,11 @@ class _Replies:
     rows: list[int]
     lengths: list[int]
     are_first: bool  # of their prompt's
+    shown: list[list[Observation]]
 
-    def tokens(self, prompt: Prompt, fed: Tensor) -> Tokens:
+    def tokens(self, policy: Policy, prompt: Prompt, fed: Tensor) -> Tokens:
         keys = [derive_seed(prompt.key or 0, row) for row in self.rows]
-        return Tokens.of_replies(keys, self.lengths, len(prompt), fed)
+        return Tokens.of_replies(keys, self.lengths, len(prompt), fed, history.is_placeholder(policy, fed))
 
 
 def _hidden(policy: Policy, prompt: Prompt, prefix: Prefix | None, replies: _Replies, always_run: bool) -> Tensor:
@@ -150,15 +149,20 @@ def _hidden(policy: Policy, prompt: Prompt, prefix: Prefix | None, replies: _Rep
     if not prefix:
 
         def whole() -> Tokens:
-            return policy.prompt_tokens(prompt, rows, replies.are_first) + replies.tokens(prompt, ids[:, :-1])
+            return policy.prompt_tokens(prompt, rows, replies.are_first) + replies.tokens(policy, prompt, ids[:, :-1])
 
-        return policy.hidden(whole, **policy.whole_inputs(prompt, ids[:, :-1]))[:, len(prompt) - 1 :]
+        return policy.hidden(whole, **history.whole_inputs(policy, prompt, ids[:, :-1], replies.shown[0]))[
+            :, len(prompt) - 1 :
+        ]
     first = prefix.last_hidden.expand(rows, 1, -1)
     if length == 1 and not always_run:
         return first
     # Never one token alone: linear attention would take its decoding kernel, which has no backward pass on GPUs.
     fed = ids[:, : max(2, length - 1)] if length > 1 else ids.repeat(1, 2)
-    positions = prefix.next_position + torch.arange(fed.shape[1], device=ids.device).expand_as(fed)
     cache = prefix_cache(policy.model.config, prefix.state, rows, prefix.length)
-    hidden = policy.hidden(partial(replies.tokens, prompt, fed), input_ids=fed, position_ids=positions, cache=cache)
+    hidden = policy.hidden(
+        partial(replies.tokens, policy, prompt, fed),
+        **history.after_prefix(policy, prefix, fed, replies.shown),
+        cache=cache,
+    )
     return torch.cat([first, hidden[:, : length - 1]], dim=1)

@@ -30,12 +30,12 @@ class Tokens:
         return cls(torch.full_like(indices, signed(key)), indices, is_first, visual.expand_as(indices))
 
     @classmethod
-    def of_replies(cls, keys: Sequence[int], lengths: Sequence[int], start: int, fed: Tensor) -> Self:
+    def of_replies(cls, keys: Sequence[int], lengths: Sequence[int], start: int, fed: Tensor, visual: Tensor) -> Self:
         """`fed` are the ids that go in. A reply's last token predicts nothing, and so counts as padding."""
         places = torch.arange(fed.shape[1], device=fed.device).expand_as(fed)
         samples = fed.new_tensor([[signed(key)] for key in keys]).expand_as(fed)
         counted = places < fed.new_tensor(lengths)[:, None] - 1
-        return cls(samples, start + places, counted, torch.zeros_like(counted))
+        return cls(samples, start + places, counted, visual)
 
     def __add__(self, other: Self) -> Self:
         return type(self)(

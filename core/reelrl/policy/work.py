@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten, treespec_dumps, treespec_loads
 
-from reelrl.types import Episode, Prompt, StopReason
+from reelrl.types import Episode, Observation, Prompt, StopReason
 
 
 @dataclass
@@ -19,6 +19,7 @@ class Work:
     episodes: list[Episode]
     weights: list[float]
     modality: str = ""
+    movable: bool = True
     old: dict[int, Tensor] = field(default_factory=dict)
     reference: dict[int, Tensor] = field(default_factory=dict)
 
@@ -32,7 +33,12 @@ def save_works(works: list[Work], prefix: str) -> tuple[list[dict[str, Any]], di
     tensors: dict[str, Tensor] = {}
     for number, work in enumerate(works):
         tokens = [(torch.tensor(episode.ids), torch.tensor(episode.mask)) for episode in work.episodes]
-        leaves, tree = tree_flatten((work.prompt.inputs, work.prompt.features, tokens))
+        shown = [
+            (torch.tensor([row, seen.start]), seen.encoded.inputs, seen.encoded.features)
+            for row, episode in enumerate(work.episodes)
+            for seen in episode.shown
+        ]
+        leaves, tree = tree_flatten((work.prompt.inputs, work.prompt.features, tokens, *shown))
         names = [None if leaf is None else f"{prefix}/{number}/{i}" for i, leaf in enumerate(leaves)]
         tensors |= {name: leaf.clone()[None] for name, leaf in zip(names, leaves, strict=True) if name}
         advantages = [episode.advantage for episode in work.episodes]
@@ -45,10 +51,12 @@ def restore_works(facts: list[dict[str, Any]], read: Callable[[str], Tensor]) ->
     works = []
     for work in facts:
         leaves = [name and read(name)[0] for name in work["leaves"]]
-        inputs, features, tokens = tree_unflatten(leaves, treespec_loads(work["tree"]))
+        inputs, features, tokens, *shown = tree_unflatten(leaves, treespec_loads(work["tree"]))
         episodes = [
             Episode(ids.tolist(), mask.tolist(), [], 0.0, StopReason.END, advantage=advantage)
             for (ids, mask), advantage in zip(tokens, work["advantages"], strict=True)
         ]
+        for place, *encoded in shown:
+            episodes[int(place[0])].observations.append(Observation(int(place[1]), Prompt(*encoded)))
         works.append(Work(Prompt(inputs, features, work["key"]), episodes, work["weights"]))
     return works

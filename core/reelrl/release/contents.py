@@ -45,6 +45,10 @@ def choose_contents(work: Path, tree: Path, spec: Spec, select_data: SelectData 
     if selection := select_data and select_data(home / "data"):
         contents.data_layout = selection.layout
         contents.loose |= {f"data/{path}": home / "data" / path for path in selection.files}
+        for folder in spec.extra_data:
+            if not (paths := walk(home, f"data/{folder}")):
+                raise InputError(f"{SPEC} names {folder} in extra_data, and data/{folder} has no files; correct it")
+            contents.loose |= {path: home / path for path in paths if not matches(path, [f"data/{folder}/local"])}
         contents.validation_media = {f"data/{p}": contents.loose.pop(f"data/{p}") for p in selection.validation_media}
     else:
         contents.loose |= {path: home / path for path in walk(home, "data") if not matches(path, ["data/local"])}

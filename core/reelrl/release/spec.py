@@ -35,6 +35,7 @@ class Spec(_Strict):
     license: str | None = None
     exclude: list[str] = []
     allow_secrets: list[str] = []
+    extra_data: list[InsidePath] = []
     checkpoints: list[InsidePath] = []
     pinned: InsidePath | None = None
     environments: dict[Annotated[str, Field(pattern=f"^{FIX_ID}$")], Environment] = {}

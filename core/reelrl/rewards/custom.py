@@ -1,8 +1,6 @@
 """Load and call the user's reward function, as verl calls `compute_score`."""
 
 import asyncio
-import importlib
-import importlib.util
 import inspect
 import sys
 from collections.abc import Callable
@@ -11,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from reelrl.files import file_digest
+from reelrl.workers import import_function
 
 KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
@@ -18,20 +17,7 @@ KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 @cache
 def _load(spec: str) -> tuple[Callable[..., Any], tuple[str, ...]]:
     """The function, and those of the keywords that it takes."""
-    location, _, name = spec.rpartition(":")
-    if not location:
-        raise ValueError("no function is named")
-    if location.endswith(".py"):
-        path = Path(location).expanduser()
-        sys.path.append(str(path.parent))  # for the modules beside it
-        found = importlib.util.spec_from_file_location(f"_reward_{path.stem}", path)
-        assert found and found.loader
-        module = sys.modules[found.name] = importlib.util.module_from_spec(found)
-        found.loader.exec_module(module)
-    else:
-        sys.path.append(str(Path.cwd()))
-        module = importlib.import_module(location)
-    function = getattr(module, name)
+    function = import_function(spec)
     signature = inspect.signature(function)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
     taken = tuple(keyword for keyword in KEYWORDS if takes_any or keyword in signature.parameters)

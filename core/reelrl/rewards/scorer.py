@@ -11,8 +11,8 @@ from reelrl.errors import InputError, suggest
 from reelrl.rewards.custom import KEYWORDS, call_function, check_function
 from reelrl.rewards.judge import judge
 from reelrl.rewards.rules import RULES, infer_rule, maths
-from reelrl.rewards.workers import START_TIMEOUT_S, CallFailed, WorkerPool, describe
 from reelrl.types import Question, Reward
+from reelrl.workers import START_TIMEOUT_S, CallFailed, WorkerPool, describe
 
 NAMES = (*RULES, "judge", "function", "auto")
 log = logging.getLogger(__name__)
@@ -60,7 +60,8 @@ class Scorer:
         except (ValueError, TypeError) as error:
             raise InputError(f"{question.origin}: {error}; correct the row, or set reward.routes") from error
 
-    def score(self, replies: Sequence[tuple[Question, str]]) -> list[Reward]:
+    def score(self, replies: Sequence[tuple[Question, str] | tuple[Question, str, str]]) -> list[Reward]:
+        """A third item is the whole episode, tools' results included, for the user's function. Rules get the reply."""
         return list(self._threads.map(lambda pair: self._score(*pair), replies))
 
     def _route(self, question: Question) -> dict[str, float]:
@@ -69,13 +70,13 @@ class Scorer:
         route = routes.get(question.source) or next(matches, {"function" if self._settings.function else "auto": 1.0})
         return {infer_rule(question.answer, question.extra) if n == "auto" else n: w for n, w in route.items()}
 
-    def _score(self, question: Question, reply: str) -> Reward:
+    def _score(self, question: Question, reply: str, whole: str | None = None) -> Reward:
         parts: dict[str, float] = {}
         name = "auto"
         try:
             route = self._route(question)
             for name in route:
-                parts |= self._part(name, question, reply)
+                parts |= self._part(name, question, whole if whole and name == "function" else reply)
         except CallFailed as error:
             return Reward(error=f"{name}: {error}")
         except (ValueError, TypeError) as error:

@@ -1,6 +1,8 @@
 """Sample in the training process, from the weights that are being trained."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 
 import torch
@@ -8,18 +10,28 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import GenerationConfig
 
+from reelrl.policy import history
 from reelrl.policy.cache import decoding_cache
-from reelrl.policy.model import Policy
+from reelrl.policy.model import Policy, Prefix
 from reelrl.policy.scoring import split_by_tokens
 from reelrl.rollout.engine import Request, Sampling
 from reelrl.rollout.sampler import Sampler
-from reelrl.types import Episode
+from reelrl.types import Episode, Prompt
 
 
 class EmbeddedEngine:
     def __init__(self, policy: Policy, batch_tokens: int) -> None:
         self._policy = policy
         self._batch_tokens = batch_tokens
+        self._kept: dict[int, tuple[Prompt, Prefix]] | None = None  # by the prompt's identity
+
+    @contextmanager
+    def keeping_prompts(self) -> Iterator[None]:
+        self._kept = {}
+        try:
+            yield
+        finally:
+            self._kept = None
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Episode]]:
@@ -28,7 +40,9 @@ class EmbeddedEngine:
         for batch in self._batches(requests, sampling):
             parts = list(batch.values())
             seeds = [seed for part in parts for seed in part.seeds]
-            sampler = Sampler(self._policy.head, self._policy.stop_ids, seeds, sampling)
+            sampler = Sampler(
+                self._policy.head, self._policy.stop_ids, seeds, sampling, self._policy.family.tokenizer.decode
+            )
             sample(parts, sampler, sampling)
             sampled = iter(sampler.episodes)
             for index, part in batch.items():
@@ -37,7 +51,7 @@ class EmbeddedEngine:
 
     def _batches(self, requests: Sequence[Request], sampling: Sampling) -> list[dict[int, Request]]:
         """Parts of requests, by index. A group is split, and its prompt run again, only if it can't fit whole."""
-        lengths = [len(request.prompt) + sampling.max_new_tokens for request in requests]
+        lengths = [len(request) + sampling.max_new_tokens for request in requests]
         size = max((len(request.seeds) for request in requests), default=1)
         budget = self._batch_tokens // size if self._policy.shared_prefix else 0
         batches = []
@@ -45,14 +59,26 @@ class EmbeddedEngine:
             rows = max(1, self._batch_tokens // lengths[indices[0]])
             for start in range(0, max(len(requests[i].seeds) for i in indices), rows):
                 batches.append(
-                    {i: Request(requests[i].prompt, requests[i].seeds[start : start + rows]) for i in indices}
+                    {i: replace(requests[i], seeds=requests[i].seeds[start : start + rows]) for i in indices}
                 )
         return batches
+
+    def _prefixes(self, requests: list[Request]) -> list[Prefix]:
+        """Up to `batch_tokens` of prompts are kept for later turns. The others run once in each batch."""
+        known, prefixes = dict(self._kept or {}), []
+        for request in requests:
+            if (key := id(request.prompt)) not in known:
+                known[key] = request.prompt, self._policy.prefill(request.prompt)
+                if self._kept is not None and sum(len(prompt) for prompt, _ in known.values()) <= self._batch_tokens:
+                    self._kept[key] = known[key]
+            prefix = known[key][1]
+            prefixes.append(history.extend(self._policy, prefix, request.history) if request.history else prefix)
+        return prefixes
 
     def _sample_shared(self, requests: list[Request], sampler: Sampler, sampling: Sampling) -> None:
         """Run each prompt once, then decode all groups together, dropping samples as they end."""
         policy = self._policy
-        prefixes = [policy.prefill(request.prompt) for request in requests]
+        prefixes = self._prefixes(requests)
         copies = [len(request.seeds) for request in requests]
         owner = torch.tensor([i for i, count in enumerate(copies) for _ in range(count)], device=policy.device)
         cache = decoding_cache(policy.model.config, [prefix.state for prefix in prefixes], copies)
@@ -83,9 +109,14 @@ class EmbeddedEngine:
         def pick(ids: Tensor, logits: Tensor) -> Tensor:
             rows, forced = sampler.unfinished, torch.full_like(logits, -torch.inf)
             forced[rows, sampler.advance(logits[rows])] = 0
+            forced[sorted(set(rows) - set(sampler.unfinished))] = -torch.inf  # however they ended, `generate` must know
+            forced[forced.isinf().all(-1), policy.stop_ids[0]] = 0
             return forced
 
-        no_reply = torch.zeros(len(request.seeds), 0, dtype=torch.long, device=policy.device)
+        if request.history:
+            ids, shown = history.padded(policy, [request.history] * len(request.seeds))[0], request.history.shown
+        else:
+            ids, shown = torch.zeros(len(request.seeds), 0, dtype=torch.long, device=policy.device), []
         # The model's own defaults, such as a repetition penalty, would change the logits before `pick` saw them.
         original = policy.model.generation_config
         policy.model.generation_config = GenerationConfig(
@@ -95,6 +126,6 @@ class EmbeddedEngine:
             use_cache=True,
         )
         try:
-            policy.model.generate(**policy.whole_inputs(request.prompt, no_reply), logits_processor=[pick])
+            policy.model.generate(**history.whole_inputs(policy, request.prompt, ids, shown), logits_processor=[pick])
         finally:
             policy.model.generation_config = original

@@ -1,6 +1,7 @@
 """What the loop asks of whatever samples for it."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -14,19 +15,28 @@ class Sampling:
     temperature: float = 1.0  # 0 takes the likeliest token
     top_p: float = 1.0
     top_k: int = 0
+    stop_text: str | None = None  # ends a turn, and stays in it
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: Prompt
     seeds: Sequence[int]  # one for each sample
+    history: Episode | None = None  # what follows the prompt so far; it ends in an observation, and has one seed
+
+    def __len__(self) -> int:
+        return len(self.prompt) + (len(self.history.ids) if self.history else 0)
 
 
 class Engine(Protocol):
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Episode]]:
-        """For each request, one episode for each seed: ids as sampled, and no placeholder among them.
+        """For each request, one turn for each seed: ids as sampled, and no placeholder among them.
 
         Log-probs are taken after the temperature, and before top-k, top-p and the minimum length cut anything,
         as the trainer takes them.
         """
+        ...
+
+    def keeping_prompts(self) -> AbstractContextManager[None]:
+        """Within this, the weights stay as they are, and later requests may repeat a prompt."""
         ...

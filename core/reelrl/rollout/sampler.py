@@ -1,6 +1,6 @@
 """Choose tokens for a batch of samples. A sample's draws depend on its seed alone, not on its place in the batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -13,12 +13,19 @@ from reelrl.types import Episode, StopReason
 
 
 class Sampler:
-    def __init__(self, head: Head, stop_ids: list[int], seeds: Sequence[int], sampling: Sampling) -> None:
+    def __init__(
+        self,
+        head: Head,
+        stop_ids: list[int],
+        seeds: Sequence[int],
+        sampling: Sampling,
+        decode: Callable[[list[int]], str] = str,
+    ) -> None:
         self.episodes = [Episode([], [], [], 0.0, StopReason.LENGTH) for _ in seeds]
         self.unfinished = list(range(len(seeds)))
         self._head, self._stop_ids, self._sampling = head, stop_ids, sampling
         self._generators = [np.random.default_rng(seed) for seed in seeds]
-        self._length = 0
+        self._length, self._decode = 0, decode
 
     def advance(self, logits: Tensor) -> Tensor:
         """Give each unfinished sample its next token, from logits [len(unfinished), V]. Returns those tokens."""
@@ -38,12 +45,16 @@ class Sampler:
             episode.mask.append(True)
             episode.logprobs.append(logprob)
             episode.entropy += (spread - episode.entropy) / self._length
-            if token in self._stop_ids:
+            if token in self._stop_ids or self._wrote_stop_text(episode.ids):
                 episode.stop_reason = StopReason.END
             elif self._length < self._sampling.max_new_tokens:
                 going_on.append(row)
         self.unfinished = going_on
         return tokens
+
+    def _wrote_stop_text(self, ids: list[int]) -> bool:
+        text = self._sampling.stop_text
+        return text is not None and text in self._decode(ids[-len(text) :])
 
     def _choose(self, logprobs: Tensor) -> Tensor:
         sampling = self._sampling

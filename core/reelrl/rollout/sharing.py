@@ -7,7 +7,7 @@ from typing import Any
 from reelrl.config.schema import DataSettings
 from reelrl.parallel.balance import assign
 from reelrl.parallel.ranks import Ranks
-from reelrl.types import Group, Prompt, Question
+from reelrl.types import Episode, Group, Question
 
 PIXELS_A_TOKEN, CHARACTERS_A_TOKEN = 1024, 4
 
@@ -16,6 +16,10 @@ def _estimated_tokens(question: Question, settings: DataSettings) -> float:
     """Nothing is decoded yet, so the budgets stand for the media."""
     pixels = {"image": settings.image.max_pixels, "video": settings.video.max_pixels * settings.video.max_frames / 2}
     return 1 + len(question.text) / CHARACTERS_A_TOKEN + sum(pixels[m.kind] for m in question.media) / PIXELS_A_TOKEN
+
+
+def _without_pixels(episode: Episode) -> Episode:
+    return replace(episode, observations=[replace(o, encoded=o.encoded.ids_only()) for o in episode.observations])
 
 
 def make_groups(
@@ -31,7 +35,7 @@ def make_groups(
 
     def work() -> list[list[Any]]:
         own.extend(make([q for q, holder in zip(questions, holders, strict=True) if holder == ranks.rank]))
-        return [[(Prompt({"input_ids": g.prompt.inputs["input_ids"]}), g.episodes) for g in made] for made in own]
+        return [[(g.prompt.ids_only(), list(map(_without_pixels, g.episodes))) for g in made] for made in own]
 
     sent, kept = list(map(iter, ranks.together(work, may_stop=True))), iter(own)
     groups = []

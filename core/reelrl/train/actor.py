@@ -12,11 +12,12 @@ from reelrl.evidence.trajectories import trajectory
 from reelrl.parallel.ranks import Ranks
 from reelrl.policy.families import load_family
 from reelrl.policy.model import Policy
-from reelrl.rollout.collector import Collector, check_error_rate, encode_prompts
+from reelrl.rollout.collector import Collector, check_error_rate
 from reelrl.rollout.embedded import EmbeddedEngine
 from reelrl.rollout.engine import Sampling
+from reelrl.rollout.prompts import Prompter
 from reelrl.train.checks import Inputs
-from reelrl.train.metrics import mean_accuracy, validation_metrics
+from reelrl.train.metrics import ToolCounts, mean_accuracy, validation_metrics
 from reelrl.types import Question, Reward, ShowProgress
 
 VALIDATION_BATCH = 32  # questions whose media a rank holds at one time
@@ -33,12 +34,15 @@ class Actor:
         )
         self._val_sampling = Sampling(val.max_new_tokens or rollout.max_new_tokens, 0, val.temperature, val.top_p)
         family = load_family(inputs.model)
+        self.prompter = Prompter(family, inputs.tools, settings)
         for dataset in inputs.datasets:  # a trial of each source, while a mistake still costs only seconds
             room = (self.sampling if dataset.split == "train" else self._val_sampling).max_new_tokens
-            encode_prompts(family, dataset.examples(), settings, 0 if inputs.job == "sft" else room)
+            self.prompter.open(dataset.examples(), 0 if inputs.job == "sft" else room)
         _make_repeatable()
         self.policy = policy = Policy(inputs.model, family, settings)
-        self.collector = Collector(family, EmbeddedEngine(policy, rollout.batch_tokens), inputs.scorer, ranks, settings)
+        self.collector = Collector(
+            self.prompter, EmbeddedEngine(policy, rollout.batch_tokens), inputs.scorer, ranks, settings
+        )
         trained = sum(weight.numel() for weight in policy.trainable_weights().values())
         log.info(
             f"{inputs.model.name}: {policy.model.num_parameters():,} weights, {trained:,} trainable; "
@@ -53,11 +57,13 @@ class Actor:
         assert dataset is not None
         scores: list[tuple[Question, list[Reward]]] = []
         lines = []
+        tools = ToolCounts()
         # SFT data need not have ground truths.
         questions = (q for q in dataset if self._inputs.job != "sft" or q.answer is not None)
         show("validation", 0, len(dataset))
         while batch := list(islice(questions, VALIDATION_BATCH * self.ranks.size)):
             for group in self.collector.collect(batch, self._val_sampling, settings.eval.samples, "val"):
+                tools.add(group.episodes)
                 rewards = [episode.reward for episode in group.episodes]
                 kinds_only = tuple(replace(ref, source=b"") for ref in group.question.media)
                 scores.append((replace(group.question, media=kinds_only), rewards))
@@ -65,7 +71,7 @@ class Actor:
             show("validation", len(scores), len(dataset))
         show("validation", len(dataset), len(dataset))
         check_error_rate([(q, reward) for q, rewards in scores for reward in rewards], settings.reward.max_error_rate)
-        return validation_metrics(scores), lines
+        return validation_metrics(scores) | tools.metrics(settings, "val/"), lines
 
 
 def _make_repeatable() -> None:

@@ -16,6 +16,7 @@ from reelrl.data.turns import assistant_turns
 from reelrl.errors import InputError
 from reelrl.policy.source import ModelSource, find_model
 from reelrl.rewards import Scorer
+from reelrl.rollout.tools import Tool, open_tools
 from reelrl.types import Question
 
 Job = Literal["train", "sft", "eval"]
@@ -30,6 +31,7 @@ class Inputs:
     val: Dataset | None
     scorer: Scorer
     model: ModelSource
+    tools: list[Tool]
 
     @property
     def datasets(self) -> list[Dataset]:
@@ -54,7 +56,7 @@ def checked_inputs(settings: Settings, job: Job) -> Iterator[Inputs]:
     datasets = {split: Dataset(settings.data, split) for split in wanted if wanted[split]}
     if training:
         Stream(datasets["train"], settings.data, settings.train.seed)  # checks data.weights
-    with closing(Scorer(settings.reward)) as scorer:
+    with closing(Scorer(settings.reward)) as scorer, open_tools(settings) as tools:
         checked = {s: data.check(partial(_check_question, job, s, settings, scorer)) for s, data in datasets.items()}
         model = find_model(settings.model)
         scorer.check_sources({source for dataset in datasets.values() for source in dataset.rows_by_source})
@@ -63,7 +65,7 @@ def checked_inputs(settings: Settings, job: Job) -> Iterator[Inputs]:
                 log.info(
                     f"checked {checked[split]:,} of {len(dataset):,} {split} rows; the rest are checked when drawn"
                 )
-        yield Inputs(job, settings, datasets.get("train"), datasets.get("val"), scorer, model)
+        yield Inputs(job, settings, datasets.get("train"), datasets.get("val"), scorer, model, tools)
 
 
 def _check_question(job: Job, split: Split, settings: Settings, scorer: Scorer, question: Question) -> None:

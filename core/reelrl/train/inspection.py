@@ -23,11 +23,12 @@ from reelrl.files import atomic, writer_lock
 from reelrl.media import load_media
 from reelrl.policy.source import find_model
 from reelrl.rewards import Scorer
+from reelrl.rollout.tools import open_tools
 from reelrl.threads import in_threads
 from reelrl.types import Medium, Question, ShowProgress, no_progress
 
 if TYPE_CHECKING:
-    from reelrl.policy.families import Family
+    from reelrl.rollout.prompts import Prompter
 
 PERCENTILES = (50, 90, 99, 100)
 
@@ -58,13 +59,15 @@ class Inspection:
         self._problems: dict[Path, str | None] = {}  # of the videos
 
     @cached_property
-    def _family(self) -> "Family | None":
-        if not self._settings.model.path:
-            return None
-        source = find_model(self._settings.model, weights=False)
-        from reelrl.policy.families import load_family
+    def _prompter(self) -> "Prompter | None":
+        with open_tools(self._settings) as tools:  # they are checked and described, and not called
+            if not self._settings.model.path:
+                return None
+            source = find_model(self._settings.model, weights=False)
+            from reelrl.policy.families import load_family
+            from reelrl.rollout.prompts import Prompter
 
-        return load_family(source)
+            return Prompter(load_family(source), tools, self._settings)
 
     def _rows(self, only: int | None = None) -> Iterator[_Row]:
         first = 0
@@ -76,7 +79,7 @@ class Inspection:
             first += shard.rows
 
     def check(self, workers: int | None = None, show: ShowProgress = no_progress) -> Findings:
-        found, family = Findings(rows=sum(shard.rows for shard in self._dataset.shards)), self._family
+        found, prompter = Findings(rows=sum(shard.rows for shard in self._dataset.shards)), self._prompter
         lengths: list[int] = []
         with closing(Scorer(self._settings.reward)) as scorer:
             scorer.check_sources(self._dataset.rows_by_source)
@@ -88,25 +91,23 @@ class Inspection:
                     if isinstance(outcome, InputError):
                         raise outcome
                     for question, media in outcome:
-                        if family:
-                            self._measure(family, question, media, lengths)
+                        if prompter:
+                            self._measure(prompter, question, media, lengths)
                         _count(found, question, row.index)
                     found.columns[_columns_taken(row)] += 1
                 except InputError as error:
                     found.problems.append({"row": row.index, "message": str(error)})
-        if family and lengths:
-            context, room = self._settings.rollout.context or family.context, self._settings.rollout.max_new_tokens
+        if prompter and lengths:
+            context, room = prompter.context, self._settings.rollout.max_new_tokens
             percentiles = np.percentile(lengths, PERCENTILES, method="inverted_cdf").tolist()
             over = sum(length + room > context for length in lengths) if context else 0
             found.tokens = dict(zip(("p50", "p90", "p99", "max"), percentiles, strict=True))
             found.tokens |= {"context": context, "max_new_tokens": room, "over_context": over}
         return found
 
-    def _measure(self, family: "Family", question: Question, media: list[Medium], lengths: list[int]) -> None:
-        from reelrl.rollout.collector import check_room
-
-        lengths.append(len(prompt := family.encode(question, media)))
-        check_room(family, question, prompt, self._settings.rollout.max_new_tokens, self._settings)
+    def _measure(self, prompter: "Prompter", question: Question, media: list[Medium], lengths: list[int]) -> None:
+        lengths.append(len(prompter.encode(question, media)))
+        prompter.check_room(question, lengths[-1], self._settings.rollout.max_new_tokens)
 
     def _load(self, row: _Row, check: Callable[[Question], None]) -> list[tuple[Question, list[Medium]]] | InputError:
         try:
@@ -121,7 +122,7 @@ class Inspection:
                     if ref.kind == "video" and isinstance(ref.source, Path) and (problem := self._damage(ref.source)):
                         raise InputError(f"{question.origin}: {problem}")
                 media = load_media(question, self._settings.data)
-                loaded.append((question, media if self._family else []))
+                loaded.append((question, media if self._prompter else []))
         except InputError as error:
             return InputError(str(error))  # without the frames of its traceback, which hold pixels
         return loaded
@@ -157,9 +158,9 @@ class Inspection:
             "origin": question.origin,
             "pairs": len(questions),
         }
-        if family := self._family:
-            ids = family.encode(question, media).ids
-            shown |= {"tokens": len(ids), "prompt": family.tokenizer.decode(ids)}
+        if prompter := self._prompter:
+            ids = prompter.encode(question, media).ids
+            shown |= {"tokens": len(ids), "prompt": prompter.family.tokenizer.decode(ids)}
         return shown
 
 
@@ -185,6 +186,4 @@ def _describe(medium: Medium, stem: Path | None) -> dict[str, Any]:
     for path, frame in zip(files, medium.frames, strict=False):
         with atomic(path) as scratch:
             frame.save(scratch, "PNG")
-    width, height = medium.frames[0].size
-    times = list(medium.timestamps)
-    return {"kind": medium.kind, "width": width, "height": height, "timestamps": times, "files": list(map(str, files))}
+    return medium.describe() | {"files": list(map(str, files))}

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 
+from reelrl.config import Settings
 from reelrl.evidence import Metrics
-from reelrl.types import Group, Question, Reward, StopReason
+from reelrl.types import Episode, Group, Question, Reward, StopReason
 
 
 def _means(pairs: Iterable[tuple[str, float | None]]) -> Metrics:
@@ -35,6 +37,30 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
         "prompt_length": fmean(len(group.prompt) for group in groups),
         "groups/sampled": len(groups),
     }
+
+
+@dataclass
+class ToolCounts:
+    episodes: int = 0
+    turns: int = 0
+    calls: int = 0
+    errors: int = 0
+    out_of_turns: int = 0
+
+    def add(self, episodes: Iterable[Episode]) -> "ToolCounts":
+        for episode in episodes:
+            self.episodes += 1
+            self.turns += 1 + len(episode.observations)
+            self.calls += len(episode.calls)
+            self.errors += sum(call.error is not None for call in episode.calls)
+            self.out_of_turns += episode.stop_reason is StopReason.TURNS
+        return self
+
+    def metrics(self, settings: Settings, prefix: str = "") -> Metrics:
+        if settings.rollout.max_turns == 1 or not self.episodes:
+            return {}
+        counts = {"calls": self.calls, "errors": self.errors, "out_of_turns": self.out_of_turns}
+        return {f"{prefix}tools/{name}": n for name, n in (counts | {"turns": self.turns / self.episodes}).items()}
 
 
 def validation_metrics(scores: Sequence[tuple[Question, list[Reward]]]) -> Metrics:

@@ -1,5 +1,6 @@
 """Give each rank its part of a mini-batch, and run the backward passes on a schedule that the ranks agree on."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import zip_longest
@@ -22,7 +23,8 @@ def share_out(policy: Policy, works: Sequence[Work], holders: Sequence[int], ran
     """A rank for each, by tokens. One that leaves the rank that holds its media has to be encoded again."""
     prompts = [len(work.prompt) * (1 if policy.shared_prefix else len(work.episodes)) for work in works]
     costs = [tokens + sum(len(e.ids) for e in work.episodes) for tokens, work in zip(prompts, works, strict=True)]
-    return rebalance(costs, [len(work.prompt) * (work.modality != "text") for work in works], holders, ranks)
+    moving = [len(work.prompt) * (work.modality != "text") if work.movable else math.inf for work in works]
+    return rebalance(costs, moving, holders, ranks)
 
 
 def backward(

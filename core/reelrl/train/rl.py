@@ -7,7 +7,7 @@ from reelrl.policy.reference import Reference
 from reelrl.rollout.collector import check_error_rate
 from reelrl.train.actor import Actor
 from reelrl.train.checks import Inputs
-from reelrl.train.metrics import number_text, rollout_metrics
+from reelrl.train.metrics import ToolCounts, number_text, rollout_metrics
 from reelrl.train.optimizer import Optimizer
 from reelrl.train.update import Updater
 from reelrl.types import Group, ShowProgress
@@ -19,7 +19,7 @@ class Reinforcement:
         reference = (
             Reference(actor.policy, inputs.model, inputs.settings) if inputs.settings.objective.kl_coef else None
         )
-        self._updater = Updater(actor.policy, reference, optimizer, inputs.settings)
+        self._updater = Updater(actor.policy, actor.prompter, reference, optimizer, inputs.settings)
 
     def collect(self, stream: Stream, step: int) -> list[Group]:
         """The groups to train on, then those with equal rewards that refills replaced (DAPO, arXiv 2503.14476)."""
@@ -36,6 +36,7 @@ class Reinforcement:
     def update(self, groups: list[Group], step: int) -> tuple[Metrics, list[str]]:
         wanted = self._settings.train.prompts_per_step
         metrics = rollout_metrics(groups) | self._updater.update(groups[:wanted], step)
+        metrics |= ToolCounts().add(episode for group in groups for episode in group.episodes).metrics(self._settings)
         return metrics, [trajectory(group, trained=i < wanted) for i, group in enumerate(groups)]
 
     def validate(self, show: ShowProgress) -> tuple[Metrics, list[str]]:
@@ -45,6 +46,8 @@ class Reinforcement:
         replies = self._settings.rollout.samples * metrics["response_length"]
         errors = f", {metrics['reward/errors']} reward errors" if metrics["reward/errors"] else ""
         text = f"reward {number_text(metrics['reward/mean'])}{errors}, entropy {metrics['entropy']:.2f}"
+        if "tools/calls" in metrics:
+            text += f", {metrics['tools/calls']} tool calls ({metrics['tools/errors']} failed)"
         if skipped := metrics["groups/skipped"]:
             text += f", {skipped} of {self._settings.train.prompts_per_step} groups tied"
         return text, metrics["groups/sampled"] * (metrics["prompt_length"] + replies)

@@ -16,7 +16,6 @@ from reelrl.evidence.trajectories import trajectory
 from reelrl.media import load_media
 from reelrl.policy import scoring
 from reelrl.policy.work import Work
-from reelrl.rollout.collector import check_room
 from reelrl.rollout.sharing import make_groups
 from reelrl.train import passes
 from reelrl.train.actor import Actor
@@ -35,13 +34,14 @@ class Supervised:
 
     def _groups(self, question: Question) -> list[Group]:
         policy, media, groups = self._actor.policy, load_media(question, self._settings.data), []
-        for asked, text in assistant_turns(question, self._settings.sft.reply):
+        prompter = self._actor.prompter
+        for asked, text in assistant_turns(prompter.toolbox.offer(question), self._settings.sft.reply):
             shown = media[: len(asked.media)]
             prompt, ids = (
                 policy.family.encode(asked, shown),
                 policy.family.encode_reply(asked, shown, text, policy.stop_ids),
             )
-            check_room(policy.family, asked, prompt, len(ids), self._settings)
+            prompter.check_room(asked, len(prompt), len(ids))
             groups.append(Group(question, prompt, [Episode(ids, [True] * len(ids), [], 0.0, StopReason.END, text)]))
         return groups
 

@@ -19,7 +19,7 @@ from reelrl.policy import scoring
 from reelrl.policy.model import Policy
 from reelrl.policy.reference import Reference
 from reelrl.policy.work import Work
-from reelrl.rollout.collector import encode_prompts
+from reelrl.rollout.prompts import Prompter
 from reelrl.train import passes
 from reelrl.train.optimizer import Optimizer, learning_rate
 from reelrl.types import Group
@@ -36,10 +36,12 @@ class _Totals:
 
 
 class Updater:
-    def __init__(self, policy: Policy, reference: Reference | None, optimizer: Optimizer, settings: Settings) -> None:
+    def __init__(
+        self, policy: Policy, prompter: Prompter, reference: Reference | None, optimizer: Optimizer, settings: Settings
+    ) -> None:
         self._policy, self._reference, self._optimizer, self._settings = policy, reference, optimizer, settings
         self._ranks, self._compression = optimizer.ranks, optimizer.compression
-        self._temperature = settings.rollout.temperature
+        self._prompter, self._temperature = prompter, settings.rollout.temperature
         self._backward = partial(passes.backward, policy, optimizer.backend, optimizer.ranks)
 
     def update(self, groups: Sequence[Group], step: int) -> Metrics:
@@ -83,7 +85,7 @@ class Updater:
         def take() -> None:
             for group, work in (pair for pair, place in zip(planned, places, strict=True) if place == ranks.rank):
                 if group.holder != ranks.rank:
-                    (work.prompt,) = encode_prompts(self._policy.family, [group.question], self._settings, 0)
+                    work.prompt = self._prompter.open([group.question], 0)[0].prompt
                 own.append(work)
 
         ranks.together(take)
@@ -100,13 +102,13 @@ class Updater:
 
     def _plan(self, groups: Sequence[Group]) -> list[tuple[Group, Work]]:
         """Set one mini-batch's advantages and weights. Episodes with no loss need no pass, but count in the weights."""
-        objective = self._settings.objective
+        objective, rollout = self._settings.objective, self._settings.rollout
         lengths = [sum(episode.mask) for group in groups for episode in group.scored]
-        weights = iter(sequence_weights(lengths, objective.aggregation, self._settings.rollout.max_new_tokens))
+        weights = iter(sequence_weights(lengths, objective.aggregation, rollout.max_new_tokens * rollout.max_turns))
         works = []
         for group in groups:
             rewards = [reward for episode in group.episodes if (reward := episode.reward.value) is not None]
-            work = Work(group.prompt, [], [], group.question.modality)
+            work = Work(group.prompt, [], [], group.question.modality, group.movable)
             advantages = group_advantages(rewards, objective.advantage)
             for episode, advantage, weight in zip(group.scored, advantages, islice(weights, len(rewards)), strict=True):
                 episode.advantage = advantage

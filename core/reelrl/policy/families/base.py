@@ -1,8 +1,10 @@
 """Any transformers image-text model, through its own processor. Subclasses add the shared-prefix path."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,8 +13,10 @@ from torch import Tensor
 from transformers import AutoModelForImageTextToText
 
 from reelrl.errors import InputError, brief
-from reelrl.media.geometry import shrink
+from reelrl.media.geometry import Size, shrink, within
 from reelrl.types import Medium, Message, Prompt, Question, derive_seed
+
+_REPLY = "reelrl-reply"
 
 
 class Family:
@@ -41,8 +45,38 @@ class Family:
             raise InputError(f"{question.origin} has media, and the model reads only text; use an image-text model")
         with _refusals(question):
             inputs = self._process(self._render(question, media), media)
-        tensors = {key: torch.as_tensor(value) for key, value in inputs.items() if key != "attention_mask"}
-        return Prompt(tensors, key=derive_seed(question.id))
+        return Prompt(_tensors(inputs), key=derive_seed(question.id))
+
+    def encode_observation(self, question: Question, message: Message, media: Sequence[Medium], last: int) -> Prompt:
+        """What the template writes from the end of a reply, whose `last` id is given, to the start of the next.
+
+        The reply itself is never rendered: that would encode it again, and some templates rewrite earlier turns.
+        """
+        if media and not self.sees_media:
+            raise InputError(f"{question.origin}: a tool returned media, and the model reads only text; return text")
+        messages = Message("user", ("?",)), Message("assistant", (_REPLY,)), message
+        with _refusals(question):
+            _, found, text = self._render(replace(question, messages=messages, tools=()), media).partition(_REPLY)
+            if not found:
+                raise ValueError("its chat template leaves out earlier replies")
+            if (ending := self.tokenizer.decode([last])) and self._special_tokens.fullmatch(ending):
+                text = text.removeprefix(ending)
+            return Prompt(_tensors(self._process(text, media, opens=False)))
+
+    def plain_text(self, text: str) -> str:
+        """Text from a tool, which may quote the model, with nothing that would be read as a special token."""
+        text = text.encode(errors="replace").decode()
+        return self._special_tokens.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str]:
+        tokens = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
+        tokens |= set(filter(None, self.tokenizer.convert_ids_to_tokens(self.placeholder_ids)))
+        return re.compile("|".join(map(re.escape, sorted(tokens))) or "(?!)")
+
+    def view_size(self, medium: Medium) -> Size:
+        """The size at which the model gets an image."""
+        return within(medium.frames[0].size, medium.max_pixels)
 
     def encode_reply(self, question: Question, media: Sequence[Medium], reply: str, stop_ids: list[int]) -> list[int]:
         """The ids that follow the question's prompt when the template writes this reply, up to its end token."""
@@ -65,7 +99,8 @@ class Family:
             {"role": message.role, "content": self._content(message.parts, media)} for message in question.messages
         ]
         is_open = conversation[-1]["role"] != "assistant"
-        options = {} if question.thinking is None else {"enable_thinking": question.thinking}
+        options: dict[str, Any] = {} if question.thinking is None else {"enable_thinking": question.thinking}
+        options |= {"tools": list(question.tools)} if question.tools else {}
         return self.processor.apply_chat_template(
             conversation, add_generation_prompt=is_open, tokenize=False, **options
         )
@@ -93,15 +128,16 @@ class Family:
             content += [_text("\n" * bool(i) + f"Frame from {round(time, 2):g}s:"), {"type": "image"}]
         return [*content, _text("\n\n")]
 
-    def _process(self, text: str, media: Sequence[Medium]) -> dict[str, Any]:
+    def _process(self, text: str, media: Sequence[Medium], opens: bool = True) -> dict[str, Any]:
+        """`opens` is false for a text that goes on from earlier ids."""
         images = [shrink(frame, medium.max_pixels) for medium in media for frame in medium.frames]
         if not images:
-            return self._tokenize(text)
-        special = self._adds_special_tokens(text)
+            return self._tokenize(text, opens)
+        special = opens and self._adds_special_tokens(text)
         return dict(self.processor(text=[text], images=[images], add_special_tokens=special, return_tensors="pt"))
 
-    def _tokenize(self, text: str) -> dict[str, Any]:
-        encoded = self.tokenizer([text], add_special_tokens=self._adds_special_tokens(text), verbose=False)
+    def _tokenize(self, text: str, opens: bool) -> dict[str, Any]:
+        encoded = self.tokenizer([text], add_special_tokens=opens and self._adds_special_tokens(text), verbose=False)
         return {"input_ids": encoded["input_ids"]}
 
     def _adds_special_tokens(self, text: str) -> bool:
@@ -117,6 +153,10 @@ def _refusals(question: Question) -> Iterator[None]:
         raise InputError(
             f"{question.origin}: the model's processor refuses it ({brief(error)}); correct or remove the row"
         ) from error
+
+
+def _tensors(inputs: dict[str, Any]) -> dict[str, Tensor]:
+    return {key: torch.as_tensor(value) for key, value in inputs.items() if key != "attention_mask"}
 
 
 def _text(text: str) -> dict[str, str]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.video_utils import VideoMetadata
 
+from reelrl.media.geometry import Size
 from reelrl.media.timeline import spread
 from reelrl.policy.families.base import Family
 from reelrl.types import Medium
@@ -44,9 +45,9 @@ class Qwen3VL(Family):
     def _medium_content(self, medium: Medium) -> list[dict[str, str]]:
         return [{"type": medium.kind}]
 
-    def _process(self, text: str, media: Sequence[Medium]) -> dict[str, Any]:
+    def _process(self, text: str, media: Sequence[Medium], opens: bool = True) -> dict[str, Any]:
         if not media:
-            return self._tokenize(text)
+            return self._tokenize(text, opens)
         images = [self._resized(medium)[0] for medium in media if medium.kind == "image"]
         videos = [self._video(medium) for medium in media if medium.kind == "video"]
         arguments: dict[str, Any] = {"images": images} if images else {}
@@ -61,11 +62,14 @@ class Qwen3VL(Family):
             }
         return dict(self.processor(text=[text], images_kwargs={"do_resize": False}, return_tensors="pt", **arguments))
 
-    def _resized(self, medium: Medium) -> list[Image.Image]:
+    def view_size(self, medium: Medium) -> Size:
         factor = self.processor.image_processor.patch_size * self.processor.image_processor.merge_size
         width, height = medium.frames[0].size
         height, width = smart_resize(height, width, factor, medium.min_pixels, medium.max_pixels)
-        return [frame.resize((width, height), Image.Resampling.BICUBIC) for frame in medium.frames]
+        return width, height
+
+    def _resized(self, medium: Medium) -> list[Image.Image]:
+        return [frame.resize(self.view_size(medium), Image.Resampling.BICUBIC) for frame in medium.frames]
 
     def _video(self, medium: Medium) -> tuple[np.ndarray, Any]:
         order = self._frame_order(medium)

@@ -24,9 +24,9 @@ class SmolVLM(Family):
         output = model.base_model.get_image_features(inputs["pixel_values"], return_dict=True)
         return {"image": BaseModelOutputWithPooling(pooler_output=output.pooler_output)}
 
-    def _process(self, text: str, media: Sequence[Medium]) -> dict[str, Any]:
+    def _process(self, text: str, media: Sequence[Medium], opens: bool = True) -> dict[str, Any]:
         if not media:
-            return self._tokenize(text)
+            return self._tokenize(text, opens)
         processor = self.processor
         cell = self.config.vision_config.patch_size * self.config.scale_factor  # pixels along one token's side
         full = processor.image_processor.max_image_size["longest_edge"]
@@ -51,7 +51,7 @@ class SmolVLM(Family):
             grid = output["rows"][0][0], output["cols"][0][0]
             tokens = processor.fake_image_token, processor.image_token, processor.global_image_token
             expanded += get_image_prompt_string(*grid, (side // cell) ** 2, *tokens) + after
-        return self._tokenize(expanded) | {"pixel_values": torch.cat(tiles, dim=1)}
+        return self._tokenize(expanded, opens) | {"pixel_values": torch.cat(tiles, dim=1)}
 
     def _tiles_across(self, image: Image, max_pixels: int, side: int) -> int:
         """The most tiles along the longer edge that the image can fill and the budget can pay for."""

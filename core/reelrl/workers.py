@@ -5,6 +5,8 @@ a process that holds CUDA and threads.
 """
 
 import faulthandler
+import importlib
+import importlib.util
 import signal
 import socket
 import subprocess
@@ -30,12 +32,29 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {brief(error)}"
 
 
+def import_function(spec: str) -> Callable[..., Any]:
+    """A user's function, from `module:name` or `file.py:name`. For a worker: it changes the import path."""
+    location, _, name = spec.rpartition(":")
+    if not location:
+        raise ValueError("no function is named")
+    if not location.endswith(".py"):
+        sys.path.append(str(Path.cwd()))
+        return getattr(importlib.import_module(location), name)
+    path = Path(location).expanduser()
+    sys.path.append(str(path.parent))  # for the modules beside it
+    found = importlib.util.spec_from_file_location(f"_user_{path.stem}", path)
+    assert found and found.loader
+    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+    found.loader.exec_module(module)
+    return getattr(module, name)
+
+
 class _Worker:
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             code = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve({theirs.fileno()})"
-            # What a reward prints goes to standard error, so that `--json` output stays clean.
+            # What a call prints goes to standard error, so that `--json` output stays clean.
             self.process = subprocess.Popen(
                 [sys.executable, "-c", code],
                 pass_fds=[theirs.fileno()],

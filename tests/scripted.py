@@ -1,0 +1,41 @@
+"""Episodes whose turns are written out beforehand."""
+
+from contextlib import nullcontext
+
+from reelrl.rollout.engine import Sampling
+from reelrl.rollout.prompts import Prompter
+from reelrl.rollout.tools import open_tools
+from reelrl.rollout.turns import play
+from reelrl.types import Episode, StopReason
+
+
+class ScriptedEngine:
+    """Each turn is text, which gets an end token, or ids. The last one repeats."""
+
+    def __init__(self, tokenizer, turns):
+        self.turns = [[*tokenizer.encode(t), tokenizer.eos_token_id] if isinstance(t, str) else t for t in turns]
+        self.seen = []
+
+    keeping_prompts = staticmethod(nullcontext)
+
+    def generate(self, requests, sampling):
+        return [[self.reply(request, sampling) for _ in request.seeds] for request in requests]
+
+    def reply(self, request, sampling):
+        history = request.history or Episode([], [], [], 0.0, StopReason.END)
+        self.seen.append(request.prompt.ids + history.ids)
+        whole = self.turns[min(len(history.observations), len(self.turns) - 1)]
+        ids = whole[: sampling.max_new_tokens]
+        return Episode(
+            ids, [True] * len(ids), [-1.0] * len(ids), 1.0, StopReason.END if ids == whole else StopReason.LENGTH
+        )
+
+
+def played(family, settings, question, engine, samples=1, sampling=None):
+    """The question's group. `engine` may be a list of turns."""
+    engine = ScriptedEngine(family.tokenizer, engine) if isinstance(engine, list) else engine
+    sampling = sampling or Sampling(settings.rollout.max_new_tokens)
+    with open_tools(settings) as tools:
+        prompter = Prompter(family, tools, settings)
+        openings = prompter.open([question], sampling.max_new_tokens)
+        return play(engine, prompter, openings, [range(samples)], sampling)[0]
