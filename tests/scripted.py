@@ -3,10 +3,11 @@
 from contextlib import nullcontext
 
 from reelrl.rollout.engine import Sampling
+from reelrl.rollout.limits import RULES, Limit
 from reelrl.rollout.prompts import Prompter
 from reelrl.rollout.tools import open_tools
 from reelrl.rollout.turns import play
-from reelrl.types import Episode, StopReason
+from reelrl.types import Episode, Skip, StopReason
 
 
 class ScriptedEngine:
@@ -25,17 +26,21 @@ class ScriptedEngine:
         history = request.history or Episode([], [], [], 0.0, StopReason.END)
         self.seen.append(request.prompt.ids + history.ids)
         whole = self.turns[min(len(history.observations), len(self.turns) - 1)]
-        ids = whole[: sampling.max_new_tokens]
+        ids = whole[: request.budget]
         return Episode(
             ids, [True] * len(ids), [-1.0] * len(ids), 1.0, StopReason.END if ids == whole else StopReason.LENGTH
         )
 
 
-def played(family, settings, question, engine, samples=1, sampling=None):
-    """The question's group. `engine` may be a list of turns."""
+def played(family, settings, question, engine, samples=1, sampling=None, rule=None):
+    """The question's group, or its Skip. `engine` may be a list of turns, and `rule` names a row of RULES."""
     engine = ScriptedEngine(family.tokenizer, engine) if isinstance(engine, list) else engine
     sampling = sampling or Sampling(settings.rollout.max_new_tokens)
     with open_tools(settings) as tools:
         prompter = Prompter(family, tools, settings)
-        openings = prompter.open([question], sampling.max_new_tokens)
-        return play(engine, prompter, openings, [range(samples)], sampling)[0]
+        if rule:
+            prompter.guard.limit = Limit(settings.rollout.context, RULES[rule])
+        (opening,) = prompter.open([question], sampling.max_new_tokens)
+        return (
+            opening if isinstance(opening, Skip) else play(engine, prompter, [opening], [range(samples)], sampling)[0]
+        )

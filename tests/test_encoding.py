@@ -106,7 +106,9 @@ def test_smolvlms_tiles_follow_the_pixel_budget(make_policy, pixels, tiles, side
 
 
 def test_a_prompt_is_refused_rather_than_cut(make_policy):
-    policy, settings = make_policy("qwen2_5_vl", "rollout.context=60", "data.image.max_pixels=50176")
+    policy, settings = make_policy(
+        "qwen2_5_vl", "rollout.context=60", "rollout.overlong=stop", "data.image.max_pixels=50176"
+    )
     with pytest.raises(InputError, match=r"test.parquet row 7: its \d+ prompt tokens .* context of 60; lower data.im"):
         Prompter(policy.family, [], settings).open([question("x" * 20 + "<image>", [noise(224, 224)])], 4)
 

@@ -8,7 +8,6 @@ import torch
 from cluster import on_ranks, train_rank
 from oracle import gradient_error, load_plain
 from reelrl.data.turns import assistant_turns
-from reelrl.errors import InputError
 from reelrl.media import load_media
 from reelrl.media.load import image_medium, load_clip
 from reelrl.policy import scoring
@@ -139,12 +138,6 @@ def test_sft_teaches_the_ids_that_rl_shows(make_policy, name):
     engine = ScriptedEngine(policy.family.tokenizer, [ZOOM, "a"])
     played(policy.family, settings, question("<image>What?", [image]), engine)
     assert policy.family.encode(before_answer, load_media(trace, settings.data)).ids == engine.seen[1]
-
-
-def test_a_later_turn_over_the_context_is_refused(make_policy, questions):
-    policy, settings = make_policy("qwen3_vl", *TOOLS, "rollout.context=300", "rollout.max_new_tokens=120")
-    with pytest.raises(InputError, match=r"row 7: its \d+ tokens before turn 2 .* context of 300"):
-        played(policy.family, settings, questions["image"], [ZOOM])
 
 
 def test_a_run_with_tools_resumes_exactly_and_records_its_calls(run_arguments, tmp_path):

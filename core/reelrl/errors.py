@@ -16,6 +16,10 @@ class InputError(ReelError):
     exit_code = 2
 
 
+class Unusable(InputError):
+    """One row can't be used. Training skips it, and goes on."""
+
+
 class Diverged(ReelError):
     """The weights or gradients are no longer finite, so that the state is not worth saving."""
 

@@ -142,6 +142,7 @@ class StopReason(StrEnum):
     END = "end"  # the model ended its turn
     LENGTH = "length"  # it used up its new tokens
     TURNS = "turns"  # it called a tool in its last turn
+    CONTEXT = "context"  # the context had no room for more
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,14 @@ class Reward:
     accuracy: float | None = None
     parts: dict[str, float] = field(default_factory=dict)
     error: str | None = None
+
+
+@dataclass(frozen=True)
+class Note:
+    """Something that was done to a row or an episode so that the run could go on."""
+
+    action: Literal["shrunk", "lowered", "left_out"]
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -191,6 +200,7 @@ class Episode:
     advantage: float = 0.0
     calls: list[Call] = field(default_factory=list)
     observations: list[Observation] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
     @property
     def shown(self) -> list[Observation]:
@@ -206,6 +216,11 @@ class Episode:
         self.ids += encoded.ids
         self.mask += [False] * len(encoded)
         self.logprobs += [0.0] * len(encoded)
+
+    def forget_observation(self) -> None:
+        """Take back the one that ends the episode."""
+        start = self.observations.pop().start
+        del self.ids[start:], self.mask[start:], self.logprobs[start:]
 
     def add_turn(self, turn: Episode) -> None:
         before, count = sum(self.mask), len(turn.ids)
@@ -224,11 +239,12 @@ class Group:
     prompt: Prompt
     episodes: list[Episode]
     holder: int = 0  # the rank that made it; on the others, the prompt has only its ids
+    notes: list[Note] = field(default_factory=list)
 
     @property
     def movable(self) -> bool:
         """Whether another rank can make its pixels again from the question."""
-        return not any(observation.media for episode in self.episodes for observation in episode.observations)
+        return not self.notes and not any(seen.media for episode in self.episodes for seen in episode.observations)
 
     @property
     def scored(self) -> list[Episode]:
@@ -238,6 +254,26 @@ class Group:
     def flat(self) -> bool:
         """Whether the rewards are all equal, so that the group says nothing about which sample was better."""
         return len({episode.reward.value for episode in self.scored}) <= 1
+
+
+@dataclass(frozen=True)
+class Skip:
+    question: Question
+    reason: str  # names the row
+
+
+@dataclass
+class Batch:
+    """What became of some questions: each gave groups, or was skipped."""
+
+    groups: list[Group] = field(default_factory=list)
+    skips: list[Skip] = field(default_factory=list)
+    questions: int = 0
+
+    def add(self, other: Batch) -> None:
+        self.groups += other.groups
+        self.skips += other.skips
+        self.questions += other.questions
 
 
 def derive_seed(*key: int | str) -> int:

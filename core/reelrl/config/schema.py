@@ -158,6 +158,8 @@ class DataSettings(Section):
     """Blocks (of up to 1,024 rows or about 16 MiB) that are held and shuffled together."""
     check_rows: Annotated[NonNegativeInt, OPERATIONAL] = 2000
     """Rows of each split that are checked before the model loads. Later rows are checked as they are drawn."""
+    max_skip_rate: Annotated[Beta, OPERATIONAL] = 0.5
+    """The run stops when it skips a larger share of a validation's rows, or of a step's (taken as 32 at least)."""
     image: ImageSettings = ImageSettings()
     video: VideoSettings = VideoSettings()
 
@@ -212,6 +214,10 @@ class RolloutSettings(Section):
     """Most replies in an episode. Above 1, the model may call [tools](tools.md) in all but the last."""
     context: Annotated[PositiveInt | None, OPERATIONAL] = None
     """Most tokens in a prompt and all that follows it; by default the model's own limit."""
+    min_room: Annotated[PositiveInt, OPERATIONAL] = 64
+    """A prompt or an observation fits if it leaves this many tokens for the reply, or all that the reply may take."""
+    overlong: Annotated[Literal["shrink", "skip", "stop"], OPERATIONAL] = "shrink"
+    """For a prompt that does not fit. `shrink` takes fewer pixels and frames, and skips the row if need be."""
     batch_tokens: Annotated[PositiveInt, OPERATIONAL] = 65536
     """Most tokens (prompts and replies, over all samples) in one sampling batch."""
 

@@ -1,14 +1,24 @@
-"""The records under `trajectories/`: one JSON line for each group."""
+"""The records under `trajectories/`: one JSON line for each group, and for each row that was skipped."""
 
 import json
 from dataclasses import asdict, replace
 from typing import Any
 
-from reelrl.types import Episode, Group
+from reelrl.types import Episode, Group, Question, Skip
 
 
 def trajectory(group: Group, **facts: Any) -> str:
-    question = group.question
+    facts |= {"notes": list(map(asdict, group.notes)), "prompt_ids": group.prompt.ids}
+    return _line(group.question, facts | {"episodes": list(map(_episode, group.episodes))})
+
+
+def skipped_trajectory(skip: Skip) -> str:
+    return _line(
+        skip.question, {"notes": [{"action": "skipped", "reason": skip.reason}], "prompt_ids": [], "episodes": []}
+    )
+
+
+def _line(question: Question, facts: dict[str, Any]) -> str:
     record = {
         "id": question.id,
         "source": question.source,
@@ -17,8 +27,6 @@ def trajectory(group: Group, **facts: Any) -> str:
         "question": question.text,
         "answer": question.answer,
         **facts,
-        "prompt_ids": group.prompt.ids,
-        "episodes": list(map(_episode, group.episodes)),
     }
     return json.dumps(record, ensure_ascii=False, default=str, separators=(",", ":")) + "\n"
 

@@ -7,10 +7,10 @@ from reelrl.errors import ReelError
 from reelrl.parallel.ranks import Ranks
 from reelrl.rewards import Scorer
 from reelrl.rollout.engine import Engine, Sampling
-from reelrl.rollout.prompts import Prompter
+from reelrl.rollout.prompts import Opening, Prompter
 from reelrl.rollout.sharing import make_groups
 from reelrl.rollout.turns import play
-from reelrl.types import Group, Question, Reward, derive_seed
+from reelrl.types import Batch, Group, Question, Reward, Skip, derive_seed
 
 
 class Collector:
@@ -18,17 +18,19 @@ class Collector:
         self._prompter, self._engine, self._scorer = prompter, engine, scorer
         self._ranks, self._settings = ranks, settings
 
-    def collect(self, questions: Sequence[Question], sampling: Sampling, samples: int, step: int | str) -> list[Group]:
+    def collect(self, questions: Sequence[Question], sampling: Sampling, samples: int, step: int | str) -> Batch:
         """Every rank gives the same questions, samples for some, and gets all the groups."""
 
-        def make(own: list[Question]) -> list[list[Group]]:
-            return [[group] for group in self._sample(own, sampling, samples, step)]
+        def make(own: list[Question]) -> list[list[Group] | Skip]:
+            opened = self._prompter.open(own, sampling.max_new_tokens)
+            groups = iter(self._sample([o for o in opened if isinstance(o, Opening)], sampling, samples, step))
+            return [opening if isinstance(opening, Skip) else [next(groups)] for opening in opened]
 
         return make_groups(self._ranks, questions, self._settings.data, samples * sampling.max_new_tokens / 2, make)
 
-    def _sample(self, questions: Sequence[Question], sampling: Sampling, samples: int, step: int | str) -> list[Group]:
-        openings, seed = self._prompter.open(questions, sampling.max_new_tokens), self._settings.train.seed
-        seeds = [[derive_seed(seed, step, question.id, sample) for sample in range(samples)] for question in questions]
+    def _sample(self, openings: Sequence[Opening], sampling: Sampling, samples: int, step: int | str) -> list[Group]:
+        seed = self._settings.train.seed
+        seeds = [[derive_seed(seed, step, o.question.id, sample) for sample in range(samples)] for o in openings]
         groups = play(self._engine, self._prompter, openings, seeds, sampling)
         self._score(groups)
         return groups
@@ -42,7 +44,7 @@ class Collector:
             episode.text = text(episode.ids)
         replies = [(question, text(e.last_turn) if e.observations else e.text, e.text) for question, e in pairs]
         for (_, episode), reward in zip(pairs, self._scorer.score(replies), strict=True):
-            episode.reward = reward
+            episode.reward = reward if episode.ids else Reward(error="the engine gave no tokens")
 
 
 def check_error_rate(rewards: Sequence[tuple[Question, Reward]], limit: float) -> None:

@@ -40,8 +40,9 @@ class EmbeddedEngine:
         for batch in self._batches(requests, sampling):
             parts = list(batch.values())
             seeds = [seed for part in parts for seed in part.seeds]
+            budgets = [part.budget or sampling.max_new_tokens for part in parts for _ in part.seeds]
             sampler = Sampler(
-                self._policy.head, self._policy.stop_ids, seeds, sampling, self._policy.family.tokenizer.decode
+                self._policy.head, self._policy.stop_ids, seeds, sampling, self._policy.family.tokenizer.decode, budgets
             )
             sample(parts, sampler, sampling)
             sampled = iter(sampler.episodes)
@@ -51,7 +52,7 @@ class EmbeddedEngine:
 
     def _batches(self, requests: Sequence[Request], sampling: Sampling) -> list[dict[int, Request]]:
         """Parts of requests, by index. A group is split, and its prompt run again, only if it can't fit whole."""
-        lengths = [len(request) + sampling.max_new_tokens for request in requests]
+        lengths = [len(request) + (request.budget or sampling.max_new_tokens) for request in requests]
         size = max((len(request.seeds) for request in requests), default=1)
         budget = self._batch_tokens // size if self._policy.shared_prefix else 0
         batches = []
@@ -120,7 +121,7 @@ class EmbeddedEngine:
         # The model's own defaults, such as a repetition penalty, would change the logits before `pick` saw them.
         original = policy.model.generation_config
         policy.model.generation_config = GenerationConfig(
-            max_new_tokens=sampling.max_new_tokens,
+            max_new_tokens=request.budget or sampling.max_new_tokens,
             eos_token_id=policy.stop_ids,
             pad_token_id=policy.stop_ids[0],
             use_cache=True,

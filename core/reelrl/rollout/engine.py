@@ -23,6 +23,7 @@ class Request:
     prompt: Prompt
     seeds: Sequence[int]  # one for each sample
     history: Episode | None = None  # what follows the prompt so far; it ends in an observation, and has one seed
+    budget: int | None = None  # new tokens, where the context leaves fewer than `Sampling.max_new_tokens`
 
     def __len__(self) -> int:
         return len(self.prompt) + (len(self.history.ids) if self.history else 0)

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from reelrl.config import Settings
-from reelrl.errors import InputError
+from reelrl.errors import InputError, Unusable
 from reelrl.media import load_media
 from reelrl.policy.families import Family
+from reelrl.rollout.guard import Guard
+from reelrl.rollout.limits import RULES, Limit
 from reelrl.rollout.tools import Tool, Toolbox
 from reelrl.threads import in_threads
-from reelrl.types import Medium, Prompt, Question
+from reelrl.types import Group, Medium, Note, Prompt, Question, Skip
 
 DECODE_THREADS = 8
 
@@ -21,34 +24,37 @@ class Opening:
     question: Question
     prompt: Prompt
     images: list[Medium]  # for the tools; none in a run without them
+    notes: list[Note]
 
 
 class Prompter:
     def __init__(self, family: Family, tools: Sequence[Tool], settings: Settings) -> None:
         self.family, self.settings = family, settings
         self.toolbox = Toolbox(tools, str(family.processor.chat_template), settings)
-        self.context = settings.rollout.context or family.context
+        limit = Limit(settings.rollout.context or family.context, RULES[settings.rollout.engine])
+        self.guard = Guard(limit, settings.rollout)
 
-    def open(self, questions: Sequence[Question], room: int) -> list[Opening]:
-        """Each question's prompt, with `room` for a reply."""
+    def open(self, questions: Sequence[Question], wanted: int) -> list[Opening | Skip]:
+        """Each question's prompt, for a reply of up to `wanted` tokens."""
         loaded = in_threads(lambda question: load_media(question, self.settings.data), questions, DECODE_THREADS)
-        openings = []
-        for question, media in zip(questions, loaded, strict=True):
-            prompt = self.encode(question, media)
-            self.check_room(question, len(prompt), room)
-            images = [medium for medium in media if medium.kind == "image" and self.toolbox.tools]
-            openings.append(Opening(question, prompt, images))
-        return openings
+        return [self._open(question, media, wanted) for question, media in zip(questions, loaded, strict=True)]
+
+    def _open(self, question: Question, media: list[Medium], wanted: int) -> Opening | Skip:
+        try:
+            prompt, fitted = self.guard.fit_prompt(
+                question, partial(self.encode, question), media, self.guard.reserve(wanted)
+            )
+        except Unusable as error:
+            return Skip(question, str(error))
+        images = [medium for medium in fitted.media if medium.kind == "image" and self.toolbox.tools]
+        return Opening(question, prompt, images, fitted.notes)
+
+    def again(self, group: Group) -> Prompt:
+        """The prompt of a group that another rank sampled."""
+        (opening,) = self.open([group.question], 1)
+        if isinstance(opening, Skip) or opening.notes or opening.prompt.ids != group.prompt.ids:
+            raise InputError(f"{group.question.origin} reads differently on two ranks; give all nodes the same files")
+        return opening.prompt
 
     def encode(self, question: Question, media: Sequence[Medium]) -> Prompt:
         return self.family.encode(self.toolbox.offer(question), media)
-
-    def check_room(self, question: Question, length: int, room: int, turn: int = 0) -> None:
-        """A prompt is refused and never cut: a cut could split a medium."""
-        if self.context and length + room > self.context:
-            smaller = {"image": "data.image.max_pixels or ", "video": "data.video.max_frames or ", "text": ""}
-            what = f"{length} tokens before turn {turn + 1}" if turn else f"{length} prompt tokens"
-            raise InputError(
-                f"{question.origin}: its {what} and {room} of the reply exceed the context of {self.context}; "
-                f"lower {smaller[question.modality]}rollout.max_new_tokens, or raise rollout.context"
-            )

@@ -20,12 +20,14 @@ class Sampler:
         seeds: Sequence[int],
         sampling: Sampling,
         decode: Callable[[list[int]], str] = str,
+        budgets: Sequence[int] = (),
     ) -> None:
         self.episodes = [Episode([], [], [], 0.0, StopReason.LENGTH) for _ in seeds]
         self.unfinished = list(range(len(seeds)))
         self._head, self._stop_ids, self._sampling = head, stop_ids, sampling
         self._generators = [np.random.default_rng(seed) for seed in seeds]
         self._length, self._decode = 0, decode
+        self._budgets = budgets or [sampling.max_new_tokens] * len(seeds)
 
     def advance(self, logits: Tensor) -> Tensor:
         """Give each unfinished sample its next token, from logits [len(unfinished), V]. Returns those tokens."""
@@ -47,7 +49,7 @@ class Sampler:
             episode.entropy += (spread - episode.entropy) / self._length
             if token in self._stop_ids or self._wrote_stop_text(episode.ids):
                 episode.stop_reason = StopReason.END
-            elif self._length < self._sampling.max_new_tokens:
+            elif self._length < self._budgets[row]:
                 going_on.append(row)
         self.unfinished = going_on
         return tokens

@@ -7,7 +7,7 @@ from typing import Any
 from reelrl.config.schema import DataSettings
 from reelrl.parallel.balance import assign
 from reelrl.parallel.ranks import Ranks
-from reelrl.types import Episode, Group, Question
+from reelrl.types import Batch, Episode, Group, Question, Skip
 
 PIXELS_A_TOKEN, CHARACTERS_A_TOKEN = 1024, 4
 
@@ -22,24 +22,39 @@ def _without_pixels(episode: Episode) -> Episode:
     return replace(episode, observations=[replace(o, encoded=o.encoded.ids_only()) for o in episode.observations])
 
 
+def _to_send(group: Group) -> dict[str, Any]:
+    return {
+        "prompt": group.prompt.ids_only(),
+        "episodes": list(map(_without_pixels, group.episodes)),
+        "notes": group.notes,
+    }
+
+
+def _received(question: Question, sent: str | list[dict[str, Any]]) -> list[Group] | Skip:
+    return Skip(question, sent) if isinstance(sent, str) else [Group(question, **fields) for fields in sent]
+
+
 def make_groups(
     ranks: Ranks,
     questions: Sequence[Question],
     settings: DataSettings,
     reply_tokens: float,
-    make: Callable[[list[Question]], list[list[Group]]],
-) -> list[Group]:
+    make: Callable[[list[Question]], list[list[Group] | Skip]],
+) -> Batch:
     """`make` gives each question's groups. They come back in the questions' order, whatever the number of ranks."""
     holders = assign([_estimated_tokens(question, settings) + reply_tokens for question in questions], ranks.size)
-    own: list[list[Group]] = []
+    own: list[list[Group] | Skip] = []
 
-    def work() -> list[list[Any]]:
+    def work() -> list[Any]:
         own.extend(make([q for q, holder in zip(questions, holders, strict=True) if holder == ranks.rank]))
-        return [[(g.prompt.ids_only(), list(map(_without_pixels, g.episodes))) for g in made] for made in own]
+        return [made.reason if isinstance(made, Skip) else list(map(_to_send, made)) for made in own]
 
     sent, kept = list(map(iter, ranks.together(work, may_stop=True))), iter(own)
-    groups = []
+    batch = Batch(questions=len(questions))
     for question, holder in zip(questions, holders, strict=True):
-        found = next(kept) if holder == ranks.rank else [Group(question, *pair) for pair in next(sent[holder])]
-        groups += [replace(group, holder=holder) for group in found]
-    return groups
+        found = next(kept) if holder == ranks.rank else _received(question, next(sent[holder]))
+        if isinstance(found, Skip):
+            batch.skips.append(found)
+        else:
+            batch.groups += [replace(group, holder=holder) for group in found]
+    return batch

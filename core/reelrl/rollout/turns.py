@@ -5,11 +5,12 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from reelrl.rollout.engine import Engine, Request, Sampling
+from reelrl.rollout.guard import Guard
 from reelrl.rollout.prompts import Opening, Prompter
 from reelrl.rollout.tools import Result, Scene
 from reelrl.rollout.tools.formats import Written
 from reelrl.threads import in_threads
-from reelrl.types import Episode, Group, Prompt, StopReason, derive_seed
+from reelrl.types import Episode, Group, Medium, Note, Prompt, StopReason, derive_seed
 
 TOOL_THREADS = 8
 
@@ -30,7 +31,7 @@ def play(
     sampling = replace(sampling, stop_text=toolbox.stop_text)
     with engine.keeping_prompts() if toolbox.tools else nullcontext():
         requests = [Request(opening.prompt, own) for opening, own in zip(openings, seeds, strict=True)]
-        first_turns = engine.generate(requests, sampling)
+        first_turns = _generate(engine, prompter.guard, requests, sampling)
         samples = [
             _Sample(opening.prompt, seed, episode, Scene(opening.question, opening.images, prompter.family.view_size))
             for opening, own, episodes in zip(openings, seeds, first_turns, strict=True)
@@ -41,9 +42,33 @@ def play(
         while samples := _use_tools(prompter, samples, turn, sampling):
             turn += 1
             requests = [Request(s.prompt, [derive_seed(s.seed, turn)], s.episode) for s in samples]
-            for sample, (reply,) in zip(samples, engine.generate(requests, sampling), strict=True):
-                sample.episode.add_turn(reply)
-    return [Group(o.question, o.prompt, episodes) for o, episodes in zip(openings, first_turns, strict=True)]
+            for sample, (reply,) in zip(samples, _generate(engine, prompter.guard, requests, sampling), strict=True):
+                _add_turn(sample.episode, reply)
+    return [
+        Group(o.question, o.prompt, episodes, notes=o.notes) for o, episodes in zip(openings, first_turns, strict=True)
+    ]
+
+
+def _generate(engine: Engine, guard: Guard, requests: list[Request], sampling: Sampling) -> list[list[Episode]]:
+    """The only way to the engine, so that no request asks for more than its context leaves."""
+    requests = [replace(request, budget=guard.budget(len(request), sampling.max_new_tokens)) for request in requests]
+    replies = engine.generate(requests, sampling)
+    for request, turns in zip(requests, replies, strict=True):
+        for turn in turns if request.budget != sampling.max_new_tokens else ():
+            turn.notes.append(Note("lowered", f"{request.budget} new tokens after {len(request)}"))
+            if turn.stop_reason is StopReason.LENGTH:
+                turn.stop_reason = StopReason.CONTEXT
+    return replies
+
+
+def _add_turn(episode: Episode, reply: Episode) -> None:
+    episode.notes += reply.notes
+    if reply.ids:
+        episode.add_turn(reply)
+    else:  # a server may cut a reply to nothing. An episode has to end in the model's own tokens.
+        episode.forget_observation()
+        episode.notes.append(Note("left_out", "the engine gave no reply to it"))
+        episode.stop_reason = StopReason.CONTEXT
 
 
 def _use_tools(prompter: Prompter, samples: list[_Sample], turn: int, sampling: Sampling) -> list[_Sample]:
@@ -57,7 +82,7 @@ def _use_tools(prompter: Prompter, samples: list[_Sample], turn: int, sampling: 
     for (sample, _), result in zip(calling, results, strict=True):
         sample.episode.calls += result.calls
         _observe(prompter, sample, result, sampling)
-    return [sample for sample, _ in calling]
+    return [sample for sample, _ in calling if sample.episode.stop_reason is StopReason.END]
 
 
 def _calls(prompter: Prompter, episode: Episode) -> list[Written]:
@@ -68,8 +93,15 @@ def _calls(prompter: Prompter, episode: Episode) -> list[Written]:
 
 def _observe(prompter: Prompter, sample: _Sample, result: Result, sampling: Sampling) -> None:
     family, episode, question = prompter.family, sample.episode, sample.scene.question
-    encoded = family.encode_observation(question, result.message(family.plain_text), result.media, episode.ids[-1])
-    length = len(sample.prompt) + len(episode.ids) + len(encoded)
-    prompter.check_room(question, length, sampling.max_new_tokens, len(episode.observations) + 1)
-    episode.observe(encoded, tuple(medium.describe() for medium in result.media))
-    sample.scene.show(result.media)
+    message, before = result.message(family.plain_text), len(sample.prompt) + len(episode.ids)
+
+    def encode(media: Sequence[Medium]) -> Prompt:
+        return family.encode_observation(question, message, media, episode.ids[-1])
+
+    fitted = prompter.guard.fit_observation(encode, result.media, before, sampling.max_new_tokens)
+    episode.notes += fitted.notes
+    if fitted.encoded is None:
+        episode.stop_reason = StopReason.CONTEXT
+    else:
+        episode.observe(fitted.encoded, tuple(medium.describe() for medium in fitted.media))
+        sample.scene.show(fitted.media)

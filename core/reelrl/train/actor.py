@@ -8,7 +8,7 @@ from itertools import islice
 import torch
 
 from reelrl.evidence import Metrics
-from reelrl.evidence.trajectories import trajectory
+from reelrl.evidence.trajectories import skipped_trajectory, trajectory
 from reelrl.parallel.ranks import Ranks
 from reelrl.policy.families import load_family
 from reelrl.policy.model import Policy
@@ -18,6 +18,7 @@ from reelrl.rollout.engine import Sampling
 from reelrl.rollout.prompts import Prompter
 from reelrl.train.checks import Inputs
 from reelrl.train.metrics import ToolCounts, mean_accuracy, validation_metrics
+from reelrl.train.skips import Incidents, check_skips
 from reelrl.types import Question, Reward, ShowProgress
 
 VALIDATION_BATCH = 32  # questions whose media a rank holds at one time
@@ -57,21 +58,25 @@ class Actor:
         assert dataset is not None
         scores: list[tuple[Question, list[Reward]]] = []
         lines = []
-        tools = ToolCounts()
+        tools, incidents = ToolCounts(), Incidents()
         # SFT data need not have ground truths.
         questions = (q for q in dataset if self._inputs.job != "sft" or q.answer is not None)
         show("validation", 0, len(dataset))
         while batch := list(islice(questions, VALIDATION_BATCH * self.ranks.size)):
-            for group in self.collector.collect(batch, self._val_sampling, settings.eval.samples, "val"):
+            made = self.collector.collect(batch, self._val_sampling, settings.eval.samples, "val")
+            incidents.add(made)
+            for group in made.groups:
                 tools.add(group.episodes)
                 rewards = [episode.reward for episode in group.episodes]
                 kinds_only = tuple(replace(ref, source=b"") for ref in group.question.media)
                 scores.append((replace(group.question, media=kinds_only), rewards))
                 lines.append(trajectory(group, accuracy=mean_accuracy(rewards)))
-            show("validation", len(scores), len(dataset))
+            show("validation", len(scores) + len(incidents.skips), len(dataset))
         show("validation", len(dataset), len(dataset))
         check_error_rate([(q, reward) for q, rewards in scores for reward in rewards], settings.reward.max_error_rate)
-        return validation_metrics(scores) | tools.metrics(settings, "val/"), lines
+        check_skips(incidents.skips, len(scores) + len(incidents.skips), settings.data)
+        metrics = validation_metrics(scores) | tools.metrics(settings, "val/") | incidents.report("val/")
+        return metrics, [*lines, *map(skipped_trajectory, incidents.skips)]
 
 
 def _make_repeatable() -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -98,7 +98,7 @@ class Inspection:
                 except InputError as error:
                     found.problems.append({"row": row.index, "message": str(error)})
         if prompter and lengths:
-            context, room = prompter.context, self._settings.rollout.max_new_tokens
+            context, room = prompter.guard.limit.context, self._settings.rollout.max_new_tokens
             percentiles = np.percentile(lengths, PERCENTILES, method="inverted_cdf").tolist()
             over = sum(length + room > context for length in lengths) if context else 0
             found.tokens = dict(zip(("p50", "p90", "p99", "max"), percentiles, strict=True))
@@ -107,7 +107,8 @@ class Inspection:
 
     def _measure(self, prompter: "Prompter", question: Question, media: list[Medium], lengths: list[int]) -> None:
         lengths.append(len(prompter.encode(question, media)))
-        prompter.check_room(question, lengths[-1], self._settings.rollout.max_new_tokens)
+        if prompter.guard.limit.room(lengths[-1]) < (room := self._settings.rollout.max_new_tokens):
+            raise InputError(prompter.guard.too_long(question, lengths[-1], room))
 
     def _load(self, row: _Row, check: Callable[[Question], None]) -> list[tuple[Question, list[Medium]]] | InputError:
         try:
@@ -144,7 +145,11 @@ class Inspection:
         if pair >= len(questions):
             raise InputError(f"{questions[0].origin} has no pair {pair}; give a --pair from 0 to {len(questions) - 1}")
         check_files(question := questions[pair])
-        media = load_media(question, self._settings.data)
+        media, notes = load_media(question, self._settings.data), list(doubts(question))
+        if prompter := self._prompter:
+            reserve = prompter.guard.reserve(self._settings.rollout.max_new_tokens)
+            prompt, fitted = prompter.guard.fit_prompt(question, partial(prompter.encode, question), media, reserve)
+            media, notes = fitted.media, notes + [f"media that are {n.action} {n.reason}" for n in fitted.notes]
         shown = {
             "id": question.id,
             "messages": question.conversation,
@@ -153,13 +158,13 @@ class Inspection:
                 _describe(medium, save and save / f"row{index}-{medium.kind}{i}") | {"from": list(map(str, ref.files))}
                 for i, (medium, ref) in enumerate(zip(media, question.media, strict=True))
             ],
-            "notes": list(doubts(question)),
+            "notes": notes,
             "source": question.source,
             "origin": question.origin,
             "pairs": len(questions),
         }
-        if prompter := self._prompter:
-            ids = prompter.encode(question, media).ids
+        if prompter:
+            ids = prompt.ids
             shown |= {"tokens": len(ids), "prompt": prompter.family.tokenizer.decode(ids)}
         return shown
 

@@ -31,9 +31,9 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
         "reward/mean": None,
         **_means(rewards),
         "reward/errors": sum(episode.reward.error is not None for episode in episodes),
-        "entropy": sum(episode.entropy * sum(episode.mask) for episode in episodes) / tokens,
+        "entropy": sum(episode.entropy * sum(episode.mask) for episode in episodes) / max(1, tokens),
         "response_length": tokens / len(episodes),
-        "response_cut": fmean(episode.stop_reason is StopReason.LENGTH for episode in episodes),
+        "response_cut": fmean(episode.stop_reason in (StopReason.LENGTH, StopReason.CONTEXT) for episode in episodes),
         "prompt_length": fmean(len(group.prompt) for group in groups),
         "groups/sampled": len(groups),
     }

@@ -1,5 +1,7 @@
 """An RL step: sample and score groups, then update on their advantages."""
 
+from functools import partial
+
 from reelrl.data.stream import Stream
 from reelrl.evidence import Metrics
 from reelrl.evidence.trajectories import trajectory
@@ -9,8 +11,9 @@ from reelrl.train.actor import Actor
 from reelrl.train.checks import Inputs
 from reelrl.train.metrics import ToolCounts, number_text, rollout_metrics
 from reelrl.train.optimizer import Optimizer
+from reelrl.train.skips import draw
 from reelrl.train.update import Updater
-from reelrl.types import Group, ShowProgress
+from reelrl.types import Batch, Group, ShowProgress
 
 
 class Reinforcement:
@@ -21,17 +24,19 @@ class Reinforcement:
         )
         self._updater = Updater(actor.policy, actor.prompter, reference, optimizer, inputs.settings)
 
-    def collect(self, stream: Stream, step: int) -> list[Group]:
+    def collect(self, stream: Stream, step: int) -> Batch:
         """The groups to train on, then those with equal rewards that refills replaced (DAPO, arXiv 2503.14476)."""
-        settings, wanted = self._settings, self._settings.train.prompts_per_step
-        groups: list[Group] = []
+        settings, wanted, batch = self._settings, self._settings.train.prompts_per_step, Batch()
+        make = partial(
+            self._actor.collector.collect, sampling=self._actor.sampling, samples=settings.rollout.samples, step=step
+        )
         for _ in range(1 + settings.train.refill_rounds):
-            if missing := wanted - sum(not group.flat for group in groups):
-                questions = stream.take(missing)
-                groups += self._actor.collector.collect(questions, self._actor.sampling, settings.rollout.samples, step)
-        rewards = [(group.question, episode.reward) for group in groups for episode in group.episodes]
+            draw(batch, stream, wanted - sum(not group.flat for group in batch.groups), make, settings.data)
+        rewards = [(group.question, episode.reward) for group in batch.groups for episode in group.episodes]
         check_error_rate(rewards, settings.reward.max_error_rate)
-        return sorted(groups, key=lambda group: group.flat) if len(groups) > wanted else groups
+        if len(batch.groups) > wanted:
+            batch.groups.sort(key=lambda group: group.flat)
+        return batch
 
     def update(self, groups: list[Group], step: int) -> tuple[Metrics, list[str]]:
         wanted = self._settings.train.prompts_per_step

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from reelrl.data.stream import Stream
 from reelrl.data.turns import assistant_turns
+from reelrl.errors import Unusable
 from reelrl.evidence import Metrics
-from reelrl.evidence.trajectories import trajectory
+from reelrl.evidence.trajectories import skipped_trajectory, trajectory
 from reelrl.media import load_media
 from reelrl.policy import scoring
 from reelrl.policy.work import Work
@@ -21,28 +22,36 @@ from reelrl.train import passes
 from reelrl.train.actor import Actor
 from reelrl.train.checks import Inputs
 from reelrl.train.optimizer import Optimizer, learning_rate
-from reelrl.types import Episode, Group, Question, ShowProgress, StopReason
+from reelrl.train.skips import check_skips, draw
+from reelrl.types import Batch, Episode, Group, Question, ShowProgress, Skip, StopReason
 
 
 class Supervised:
     def __init__(self, inputs: Inputs, actor: Actor, optimizer: Optimizer) -> None:
         self._inputs, self._settings, self._actor, self._optimizer = inputs, inputs.settings, actor, optimizer
 
-    def collect(self, stream: Stream, step: int) -> list[Group]:
-        questions, data = stream.take(self._settings.train.prompts_per_step), self._settings.data
-        return make_groups(self._actor.ranks, questions, data, 0, lambda own: list(map(self._groups, own)))
+    def collect(self, stream: Stream, step: int) -> Batch:
+        def make(questions: list[Question]) -> Batch:
+            return make_groups(self._actor.ranks, questions, data, 0, lambda own: list(map(self._groups, own)))
 
-    def _groups(self, question: Question) -> list[Group]:
-        policy, media, groups = self._actor.policy, load_media(question, self._settings.data), []
-        prompter = self._actor.prompter
-        for asked, text in assistant_turns(prompter.toolbox.offer(question), self._settings.sft.reply):
-            shown = media[: len(asked.media)]
-            prompt, ids = (
-                policy.family.encode(asked, shown),
-                policy.family.encode_reply(asked, shown, text, policy.stop_ids),
-            )
-            prompter.check_room(asked, len(prompt), len(ids))
-            groups.append(Group(question, prompt, [Episode(ids, [True] * len(ids), [], 0.0, StopReason.END, text)]))
+        data = self._settings.data
+        draw(batch := Batch(), stream, self._settings.train.prompts_per_step, make, data)
+        return batch
+
+    def _groups(self, question: Question) -> list[Group] | Skip:
+        """A reply is never cut: the prompt has to leave room for all of it."""
+        policy, prompter, groups, notes = self._actor.policy, self._actor.prompter, [], []
+        try:
+            media = load_media(question, self._settings.data)
+            for asked, text in assistant_turns(prompter.toolbox.offer(question), self._settings.sft.reply):
+                shown = media[: len(asked.media)]
+                ids = policy.family.encode_reply(asked, shown, text, policy.stop_ids)
+                prompt, fitted = prompter.guard.fit_prompt(asked, partial(policy.family.encode, asked), shown, len(ids))
+                notes += fitted.notes
+                groups.append(Group(question, prompt, [Episode(ids, [True] * len(ids), [], 0.0, StopReason.END, text)]))
+        except Unusable as error:
+            return Skip(question, str(error))
+        groups[0].notes = notes  # on one, so that the row is counted once
         return groups
 
     def update(self, groups: list[Group], step: int) -> tuple[Metrics, list[str]]:
@@ -72,19 +81,25 @@ class Supervised:
         dataset, ranks = self._inputs.val, self._actor.ranks
         assert dataset is not None
 
-        def own_loss() -> tuple[float, int]:
-            total, tokens = 0.0, 0
+        def own_loss() -> tuple[float, int, list[Skip]]:
+            total, tokens, skips = 0.0, 0, []
             for done, question in islice(enumerate(dataset, 1), ranks.rank, None, ranks.size):
-                for group in self._groups(question):
+                if isinstance(groups := self._groups(question), Skip):
+                    skips.append(groups)
+                    continue
+                for group in groups:
                     (values,) = scoring.logprobs(self._actor.policy, group.prompt, group.episodes, temperature=1.0)
                     total, tokens = total - float(values.sum()), tokens + len(values)
                 show("loss", done, len(dataset))
             show("loss", len(dataset), len(dataset))
-            return total, tokens
+            return total, tokens, skips
 
-        total, tokens = map(sum, zip(*ranks.together(own_loss, may_stop=True), strict=True))
+        totals, counts, by_rank = zip(*ranks.together(own_loss, may_stop=True), strict=True)
+        skips = [skip for found in by_rank for skip in found]
+        check_skips(skips, len(dataset), self._settings.data)
         metrics, lines = self._actor.validate(show)
-        return metrics | {"val/loss": total / tokens}, lines
+        metrics |= {"val/loss": sum(totals) / sum(counts), "val/loss_skipped": len(skips)}
+        return metrics, lines + sorted(set(map(skipped_trajectory, skips)) - set(lines))
 
     def describe(self, metrics: Metrics) -> tuple[str, float]:
         return f"loss {metrics['loss']:.3f}", metrics["turns"] * (metrics["prompt_length"] + metrics["response_length"])

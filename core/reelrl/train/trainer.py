@@ -9,6 +9,7 @@ from reelrl.data.stream import Stream
 from reelrl.errors import Diverged, InputError, Interrupted, ReelError
 from reelrl.evidence import Metrics, RunFolder
 from reelrl.evidence.run_folder import VALIDATED
+from reelrl.evidence.trajectories import skipped_trajectory
 from reelrl.parallel.ranks import Ranks
 from reelrl.train.actor import Actor
 from reelrl.train.checkpoint import Progress, prune_checkpoints, save_checkpoint
@@ -18,7 +19,8 @@ from reelrl.train.optimizer import Optimizer
 from reelrl.train.resume import Start
 from reelrl.train.rl import Reinforcement
 from reelrl.train.sft import Supervised
-from reelrl.types import Group, ShowProgress
+from reelrl.train.skips import Incidents
+from reelrl.types import Batch, Group, ShowProgress
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +28,7 @@ log = logging.getLogger(__name__)
 class Method(Protocol):
     """What differs between RL and SFT. Only `update` changes weights. The lists of text are trajectories."""
 
-    def collect(self, stream: Stream, step: int) -> list[Group]: ...
+    def collect(self, stream: Stream, step: int) -> Batch: ...
 
     def update(self, groups: list[Group], step: int) -> tuple[Metrics, list[str]]: ...
 
@@ -77,10 +79,11 @@ class Trainer:
     def _step(self, step: int) -> None:
         self._show("training", step - 1, self._settings.train.steps)
         started = time.perf_counter()
-        groups = self._method.collect(self._stream, step)
+        batch = self._method.collect(self._stream, step)
         sampled = time.perf_counter()
-        metrics, lines = self._method.update(groups, step)
-        self._write(self._folder.write_trajectories, "train", step, lines)
+        metrics, lines = self._method.update(batch.groups, step)
+        metrics |= Incidents().add(batch).report()
+        self._write(self._folder.write_trajectories, "train", step, [*lines, *map(skipped_trajectory, batch.skips)])
         ended = time.perf_counter()
         metrics = {"step": step, **metrics} | {
             "time/rollout_s": sampled - started,
@@ -123,7 +126,9 @@ class Trainer:
         started = time.perf_counter()
         metrics, lines = self._method.validate(self._show)
         self._write(self._folder.write_trajectories, "val", self._progress.step, lines)
-        keys = [key for key in metrics if key.startswith(("val/accuracy", "val/loss")) and "/source/" not in key]
+        keys = [
+            key for key in metrics if (key.startswith("val/accuracy") or key == "val/loss") and "/source/" not in key
+        ]
         shown = ", ".join(f"{key.removeprefix('val/')} {number_text(metrics[key])}" for key in keys)
         log.info(f"validation at step {self._progress.step}: {shown}")
         return metrics | {"time/val_s": time.perf_counter() - started}

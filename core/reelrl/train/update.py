@@ -85,7 +85,7 @@ class Updater:
         def take() -> None:
             for group, work in (pair for pair, place in zip(planned, places, strict=True) if place == ranks.rank):
                 if group.holder != ranks.rank:
-                    work.prompt = self._prompter.open([group.question], 0)[0].prompt
+                    work.prompt = self._prompter.again(group)
                 own.append(work)
 
         ranks.together(take)

@@ -1,0 +1,66 @@
+"""The context guard: make each request fit the engine's limit. Nothing is cut, because a cut could split a medium."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from reelrl.config.schema import RolloutSettings
+from reelrl.errors import InputError, Unusable, count
+from reelrl.media.shrinking import smaller_versions
+from reelrl.rollout.limits import Limit
+from reelrl.types import Medium, Note, Prompt, Question
+
+Encode = Callable[[Sequence[Medium]], Prompt]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    encoded: Prompt | None  # None if even the smallest version is too long
+    media: list[Medium]
+    full_length: int
+    notes: list[Note]
+
+
+class Guard:
+    def __init__(self, limit: Limit, settings: RolloutSettings) -> None:
+        self.limit, self._settings = limit, settings
+
+    def budget(self, length: int, wanted: int) -> int:
+        return min(wanted, self.limit.room(length))
+
+    def reserve(self, wanted: int) -> int:
+        """The fewest new tokens that are worth a request."""
+        return max(1, min(wanted, max(self._settings.min_room, self._settings.min_new_tokens)))
+
+    def fit_prompt(
+        self, question: Question, encode: Encode, media: Sequence[Medium], reserve: int
+    ) -> tuple[Prompt, Fitted]:
+        policy = self._settings.overlong
+        fitted = self._fit(encode, media, 0, reserve, may_shrink=policy == "shrink")
+        if fitted.encoded is None:
+            raise (InputError if policy == "stop" else Unusable)(self.too_long(question, fitted.full_length, reserve))
+        return fitted.encoded, fitted
+
+    def fit_observation(self, encode: Encode, media: Sequence[Medium], before: int, wanted: int) -> Fitted:
+        """`before` is the number of tokens that it follows."""
+        return self._fit(encode, media, before, self.reserve(wanted), may_shrink=True)
+
+    def too_long(self, question: Question, length: int, room: int) -> str:
+        smaller = {"image": "data.image.max_pixels or ", "video": "data.video.max_frames or ", "text": ""}
+        return (
+            f"{question.origin}: its {length} prompt tokens and {room} of the reply exceed the context of "
+            f"{self.limit.context}; lower {smaller[question.modality]}the text's length, or raise rollout.context"
+        )
+
+    def _fit(self, encode: Encode, media: Sequence[Medium], before: int, reserve: int, may_shrink: bool) -> Fitted:
+        full = 0
+        for version in smaller_versions(media) if may_shrink else [list(media)]:
+            encoded = encode(version)
+            full = full or len(encoded)
+            if self.limit.room(before + len(encoded)) >= reserve:
+                sizes = ", ".join(
+                    f"{count(len(m.frames), 'frame')} of at most {m.max_pixels:,} pixels" for m in version
+                )
+                reason = f"from {full} to {len(encoded)} tokens ({sizes}), for a context of {self.limit.context}"
+                return Fitted(encoded, version, full, [Note("shrunk", reason)] if len(encoded) < full else [])
+        reason = f"{full} tokens after {before} leave no room for {reserve} in a context of {self.limit.context}"
+        return Fitted(None, [], full, [Note("left_out", reason)])

@@ -1,0 +1,62 @@
+"""Rows that can't be used as they are: replace them, count them, and stop when there are too many."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from reelrl.config.schema import DataSettings
+from reelrl.data.stream import Stream
+from reelrl.errors import InputError
+from reelrl.evidence import Metrics
+from reelrl.types import Batch, Question, Skip, StopReason
+
+SMALLEST_SAMPLE = 32  # a step of fewer draws is judged as one of this many, or bad luck would stop the run
+LOGGED_ROWS = 5  # the trajectories have them all
+log = logging.getLogger(__name__)
+
+
+def draw(batch: Batch, stream: Stream, count: int, make: Callable[[list[Question]], Batch], data: DataSettings) -> None:
+    """Add `count` usable questions. All ranks learn of each skip, and so all take the same next rows in its place."""
+    while count:
+        made = make(stream.take(count))
+        batch.add(made)
+        count = len(made.skips)
+        check_skips(batch.skips, batch.questions, data, SMALLEST_SAMPLE)
+
+
+def check_skips(skips: list[Skip], rows: int, data: DataSettings, least_rows: int = 0) -> None:
+    if len(skips) > data.max_skip_rate * max(rows, least_rows):
+        raise InputError(
+            f"{len(skips)} of {rows} rows were skipped, which is over data.max_skip_rate. First {skips[0].reason}"
+        )
+
+
+@dataclass
+class Incidents:
+    """What did not go as planned in a step, or in a validation."""
+
+    skips: list[Skip] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    lines: list[str] = field(default_factory=list)
+
+    def add(self, batch: Batch) -> "Incidents":
+        self.skips += batch.skips
+        for group in batch.groups:
+            self.counts.update({f"rows/{note.action}" for note in group.notes})
+            self.lines += [f"{note.action} {group.question.origin}: {note.reason}" for note in group.notes]
+            for episode in group.episodes:
+                self.counts.update(f"guard/{note.action}" for note in episode.notes)
+                self.counts["guard/stopped"] += episode.stop_reason is StopReason.CONTEXT
+        return self
+
+    def report(self, prefix: str = "") -> Metrics:
+        """Log the first rows, and return the counts."""
+        lines = list(dict.fromkeys([f"skipped {skip.reason}" for skip in self.skips] + self.lines))
+        for line in lines[:LOGGED_ROWS]:
+            log.warning(line)
+        if len(lines) > LOGGED_ROWS:
+            log.warning(f"and {len(lines) - LOGGED_ROWS} more such rows, which the trajectories list")
+        names = "rows/shrunk", "guard/lowered", "guard/shrunk", "guard/left_out", "guard/stopped"
+        counts = {"rows/skipped": len(self.skips)} | {name: self.counts[name] for name in names}
+        return {prefix + name: number for name, number in counts.items()}
