@@ -56,6 +56,12 @@ def mixed_shard(tmp_path_factory):
 
 
 @pytest.fixture
+def decoding_here(monkeypatch):
+    """For tests that patch the decoder, which a worker process would not see."""
+    monkeypatch.setattr("reelrl.media.decoders.call", lambda function, arguments, *_: (function(*arguments), 0))
+
+
+@pytest.fixture
 def scratch(tmp_path):
     """For tests that leave gigabytes."""
     yield tmp_path

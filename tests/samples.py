@@ -105,3 +105,12 @@ def mixed_rows(folder, count=12):
         videos = [{"video": noise_video(folder / f"{i}.mp4", 4 + 2 * (i % 2)).name}] if kind == "video" else []
         rows.append(row(text if kind == "text" else f"<{kind}>{text}", images, videos, source=kind, id=f"q{i}"))
     return rows
+
+
+def cut_video(path, frames, times, share=0.7, **options):
+    """An MP4 whose index, at its start, lists frames that a broken download lost."""
+    write_video(path, frames, times, container_options={"movflags": "faststart"}, **options)
+    content = path.read_bytes()
+    start = content.index(b"mdat")
+    path.write_bytes(content[: start + int((len(content) - start) * share)])
+    return path

@@ -111,7 +111,7 @@ def test_missing_unused_and_damaged_videos_are_listed(release):
     assert "missing: videos/b/1.mp4, named by" in reelrl("data", "video-metadata", release, code=1)
 
 
-def test_training_takes_what_the_conversion_found(release, monkeypatch):
+def test_training_takes_what_the_conversion_found(release, monkeypatch, caplog):
     data = load_settings([f"data.train={release}"]).data
     convert(release)
     monkeypatch.setattr(dataset, "file_digests", lambda paths: [pytest.fail("read again") for _ in paths])
@@ -119,8 +119,10 @@ def test_training_takes_what_the_conversion_found(release, monkeypatch):
     facts = video_facts.VideoFacts.read(release / "data")
     facts.videos["videos/phone.mp4"].problem = "phone.mp4 is damaged"
     facts.write(release / "data")
+    dataset.Dataset(data, "train").check(lambda question: None)
+    assert "1 video will be recovered or skipped. First phone.mp4" in caplog.text
     with pytest.raises(InputError, match=r"phone.mp4 is damaged"):
-        dataset.Dataset(data, "train").check(lambda question: None)
+        dataset.Dataset(data.model_copy(update={"bad_media": "stop"}), "train").check(lambda question: None)
 
 
 def test_without_a_manifest_the_folder_stands_for_one(release):

@@ -19,12 +19,13 @@ import json, re, resource, sys
 from pathlib import Path
 from reelrl.config.schema import DataSettings
 from reelrl.errors import InputError
-from reelrl.media import load_media
+from reelrl.media import decoders, load_media
 from reelrl.types import MediaOptions, MediaRef, Question
 
 def status(name):
     return int(re.search(name + r":\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
+decoders.call = lambda function, arguments, *_: (function(*arguments), 0)  # here, where the memory is measured
 resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") + 2**30,) * 2)
 before, results = status("VmRSS"), []
 for kind, path, options in json.loads(sys.argv[1]):

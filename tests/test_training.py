@@ -192,14 +192,14 @@ def test_reward_errors_are_counted_and_too_many_stop_the_run(run_arguments, tmp_
     assert status(tmp_path / "strict") == "failed"
 
 
-def test_a_damaged_video_stops_the_run_with_its_work_saved(run_arguments, mixed_shard, tmp_path):
+def test_a_damaged_video_can_stop_the_run_with_its_work_saved(run_arguments, mixed_shard, tmp_path):
     train(run_arguments("unbroken", "train.steps=3"))
     third = lines(tmp_path / "unbroken/trajectories/train_000003.jsonl")
     late = next(group["id"] for group in third if group["id"] in ("q5", "q8", "q11"))  # q2 is tried at the start
     data = shutil.copytree(mixed_shard.parent, tmp_path / "data")
     video = data / f"{late[1:]}.mp4"
     video.write_bytes(b"spoilt")
-    arguments = run_arguments("run", "train.steps=3", f"data.train={data}")
+    arguments = run_arguments("run", "train.steps=3", f"data.train={data}", "data.bad_media=stop")
     with pytest.raises(InputError, match=f"row {late[1:]}: {video} is a text file"):
         train(arguments)
     assert (tmp_path / "run/checkpoints/global_step_2").is_dir()

@@ -327,6 +327,7 @@ def test_cover_art_is_not_the_video(tmp_path):
         ("mp4", "libx265", ":open-gop=1:temporal-layers=3:log-level=none", TENTHS, 0),
     ],
 )
+@pytest.mark.usefixtures("decoding_here")
 def test_seeking_gives_the_frames_of_plain_decoding(tmp_path, monkeypatch, suffix, codec, params, times, shift_s):
     options = {f"{codec[3:]}-params": "keyint=14:min-keyint=14:scenecut=0:bframes=3:b-adapt=0" + params}
     whole = write_video(tmp_path / "whole.mp4", moving(len(times)), times, codec, **options)
@@ -409,6 +410,7 @@ def test_limits_and_spans_are_refused_by_name(tmp_path):
         load({"video": path, "video_start": 5, "video_end": 7})
 
 
+@pytest.mark.usefixtures("decoding_here")
 def test_a_probe_runs_out_of_time_only_when_it_stalls(tmp_path, monkeypatch):
     path = clock(tmp_path / "clip.mp4", TENTHS)
     monkeypatch.setattr(container, "monotonic", count().__next__)  # each look at the clock takes a second

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -67,6 +67,7 @@ class Medium:
     max_pixels: int
     original: Image | None = field(default=None, compare=False)  # of an image that was resized or padded
     coverage: tuple[float, float] = (1, 1)  # the share of the frame's width and height that is not padding
+    recovered: str | None = None  # how, and from what, where the first reader failed
 
     def describe(self) -> dict[str, Any]:
         width, height = self.frames[0].size
@@ -159,8 +160,12 @@ class Reward:
 class Note:
     """Something that was done to a row or an episode so that the run could go on."""
 
-    action: Literal["shrunk", "lowered", "left_out"]
+    action: Literal["shrunk", "lowered", "left_out", "recovered", "unreadable"]
     reason: str
+
+
+def recoveries(media: Iterable[Medium]) -> list[Note]:
+    return [Note("recovered", medium.recovered) for medium in media if medium.recovered]
 
 
 @dataclass(frozen=True)

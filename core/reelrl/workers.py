@@ -7,15 +7,20 @@ a process that holds CUDA and threads.
 import faulthandler
 import importlib
 import importlib.util
+import math
+import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import LifoQueue
+from time import monotonic
 from typing import Any
 
 from reelrl.errors import brief
@@ -26,6 +31,10 @@ ORPHAN_GRACE_S = 5.0
 
 class CallFailed(Exception):
     """The call raised, ran out of time, or took its process down."""
+
+
+class OutOfTime(CallFailed):
+    pass
 
 
 def describe(error: BaseException) -> str:
@@ -50,7 +59,7 @@ def import_function(spec: str) -> Callable[..., Any]:
 
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, variables: dict[str, str]) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             code = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve({theirs.fileno()})"
@@ -60,34 +69,54 @@ class _Worker:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,
+                env=os.environ | variables,
                 start_new_session=True,
             )
         self._connection = Connection(ours.detach())
 
-    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], timeout_s: float) -> Any:
+    def call(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], timeout_s: float, stall_s: float = math.inf
+    ) -> Any:
+        """The call fails after `timeout_s` in all, or after `stall_s` without a `heartbeat`."""
         try:
-            self._connection.send((function, arguments, timeout_s))
-            if not self._connection.poll(timeout_s):
-                self.stop()
-                raise CallFailed(f"timed out after {timeout_s:g} s")
-            succeeded, result = self._connection.recv()
-        except (EOFError, OSError) as error:
+            self._connection.send((function, arguments, min(timeout_s, stall_s)))
+            succeeded, result = self._answer(timeout_s, stall_s)
+        except BaseException as error:  # after Ctrl-C too, or the next call would get this one's answer
             self.stop()
-            raise CallFailed(f"its process ended with status {self.process.returncode}") from error
+            if isinstance(error, EOFError | OSError):
+                raise CallFailed(f"its process ended with status {self.process.returncode}") from error
+            raise
         if not succeeded:
             raise CallFailed(result)
         return result
 
+    def _answer(self, timeout_s: float, stall_s: float) -> tuple[bool, Any]:
+        end = monotonic() + timeout_s
+        while (left_s := end - monotonic()) > 0:
+            if self._connection.poll(min(left_s, stall_s)):
+                if (message := self._connection.recv()) is not None:
+                    return message
+            elif stall_s < left_s:
+                raise CallFailed(f"it hung for {stall_s:g} s")
+        raise OutOfTime(f"timed out after {timeout_s:g} s")
+
     def stop(self) -> None:
-        self.process.kill()
+        if self.process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, signal.SIGKILL)  # with whatever it started
         self.process.wait()
 
 
 class WorkerPool:
     """At most `size` processes, started when first needed and replaced when they die. Safe to call from threads."""
 
-    def __init__(self, size: int, warm_up: list[tuple[Callable[..., Any], tuple[Any, ...]]]) -> None:
-        self._warm_up = warm_up
+    def __init__(
+        self,
+        size: int,
+        warm_up: list[tuple[Callable[..., Any], tuple[Any, ...]]],
+        variables: dict[str, str] | None = None,
+    ) -> None:
+        self._warm_up, self._variables = warm_up, variables or {}
         self._closed = False
         self._running: set[_Worker] = set()
         self._idle: LifoQueue[_Worker | None] = LifoQueue()
@@ -95,17 +124,23 @@ class WorkerPool:
             self._idle.put(None)
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], timeout_s: float) -> Any:
+        with self.worker() as worker:
+            return worker.call(function, arguments, timeout_s)
+
+    @contextmanager
+    def worker(self) -> Iterator[_Worker]:
+        """One that is ready for a call."""
         worker = self._idle.get()
         try:
             if self._closed:
                 raise CallFailed("the run is stopping")
             if worker is None or worker.process.poll() is not None:
                 self._running -= {worker}
-                worker = _Worker()
+                worker = _Worker(self._variables)
                 self._running.add(worker)
                 for call in self._warm_up:
                     worker.call(*call, START_TIMEOUT_S)
-            return worker.call(function, arguments, timeout_s)
+            yield worker
         finally:
             self._idle.put(worker)
 
@@ -115,22 +150,58 @@ class WorkerPool:
             worker.stop()
 
 
+class _Pulse:
+    """In a worker, the signs of life of the call in progress."""
+
+    def __init__(self) -> None:
+        self._lock, self._connection, self._patience_s, self._last = threading.Lock(), None, 0.0, 0.0
+
+    @contextmanager
+    def watching(self, connection: Any, patience_s: float) -> Iterator[None]:
+        self._connection, self._patience_s = connection, patience_s
+        self._renew()
+        yield
+        with self._lock:
+            self._connection = None
+            faulthandler.cancel_dump_traceback_later()
+
+    def beat(self) -> None:
+        with self._lock:
+            if self._connection is not None and monotonic() > self._last + self._patience_s / 20:
+                self._renew()
+                try:
+                    self._connection.send(None)
+                except OSError:  # the trainer is gone
+                    os._exit(1)
+
+    def _renew(self) -> None:
+        # If the trainer is killed while the call hangs, this watchdog, which needs no GIL, ends the process.
+        faulthandler.dump_traceback_later(self._patience_s + ORPHAN_GRACE_S, exit=True)
+        self._last = monotonic()
+
+
+_pulse = _Pulse()
+heartbeat = _pulse.beat  # says that a call is getting on; outside a worker it does nothing
+
+
+def _outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[bool, Any]:
+    try:
+        return True, function(*arguments)
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        is_ours = frame.filename.startswith((str(Path(__file__).parent), "<"))
+        return False, describe(error) + ("" if is_ours else f", at {frame.filename}:{frame.lineno}")
+
+
 def serve(descriptor: int) -> None:
     # A scheduler signals every process of a job. The trainer decides when to stop, and then closes the socket.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     connection = Connection(descriptor)
     while True:
         try:
-            function, arguments, timeout_s = connection.recv()
-            # If the trainer is killed while the call hangs, this watchdog, which needs no GIL, ends the process.
-            faulthandler.dump_traceback_later(timeout_s + ORPHAN_GRACE_S, exit=True)
-            try:
-                outcome = (True, function(*arguments))
-            except Exception as error:
-                frame = traceback.extract_tb(error.__traceback__)[-1]
-                is_ours = frame.filename.startswith((str(Path(__file__).parent), "<"))
-                outcome = (False, describe(error) + ("" if is_ours else f", at {frame.filename}:{frame.lineno}"))
-            faulthandler.cancel_dump_traceback_later()
+            function, arguments, patience_s = connection.recv()
+            with _pulse.watching(connection, patience_s):
+                outcome = _outcome(function, arguments)
             sys.stdout.flush()
             connection.send(outcome)
         except (EOFError, ConnectionError):

@@ -112,7 +112,9 @@ class VideoSettings(Section):
     limit_pixels: Annotated[PositiveInt, OPERATIONAL] = 8192 * 4320
     """A video with larger frames (8K) is refused before it is decoded."""
     timeout_s: Annotated[PositiveFloat, OPERATIONAL] = 60
-    """Time allowed to sample one video, checked between packets. A probe may take this long for each frame."""
+    """Time allowed to sample one video, all fallbacks included. A probe may take this long for each frame."""
+    memory_mb: Annotated[int, Field(ge=256, le=2**30), OPERATIONAL] = 4096
+    """Memory allowed to each process that decodes videos."""
 
 
 class ColumnSettings(Section):
@@ -158,6 +160,8 @@ class DataSettings(Section):
     """Blocks (of up to 1,024 rows or about 16 MiB) that are held and shuffled together."""
     check_rows: Annotated[NonNegativeInt, OPERATIONAL] = 2000
     """Rows of each split that are checked before the model loads. Later rows are checked as they are drawn."""
+    bad_media: Annotated[Literal["recover", "skip", "stop"], OPERATIONAL] = "recover"
+    """For a medium that does not decode. `recover` tries other ways to read it, and then skips the row."""
     max_skip_rate: Annotated[Beta, OPERATIONAL] = 0.5
     """The run stops when it skips a larger share of a validation's rows, or of a step's (taken as 32 at least)."""
     image: ImageSettings = ImageSettings()

@@ -17,7 +17,7 @@ from reelrl.data.shards import Block, Shard, read_blocks
 from reelrl.data.sources import find_files
 from reelrl.data.tables.table import NotRows
 from reelrl.data.video_facts import Probe, VideoFacts
-from reelrl.errors import InputError, suggest
+from reelrl.errors import InputError, count, suggest
 from reelrl.files import file_digests, joint_digest
 from reelrl.types import Question
 
@@ -94,11 +94,13 @@ class Dataset:
         return rows
 
     def _check_videos(self) -> None:
-        unread, size = [], 0
+        unread, damaged, size = [], [], 0
         for path, entry in self.videos.items():
             _check_size(path, entry)
             if (probe := self.known_probe(path)) and probe.problem:
-                raise InputError(f"{probe.problem}, and run `reelrl data video-metadata` again")
+                if self._settings.bad_media == "stop" or probe.sha256 != entry.sha256:
+                    raise InputError(f"{probe.problem}, and run `reelrl data video-metadata` again")
+                damaged.append(probe.problem)
             if (
                 not (probe and probe.sha256 == entry.sha256)
                 and (size := size + max(entry.size, FILE_BYTES)) <= CHECK_BYTES
@@ -107,6 +109,8 @@ class Dataset:
         for path, digest in zip(unread, file_digests(unread), strict=True):
             if digest != self.videos[path].sha256:
                 raise changed(path)
+        if damaged:
+            log.warning(f"{count(len(damaged), 'video')} will be recovered or skipped. First {damaged[0]}")
 
     def _check_mapped_columns(self) -> None:
         found = {column for shard in self.shards if not shard.entry for column in shard.table.columns}

@@ -2,11 +2,12 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from time import monotonic
 
 import av
+import numpy as np
 from av.container import InputContainer
 from av.stream import Discard, Disposition
 from av.video.codeccontext import VideoCodecContext
@@ -14,8 +15,10 @@ from av.video.codeccontext import VideoCodecContext
 from reelrl.config.schema import VideoSettings
 from reelrl.errors import InputError, brief
 from reelrl.media.geometry import check_size
-from reelrl.media.source import REMEDY, Source, name_of, open_source, read_head, unreadable
+from reelrl.media.source import REMEDY, Source, Undecodable, name_of, open_source, read_head, too_slow, unreadable
+from reelrl.workers import heartbeat
 
+CUE_TOLERANCE_S = 0.25
 DEFAULT_FPS = 25  # FFmpeg's, for a stream that has neither times nor a rate
 _TEXT_FORMATS = {"tty", "concat", "hls"}  # FFmpeg plays text files as animations, and follows playlists
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop WebM's transparency
@@ -31,8 +34,9 @@ class Deadline:
         self.end = monotonic() + self.seconds
 
     def check(self) -> None:
+        heartbeat()
         if monotonic() > self.end:
-            raise InputError(f"{self.name} took over {self.seconds:g} s to decode; raise data.video.timeout_s")
+            raise too_slow(self.name, self.seconds)
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Track:
     limit_pixels: int
     deadline: Deadline
     cut_short: bool
+    stamps: list[int] = field(default_factory=list)  # of the packets that have been read
 
     @property
     def tick_s(self) -> float:
@@ -63,12 +68,30 @@ class Track:
 
     def packets(self) -> Iterator[av.Packet]:
         """From the next keyframe on: a recording may begin with frames that refer to some before it."""
-        started = False
+        # If an MP4's index starts with a keyframe, a first packet that is none is damage, and must be seen.
+        started = "mp4" in self.container.format.name and any(e.is_keyframe for e in self.stream.index_entries[:1])
         for packet in self.container.demux(self.stream):
             self.deadline.check()
+            if packet.size:
+                self.stamps.append(packet.pts or 0)
             started = started or packet.is_keyframe
             if started and packet.size:
                 yield packet
+
+    def has_lost_packets(self) -> bool:
+        """After one whole pass. AVI's and Matroska's readers pass over spoilt bytes, but their index tells."""
+        if self.container.format.name == "avi":
+            return len(self.stamps) < sum(entry.size > 0 for entry in self.stream.index_entries)
+        if "matroska" not in self.container.format.name or not self.stamps:
+            return False
+        with suppress(av.FFmpegError):
+            self.container.seek(max(self.stamps), stream=self.stream)  # makes it read the index
+        found = np.array([-np.inf, *sorted(self.stamps), np.inf])
+        listed = np.array([entry.timestamp for entry in self.stream.index_entries])
+        after = found.searchsorted(listed)
+        return bool(
+            (np.minimum(found[after] - listed, listed - found[after - 1]) * self.tick_s > CUE_TOLERANCE_S).any()
+        )
 
     def decode(self, packet: av.Packet | None) -> list[av.VideoFrame]:
         """The frames that are ready after this packet. None ends the stream, and gives those held back."""
@@ -118,7 +141,7 @@ def _video_stream(container: InputContainer, name: str) -> av.VideoStream:
         raise InputError(f"{name} has {'only sound and ' * bool(container.streams.audio)}no video stream; {REMEDY}")
     videos = [stream for stream in videos if stream.codec_context is not None]
     if not videos:
-        raise InputError(f"{name} uses a codec for which there is no decoder; convert it to H.264")
+        raise Undecodable(f"{name} uses a codec for which there is no decoder; convert it to H.264")
     best = max(videos, key=lambda s: (s.frames != 1, Disposition.default in s.disposition, s.width * s.height))
     for stream in container.streams:
         if stream is not best:

@@ -2,36 +2,40 @@
 
 import logging
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from PIL.Image import Image
 
 from reelrl.config.schema import DataSettings, VideoSettings
-from reelrl.errors import InputError
+from reelrl.errors import InputError, Unusable
 from reelrl.media.frame import Fit
 from reelrl.media.geometry import Size, check_size, letterbox, padded, resize, within
 from reelrl.media.image import read_image
+from reelrl.media.recovery import Recovery, sample_video
 from reelrl.media.source import Source
 from reelrl.media.timeline import Timeline, spread
-from reelrl.media.video import Timed, read_frames
+from reelrl.media.video import Timed
 from reelrl.types import MediaOptions, MediaRef, Medium, Question
 
 FRAME_LIST_FPS = 2.0  # what qwen-vl-utils assumes where a row gives no `sample_fps`
+STRICT = Recovery()
 log = logging.getLogger(__name__)
 
 
-def load_media(question: Question, settings: DataSettings) -> list[Medium]:
+def load_media(question: Question, settings: DataSettings, recovery: Recovery = STRICT) -> list[Medium]:
     try:
-        return [(_image if ref.kind == "image" else _video)(ref, settings) for ref in question.media]
+        return [_image(r, settings) if r.kind == "image" else _video(r, settings, recovery) for r in question.media]
     except InputError as error:
-        raise InputError(f"{question.origin}: {error}") from error
+        raise (InputError if settings.bad_media == "stop" else Unusable)(f"{question.origin}: {error}") from error
 
 
-def load_clip(ref: MediaRef, start: float, end: float, frames: int, settings: DataSettings) -> Medium:
+def load_clip(
+    ref: MediaRef, start: float, end: float, frames: int, settings: DataSettings, recovery: Recovery = STRICT
+) -> Medium:
     """Up to this many frames from a span of a video, with their times in the whole."""
     options = replace(ref.options, video_start=start, video_end=end, nframes=frames, max_frames=None)
     settings = settings.model_copy(update={"video": settings.video.model_copy(update={"max_frames": frames})})
-    return _video(replace(ref, options=options), settings, is_clip=True)
+    return _video(replace(ref, options=options), settings, recovery, is_clip=True)
 
 
 def image_medium(original: Image, min_pixels: int, max_pixels: int, asked: Size | None = None) -> Medium:
@@ -53,21 +57,21 @@ def _image(ref: MediaRef, settings: DataSettings) -> Medium:
     )
 
 
-def _video(ref: MediaRef, settings: DataSettings, is_clip: bool = False) -> Medium:
+def _video(ref: MediaRef, settings: DataSettings, recovery: Recovery, is_clip: bool = False) -> Medium:
     video, options = settings.video, ref.options
     most = min(video.max_pixels, options.max_pixels or video.max_pixels)
-    asked = _asked_size(ref, video.limit_pixels)
-
-    def fit(size: Size) -> Size:
-        return within(asked or size, most)
-
+    fit, recovered = partial(_fit, _asked_size(ref, video.limit_pixels), most), None
     if isinstance(ref.source, tuple):
         timed = _read_frame_list(ref.source, options, fit, video, is_clip)
     else:
-        timed = read_frames(ref.source, options, fit, video)
+        timed, recovered = sample_video(ref.source, options, fit, video, recovery, is_clip)
     if options.total_pixels:  # qwen-vl-utils counts these over pairs of frames
         most = max(1, min(most, 2 * options.total_pixels // len(timed)))
-    return frames_medium(timed, options.min_pixels or video.min_pixels, most)
+    return replace(frames_medium(timed, options.min_pixels or video.min_pixels, most), recovered=recovered)
+
+
+def _fit(asked: Size | None, max_pixels: int, size: Size) -> Size:
+    return within(asked or size, max_pixels)
 
 
 def frames_medium(timed: Timed, min_pixels: int, most: int) -> Medium:

@@ -1,12 +1,16 @@
 """What a video really holds, found by decoding all of it."""
 
+import math
 from dataclasses import dataclass
 
 from reelrl.config.schema import VideoSettings
+from reelrl.errors import InputError
+from reelrl.media import decoders
 from reelrl.media.container import Deadline, open_track
 from reelrl.media.scan import scan_track
-from reelrl.media.source import Source, name_of
+from reelrl.media.source import REMEDY, Source, name_of
 from reelrl.media.webp import is_webp, scan_webp
+from reelrl.workers import CallFailed
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,16 @@ class VideoFacts:
 
 def probe_video(path: Source, settings: VideoSettings) -> VideoFacts:
     """Uses one core, and may be called from several threads. `timeout_s` bounds the wait for each frame."""
+    with decoders.free_worker:
+        outcome, _ = decoders.call(_probe, (path, settings), settings, math.inf, settings.timeout_s)
+    if isinstance(outcome, CallFailed):
+        raise InputError(f"{name_of(path, 'video')} can't be decoded ({outcome}); {REMEDY}")
+    if isinstance(outcome, InputError):
+        raise outcome
+    return outcome
+
+
+def _probe(path: Source, settings: VideoSettings) -> VideoFacts:
     deadline = Deadline(name_of(path, "video"), settings.timeout_s)
     if is_webp(path):
         scan = scan_webp(path, settings, deadline, patient=True)

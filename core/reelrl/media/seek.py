@@ -51,10 +51,12 @@ def read_index(track: Track) -> Index:
             raise Inexact
         if packet.is_keyframe:
             keyframes.append(packet.pts)
+        elif not keyframes:
+            raise Inexact
         # An edit list hides some frames, and those due before the first keyframe have nothing to refer to.
         if not packet.is_discard and packet.pts >= keyframes[0]:
             durations[packet.pts] = packet.duration or 0
-    if not durations or any(later <= earlier for earlier, later in pairwise(keyframes)):
+    if not durations or track.has_lost_packets() or any(later <= earlier for earlier, later in pairwise(keyframes)):
         raise Inexact
     frames = sorted(durations)
     last_s = durations[frames[-1]] * track.tick_s or track.period_s

@@ -11,6 +11,22 @@ Source = Path | bytes
 REMEDY = "replace the file or remove the row"
 
 
+class Undecodable(InputError):
+    """One reader failed, and another may not."""
+
+
+class Damaged(Undecodable):
+    """A part of the video is missing or spoilt. The rest may be sound."""
+
+
+class TooSlow(InputError):
+    pass
+
+
+def too_slow(name: str, seconds: float) -> TooSlow:
+    return TooSlow(f"{name} took over {seconds:g} s to decode; raise data.video.timeout_s")
+
+
 def name_of(source: Source, kind: str) -> str:
     return str(source) if isinstance(source, Path) else f"the embedded {kind}"
 
@@ -44,4 +60,4 @@ def unreadable(head: bytes, name: str, problem: str) -> InputError:
     if not re.search(rb"[\x00-\x08\x0e-\x1f]", head) and "\ufffd" not in head.decode(errors="replace")[:-1]:
         kind = "an HTML page" if re.search(rb"<html|<!doctype html", head, re.IGNORECASE) else "a text file"
         return InputError(f"{name} is {kind}, perhaps left by a failed download; {REMEDY}")
-    return InputError(f"{name} {problem}; {REMEDY}")
+    return Undecodable(f"{name} {problem}; {REMEDY}")

@@ -29,12 +29,16 @@ class Timeline:
         shortest = np.diff(times).min() if len(times) > 1 else 0
         return cls(times.tolist(), round(float(times[-1] + max(last_s, shortest)), 6))
 
+    def later(self, seconds: float) -> "Timeline":
+        return Timeline([round(time + seconds, 6) for time in self.times], round(self.duration + seconds, 6))
+
     def choose(self, options: MediaOptions, settings: VideoSettings, name: str) -> list[int]:
         """Indices of frames spread evenly in time over the span asked for, its first and last frame included."""
         start, end = options.video_start or 0.0, self.duration if options.video_end is None else options.video_end
         if start >= self.duration or end < max(start, 0):
+            until = "s on" if options.video_end is None else f"to {end:g} s"
             error = OutsideVideo(
-                f"{name}, {self.duration:g} s long, has no frame from {start:g} to {end:g} s; "
+                f"{name}, {self.duration:g} s long, has no frame from {start:g} {until}; "
                 "correct video_start and video_end"
             )
             error.duration = self.duration
@@ -42,7 +46,7 @@ class Timeline:
         first, stop = bisect_left(self.times, round(start, 6)), bisect_right(self.times, round(end, 6))
         shown = self.times[first:stop]
         if not shown:  # the span lies within one frame's time on screen
-            return [first - 1]
+            return [max(0, first - 1)]
         duration = (shown[-1] - shown[0]) * len(shown) / max(1, len(shown) - 1)  # the last frame is on screen too
         by_rate = round(min(duration * (options.fps or settings.fps), len(shown)))
         asked = options.nframes or max(by_rate, options.min_frames or settings.min_frames)

@@ -1,11 +1,11 @@
 """Sample a video's frames: by seeking where its packets can be trusted, and otherwise from its start."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 
 import av
 from PIL import Image
@@ -14,9 +14,9 @@ from reelrl.config.schema import VideoSettings
 from reelrl.errors import InputError
 from reelrl.media.container import Deadline, Track, open_track
 from reelrl.media.frame import Fit, Screen
-from reelrl.media.scan import CUT_SHORT, decode_all, scan_track
+from reelrl.media.scan import CUT_SHORT, LOST, decode_all, decode_sound, scan_track
 from reelrl.media.seek import Inexact, Run, decode_run, read_index
-from reelrl.media.source import REMEDY, Source, name_of
+from reelrl.media.source import REMEDY, Damaged, Source, name_of
 from reelrl.media.webp import is_webp, scan_webp, webp_frames
 from reelrl.types import MediaOptions
 
@@ -28,40 +28,55 @@ PIXELS_IN_FLIGHT = 2**26  # over all threads, since each holds frames of its own
 
 def read_frames(source: Source, options: MediaOptions, fit: Fit, settings: VideoSettings) -> Timed:
     """The frames that the options and settings ask for, each as displayed, at the size that `fit` gives."""
-    reader = _Reader(source, options, fit, settings, Deadline(name_of(source, "video"), settings.timeout_s))
+    reader = _Reader(source, options, fit, settings)
     if is_webp(source):
         return reader.webp()
     return reader.by_seeking() or reader.from_start()
 
 
-@dataclass(frozen=True)
+def read_in_order(source: Source, options: MediaOptions, fit: Fit, settings: VideoSettings) -> Timed:
+    """Without seeking, and on one thread."""
+    return _Reader(source, options, fit, settings).from_start(is_threaded=False)
+
+
+def read_what_exists(source: Source, options: MediaOptions, fit: Fit, settings: VideoSettings) -> Timed:
+    """As if the video had only its sound frames, each at its own time."""
+    return _Reader(source, options, fit, settings).from_start(is_threaded=False, salvages=True)
+
+
 class _Reader:
-    source: Source
-    options: MediaOptions
-    fit: Fit
-    settings: VideoSettings
-    deadline: Deadline
+    def __init__(self, source: Source, options: MediaOptions, fit: Fit, settings: VideoSettings) -> None:
+        self.source, self.options, self.fit, self.settings = source, options, fit, settings
+        self.deadline = Deadline(name_of(source, "video"), settings.timeout_s)
 
     def by_seeking(self) -> Timed | None:
         with open_track(self.source, self.settings, self.deadline) as track, suppress(Inexact, av.FFmpegError):
             if track.cut_short:
-                raise InputError(f"{track.name} is {CUT_SHORT}; {REMEDY}")
+                raise Damaged(f"{track.name} is {CUT_SHORT}; {REMEDY}")
             index = read_index(track)
             chosen = index.timeline.choose(self.options, self.settings, track.name)
             images = self._decode_runs(track, index.runs(chosen))
             return [(index.timeline.times[i], images[index.frames[i]]) for i in chosen]
         return None
 
-    def from_start(self) -> Timed:
+    def from_start(self, is_threaded: bool = True, salvages: bool = False) -> Timed:
+        decode = decode_sound if salvages else decode_all
         with open_track(self.source, self.settings, self.deadline) as track:
-            scan, threads = scan_track(track), _threads(track)
-        if scan.damage:
-            raise InputError(f"{track.name} is damaged: {scan.damage}; {REMEDY}")
+            scan, threads = scan_track(track, decode=decode), _threads(track) if is_threaded else 1
+            # An AVI's times come from counting its packets, so after a loss none can be trusted.
+            salvages &= (scan.damage, track.container.format.name) != (LOST, "avi")
+        if scan.damage and not salvages:
+            raise Damaged(f"{track.name} is damaged: {scan.damage}; {REMEDY}")
+        start, end = self.options.video_start or 0, self.options.video_end or math.inf
+        if scan.damage and not any(start <= time <= end for time in scan.timeline.times):
+            raise InputError(
+                f"{track.name} is damaged ({scan.damage}), and has no frame left in the span asked for; {REMEDY}"
+            )
         chosen = scan.timeline.choose(self.options, self.settings, track.name)
         wanted, timed = set(chosen), []
         with open_track(self.source, self.settings, self.deadline, threads) as track:
             screen = Screen(track.pixel_aspect, self.fit)
-            for i, frame in enumerate(filter(None, decode_all(track))):
+            for i, frame in enumerate(filter(None, decode(track))):
                 if i in wanted:
                     timed.append((scan.timeline.times[i], screen.show(frame)))
                 if i == chosen[-1]:

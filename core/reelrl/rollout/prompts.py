@@ -7,12 +7,13 @@ from functools import partial
 from reelrl.config import Settings
 from reelrl.errors import InputError, Unusable
 from reelrl.media import load_media
+from reelrl.media.recovery import Recovery
 from reelrl.policy.families import Family
 from reelrl.rollout.guard import Guard
 from reelrl.rollout.limits import RULES, Limit
 from reelrl.rollout.tools import Tool, Toolbox
 from reelrl.threads import in_threads
-from reelrl.types import Group, Medium, Note, Prompt, Question, Skip
+from reelrl.types import Group, Medium, Note, Prompt, Question, Skip, recoveries
 
 DECODE_THREADS = 8
 
@@ -29,15 +30,24 @@ class Opening:
 
 class Prompter:
     def __init__(self, family: Family, tools: Sequence[Tool], settings: Settings) -> None:
-        self.family, self.settings = family, settings
+        self.family, self.settings, self.recovery = family, settings, Recovery.of_run(settings)
         self.toolbox = Toolbox(tools, str(family.processor.chat_template), settings)
         limit = Limit(settings.rollout.context or family.context, RULES[settings.rollout.engine])
         self.guard = Guard(limit, settings.rollout)
 
     def open(self, questions: Sequence[Question], wanted: int) -> list[Opening | Skip]:
         """Each question's prompt, for a reply of up to `wanted` tokens."""
-        loaded = in_threads(lambda question: load_media(question, self.settings.data), questions, DECODE_THREADS)
-        return [self._open(question, media, wanted) for question, media in zip(questions, loaded, strict=True)]
+        loaded = in_threads(self._load, questions, DECODE_THREADS)
+        return [
+            media if isinstance(media, Skip) else self._open(question, media, wanted)
+            for question, media in zip(questions, loaded, strict=True)
+        ]
+
+    def _load(self, question: Question) -> list[Medium] | Skip:
+        try:
+            return load_media(question, self.settings.data, self.recovery)
+        except Unusable as error:
+            return Skip(question, str(error))
 
     def _open(self, question: Question, media: list[Medium], wanted: int) -> Opening | Skip:
         try:
@@ -47,7 +57,7 @@ class Prompter:
         except Unusable as error:
             return Skip(question, str(error))
         images = [medium for medium in fitted.media if medium.kind == "image" and self.toolbox.tools]
-        return Opening(question, prompt, images, fitted.notes)
+        return Opening(question, prompt, images, recoveries(media) + fitted.notes)
 
     def again(self, group: Group) -> Prompt:
         """The prompt of a group that another rank sampled."""

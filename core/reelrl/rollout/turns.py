@@ -10,7 +10,7 @@ from reelrl.rollout.prompts import Opening, Prompter
 from reelrl.rollout.tools import Result, Scene
 from reelrl.rollout.tools.formats import Written
 from reelrl.threads import in_threads
-from reelrl.types import Episode, Group, Medium, Note, Prompt, StopReason, derive_seed
+from reelrl.types import Episode, Group, Medium, Note, Prompt, StopReason, derive_seed, recoveries
 
 TOOL_THREADS = 8
 
@@ -99,7 +99,7 @@ def _observe(prompter: Prompter, sample: _Sample, result: Result, sampling: Samp
         return family.encode_observation(question, message, media, episode.ids[-1])
 
     fitted = prompter.guard.fit_observation(encode, result.media, before, sampling.max_new_tokens)
-    episode.notes += fitted.notes
+    episode.notes += result.notes + recoveries(result.media) + fitted.notes
     if fitted.encoded is None:
         episode.stop_reason = StopReason.CONTEXT
     else:

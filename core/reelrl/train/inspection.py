@@ -21,6 +21,7 @@ from reelrl.data.video_facts import Probe
 from reelrl.errors import InputError
 from reelrl.files import atomic, writer_lock
 from reelrl.media import load_media
+from reelrl.media.recovery import Recovery
 from reelrl.policy.source import find_model
 from reelrl.rewards import Scorer
 from reelrl.rollout.tools import open_tools
@@ -145,7 +146,8 @@ class Inspection:
         if pair >= len(questions):
             raise InputError(f"{questions[0].origin} has no pair {pair}; give a --pair from 0 to {len(questions) - 1}")
         check_files(question := questions[pair])
-        media, notes = load_media(question, self._settings.data), list(doubts(question))
+        media = load_media(question, self._settings.data, Recovery(self._settings.data.bad_media == "recover"))
+        notes = [*doubts(question), *(f"a video that is recovered {m.recovered}" for m in media if m.recovered)]
         if prompter := self._prompter:
             reserve = prompter.guard.reserve(self._settings.rollout.max_new_tokens)
             prompt, fitted = prompter.guard.fit_prompt(question, partial(prompter.encode, question), media, reserve)

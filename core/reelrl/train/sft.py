@@ -23,7 +23,7 @@ from reelrl.train.actor import Actor
 from reelrl.train.checks import Inputs
 from reelrl.train.optimizer import Optimizer, learning_rate
 from reelrl.train.skips import check_skips, draw
-from reelrl.types import Batch, Episode, Group, Question, ShowProgress, Skip, StopReason
+from reelrl.types import Batch, Episode, Group, Question, ShowProgress, Skip, StopReason, recoveries
 
 
 class Supervised:
@@ -42,7 +42,7 @@ class Supervised:
         """A reply is never cut: the prompt has to leave room for all of it."""
         policy, prompter, groups, notes = self._actor.policy, self._actor.prompter, [], []
         try:
-            media = load_media(question, self._settings.data)
+            media = load_media(question, self._settings.data, prompter.recovery)
             for asked, text in assistant_turns(prompter.toolbox.offer(question), self._settings.sft.reply):
                 shown = media[: len(asked.media)]
                 ids = policy.family.encode_reply(asked, shown, text, policy.stop_ids)
@@ -51,7 +51,7 @@ class Supervised:
                 groups.append(Group(question, prompt, [Episode(ids, [True] * len(ids), [], 0.0, StopReason.END, text)]))
         except Unusable as error:
             return Skip(question, str(error))
-        groups[0].notes = notes  # on one, so that the row is counted once
+        groups[0].notes = recoveries(media) + notes  # on one, so that the row is counted once
         return groups
 
     def update(self, groups: list[Group], step: int) -> tuple[Metrics, list[str]]:

@@ -13,6 +13,8 @@ from reelrl.types import Batch, Question, Skip, StopReason
 
 SMALLEST_SAMPLE = 32  # a step of fewer draws is judged as one of this many, or bad luck would stop the run
 LOGGED_ROWS = 5  # the trajectories have them all
+_EPISODE_METRICS = {action: f"guard/{action}" for action in ("lowered", "shrunk", "left_out")}
+_EPISODE_METRICS |= {action: f"clips/{action}" for action in ("recovered", "unreadable")}
 log = logging.getLogger(__name__)
 
 
@@ -46,7 +48,7 @@ class Incidents:
             self.counts.update({f"rows/{note.action}" for note in group.notes})
             self.lines += [f"{note.action} {group.question.origin}: {note.reason}" for note in group.notes]
             for episode in group.episodes:
-                self.counts.update(f"guard/{note.action}" for note in episode.notes)
+                self.counts.update(_EPISODE_METRICS[note.action] for note in episode.notes)
                 self.counts["guard/stopped"] += episode.stop_reason is StopReason.CONTEXT
         return self
 
@@ -57,6 +59,6 @@ class Incidents:
             log.warning(line)
         if len(lines) > LOGGED_ROWS:
             log.warning(f"and {len(lines) - LOGGED_ROWS} more such rows, which the trajectories list")
-        names = "rows/shrunk", "guard/lowered", "guard/shrunk", "guard/left_out", "guard/stopped"
+        names = "rows/shrunk", "rows/recovered", "guard/stopped", *_EPISODE_METRICS.values()
         counts = {"rows/skipped": len(self.skips)} | {name: self.counts[name] for name in names}
         return {prefix + name: number for name, number in counts.items()}

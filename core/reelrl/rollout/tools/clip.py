@@ -7,8 +7,9 @@ from typing import Any
 from reelrl.config import Settings
 from reelrl.errors import InputError
 from reelrl.media.load import load_clip
+from reelrl.media.recovery import Recovery
 from reelrl.media.timeline import OutsideVideo
-from reelrl.rollout.tools.tool import BadCall, Output, Scene, Tool, index, number
+from reelrl.rollout.tools.tool import BadCall, Output, Scene, Tool, Unreadable, index, number
 
 
 def clip_tool(settings: Settings) -> Tool:
@@ -34,8 +35,10 @@ def _clip(settings: Settings, scene: Scene, arguments: dict[str, Any]) -> Output
             raise BadCall(f"the video starts at {first:g} s" if end <= first else f"the video ends at {last:g} s")
         start, end = max(start, first), min(end, last)
     try:
-        return [load_clip(video, start, end, settings.tools.clip_frames, settings.data)]
+        return [load_clip(video, start, end, settings.tools.clip_frames, settings.data, Recovery.of_run(settings))]
     except OutsideVideo as error:
         raise BadCall(f"the video ends at {error.duration:g} s") from error
     except InputError as error:
+        if settings.data.bad_media != "stop":
+            raise Unreadable("that part of the video can't be read") from error
         raise InputError(f"{scene.question.origin}: {error}") from error

@@ -16,6 +16,10 @@ class BadCall(Exception):
     """The model is shown this message in place of a result, and the episode goes on."""
 
 
+class Unreadable(BadCall):
+    """The call was good, and the file is not. Its cause, which names the file, is recorded and not shown."""
+
+
 @dataclass
 class Scene:
     """What one episode has been shown. Tools reach media only through this, and never by a path that a model wrote."""

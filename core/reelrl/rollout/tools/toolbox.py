@@ -14,8 +14,8 @@ from reelrl.rollout.tools import zoom
 from reelrl.rollout.tools.clip import clip_tool
 from reelrl.rollout.tools.custom import custom_tool, inspect_tool
 from reelrl.rollout.tools.formats import FORMATS, Written, format_of
-from reelrl.rollout.tools.tool import BadCall, Output, Scene, Tool, quoted
-from reelrl.types import Call, Medium, Message, Question
+from reelrl.rollout.tools.tool import BadCall, Output, Scene, Tool, Unreadable, quoted
+from reelrl.types import Call, Medium, Message, Note, Question
 from reelrl.workers import WorkerPool
 
 _BUILT_IN = {"zoom": zoom.zoom_tool, "clip": clip_tool}
@@ -46,6 +46,7 @@ class Result:
 
     calls: list[Call] = field(default_factory=list)
     parts: Output = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
     @property
     def media(self) -> list[Medium]:
@@ -116,6 +117,8 @@ class Toolbox:
                     raise BadCall(f"there is no tool {quoted(name)}; use {' or '.join(tool.name for tool in tools)}")
                 output = tool.run(scene, arguments)
             except BadCall as error:
+                if isinstance(error, Unreadable):
+                    result.notes.append(Note("unreadable", str(error.__cause__)))
                 message = str(error).encode(errors="replace").decode()
                 call, output = replace(call, error=message), [f"Error: {message}"]
             before, after = self._around(turn, len(scene.returned) + len(result.media) + 1)
