@@ -27,22 +27,33 @@ count_gpus() {
 
 # launch [CONFIG.yaml ...] [key=value ...]
 launch() {
-  local gpus ranks name settings=() meeting=()
+  local gpus ranks name argument rows=$TRAIN_INDEX settings=() meeting=()
   gpus=$(count_gpus "$@")
   ranks=${NGPUS_PER_NODE:-$((gpus ? gpus : 2))}
-  for name in NNODES NODE_RANK ranks; do
-    [[ ${!name} =~ ^[0-9]+$ ]] || refuse "${name/ranks/NGPUS_PER_NODE} is '${!name}'; give a whole number"
+  MASTER_PORT=${MASTER_PORT:-29500}
+  for name in NNODES ranks MASTER_PORT; do
+    [[ ${!name} =~ ^[1-9][0-9]*$ ]] || refuse "${name/ranks/NGPUS_PER_NODE} is '${!name}'; give a whole number from 1"
   done
-  ((NODE_RANK < NNODES)) || refuse "NODE_RANK is $NODE_RANK; give one from 0 to $((NNODES - 1))"
+  [[ $NODE_RANK =~ ^(0|[1-9][0-9]*)$ ]] && ((NODE_RANK < NNODES)) ||
+    refuse "NODE_RANK is '$NODE_RANK'; give one from 0 to $((NNODES - 1))"
+  for argument in "$@"; do
+    case $argument in
+      run.project=*) PROJECT_NAME=${argument#*=} ;;
+      run.experiment=*) EXP_NAME=${argument#*=} ;;
+      data.train=*) rows=${argument#*=} ;;
+      *.yaml | *.yml | *.json) [[ ! -f $argument ]] || "$PYTHON" -m reelrl.cli.shadowed "$argument" || true ;;
+    esac
+  done
 
   if [[ $TRAIN_INDEX -ef $SAMPLE || $TRAIN_INDEX -ef $ROOT/data ]]; then
     settings+=("$ROOT/commands/base.yaml")
+    [[ $rows == "$TRAIN_INDEX" ]] || echo "warning: data.train= keeps the sample's settings; TRAIN_INDEX does not" >&2
   elif ((gpus)); then
     settings+=("$ROOT/commands/cluster.yaml")
   fi
   # Rows in a plain file are never their own validation.
-  if [[ -z $VAL_INDEX ]] && grep -qs '"split": "val"' "${TRAIN_INDEX%manifest.json}manifest.json" "$TRAIN_INDEX/manifest.json"; then
-    VAL_INDEX=$TRAIN_INDEX
+  if [[ -z $VAL_INDEX ]] && grep -qs '"split": "val"' "${rows%manifest.json}manifest.json" "$rows/manifest.json"; then
+    VAL_INDEX=$rows
   fi
   settings+=(
     "model.path=$MODEL_PATH" "data.train=$TRAIN_INDEX" "data.val=$VAL_INDEX"
@@ -61,7 +72,7 @@ launch() {
     [[ $OSTYPE == linux* ]] && export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-lo}
   else
     [[ -n $MASTER_ADDR ]] || refuse "NNODES is $NNODES, and MASTER_ADDR is not set; give the address of node 0"
-    meeting=(--nnodes "$NNODES" --node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR" --master-port "${MASTER_PORT:-29500}")
+    meeting=(--nnodes "$NNODES" --node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT")
   fi
   export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-280}  # to save a checkpoint after a signal
   local threads=$(($(getconf _NPROCESSORS_ONLN) / ranks))

@@ -27,7 +27,8 @@ needs_a_namespace = pytest.mark.skipif(
 
 def resolved(arm, *arguments, **variables):
     command = ("bash", ROOT / f"commands/{arm}.sh", *arguments, "--dry-run")
-    return json.loads(run(*command, cwd="/", env=ENVIRONMENT | variables))
+    found, end = json.JSONDecoder().raw_decode(output := run(*command, cwd="/", env=ENVIRONMENT | variables))
+    return found | ({"warning": output[end:]} if output[end:].strip() else {})
 
 
 @pytest.mark.parametrize("arm", ARMS)
@@ -44,9 +45,15 @@ def test_variables_win_over_files_and_arguments_over_variables(tmp_path):
     variables = {"MODEL_PATH": "a model", "TRAIN_INDEX": "rows.jsonl", "SAVE_FREQ": "5", "TEST_FREQ": "6"}
     found = resolved("2_powersgd", tmp_path / "my settings.yaml", "train.test_freq=7", **variables)
     assert [found["train"][key] for key in ("steps", "save_freq", "test_freq")] == [3, 5, 7]
+    assert "replaces train.save_freq, train.test_freq of" in found["warning"]
     assert (found["model"]["path"], found["data"]["val"], found["data"]["weights"]) == ("a model", [], {})
     on_gpus = resolved("3_signed_ema_b50", **variables, CUDA_VISIBLE_DEVICES="0,1")
     assert (on_gpus["train"]["prompts_per_step"], on_gpus["compress"]["anchor"]["cadence"]) == (128, 20)
+
+
+def test_an_argument_moves_what_depends_on_it():
+    found = resolved("1_dense", "run.experiment=other", "data.train=mine.parquet")
+    assert found["run"]["dir"].endswith("/other") and found["data"]["val"] == [] and "TRAIN_INDEX" in found["warning"]
 
 
 @pytest.mark.parametrize(
@@ -54,6 +61,9 @@ def test_variables_win_over_files_and_arguments_over_variables(tmp_path):
     [
         ({"NNODES": "two"}, "NNODES is 'two'"),
         ({"NNODES": "2"}, "MASTER_ADDR is not set"),
+        ({"NGPUS_PER_NODE": "0"}, "NGPUS_PER_NODE is '0'"),
+        ({"NODE_RANK": "08"}, "from 0 to 0"),
+        ({"MASTER_PORT": "abc"}, "MASTER_PORT is"),
         ({"SAVE_FREQ": "-1"}, "save_freq"),
     ],
 )
@@ -83,5 +93,5 @@ def test_a_command_trains_under_torchrun(model_folder, tmp_path, nodes):
         variables |= {"NNODES": "2", "NGPUS_PER_NODE": "1", "MASTER_ADDR": "127.0.0.1"}
         command = f"NODE_RANK=1 {command} & {command} && wait $!"
     output = run(*ALONE, "bash", "-c", command, cwd=tmp_path, env=ENVIRONMENT | variables, timeout=300)
-    assert output.count("Finished at step 2") == output.count("2 replicas × 1 shards") == 1
+    assert output.count("Finished at step 2") == output.count("2 replicas × 1 shard") == 1
     assert status(tmp_path / "run") == "finished" and lines(tmp_path / "run/metrics.jsonl")[-1]["anchor/fires"] == 2

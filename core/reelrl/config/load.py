@@ -53,6 +53,10 @@ def experiment_changes(saved: dict[str, Any], settings: Settings) -> list[str]:
     return [f"{key} ({old[key]} -> {new[key]})" for key in fixed if old[key] != new[key]]
 
 
+def settings_in(path: Path) -> list[str]:
+    return [key for key, _ in _flatten(read_yaml(path), str(path))]
+
+
 def _is_file(argument: str) -> bool:
     try:
         return Path(argument).is_file()

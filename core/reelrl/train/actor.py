@@ -7,6 +7,7 @@ from itertools import islice
 
 import torch
 
+from reelrl.errors import count
 from reelrl.evidence import Metrics
 from reelrl.evidence.trajectories import skipped_trajectory, trajectory
 from reelrl.parallel.ranks import Ranks
@@ -49,7 +50,11 @@ class Actor:
             f"{inputs.model.name}: {policy.model.num_parameters():,} weights, {trained:,} trainable; "
             f"{str(policy.model.dtype).removeprefix('torch.')} on {policy.device}; "
             f"{'shared-prefix' if policy.shared_prefix else 'plain'} path"
-            + (f"; {ranks.replicas.size} replicas × {ranks.shards.size} shards" if ranks.size > 1 else "")
+            + (
+                f"; {count(ranks.replicas.size, 'replica')} × {count(ranks.shards.size, 'shard')}"
+                if ranks.size > 1
+                else ""
+            )
         )
 
     def validate(self, show: ShowProgress) -> tuple[Metrics, list[str]]:

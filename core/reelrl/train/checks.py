@@ -13,7 +13,7 @@ from reelrl.data.doubts import doubts
 from reelrl.data.manifest import Split
 from reelrl.data.stream import Stream
 from reelrl.data.turns import assistant_turns
-from reelrl.errors import InputError
+from reelrl.errors import InputError, count
 from reelrl.policy.source import ModelSource, find_model
 from reelrl.rewards import Scorer
 from reelrl.rollout.tools import Tool, open_tools
@@ -49,6 +49,16 @@ def checked_inputs(settings: Settings, job: Job) -> Iterator[Inputs]:
         raise InputError("rollout.samples is 1, and advantages compare the samples of a group; set it to 2 or more")
     if job == "sft" and (settings.compress.activations.method != "none" or settings.compress.anchor.enabled):
         raise InputError("the activation codecs and the anchor are for RL; turn them off for `reelrl sft`")
+    if job == "train" and settings.compress.anchor.enabled:
+        train = settings.train
+        ticks = (
+            train.steps
+            * train.epochs_per_step
+            * train.prompts_per_step
+            // (train.mini_batch_prompts or train.prompts_per_step)
+        )
+        if settings.compress.anchor.cadence > ticks:
+            log.warning(f"compress.anchor.cadence is over the run's {count(ticks, 'update')}, so the anchor never runs")
     wanted: dict[Split, bool] = {
         "train": training,
         "val": not training or bool(settings.data.val and settings.train.test_freq),
