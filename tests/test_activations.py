@@ -42,7 +42,7 @@ def plain_draw(*keys):
 def test_the_mask_follows_its_hash():
     assert plain_draw(0) == (0xE220A8397B1DCDAF >> 11) / 2**53  # splitmix64's first output from the seed 0
     keys, ones = [5, 2**64 - 3], torch.ones(2, 3, 40)
-    tokens = Tokens.of_replies(keys, [4, 4], 100, torch.zeros(2, 3, dtype=torch.long))
+    tokens = Tokens.of_replies(keys, [4, 4], 100, torch.zeros(2, 3, dtype=torch.long), torch.zeros(2, 3).bool())
     draws = torch.tensor(
         [[[plain_draw(9, 1, 7, key, 100 + t, c) for c in range(40)] for t in range(3)] for key in keys]
     )
