@@ -15,6 +15,10 @@ MASTER_ADDR=${MASTER_ADDR:-}
 NGPUS_PER_NODE=${NGPUS_PER_NODE:-}  # by default all, or two CPU ranks
 SAVE_FREQ=${SAVE_FREQ:-10}
 TEST_FREQ=${TEST_FREQ:-10}
+ROLLOUT_ENGINE=${ROLLOUT_ENGINE:-}  # vllm or sglang; by default the trainer samples
+GEN_TP=${GEN_TP:-}  # GPUs for each server; by default 1
+SERVING_GPUS=${SERVING_GPUS:-0}  # of each node's, how many only serve; at 0 all take turns
+SERVED_MODEL_NAME=${SERVED_MODEL_NAME:-}
 
 launch \
   compress.gradients.method=powersgd \

@@ -27,7 +27,7 @@ count_gpus() {
 
 # launch [CONFIG.yaml ...] [key=value ...]
 launch() {
-  local gpus ranks name argument rows=$TRAIN_INDEX settings=() meeting=()
+  local gpus ranks name argument rows=$TRAIN_INDEX job=(train) given=() settings=() meeting=()
   gpus=$(count_gpus "$@")
   ranks=${NGPUS_PER_NODE:-$((gpus ? gpus : 2))}
   MASTER_PORT=${MASTER_PORT:-29500}
@@ -36,8 +36,13 @@ launch() {
   done
   [[ $NODE_RANK =~ ^(0|[1-9][0-9]*)$ ]] && ((NODE_RANK < NNODES)) ||
     refuse "NODE_RANK is '$NODE_RANK'; give one from 0 to $((NNODES - 1))"
+  [[ $SERVING_GPUS =~ ^(0|[1-9][0-9]*)$ ]] && ((SERVING_GPUS < ranks)) ||
+    refuse "SERVING_GPUS is '$SERVING_GPUS'; give a number from 0 to $((ranks - 1)), so that some GPUs train"
+  ranks=$((ranks - SERVING_GPUS))
   for argument in "$@"; do
+    [[ $argument == --preflight ]] || given+=("$argument")
     case $argument in
+      --preflight | --smoke) job=(preflight --nodes "$NNODES" --ranks "$ranks") ;;
       run.project=*) PROJECT_NAME=${argument#*=} ;;
       run.experiment=*) EXP_NAME=${argument#*=} ;;
       data.train=*) rows=${argument#*=} ;;
@@ -58,15 +63,21 @@ launch() {
   settings+=(
     "model.path=$MODEL_PATH" "data.train=$TRAIN_INDEX" "data.val=$VAL_INDEX"
     "run.project=$PROJECT_NAME" "run.experiment=$EXP_NAME" "run.dir=$ROOT/runs/$PROJECT_NAME/$EXP_NAME"
-    "train.save_freq=$SAVE_FREQ" "train.test_freq=$TEST_FREQ" "$@"
+    "train.save_freq=$SAVE_FREQ" "train.test_freq=$TEST_FREQ"
+    ${ROLLOUT_ENGINE:+"rollout.engine=$ROLLOUT_ENGINE"} ${GEN_TP:+"rollout.tensor_parallel=$GEN_TP"}
+    ${SERVED_MODEL_NAME:+"server.name=$SERVED_MODEL_NAME"}
   )
+  [[ -z $ROLLOUT_ENGINE || ! -d $ROOT/.venv-$ROLLOUT_ENGINE ]] || settings+=("server.python=$ROOT/.venv-$ROLLOUT_ENGINE")
+  ((SERVING_GPUS == 0)) || settings+=("server.gpus=$(seq -s , "$ranks" $((ranks + SERVING_GPUS - 1)))")
+  settings+=("${given[@]}")
 
   "$PYTHON" -c 'import reelrl' 2>/dev/null || refuse "$PYTHON has no reelrl; in $ROOT, run: pip install '.[train]'"
-  if [[ " $* " == *" --dry-run "* || " $* " == *" --help "* ]] || ((NNODES * ranks == 1)); then
-    exec "$PYTHON" -m reelrl train "${settings[@]}"
+  if [[ " $* " == *" --dry-run "* || " $* " == *" --help "* || (${job[0]} == preflight && " $* " != *" --smoke "*) ]] ||
+    ((NNODES * ranks == 1)); then
+    exec "$PYTHON" -m reelrl "${job[@]}" "${settings[@]}"
   fi
   # A mistake in the settings is said once here, and not by each rank.
-  "$PYTHON" -m reelrl train "${settings[@]}" --dry-run >/dev/null
+  [[ ${job[0]} != train ]] || "$PYTHON" -m reelrl train "${settings[@]}" --dry-run >/dev/null
   if ((NNODES == 1)); then
     meeting=(--standalone --local-addr 127.0.0.1)
     [[ $OSTYPE == linux* ]] && export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-lo}
@@ -77,5 +88,5 @@ launch() {
   export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-280}  # to save a checkpoint after a signal
   local threads=$(($(getconf _NPROCESSORS_ONLN) / ranks))
   export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((threads > 8 ? 8 : threads ? threads : 1))}
-  exec "$PYTHON" -m reelrl.cli.torchrun "${meeting[@]}" --nproc-per-node "$ranks" -m reelrl train "${settings[@]}"
+  exec "$PYTHON" -m reelrl.cli.torchrun "${meeting[@]}" --nproc-per-node "$ranks" -m reelrl "${job[@]}" "${settings[@]}"
 }

@@ -51,6 +51,20 @@ def test_variables_win_over_files_and_arguments_over_variables(tmp_path):
     assert (on_gpus["train"]["prompts_per_step"], on_gpus["compress"]["anchor"]["cadence"]) == (128, 20)
 
 
+def test_variables_switch_to_servers_and_split_the_gpus():
+    variables = {"ROLLOUT_ENGINE": "vllm", "GEN_TP": "2", "SERVED_MODEL_NAME": "m", "SERVING_GPUS": "2"}
+    found = resolved("1_dense", NGPUS_PER_NODE="8", **variables)
+    assert (found["rollout"]["engine"], found["rollout"]["tensor_parallel"]) == ("vllm", 2)
+    assert (found["server"]["name"], found["server"]["gpus"]) == ("m", [6, 7])
+
+
+def test_a_command_runs_its_preflight_with_its_ranks(model_folder):
+    command = ("bash", ROOT / "commands/1_dense.sh", "--preflight", "--json", f"model.path={model_folder('smolvlm')}")
+    result = subprocess.run(command, env=ENVIRONMENT | {"GEN_TP": "3"}, capture_output=True, text=True)
+    checks = {check["name"]: check for check in json.loads(result.stdout)["checks"]}
+    assert "on 2 ranks" in checks["batch"]["message"] and not checks["tensor_parallel"]["ok"] and result.returncode == 1
+
+
 def test_an_argument_moves_what_depends_on_it():
     found = resolved("1_dense", "run.experiment=other", "data.train=mine.parquet")
     assert found["run"]["dir"].endswith("/other") and found["data"]["val"] == [] and "TRAIN_INDEX" in found["warning"]

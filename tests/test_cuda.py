@@ -4,6 +4,10 @@ import pytest
 import torch
 
 from oracle import both_ways, episodes, gradient_error, load_plain
+from reelrl.config import load_settings
+from reelrl.rollout.embedded import EmbeddedEngine
+from reelrl.rollout.servers.parking import parked
+from reelrl.train.preflight.smoke import smoke
 from runs import outcome, train
 from test_backends import assert_as_one_process
 from test_ranks import ARMS, SMALL
@@ -66,3 +70,28 @@ def test_a_bfloat16_run_with_tools(run_arguments, name):
     history = train(run_arguments("run", "model.device=cuda", "rollout.max_turns=3", model=f"{name}+tools"))
     assert history[-1]["tools/calls"] > history[-1]["tools/errors"]
     assert max(value for line in history for key, value in line.items() if key.startswith("logprob_gap/")) < 0.25
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_smoke_in_bfloat16(run_arguments, name):
+    settings = ["model.device=cuda", "model.freeze_vision=false", "rollout.context=300", "train.prompts_per_step=12"]
+    checks = list(smoke(load_settings(run_arguments("run", *settings, model=name))))
+    print(*(check.message for check in checks), sep="\n")
+    assert [check.ok for check in checks] == [True] * 3
+
+
+def test_a_parked_trainer_leaves_the_gpu_and_goes_on_as_if_it_had_not(run_arguments, tmp_path, monkeypatch):
+    train(run_arguments("unbroken", "model.device=cuda", "train.steps=3"))
+    left, run = [], EmbeddedEngine.run
+
+    def after_parking(self, work):
+        weights = list(self._policy.model.parameters())
+        before = torch.cuda.memory_allocated()
+        with parked(self._policy.device):
+            left.append((before - torch.cuda.memory_allocated()) / sum(weight.numel() for weight in weights))
+        return run(self, work)
+
+    monkeypatch.setattr(EmbeddedEngine, "run", after_parking)
+    train(run_arguments("run", "model.device=cuda", "train.steps=3"))
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+    assert left[0] >= 2 and left[-1] > left[0]  # bytes for each weight; Adam's moments come later

@@ -34,13 +34,15 @@ CALLS = [call("image_zoom_in_tool", bbox_2d=[10 * i, 0, 1000, 500 + 10 * i]) for
 CALLS += [call("crop_video", start_time=i / 50, end_time=1 + i / 20) for i in range(45)]
 
 
-def build(name, folder, **text_options):
+def build(name, folder, vision_options=None, **text_options):
     """Save the model called `name` in `folder`. `text_options` change its language model's configuration.
 
     With `+tools` after its name, a quarter of its tokens are whole tool calls that end the turn.
     """
     name, _, calls = name.partition("+")
     config, processor = _BUILDERS[name](name, text_options)
+    if vision_options:
+        config.vision_config.update(vision_options)
     if calls:
         processor.tokenizer.add_tokens(CALLS)
         config.text_config.vocab_size = len(processor.tokenizer)
@@ -94,7 +96,7 @@ def _qwen(name, options):
     vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 32}
     if name == "qwen2_5_vl":
         vision |= {"fullatt_block_indexes": [1], "window_size": 56, "tokens_per_second": 2}
-        text = _text(tokenizer, rope_parameters=rope, **options)
+        text = _text(tokenizer, **{"rope_parameters": rope} | options)
         parts = tf.Qwen2VLImageProcessor(), tokenizer, tf.Qwen2VLVideoProcessor()
         return (
             tf.Qwen2_5_VLConfig(text_config=text, vision_config=vision, **ids),
@@ -103,7 +105,7 @@ def _qwen(name, options):
     vision |= {"num_position_embeddings": 16, "patch_size": 16}
     rope |= {"mrope_interleaved": True}
     if name == "qwen3_vl":
-        text = _text(tokenizer, rope_parameters=rope, head_dim=8, **options)
+        text = _text(tokenizer, **{"rope_parameters": rope, "head_dim": 8} | options)
         config = tf.Qwen3VLConfig(text_config=text, vision_config=vision | {"deepstack_visual_indexes": [0]}, **ids)
     else:
         hybrid = {

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from reelrl.cli import data, fixes, release, train
+from reelrl.cli import data, engines, fixes, preflight, release, train
 from reelrl.errors import Interrupted, ReelError, brief
 from reelrl.release.apply_fixes import Refused, escape_unprintable
 
@@ -16,10 +16,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(train.demo)
+app.command()(preflight.preflight)
 app.command()(train.train)
 app.command()(train.sft)
 app.command()(train.export)
 app.command("eval")(train.evaluate)
+app.command()(engines.serve)
 app.add_typer(data.app, name="data")
 app.add_typer(release.app, name="release")
 app.add_typer(fixes.app, name="fixes")

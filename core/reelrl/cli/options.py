@@ -10,7 +10,7 @@ import typer
 
 from reelrl.errors import InputError
 
-TRAIN_EXTRA = ("torch", "torchvision", "transformers", "peft", "num2words", "math_verify", "httpx")
+TRAIN_EXTRA = ("torch", "torchvision", "transformers", "peft", "num2words", "math_verify", "httpx", "msgpack")
 Arguments = Annotated[
     list[str] | None,
     typer.Argument(metavar="[CONFIG.yaml ...] [key=value ...]", help="Settings; later ones win.", show_default=False),

@@ -1,6 +1,7 @@
 """Every setting, with its default and its meaning. docs/settings.md is generated from this file."""
 
 import re
+import shlex
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -37,16 +38,33 @@ def _is_encoding(name: str) -> str:
     return name
 
 
+def _is_address(url: str) -> str:
+    found = re.fullmatch(r"(https?://)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/[\w./-]*?)??(/v1)?/?", url.strip())
+    if not found or int((found[3] or ":0")[1:]) > 65535:
+        raise ValueError("not a server's address; give one such as http://node7:8000, and a key in server.api_key_env")
+    return (found[1] or "http://") + found[2] + (found[3] or "") + (found[4] or "").rstrip("/")
+
+
+def _split_at_commas(value: object) -> object:
+    return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value or []
+
+
+def _split_as_shell(value: object) -> object:
+    return shlex.split(value) if isinstance(value, str) else value or []
+
+
 Pattern = Annotated[str, AfterValidator(_compiles)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Paths = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
+Addresses = Annotated[list[Annotated[str, AfterValidator(_is_address)]], BeforeValidator(_split_at_commas)]
 Route = Annotated[
     dict[str, float],
     BeforeValidator(lambda value: {value: 1.0} if isinstance(value, str) else value),
     Field(min_length=1),
 ]
 Aggregation = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
+SkippableCheck = Literal["release", "versions", "memory", "disk"]
 Estimator = Literal["grpo", "dr_grpo", "rloo"]
 
 
@@ -200,8 +218,12 @@ class RewardSettings(Section):
 
 
 class RolloutSettings(Section):
-    engine: Annotated[Literal["embedded"], OPERATIONAL] = "embedded"
-    """Where samples come from; `embedded` is the training process itself."""
+    engine: Annotated[Literal["embedded", "vllm", "sglang"], OPERATIONAL] = "embedded"
+    """Where samples come from: the training process itself, or [servers](engines.md)."""
+    url: Annotated[Addresses, OPERATIONAL] = []
+    """Running servers, one or several. Without any, the trainer starts its own."""
+    tensor_parallel: Annotated[PositiveInt, OPERATIONAL] = 1
+    """GPUs for each server that the trainer starts."""
     samples: PositiveInt = 8
     """Samples for each prompt: the size of a group."""
     temperature: PositiveFloat = 1.0
@@ -229,6 +251,49 @@ class RolloutSettings(Section):
     def _lengths_are_ordered(self) -> Self:
         if self.min_new_tokens > self.max_new_tokens:
             raise ValueError("rollout.min_new_tokens is above rollout.max_new_tokens; lower it")
+        if self.url and self.engine == "embedded":
+            raise ValueError("rollout.url is set, and the embedded engine has no use for it; set rollout.engine too")
+        if len(set(self.url)) < len(self.url):
+            raise ValueError("rollout.url names a server twice; name each once")
+        return self
+
+
+class ServerSettings(Section):
+    python: Annotated[str | None, OPERATIONAL] = None
+    """The engine's environment, or its interpreter; by default the trainer's."""
+    name: Annotated[str, OPERATIONAL] = "policy"
+    """The name under which the model is served."""
+    args: Annotated[list[str], BeforeValidator(_split_as_shell), OPERATIONAL] = []
+    """More arguments for the engine's command line."""
+    gpus: Annotated[list[NonNegativeInt], BeforeValidator(_split_at_commas), OPERATIONAL] = []
+    """Each node's GPUs that only serve, counted after those that train. Without any, the same GPUs take turns."""
+    port: Annotated[int, Field(ge=0, lt=65500), OPERATIONAL] = 0
+    """The port of a node's first server; 0 takes any that are free."""
+    memory: Annotated[float, Field(gt=0, lt=1), OPERATIONAL] = 0.8
+    """The share of a GPU's memory that a server takes."""
+    transport: Annotated[Literal["folder", "broadcast"], OPERATIONAL] = "folder"
+    """How new weights reach the servers."""
+    weights_dir: Annotated[str | None, OPERATIONAL] = None
+    """The folder for them, such as `/dev/shm` for servers on the trainer's nodes; by default in the run's."""
+    concurrency: Annotated[PositiveInt, OPERATIONAL] = 256
+    """Requests that one rank has open at one server."""
+    timeout_s: Annotated[PositiveFloat, OPERATIONAL] = 1200
+    """Time allowed for one request."""
+    retries: Annotated[int, Field(ge=0, le=8), OPERATIONAL] = 2
+    """How often a failed request is sent again."""
+    restarts: Annotated[NonNegativeInt, OPERATIONAL] = 2
+    """How often one batch is sampled again after a server was lost."""
+    wait_s: Annotated[PositiveFloat, OPERATIONAL] = 900
+    """Time allowed for a server to start, or to come back."""
+    api_key_env: Annotated[str, OPERATIONAL] = "ROLLOUT_API_KEY"
+    """Environment variable that holds the servers' key, if they want one."""
+    max_gap: Annotated[PositiveFloat | None, OPERATIONAL] = None
+    """A larger mean difference in log-probs stops the run; by default [set by the precision](engines.md#agreement)."""
+
+    @model_validator(mode="after")
+    def _gpus_differ(self) -> Self:
+        if len(set(self.gpus)) < len(self.gpus):
+            raise ValueError("server.gpus names a GPU twice; name each once")
         return self
 
 
@@ -280,6 +345,8 @@ class ObjectiveSettings(Section):
     """Weight of `low_var_kl` to the starting model; at 0 no reference is loaded."""
     entropy_coef: NonNegativeFloat = 0.0
     """Weight of the entropy bonus."""
+    importance_cap: Annotated[float, Field(ge=1)] | None = None
+    """Weigh each token's loss by the trainer's probability over the sampler's, up to this. verl's usual value is 2."""
 
 
 class TrainSettings(Section):
@@ -440,6 +507,8 @@ class RunSettings(Section):
     """The run's folder; by default `runs/<project>/<experiment>`."""
     branch_from: str | None = None
     """Another run's checkpoint folder to go on from, under these settings."""
+    skip_checks: Annotated[list[SkippableCheck], BeforeValidator(_split_at_commas), OPERATIONAL] = []
+    """[Preflight checks](preflight.md) to leave out: any of `release`, `versions`, `memory` and `disk`."""
 
     @property
     def folder(self) -> Path:
@@ -451,6 +520,7 @@ class Settings(Section):
     data: DataSettings = DataSettings()
     reward: RewardSettings = RewardSettings()
     rollout: RolloutSettings = RolloutSettings()
+    server: ServerSettings = ServerSettings()
     tools: ToolSettings = ToolSettings()
     objective: ObjectiveSettings = ObjectiveSettings()
     train: TrainSettings = TrainSettings()

@@ -20,6 +20,7 @@ class LossInputs:
     weights: Tensor  # [B], from `sequence_weights`
     reference_logprobs: Tensor | None = None  # [B, T]
     entropy: Tensor | None = None  # [B, T], with gradients
+    sampled_logprobs: Tensor | None = None  # [B, T], as the engine gave them
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ def policy_loss(inputs: LossInputs, settings: ObjectiveSettings) -> LossOutputs:
     if settings.dual_clip and settings.loss == "clipped":  # arXiv 1912.09729
         losses = torch.where(advantages < 0, torch.minimum(losses, -advantages * settings.dual_clip), losses)
     clipped = int(((losses != unclipped) & inputs.mask).sum())
+    if settings.importance_cap and inputs.sampled_logprobs is not None:  # truncated importance weights
+        losses = losses * (inputs.old_logprobs - inputs.sampled_logprobs).exp().clamp(max=settings.importance_cap)
     kl_sum = 0.0
     if inputs.reference_logprobs is not None:
         kl = low_var_kl(inputs.logprobs, inputs.reference_logprobs)

@@ -1,5 +1,7 @@
 """From hidden states to log-probs, a chunk of tokens at a time. The sampler and the trainer share this code."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +19,15 @@ class Head:
         self._softcap = getattr(config, "final_logit_softcapping", None)
         self._blocked = torch.tensor([token for token in blocked_ids if token < config.vocab_size], dtype=torch.long)
         self._chunk = chunk
+
+    @contextmanager
+    def unblocked(self) -> Iterator[None]:
+        """To compare with a server whose log-probs are taken before the placeholders are blocked."""
+        blocked, self._blocked = self._blocked, self._blocked[:0]
+        try:
+            yield
+        finally:
+            self._blocked = blocked
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[N, H] -> [N, V] in float32, as the model's own forward pass gives them."""

@@ -44,6 +44,7 @@ class Policy:
         self._adapted, self.keeps_features = None, False
         self.tokens: Tokens | None = None  # of the pass that is running, inside `tracking_tokens`
         self._tracks_tokens = False
+        self.revision = 0  # goes up whenever the weights change
         if trainable:
             self._adapted = make_trainable(self.model, settings.model, derive_seed(settings.train.seed, "lora"))
             self.keeps_features = not tower_names(self.model) & self.trainable_weights().keys()

@@ -36,7 +36,7 @@ def find_model(settings: ModelSettings, weights: bool = True) -> ModelSource:
         folder = _download_pinned(settings.path)
     if not (folder / "config.json").is_file():
         raise InputError(f"model.path: {settings.path} has no config.json; give a transformers model's folder")
-    for name in _weight_files(folder) if weights else ():
+    for name in weight_files(folder) if weights else ():
         if not (folder / name).is_file():
             raise InputError(f"model.path: {folder / name} does not exist; copy it, or save the model as safetensors")
     return ModelSource(settings.path, folder)
@@ -77,7 +77,7 @@ def _download(name: str, revision: str | None, weights: bool = True) -> Path:
         ) from error
 
 
-def _weight_files(folder: Path) -> list[str]:
+def weight_files(folder: Path) -> list[str]:
     index = folder / "model.safetensors.index.json"
     if not index.is_file():
         return ["model.safetensors"]

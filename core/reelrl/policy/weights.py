@@ -25,14 +25,18 @@ def choose_device(settings: ModelSettings) -> torch.device:
     return torch.device("cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu")
 
 
+def choose_dtype(settings: ModelSettings) -> str:
+    if settings.dtype != "auto":
+        return settings.dtype
+    return "bfloat16" if choose_device(settings).type == "cuda" else "float32"
+
+
 def load_weights(source: ModelSource, family: Family, settings: ModelSettings, shared_prefix: bool) -> Any:
     """The model on the CPU. It stays in eval mode: dropout would part the trainer's log-probs from the sampler's."""
-    on_gpu = choose_device(settings).type == "cuda"
-    dtype = ("bfloat16" if on_gpu else "float32") if settings.dtype == "auto" else settings.dtype
     try:
         model, report = family.auto_class.from_pretrained(
             source.folder,
-            dtype=getattr(torch, dtype),
+            dtype=getattr(torch, choose_dtype(settings)),
             attn_implementation=None if settings.attention == "sdpa" else settings.attention,  # eager if it has no SDPA
             use_safetensors=True,
             trust_remote_code=False,
@@ -47,7 +51,7 @@ def load_weights(source: ModelSource, family: Family, settings: ModelSettings, s
     decoder = model.get_decoder()
     if shared_prefix and decoder.config._attn_implementation == "sdpa" and decoder._can_set_attn_implementation():
         decoder.set_attn_implementation(PREFIX_SDPA)
-    if not on_gpu:
+    if choose_device(settings).type != "cuda":
         tune_for_cpu(model)
     return model.eval().requires_grad_(False)
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 
-from reelrl.errors import brief
+from reelrl.errors import InputError, brief
 
 INDEX = ".safetensors.index.json"
 MAX_HEADER = 100_000_000
@@ -45,9 +45,9 @@ def index_problems(root: Path, paths: Collection[str], skip: Collection[str]) ->
 
 def _shard_problems(root: Path, path: str, promised: set[str]) -> Iterator[str]:
     try:
-        held = _tensor_names(root / path)
-    except _UNREADABLE as error:
-        yield f"{path}: it is not a sound safetensors file ({brief(error)})"
+        held = tensor_names(root / path)
+    except InputError as error:
+        yield f"{path}: {error}"
         return
     if absent := sorted(promised - held):
         yield f"{path}: it lacks {len(absent)} of the tensors that the index puts in it, such as {absent[0]}"
@@ -55,7 +55,14 @@ def _shard_problems(root: Path, path: str, promised: set[str]) -> Iterator[str]:
         yield f"{path}: the index does not put {len(unlisted)} of its tensors in it, such as {unlisted[0]}"
 
 
-def _tensor_names(path: Path) -> set[str]:
+def tensor_names(path: Path) -> set[str]:
+    try:
+        return _read_names(path)
+    except _UNREADABLE as error:
+        raise InputError(f"it is not a sound safetensors file ({brief(error)})") from error
+
+
+def _read_names(path: Path) -> set[str]:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if length > min(MAX_HEADER, path.stat().st_size - 8):

@@ -63,8 +63,13 @@ class Report:
 
 
 def verify(
-    root: Path, check_meaning: MeaningCheck | None = None, quick: bool = False, show: ShowProgress = no_progress
+    root: Path,
+    check_meaning: MeaningCheck | None = None,
+    quick: bool = False,
+    show: ShowProgress = no_progress,
+    still_hash: Callable[[Expected], bool] = lambda _: False,
 ) -> Report:
+    """`quick` compares only sizes, except for the files that `still_hash` picks."""
     report = Report(quick=quick)
     expected, listing = _read_manifests(root, report)
     # Either may be absent. One that is there has to be right.
@@ -82,6 +87,10 @@ def verify(
         _expect_fixes(root, expected, report)
 
     problems = compare(root, list(expected.values()), quick, show)
+    if quick:
+        problems |= compare(
+            root, [file for file in expected.values() if file.path not in problems and still_hash(file)]
+        )
     for path, problem in problems.items():
         if problem == MISSING and path in optional:
             report.not_fetched.append(path)

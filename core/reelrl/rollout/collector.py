@@ -26,7 +26,8 @@ class Collector:
             groups = iter(self._sample([o for o in opened if isinstance(o, Opening)], sampling, samples, step))
             return [opening if isinstance(opening, Skip) else [next(groups)] for opening in opened]
 
-        return make_groups(self._ranks, questions, self._settings.data, samples * sampling.max_new_tokens / 2, make)
+        reply_tokens = samples * sampling.max_new_tokens / 2
+        return self._engine.run(lambda: make_groups(self._ranks, questions, self._settings.data, reply_tokens, make))
 
     def _sample(self, openings: Sequence[Opening], sampling: Sampling, samples: int, step: int | str) -> list[Group]:
         seed = self._settings.train.seed

@@ -1,9 +1,10 @@
 """Sample in the training process, from the weights that are being trained."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from reelrl.policy.scoring import split_by_tokens
 from reelrl.rollout.engine import Request, Sampling
 from reelrl.rollout.sampler import Sampler
 from reelrl.types import Episode, Prompt
+
+_T = TypeVar("_T")
 
 
 class EmbeddedEngine:
@@ -32,6 +35,12 @@ class EmbeddedEngine:
             yield
         finally:
             self._kept = None
+
+    def run(self, work: Callable[[], _T]) -> _T:
+        return work()
+
+    def report(self, measured: dict[str, float]) -> dict[str, float]:
+        return measured
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Episode]]:

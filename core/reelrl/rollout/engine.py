@@ -1,11 +1,13 @@
 """What the loop asks of whatever samples for it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from reelrl.types import Episode, Prompt
+from reelrl.types import Episode, Modality, Prompt
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Request:
     seeds: Sequence[int]  # one for each sample
     history: Episode | None = None  # what follows the prompt so far; it ends in an observation, and has one seed
     budget: int | None = None  # new tokens, where the context leaves fewer than `Sampling.max_new_tokens`
+    modality: Modality = "text"  # of its question
 
     def __len__(self) -> int:
         return len(self.prompt) + (len(self.history.ids) if self.history else 0)
@@ -40,4 +43,12 @@ class Engine(Protocol):
 
     def keeping_prompts(self) -> AbstractContextManager[None]:
         """Within this, the weights stay as they are, and later requests may repeat a prompt."""
+        ...
+
+    def run(self, work: Callable[[], _T]) -> _T:
+        """All ranks call this around a batch's sampling. `work` may be started again, so it must change nothing."""
+        ...
+
+    def report(self, measured: dict[str, float]) -> dict[str, float]:
+        """A step's metrics, with the engine's own since the last report. All ranks call it."""
         ...

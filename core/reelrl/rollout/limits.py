@@ -30,3 +30,11 @@ class Limit:
         if self.context is None:
             return sys.maxsize
         return 0 if length > self.context - self.rule.prompt else self.context - self.rule.total - length
+
+    def within(self, context: int | None) -> "Limit":
+        """This limit and the user's context at once."""
+        if context is None or self.context is None:
+            return Limit(context or self.context, self.rule)
+        longest, most = min(self.context - self.rule.prompt, context - 1), min(self.context - self.rule.total, context)
+        context = min(self.context, context)
+        return Limit(context, Rule(context - longest, context - most))

@@ -1,10 +1,11 @@
 """Turn questions, and the results of tools, into ids and pixels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from reelrl.config import Settings
+from reelrl.config.schema import DataSettings
 from reelrl.errors import InputError, Unusable
 from reelrl.media import load_media
 from reelrl.media.recovery import Recovery
@@ -28,6 +29,16 @@ class Opening:
     notes: list[Note]
 
 
+def decode(questions: Sequence[Question], settings: DataSettings, recovery: Recovery) -> Iterator[list[Medium] | Skip]:
+    def load(question: Question) -> list[Medium] | Skip:
+        try:
+            return load_media(question, settings, recovery)
+        except Unusable as error:
+            return Skip(question, str(error))
+
+    return in_threads(load, questions, DECODE_THREADS)
+
+
 class Prompter:
     def __init__(self, family: Family, tools: Sequence[Tool], settings: Settings) -> None:
         self.family, self.settings, self.recovery = family, settings, Recovery.of_run(settings)
@@ -37,19 +48,13 @@ class Prompter:
 
     def open(self, questions: Sequence[Question], wanted: int) -> list[Opening | Skip]:
         """Each question's prompt, for a reply of up to `wanted` tokens."""
-        loaded = in_threads(self._load, questions, DECODE_THREADS)
+        loaded = decode(questions, self.settings.data, self.recovery)
         return [
-            media if isinstance(media, Skip) else self._open(question, media, wanted)
+            media if isinstance(media, Skip) else self.fit(question, media, wanted)
             for question, media in zip(questions, loaded, strict=True)
         ]
 
-    def _load(self, question: Question) -> list[Medium] | Skip:
-        try:
-            return load_media(question, self.settings.data, self.recovery)
-        except Unusable as error:
-            return Skip(question, str(error))
-
-    def _open(self, question: Question, media: list[Medium], wanted: int) -> Opening | Skip:
+    def fit(self, question: Question, media: list[Medium], wanted: int) -> Opening | Skip:
         try:
             prompt, fitted = self.guard.fit_prompt(
                 question, partial(self.encode, question), media, self.guard.reserve(wanted)

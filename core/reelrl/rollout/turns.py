@@ -30,7 +30,9 @@ def play(
     toolbox = prompter.toolbox
     sampling = replace(sampling, stop_text=toolbox.stop_text)
     with engine.keeping_prompts() if toolbox.tools else nullcontext():
-        requests = [Request(opening.prompt, own) for opening, own in zip(openings, seeds, strict=True)]
+        requests = [
+            Request(o.prompt, own, modality=o.question.modality) for o, own in zip(openings, seeds, strict=True)
+        ]
         first_turns = _generate(engine, prompter.guard, requests, sampling)
         samples = [
             _Sample(opening.prompt, seed, episode, Scene(opening.question, opening.images, prompter.family.view_size))
@@ -41,7 +43,10 @@ def play(
         turn = 0
         while samples := _use_tools(prompter, samples, turn, sampling):
             turn += 1
-            requests = [Request(s.prompt, [derive_seed(s.seed, turn)], s.episode) for s in samples]
+            requests = [
+                Request(s.prompt, [derive_seed(s.seed, turn)], s.episode, modality=s.scene.question.modality)
+                for s in samples
+            ]
             for sample, (reply,) in zip(samples, _generate(engine, prompter.guard, requests, sampling), strict=True):
                 _add_turn(sample.episode, reply)
     return [

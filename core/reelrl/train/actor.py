@@ -11,12 +11,13 @@ from reelrl.errors import count
 from reelrl.evidence import Metrics
 from reelrl.evidence.trajectories import skipped_trajectory, trajectory
 from reelrl.parallel.ranks import Ranks
-from reelrl.policy.families import load_family
 from reelrl.policy.model import Policy
 from reelrl.rollout.collector import Collector, check_error_rate
 from reelrl.rollout.embedded import EmbeddedEngine
-from reelrl.rollout.engine import Sampling
+from reelrl.rollout.engine import Engine, Sampling
 from reelrl.rollout.prompts import Prompter
+from reelrl.rollout.servers.engine import ServerEngine
+from reelrl.rollout.servers.pool import Pool
 from reelrl.train.checks import Inputs
 from reelrl.train.metrics import ToolCounts, mean_accuracy, validation_metrics
 from reelrl.train.skips import Incidents, check_skips
@@ -35,16 +36,21 @@ class Actor:
             rollout.max_new_tokens, rollout.min_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k
         )
         self._val_sampling = Sampling(val.max_new_tokens or rollout.max_new_tokens, 0, val.temperature, val.top_p)
-        family = load_family(inputs.model)
-        self.prompter = Prompter(family, inputs.tools, settings)
-        for dataset in inputs.datasets:  # a trial of each source, while a mistake still costs only seconds
-            room = (self.sampling if dataset.split == "train" else self._val_sampling).max_new_tokens
-            self.prompter.open(dataset.examples(), 0 if inputs.job == "sft" else room)
+        family, data = inputs.family, inputs.data
+        self.prompter = Prompter(family, data.tools, settings)
+        if inputs.job != "train":  # whose preflight has tried each source, while a mistake still costs only seconds
+            for dataset in data.sets.values():
+                self.prompter.open(dataset.examples(), 0 if inputs.job == "sft" else self._val_sampling.max_new_tokens)
         _make_repeatable()
+        pool = None
+        if inputs.job != "sft" and rollout.engine != "embedded":  # first, while the GPUs are free
+            pool = Pool(inputs.resources, inputs.model.folder, family, data.media, ranks, settings)
+            self.prompter.guard.limit = pool.limit.within(rollout.context)
         self.policy = policy = Policy(inputs.model, family, settings)
-        self.collector = Collector(
-            self.prompter, EmbeddedEngine(policy, rollout.batch_tokens), inputs.scorer, ranks, settings
+        self.engine: Engine = (
+            ServerEngine(policy, pool, ranks, settings) if pool else EmbeddedEngine(policy, rollout.batch_tokens)
         )
+        self.collector = Collector(self.prompter, self.engine, data.scorer, ranks, settings)
         trained = sum(weight.numel() for weight in policy.trainable_weights().values())
         log.info(
             f"{inputs.model.name}: {policy.model.num_parameters():,} weights, {trained:,} trainable; "

@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import Literal
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING, Literal
 
 from reelrl.config import Settings
 from reelrl.data.dataset import Dataset
@@ -19,32 +19,64 @@ from reelrl.rewards import Scorer
 from reelrl.rollout.tools import Tool, open_tools
 from reelrl.types import Question
 
+if TYPE_CHECKING:
+    from reelrl.policy.families import Family
+
 Job = Literal["train", "sft", "eval"]
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Data:
+    """The rows, with what scores them and the tools that they may use."""
+
+    sets: dict[Split, Dataset]
+    scorer: Scorer
+    tools: list[Tool]
+    media: set[str]  # the kinds that the checked rows have
+    checked: dict[Split, int]
 
 
 @dataclass(frozen=True)
 class Inputs:
     job: Job
     settings: Settings
-    train: Dataset | None
-    val: Dataset | None
-    scorer: Scorer
+    data: Data
     model: ModelSource
-    tools: list[Tool]
+    resources: ExitStack  # whatever has to end with the job
 
     @property
-    def datasets(self) -> list[Dataset]:
-        return [dataset for dataset in (self.train, self.val) if dataset]
+    def train(self) -> Dataset | None:
+        return self.data.sets.get("train")
+
+    @property
+    def val(self) -> Dataset | None:
+        return self.data.sets.get("val")
 
     @property
     def digests(self) -> dict[str, str]:
-        return {"model": self.model.digest} | {f"data.{dataset.split}": dataset.digest for dataset in self.datasets}
+        return {"model": self.model.digest} | {f"data.{split}": data.digest for split, data in self.data.sets.items()}
+
+    @cached_property
+    def family(self) -> "Family":
+        from reelrl.policy.families import load_family
+
+        return load_family(self.model)
 
 
 @contextmanager
 def checked_inputs(settings: Settings, job: Job) -> Iterator[Inputs]:
-    training = job != "eval"
+    check_settings(settings, job)
+    with ExitStack() as stack:
+        data = open_data(stack, settings, job)
+        model = find_model(settings.model)
+        for split, dataset in data.sets.items():
+            if (checked := data.checked[split]) < len(dataset):
+                log.info(f"checked {checked:,} of {len(dataset):,} {split} rows; the rest are checked when drawn")
+        yield Inputs(job, settings, data, model, stack)
+
+
+def check_settings(settings: Settings, job: Job) -> None:
     if job == "train" and settings.rollout.samples < 2:
         raise InputError("rollout.samples is 1, and advantages compare the samples of a group; set it to 2 or more")
     if job == "sft" and (settings.compress.activations.method != "none" or settings.compress.anchor.enabled):
@@ -59,26 +91,28 @@ def checked_inputs(settings: Settings, job: Job) -> Iterator[Inputs]:
         )
         if settings.compress.anchor.cadence > ticks:
             log.warning(f"compress.anchor.cadence is over the run's {count(ticks, 'update')}, so the anchor never runs")
+
+
+def open_data(stack: ExitStack, settings: Settings, job: Job) -> Data:
+    training = job != "eval"
     wanted: dict[Split, bool] = {
         "train": training,
         "val": not training or bool(settings.data.val and settings.train.test_freq),
     }
-    datasets = {split: Dataset(settings.data, split) for split in wanted if wanted[split]}
+    sets = {split: Dataset(settings.data, split) for split in wanted if wanted[split]}
     if training:
-        Stream(datasets["train"], settings.data, settings.train.seed)  # checks data.weights
-    with closing(Scorer(settings.reward)) as scorer, open_tools(settings) as tools:
-        checked = {s: data.check(partial(_check_question, job, s, settings, scorer)) for s, data in datasets.items()}
-        model = find_model(settings.model)
-        scorer.check_sources({source for dataset in datasets.values() for source in dataset.rows_by_source})
-        for split, dataset in datasets.items():
-            if checked[split] < len(dataset):
-                log.info(
-                    f"checked {checked[split]:,} of {len(dataset):,} {split} rows; the rest are checked when drawn"
-                )
-        yield Inputs(job, settings, datasets.get("train"), datasets.get("val"), scorer, model, tools)
+        Stream(sets["train"], settings.data, settings.train.seed)  # checks data.weights
+    scorer, tools = stack.enter_context(closing(Scorer(settings.reward))), stack.enter_context(open_tools(settings))
+    media: set[str] = set()
+    checked = {s: data.check(partial(_check_question, job, s, settings, scorer, media)) for s, data in sets.items()}
+    scorer.check_sources({source for dataset in sets.values() for source in dataset.rows_by_source})
+    return Data(sets, scorer, tools, media, checked)
 
 
-def _check_question(job: Job, split: Split, settings: Settings, scorer: Scorer, question: Question) -> None:
+def _check_question(
+    job: Job, split: Split, settings: Settings, scorer: Scorer, media: set[str], question: Question
+) -> None:
+    media.update(medium.kind for medium in question.media)
     for doubt in doubts(question):
         _warn_once(f"some rows have {doubt} (`reelrl data check` lists them)")
     if job == "sft":

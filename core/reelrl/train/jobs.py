@@ -33,8 +33,11 @@ def train(settings: Settings, show: ShowProgress = no_progress, job: Job = "trai
             with ranks.explaining():
                 check_shared(folder.path, ranks)
                 with stop.interruptible():
+                    from reelrl.train.preflight import require
                     from reelrl.train.trainer import Trainer
 
+                    if job == "train":
+                        require(inputs, ranks)
                     trainer = Trainer(inputs, folder, start, ranks, show)
                 trainer.run()
         return ranks.first(folder.metrics)
@@ -45,7 +48,7 @@ def _begin(stack: ExitStack, folder: RunFolder, inputs: Inputs, start: Start, ra
     # The record comes second: it must not vouch for the lines of an earlier experiment.
     if earlier := folder.record():
         folder.rewind(start.progress.step if start.keeps_history else -1)
-    reward = {REWARD: inputs.scorer.function_digest} if settings.reward.function else {}
+    reward = {REWARD: inputs.data.scorer.function_digest} if settings.reward.function else {}
     stack.enter_context(folder.running(inputs.job, settings, inputs.digests | reward))
     ranks.on_abort.append(lambda reason: folder.set_status("failed", reason))
     # Not refused: a run that stopped on a failing reward has to be able to go on with a mended one.

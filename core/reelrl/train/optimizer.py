@@ -50,13 +50,14 @@ class Optimizer:
     def __init__(self, policy: Policy, ranks: Ranks, settings: Settings) -> None:
         self.updates = 0
         self.nonfinite_streak = 0
-        self.ranks, self._settings = ranks, settings
+        self.ranks, self._policy, self._settings = ranks, policy, settings
         self.backend = _backend(policy, ranks, settings)
         self.compression = Compression(policy, self.backend, ranks, settings)
 
     def step(self, lr: float) -> float:
         """Clip and apply the gradient, unless it is not finite. Returns its norm before clipping."""
         norm = self.backend.step(lr, self.compression.sync)
+        self._policy.revision += 1
         self.nonfinite_streak = 0 if math.isfinite(norm) else self.nonfinite_streak + 1
         if self.nonfinite_streak >= MAX_NONFINITE_STREAK:
             raise Diverged(
@@ -86,6 +87,7 @@ class Optimizer:
     def load(self, checkpoint: Checkpoint) -> None:
         self.updates, self.nonfinite_streak = checkpoint.progress.updates, checkpoint.progress.nonfinite_streak
         ranks = self.ranks
+        self._policy.revision += 1
         ranks.together(lambda: checkpoint.verify(sorted(checkpoint.files)[ranks.rank :: ranks.size]))
         with Pieces(checkpoint.paths(WEIGHTS) + checkpoint.paths(MOMENTS)) as pieces, torch.no_grad():
             _check_shapes(checkpoint, pieces, self.backend.shapes)

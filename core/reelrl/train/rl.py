@@ -41,6 +41,7 @@ class Reinforcement:
     def update(self, groups: list[Group], step: int) -> tuple[Metrics, list[str]]:
         wanted = self._settings.train.prompts_per_step
         metrics = rollout_metrics(groups) | self._updater.update(groups[:wanted], step)
+        metrics = self._actor.engine.report(metrics)
         metrics |= ToolCounts().add(episode for group in groups for episode in group.episodes).metrics(self._settings)
         return metrics, [trajectory(group, trained=i < wanted) for i, group in enumerate(groups)]
 

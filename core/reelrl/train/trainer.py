@@ -104,6 +104,7 @@ class Trainer:
             f"step {metrics['step']}/{self._settings.train.steps}: {text}, grad norm {metrics['grad_norm']:.3g}, "
             f"length {metrics['response_length']:.1f}, {seconds:.1f} s, {tokens / seconds:,.0f} tokens/s"
             + (f", sent {sent / 1e6:,.1f} MB" if (sent := metrics["comm/bytes_sent"]) else "")
+            + (f", {served / 1e6:,.1f} MB of weights" if (served := metrics.get("comm/weight_bytes")) else "")
         )
 
     def _catch_up(self) -> None:

@@ -129,6 +129,8 @@ class Updater:
         def padded(values: dict[int, Tensor]) -> Tensor:
             return pad_sequence([values[row] for row in scores.rows], batch_first=True)
 
+        objective = self._settings.objective
+        sampled = {row: scores.logprobs.new_tensor(work.episodes[row].logprobs) for row in scores.rows}
         inputs = LossInputs(
             logprobs=scores.logprobs,
             old_logprobs=padded(work.old),
@@ -136,9 +138,10 @@ class Updater:
             mask=scores.mask,
             weights=scores.logprobs.new_tensor([work.weights[row] for row in scores.rows]),
             reference_logprobs=padded(work.reference) if work.reference else None,
-            entropy=scores.entropy if self._settings.objective.entropy_coef else None,
+            entropy=scores.entropy if objective.entropy_coef else None,
+            sampled_logprobs=padded(sampled),
         )
-        outputs = policy_loss(inputs, self._settings.objective)
+        outputs = policy_loss(inputs, objective)
         totals.loss += float(outputs.loss.detach())
         totals.kl += outputs.kl_sum
         totals.clipped += outputs.clipped_tokens

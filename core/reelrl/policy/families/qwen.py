@@ -17,7 +17,7 @@ from reelrl.types import Medium
 # VideoMetadata knows only index / fps. At this rate an index is a time in milliseconds.
 CLOCK_FPS = 1000
 LONE_FRAME_S = 0.5
-_INPUTS = {"image": ("pixel_values", "image_grid_thw"), "video": ("pixel_values_videos", "video_grid_thw")}
+INPUTS = {"image": ("pixel_values", "image_grid_thw"), "video": ("pixel_values_videos", "video_grid_thw")}
 
 
 class Qwen3VL(Family):
@@ -28,7 +28,7 @@ class Qwen3VL(Family):
 
     def features(self, model: Any, inputs: dict[str, Tensor]) -> dict[str, Any]:
         features = {}
-        for kind, (pixels, grid) in _INPUTS.items():
+        for kind, (pixels, grid) in INPUTS.items():
             if pixels in inputs:
                 output = getattr(model.base_model, f"get_{kind}_features")(
                     inputs[pixels], inputs[grid], return_dict=True

@@ -1,0 +1,1 @@
+"""Sampling from vLLM and SGLang servers, which follow the trainer's weights."""

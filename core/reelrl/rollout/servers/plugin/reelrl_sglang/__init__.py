@@ -1,0 +1,1 @@
+"""Runs inside SGLang, in its environment, and so imports nothing of reelrl."""

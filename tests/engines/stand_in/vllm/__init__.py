@@ -1,0 +1,1 @@
+"""SGLang imports one function from vLLM on CPU, and never calls it."""
