@@ -39,6 +39,10 @@ launch() {
   [[ $SERVING_GPUS =~ ^(0|[1-9][0-9]*)$ ]] && ((SERVING_GPUS < ranks)) ||
     refuse "SERVING_GPUS is '$SERVING_GPUS'; give a number from 0 to $((ranks - 1)), so that some GPUs train"
   ranks=$((ranks - SERVING_GPUS))
+  [[ ${GEN_TP:-1} =~ ^[1-9][0-9]*$ ]] || refuse "GEN_TP is '$GEN_TP'; give a whole number from 1"
+  [[ ${ROLLOUT_ENGINE:-vllm} =~ ^(embedded|vllm|sglang)$ ]] || refuse "ROLLOUT_ENGINE is '$ROLLOUT_ENGINE'; give vllm or sglang"
+  [[ $NNODES == 1 || -n $MASTER_ADDR || " $* " == *" --dry-run "* ]] ||
+    refuse "NNODES is $NNODES, and MASTER_ADDR is not set; give the address of node 0"
   for argument in "$@"; do
     [[ $argument == --preflight ]] || given+=("$argument")
     case $argument in
@@ -82,7 +86,6 @@ launch() {
     meeting=(--standalone --local-addr 127.0.0.1)
     [[ $OSTYPE == linux* ]] && export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-lo}
   else
-    [[ -n $MASTER_ADDR ]] || refuse "NNODES is $NNODES, and MASTER_ADDR is not set; give the address of node 0"
     meeting=(--nnodes "$NNODES" --node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT")
   fi
   export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-280}  # to save a checkpoint after a signal

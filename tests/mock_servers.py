@@ -83,6 +83,8 @@ class MockSglang(Loopback):
                     return 200, facts | sizes | {"allow_auto_truncate": False, "enable_deterministic_inference": True}
                 case "/model_info":
                     return 200, {"architectures": self.model.config.architectures, "weight_version": self.version}
+                case "/update_weights_from_disk" if not body:
+                    return 400, {"error": "model_path is required"}
                 case "/update_weights_from_disk":
                     for path in Path(body["model_path"]).glob("*.safetensors"):
                         assert not self.model.load_state_dict(load_file(path), strict=False).unexpected_keys

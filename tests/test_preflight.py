@@ -41,7 +41,7 @@ def failures(*arguments):
 
 def test_a_sound_run_passes_every_check_and_nothing_is_written(run_arguments, tmp_path):
     result = CliRunner().invoke(app, ["preflight", *run_arguments("runs/a")])
-    assert [line.split()[:2] for line in result.stdout.splitlines()] == [["ok", name] for name in CHECKS]
+    assert [line.split()[:2] for line in result.stdout.splitlines()[:-1]] == [["ok", name] for name in CHECKS]
     assert result.exit_code == 0 and not list(tmp_path.iterdir())
 
 
@@ -62,6 +62,7 @@ def test_a_sound_run_passes_every_check_and_nothing_is_written(run_arguments, tm
             "does not divide the model's 2 key-value heads; choose from 1, 2",
         ),
         ("tensor_parallel", ["rollout.tensor_parallel=4"], "over the model's 2 key-value heads"),
+        ("tensor_parallel", ["rollout.tensor_parallel=2"], "no server is started"),
         ("engine", ["rollout.engine=vllm"], "has no vllm; install it"),
         ("prompts", ["rollout.context=30"], "exceed the context of 30"),
         ("memory", ["rollout.max_new_tokens=1000000000"], "set model.activation_checkpointing=true"),
@@ -126,16 +127,20 @@ def test_ports_that_are_taken(run_arguments, monkeypatch):
         assert "change MASTER_PORT" in failures(*run_arguments("run"), "--nodes=2")["ports"]
 
 
-def test_a_server_is_asked_for_its_model_and_context(run_arguments, model_folder, tmp_path):
+def test_a_server_is_asked_for_its_model_and_context(run_arguments, model_folder, tmp_path, monkeypatch):
     write_rows(tmp_path / "rows.parquet", [row("?"), row("?" * 200)])
     with MockSglang(model_folder("llama"), context=128) as server:
         served = ["data.train=rows.parquet", "rollout.engine=sglang", f"rollout.url={server.url}"]
         found = failures(*run_arguments("run", *served, "rollout.context=999", model="llama"))
         assert "a server has only 128" in found["engine"] and "context of 128" in found["prompts"]
         assert "serves a LlamaForCausalLM" in failures(*run_arguments("run", *served, model="mistral"))["engine"]
-        assert {route for route, _ in server.requests} == {"/ready", "/server_info", "/model_info"}
+        assert server.version == "default" and not server.bodies("/generate")
+        for key, words in (("“a”", "such as a curly quote"), ("wrong\r", "is not its key"), ("", "is not set")):
+            monkeypatch.setenv("ROLLOUT_API_KEY", key)
+            server.meddle = lambda route, _: (401, {}) if route.startswith("/update") else None
+            assert words in failures(*run_arguments("run", *served, model="llama"))["engine"]
         server.meddle = lambda *_: False
-        assert "does not answer" in failures(*run_arguments("run", *served, model="llama"))["engine"]
+        assert "can't be reached" in failures(*run_arguments("run", *served, model="llama"))["engine"]
 
 
 @pytest.fixture

@@ -168,6 +168,12 @@ def test_another_model_is_refused(server, model_folder, tmp_path):
         train(arguments(model_folder("qwen2_5_vl"), tmp_path, *server))
 
 
+def test_preflight_tries_sglangs_key(engine, server, models, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROLLOUT_API_KEY", "wrong")
+    checks = preflight(load_settings(arguments(models(MODEL), tmp_path, *server)), Launch())
+    assert ("is not its key" in next(c for c in checks if c.name == "engine").message) == (engine == "sglang")
+
+
 def test_the_key_is_not_in_the_log(server, logs, key):
     assert [key in log.read_text() for log in logs.glob("servers/*.log")] == [False]
 

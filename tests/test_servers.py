@@ -145,7 +145,7 @@ def test_a_reply_that_is_not_the_trainers_stops_the_run(given, server, change, e
 
 def test_weights_that_are_stale_under_a_new_version_are_diagnosed(given, server):
     def pretend(route, body):
-        if route == "/update_weights_from_disk":
+        if route == "/update_weights_from_disk" and body:
             server.version = body["weight_version"]
             return 200, {}
 
@@ -197,7 +197,7 @@ def test_the_users_context_and_the_servers_both_hold(context):
         ("qwen3_vl", ["rollout.engine=sglang", "rollout.min_new_tokens=2"], "under rollout.min_new_tokens"),
         ("llava", ["rollout.engine=vllm"], "vLLM gets media only for Qwen and SmolVLM"),
         ("qwen3_vl", ["rollout.engine=vllm", "server.transport=broadcast"], "only from a GPU"),
-        ("qwen3_vl", ["rollout.engine=vllm", "server.python=/absent"], "server.python: /absent does not exist"),
+        ("qwen3_vl", ["rollout.engine=vllm", "server.python=/absent"], "server.python: /absent is neither"),
         ("qwen3_vl", ["rollout.url=127.0.0.1:1"], "set rollout.engine too"),
         ("qwen3_vl", ["rollout.engine=vllm", "rollout.url=http://me:secret@127.0.0.1"], "not a server's address"),
     ],

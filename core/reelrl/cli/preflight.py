@@ -1,6 +1,7 @@
 """`reelrl preflight`"""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -11,32 +12,44 @@ from reelrl.errors import ReelError
 
 Nodes = Annotated[int, typer.Option(min=1, envvar="NNODES", help="Nodes that the run is to have.")]
 RanksANode = Annotated[int, typer.Option(min=1, envvar="NGPUS_PER_NODE", help="Ranks that it is to have on each.")]
-Smoke = Annotated[bool, typer.Option("--smoke", help="Also load the model, and test two steps against the plain path.")]
+Smoke = Annotated[
+    bool, typer.Option("--smoke", help="Also run two steps with the model. This replaces a running server's weights.")
+]
+Warn = Annotated[bool, typer.Option("--warn", help="Pass what `train` would only warn of.")]
 
 
 def preflight(
-    arguments: Arguments = None, nodes: Nodes = 1, ranks: RanksANode = 1, smoke: Smoke = False, as_json: AsJson = False
+    arguments: Arguments = None,
+    nodes: Nodes = 1,
+    ranks: RanksANode = 1,
+    smoke: Smoke = False,
+    warn: Warn = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Check all that can be checked before a run, and change nothing.
+    """Check all that can be checked before a run.
 
     Example: reelrl preflight commands/base.yaml --ranks 2
     """
     from reelrl.cli.display import progress, speaks
 
-    found = []
+    found, marks = [], Counter[str]()
     with progress():
-        for name, ok, message in _checks(arguments or [], nodes, ranks, smoke):
-            found.append({"name": name, "ok": ok, "message": message})
+        for name, mark, message in _checks(arguments or [], nodes, ranks, smoke):
+            marks[mark] += 1
+            found.append({"name": name, "ok": mark == "ok" or (warn and mark == "WARN"), "message": message})
             if speaks() and not as_json:
-                print(f"{'ok' if ok else 'FAIL':<5}{name:<17}{message}", flush=True)
+                print(f"{mark:<5}{name:<17}{message}", flush=True)
     passed = all(check["ok"] for check in found)
     if speaks() and as_json:
         print_json({"ok": passed, "checks": found})
+    elif speaks():
+        print(f"{marks['ok']} passed, {marks['FAIL']} would stop a run, and {marks['WARN']} would be warned of.")
     if not passed:
         raise typer.Exit(2 if len(found) == 1 else 1)
 
 
-def _checks(arguments: list[str], nodes: int, ranks: int, smoke: bool) -> Iterator[tuple[str, bool, str]]:
+def _checks(arguments: list[str], nodes: int, ranks: int, smoke: bool) -> Iterator[tuple[str, str, str]]:
+    """Each one's name, mark and message."""
     from reelrl.config import load_settings
     from reelrl.parallel.layout import Launch
 
@@ -45,20 +58,20 @@ def _checks(arguments: list[str], nodes: int, ranks: int, smoke: bool) -> Iterat
         prepare_libraries()
         launch = Launch.from_environment() if "RANK" in os.environ else Launch(0, nodes * ranks, 0, ranks)
     except ReelError as error:
-        yield "settings", False, str(error)
+        yield "settings", "FAIL", str(error)
         return
     from reelrl.train.preflight import preflight
 
     can_run = True
     for check in preflight(settings, launch):
         can_run &= not check.stops_a_run
-        yield check.name, check.ok, check.message
+        yield check.name, check.mark, check.message
     if smoke and not can_run:
-        yield "smoke", False, "not run; mend the failures above first"
+        yield "smoke", "-", "not run; mend the failures above first"
     elif smoke:
         from reelrl.train.preflight.smoke import smoke as two_steps
 
         try:
-            yield from ((check.name, check.ok, check.message) for check in two_steps(settings))
+            yield from ((check.name, check.mark, check.message) for check in two_steps(settings))
         except ReelError as error:
-            yield "smoke", False, str(error)
+            yield "smoke", "FAIL", str(error)

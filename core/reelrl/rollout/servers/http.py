@@ -71,11 +71,20 @@ async def in_daemon(work: Callable[[], _T]) -> _T:
     return await asyncio.wrap_future(future)
 
 
+def given_key(settings: ServerSettings) -> str:
+    key = os.environ.get(settings.api_key_env, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(
+            f"${settings.api_key_env} has a character that no key has, such as a curly quote; set it again"
+        )
+    return key
+
+
 class Client:
     def __init__(self, url: str, settings: ServerSettings, missing_route: str, key: str | None = None) -> None:
         """`missing_route` is the remedy for a 404."""
         self.url, self._settings, self._missing_route = url, settings, missing_route
-        key = key or os.environ.get(settings.api_key_env)
+        key = key or given_key(settings)
         self._client = httpx.AsyncClient(
             base_url=url,
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -91,12 +100,13 @@ class Client:
         retries = self._settings.retries if repeatable else 0
         return await self._send("POST", route, body or {}, retries, self._settings.timeout_s)
 
-    async def answers(self, route: str) -> bool:
+    async def fault(self, route: str) -> str | None:
+        """Why it does not answer there, if it does not."""
         try:
             await self._send("GET", route, None, 0, min(self._settings.timeout_s, CONNECT_S))
-        except ServerLost:
-            return False
-        return True
+        except ServerLost as error:
+            return str(error)
+        return None
 
     async def close(self) -> None:
         await self._client.aclose()
@@ -119,8 +129,9 @@ class Client:
 
     def _read(self, route: str, response: httpx.Response) -> Any:
         if response.status_code in (401, 403):
+            state = "is not its key" if given_key(self._settings) else "is not set"
             raise InputError(
-                f"{self.url} refuses {route} ({_reason(response)}); put its key in ${self._settings.api_key_env}"
+                f"{self.url} refuses {route}, and ${self._settings.api_key_env} {state}; put its key there"
             )
         if response.status_code in (404, 405):
             raise InputError(f"{self.url} has no {route} ({_reason(response)}); {self._missing_route}")

@@ -99,7 +99,7 @@ class Pool:
             self._asleep.remove(server)
             with suppress(ServerLost):
                 await server.wake()
-        if await server.client.answers(server.health):
+        if not await server.client.fault(server.health):
             return
         if process:
             log.warning(f"{server.url} is down ({process.last_words()}); starting it again")
@@ -114,16 +114,19 @@ class Pool:
         process = self._processes.get(server.url)
         seconds = self._settings.server.wait_s if process else seconds
         deadline = time.monotonic() + seconds
-        while not await server.client.answers(server.health):
+        while fault := await server.client.fault(server.health):
             if process and process.has_ended:
-                raise ReelError(f"{server.title} ended as it started ({process.last_words()}); see {process.log}")
+                raise ReelError(
+                    f"{server.title} ended as it started ({process.last_words()}); "
+                    f"see {process.log}, and check server.python"
+                )
             if process and time.monotonic() > deadline:
                 raise ReelError(
                     f"{server.title} was not ready in {seconds:g} s; see {process.log}, or raise server.wait_s"
                 )
             if time.monotonic() > deadline:
-                state = f"has been down for {seconds:g} s" if seconds else "does not answer"
-                raise ReelError(f"{server.url} {state}; start it, or correct rollout.url, and run this again")
+                state = f"{server.url} has been down for {seconds:g} s" if seconds else fault
+                raise ReelError(f"{state}; start it, or correct rollout.url, and run this again")
             await asyncio.sleep(POLL_S)
 
     async def _inspect(self, server: Server) -> None:
@@ -131,7 +134,7 @@ class Pool:
             server.facts = await server.read_facts()
         except (KeyError, TypeError, IndexError) as error:
             raise InputError(
-                f"{server.url} does not describe itself as {server.title} does; {server.missing_route}"
+                f"{server.url} is not {server.title}; correct rollout.engine, or {server.missing_route}"
             ) from error
         if (ours := self._family.config.architectures) and server.facts.architecture not in (None, *ours):
             raise InputError(

@@ -18,6 +18,7 @@ from reelrl.config import Settings
 from reelrl.errors import InputError
 from reelrl.parallel.layout import Launch
 from reelrl.policy.weights import choose_device, choose_dtype
+from reelrl.rollout.servers.http import given_key
 from reelrl.rollout.servers.server import Server, Start
 
 KEEPER = Path(__file__).with_name("keeper.py")
@@ -45,7 +46,7 @@ class Placement:
 def interpreter(settings: Settings) -> str:
     named = os.path.expanduser(settings.server.python or sys.executable)  # noqa: PTH111
     if not (found := shutil.which(named) or shutil.which(f"{named}/bin/python")):
-        raise InputError(f"server.python: {named} does not exist; give the python of the engine's environment")
+        raise InputError(f"server.python: {named} is neither a python nor an environment with one; give the engine's")
     return os.path.abspath(found)  # noqa: PTH100 (resolving the link would leave the environment)
 
 
@@ -125,7 +126,7 @@ def start_servers(
     """They are not ready yet. They end with the stack, and at the latest with this process."""
     sets, host, sleeps = gpu_sets(settings, placement.gpus), placement.host, placement.takes_turns
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="reelrl-")))
-    key, processes = os.environ.get(settings.server.api_key_env) or secrets.token_hex(16), []
+    key, processes = given_key(settings.server) or secrets.token_hex(16), []
     for number, (gpus, port) in enumerate(zip(sets, free_ports(host, settings.server.port, len(sets)), strict=True)):
         start = Start(model.absolute(), host, port, choose_dtype(settings.model), bool(gpus), sleeps, scratch, key)
         log = settings.run.folder / "servers" / f"{settings.rollout.engine}-{name}-{number}.log"
@@ -144,6 +145,10 @@ def free_ports(host: str, first: int, count: int, setting: str = "server.port") 
         for port in range(first, first + count) if first else [0] * count:
             try:
                 ports.append(stack.enter_context(socket.create_server((host, port))).getsockname()[1])
+            except socket.gaierror as error:
+                raise InputError(
+                    f"--host {host} is no address; give one without a port, which is server.port"
+                ) from error
             except OSError as error:
                 raise InputError(
                     f"port {port} on {host} can't be used ({os.strerror(error.errno or 0)}); change {setting}"

@@ -1,6 +1,5 @@
 """`reelrl serve`: a node that only serves, for trainers that name it in `rollout.url`."""
 
-import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ from reelrl.errors import InputError
 from reelrl.parallel.ranks import Ranks
 from reelrl.policy.families import load_family
 from reelrl.policy.source import find_model
+from reelrl.rollout.servers.http import given_key
 from reelrl.rollout.servers.pool import Pool
 from reelrl.rollout.servers.processes import Placement
 
@@ -22,7 +22,8 @@ def serve(settings: Settings, host: str, announce: Callable[[list[str]], None]) 
     """Until a signal. A server that ends is started again, and its trainer then sends it the weights."""
     if settings.rollout.engine == "embedded" or settings.rollout.url:
         raise InputError("to serve, set rollout.engine to vllm or sglang, and leave rollout.url to the trainer")
-    if settings.rollout.engine == "sglang" and not os.environ.get(name := settings.server.api_key_env):
+    if settings.rollout.engine == "sglang" and not given_key(settings.server):
+        name = settings.server.api_key_env
         raise InputError(f"SGLang takes weights only with a key; set ${name} to the same secret here and for training")
     model = find_model(settings.model)
     with ExitStack() as stack:

@@ -4,6 +4,7 @@ import base64
 import io
 import uuid
 import zlib
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,8 @@ class Sglang(Server):
         server, model = await self.client.get("/server_info"), await self.client.get("/model_info")
         self._truncates = server["allow_auto_truncate"]
         self._takes_seeds = server["enable_deterministic_inference"]  # a seed needs that mode's kernels
+        with suppress(Refused):  # it wants the key before it reads the request, which is empty and so changes nothing
+            await self.client.post("/update_weights_from_disk")
         self.has_plugin = self.family.sees_media and await self._greets()
         context = server["max_req_input_len"] + INPUT_MARGIN
         # Where the cache is what ends the context, its scheduler keeps a page and a token of it back.

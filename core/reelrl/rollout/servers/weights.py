@@ -78,7 +78,10 @@ class WeightSync:
         try:
             await server.load(self._folder, self.version)
         except (Refused, ServerLost) as error:
-            raise type(error)(f"{error}; it must be able to read {self._folder.parent} (server.weights_dir)") from error
+            raise type(error)(
+                f"{error}; it must have been started on model.path's model, "
+                f"and be able to read {self._folder.parent} (server.weights_dir)"
+            ) from error
         self.bytes_sent += sum(path.stat().st_size for path in self._folder.glob("*.safetensors"))
 
     async def _broadcast(self, server: Server, is_new: bool) -> None:

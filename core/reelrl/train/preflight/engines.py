@@ -30,6 +30,8 @@ def tensor_parallel(subject: Subject) -> str:
             f"{setting}, over the model's {shared} key-value heads, so that their cache is held twice; "
             f"choose from {choices}"
         )
+    if size > 1 and subject.settings.rollout.engine == "embedded":
+        raise Doubt(f"{setting}, and no server is started; set rollout.engine (ROLLOUT_ENGINE)")
     return f"{size} divides the {count(shared, 'key-value head')}"
 
 

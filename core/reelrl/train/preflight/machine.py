@@ -23,7 +23,9 @@ def devices(subject: Subject) -> str:
     settings, ranks = subject.settings, subject.launch.local_size
     if choose_device(settings.model).type != "cuda":
         if settings.server.gpus:
-            raise InputError("server.gpus names GPUs, and this run is on the CPU; unset it, or check the driver")
+            raise InputError(
+                "server.gpus (SERVING_GPUS) names GPUs, and this run is on the CPU; unset it, or check the driver"
+            )
         return f"CPU, {choose_dtype(settings.model)}"
     if ranks > (found := torch.cuda.device_count()):
         raise InputError(f"{ranks} ranks are to run on a node with {count(found, 'GPU')}; lower NGPUS_PER_NODE")

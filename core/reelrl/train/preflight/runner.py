@@ -56,6 +56,14 @@ class Check:
     def stops_a_run(self) -> bool:
         return not self.ok and not isinstance(self.error, Doubt)
 
+    @property
+    def mark(self) -> str:
+        return "ok" if self.ok else "-" if isinstance(self.error, _Blocked) else "FAIL" if self.stops_a_run else "WARN"
+
+
+class _Blocked(ReelError):
+    """A check needs the work of one that failed."""
+
 
 def preflight(settings: Settings, launch: Launch) -> Iterator[Check]:
     """For a run that has not started, as its first node would see it."""
@@ -87,7 +95,7 @@ def _run(subject: Subject, names: list[str]) -> Iterator[Check]:
             check = Check(name, "left out by run.skip_checks")
         elif blocking := [other for other in needs if other in failed]:
             message = f"not checked; mend `{blocking[0]}` first"
-            check = Check(name, message, ReelError(message))
+            check = Check(name, message, _Blocked(message))
         else:
             check = Check.of(name, partial(work, subject))
         failed |= {name} if check.stops_a_run else set()

@@ -23,6 +23,7 @@ from reelrl.train.meeting import meet
 from reelrl.train.optimizer import Optimizer
 from reelrl.train.preflight.runner import Check
 from reelrl.train.rl import Reinforcement
+from reelrl.train.stop import StopSignal
 from reelrl.types import Episode, Group, Question, Reward, StopReason
 
 # For float32, and for less: the gradients' relative error, and the largest gap in a log-prob.
@@ -33,8 +34,9 @@ TEXT = "The quick brown fox jumps over the lazy dog, and then it runs home."
 def smoke(settings: Settings) -> Iterator[Check]:
     """Its folder stays only after an error, for the servers' logs."""
     folder = settings.run.folder.with_name(f".{settings.run.folder.name}.smoke")
+    stop = StopSignal()
     settings = settings.model_copy(update={"run": settings.run.model_copy(update={"dir": str(folder)})})
-    with meet(settings, "train") as (inputs, ranks), ranks.explaining():
+    with meet(settings, "train") as (inputs, ranks), ranks.explaining(), stop.watching(), stop.interruptible():
         assert inputs.train is not None
         actor = Actor(inputs, ranks)
         yield Check.of("smoke: gradients", lambda: ranks.first(partial(_gradients, actor, inputs)))
