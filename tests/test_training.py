@@ -192,7 +192,8 @@ def test_reward_errors_are_counted_and_too_many_stop_the_run(run_arguments, tmp_
     assert status(tmp_path / "strict") == "failed"
 
 
-def test_a_damaged_video_can_stop_the_run_with_its_work_saved(run_arguments, mixed_shard, tmp_path):
+def test_a_damaged_video_can_stop_the_run_with_its_work_saved(run_arguments, mixed_shard, tmp_path, monkeypatch):
+    monkeypatch.setattr("reelrl.train.preflight.subject.ROWS_A_SOURCE", 1)
     train(run_arguments("unbroken", "train.steps=3"))
     third = lines(tmp_path / "unbroken/trajectories/train_000003.jsonl")
     late = next(group["id"] for group in third if group["id"] in ("q5", "q8", "q11"))  # q2 is tried at the start
@@ -210,7 +211,9 @@ def test_a_damaged_video_can_stop_the_run_with_its_work_saved(run_arguments, mix
 
 def test_gradients_are_clipped_and_dropped_when_not_finite():
     weight = torch.nn.Parameter(torch.zeros(4))
-    optimizer = Optimizer(SimpleNamespace(trainable_weights=lambda: {"w": weight}), Ranks(), load_settings())
+    optimizer = Optimizer(
+        SimpleNamespace(trainable_weights=lambda: {"w": weight}, revision=0), Ranks(), load_settings()
+    )
 
     def step(value):
         (weight * value).sum().backward()
