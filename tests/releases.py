@@ -70,7 +70,7 @@ def edit_json(path, change):
 def run(*command, cwd=None, code=0, **options):
     result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, **options)
     assert result.returncode == code, result.stdout + result.stderr
-    assert "Traceback" not in result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
     return result.stdout + result.stderr
 
 

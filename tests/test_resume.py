@@ -54,7 +54,7 @@ def test_killed(three_epochs, tmp_path, kills):
     assert not list(tmp_path.rglob("*.partial"))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_killed_before_each_write(run_arguments, mixed_shard, tmp_path):
     settings = [f"data.val={mixed_shard}", "train.steps=4", "train.save_freq=2", "train.keep_checkpoints=1"]
     train(run_arguments("unbroken", *settings))

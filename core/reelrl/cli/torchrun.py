@@ -11,7 +11,8 @@ from reelrl.errors import brief
 
 
 def main() -> int:
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    # Its loggers set their own levels. One prints a traceback if node 0 is the first to leave a finished run.
+    logging.disable(logging.ERROR)
     try:
         run(parse_args(sys.argv[1:]))
     except ChildFailedError as error:
