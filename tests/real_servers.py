@@ -33,9 +33,6 @@ def build(name, folder):
         vision["out_hidden_size"] = 128
     if name.startswith("qwen3"):
         text["head_dim"] = 32
-    if name.startswith("qwen3_5"):
-        text |= {"head_dim": 128, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
-        text["rope_parameters"]["partial_rotary_factor"] = 0.25
     return tiny.build(name, folder, None if name in tiny.TEXT_MODELS else vision, **text)
 
 

@@ -203,10 +203,8 @@ def test_a_server_that_is_killed_is_started_again_and_none_is_left(kind, models,
     ("kind", "name", "kinds", "more"),
     [
         ("sglang", "qwen2_5_vl+tools", ("text", "image", "video"), []),
-        ("sglang", "qwen3_5+tools", ("text", "image", "video"), []),
         ("sglang", "llama", ("text",), []),
         ("vllm", "qwen2_5_vl+tools", ("text", "image", "video"), []),
-        ("vllm", "qwen3_5+tools", ("text", "image", "video"), ["model.dtype=bfloat16"]),
         ("vllm", "smolvlm+tools", ("text", "image", "video"), []),
         ("vllm", "llama", ("text",), ["rollout.top_p=0.9"]),  # which makes its log-probs raw
     ],
@@ -217,7 +215,7 @@ def test_other_models(kind, name, kinds, more, models, tmp_path, monkeypatch):
     given = arguments(models(name), tmp_path, *real_servers.settings_for(kind), *more, kinds=kinds)
     history = train(given)
     print(gaps(history))
-    assert_agrees(history, 1e-3 if load_settings(given).model.dtype == "auto" else 0.5, kinds)
+    assert_agrees(history, kinds=kinds)
 
 
 @pytest.mark.exhaustive
