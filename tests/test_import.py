@@ -9,13 +9,14 @@ import pytest
 from hub_server import Hub
 from reelrl.config import load_settings
 from reelrl.data import importing
+from reelrl.data.dataset import Dataset
 from reelrl.data.import_sources import open_sources
 from reelrl.data.inventory import select_data
 from reelrl.data.manifest import Manifest
 from reelrl.errors import InputError
 from reelrl.types import no_progress
 from releases import reelrl, run, snapshot
-from samples import encoded, noise, noise_video
+from samples import encoded, noise, noise_video, row, write_rows
 from tables import essence, read, save
 
 
@@ -152,3 +153,9 @@ def test_from_the_hub(source, tmp_path):
     for split in ("train", "val"):
         assert list(map(essence, read(tmp_path / "out", split=split))) == list(map(essence, read(source, split=split)))
     assert not (tmp_path / "out/.import").exists()
+
+
+def test_a_folder_above_an_import_gives_its_rows_once(tmp_path):
+    rows = write_rows(tmp_path / "rows.parquet", [row("a"), row("b")])
+    reelrl("data", "import", rows, "--out", tmp_path / "data/own")
+    assert len(Dataset(load_settings([f"data.train={tmp_path / 'data'}"]).data, "train")) == 2

@@ -1,5 +1,6 @@
 """`manifest.json`: the shards of a data set, and exactly the videos that they use."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -19,7 +20,8 @@ def is_manifest(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         start = file.read(4096)
-    return b'"format"' in start and b'"shards"' in start and not start.lstrip().startswith(b"[")
+    lists_shards = re.search(rb'"shards"\s*:\s*[^\s\d]', start)  # an import's report only counts them
+    return b'"format"' in start and bool(lists_shards) and not start.lstrip().startswith(b"[")
 
 
 def changed(path: Path) -> InputError:

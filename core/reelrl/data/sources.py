@@ -54,6 +54,9 @@ def find_files(name: str, split: Split | None, label: str = "") -> list[Path]:
     if manifest := find_manifest(path):
         return [manifest]
     found = sorted(file for file in walk_files(path) if Path(file).name != VIDEO_METADATA)
+    if manifests := [file for file in found if is_manifest(path / file)]:  # each stands for all of its folder
+        homes = {Path(file).parent for file in manifests}
+        found = [file for file in found if file in manifests or not homes & set(Path(file).parents)]
     if any(file.endswith(".arrow") for file in found) and not any(file.endswith(".parquet") for file in found):
         raise InputError(
             f"{label}{name} holds Arrow files, as `save_to_disk` writes them; save the rows with `to_parquet`"
