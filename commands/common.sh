@@ -1,5 +1,12 @@
 # Sourced by the five commands, whose variables it turns into settings. README.md, beside it, explains them.
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# The variables that the user set, for the run's record. Where the nodes meet is left to whoever repeats it.
+GIVEN=()
+for name in MODEL_PATH TRAIN_INDEX VAL_INDEX PROJECT_NAME EXP_NAME NNODES NGPUS_PER_NODE SAVE_FREQ TEST_FREQ \
+  ROLLOUT_ENGINE GEN_TP SERVING_GPUS SERVED_MODEL_NAME; do
+  [[ -z ${!name:-} ]] || GIVEN+=("$name=${!name}")
+done
+GIVEN+=(bash "commands/$(basename "$0")" "$@")
 SAMPLE=$ROOT/data/manifest.json
 if [[ -f $ROOT/checkpoints/sft/config.json ]]; then
   START_MODEL=$ROOT/checkpoints/sft
@@ -75,6 +82,8 @@ launch() {
   ((SERVING_GPUS == 0)) || settings+=("server.gpus=$(seq -s , "$ranks" $((ranks + SERVING_GPUS - 1)))")
   settings+=("${given[@]}")
 
+  REELRL_LAUNCH=$("$PYTHON" -c 'import shlex, sys; print(shlex.join(sys.argv[1:]))' "${GIVEN[@]}" 2>/dev/null) || true
+  export REELRL_LAUNCH
   "$PYTHON" -c 'import reelrl' 2>/dev/null || refuse "$PYTHON has no reelrl; in $ROOT, run: pip install '.[train]'"
   if [[ " $* " == *" --dry-run "* || " $* " == *" --help "* || (${job[0]} == preflight && " $* " != *" --smoke "*) ]] ||
     ((NNODES * ranks == 1)); then

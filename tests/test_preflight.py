@@ -225,3 +225,12 @@ def test_smoke_reports_running_out_of_memory(run_arguments, monkeypatch):
 
     monkeypatch.setattr(scoring, "_split", limited)
     assert "an update on 300 tokens ran out of memory" in failures(*run_arguments("run", *SMOKE), "--smoke")["smoke"]
+
+
+def test_a_trackers_key_is_checked_only_if_it_is_on(run_arguments, monkeypatch, tmp_path):
+    for name in ("WANDB_API_KEY", "WANDB_MODE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("NETRC", str(tmp_path / "absent"))
+    assert not failures(*run_arguments("run"))
+    assert "set WANDB_API_KEY" in failures(*run_arguments("run", "run.trackers=wandb"))["trackers"]
+    assert not failures(*run_arguments("run", "run.trackers=wandb"), "--warn")

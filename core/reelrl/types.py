@@ -68,10 +68,13 @@ class Medium:
     original: Image | None = field(default=None, compare=False)  # of an image that was resized or padded
     coverage: tuple[float, float] = (1, 1)  # the share of the frame's width and height that is not padding
     recovered: str | None = None  # how, and from what, where the first reader failed
+    taken_from: int | None = None  # of a zoom or a clip: which of the conversation's images, or videos
+    box: tuple[float, ...] = ()  # of a zoom: left, top, right and bottom, as shares of that image
 
     def describe(self) -> dict[str, Any]:
         width, height = self.frames[0].size
-        return {"kind": self.kind, "width": width, "height": height, "timestamps": list(self.timestamps)}
+        found = {"kind": self.kind, "width": width, "height": height, "timestamps": list(self.timestamps)}
+        return found | ({} if self.taken_from is None else {"of": self.taken_from, "box": list(self.box)})
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from reelrl.cli import data, engines, fixes, preflight, release, train
+from reelrl.cli import data, engines, evidence, fixes, preflight, release, train
 from reelrl.errors import Interrupted, ReelError, brief
 from reelrl.release.apply_fixes import Refused, escape_unprintable
 
@@ -22,6 +22,11 @@ app.command()(train.sft)
 app.command()(train.export)
 app.command("eval")(train.evaluate)
 app.command()(engines.serve)
+app.command()(evidence.verdict)
+app.command()(evidence.report)
+app.command()(evidence.bundle)
+app.command()(evidence.reproduce)
+app.command()(evidence.backfill)
 app.add_typer(data.app, name="data")
 app.add_typer(release.app, name="release")
 app.add_typer(fixes.app, name="fixes")

@@ -47,10 +47,13 @@ def load_settings(arguments: Sequence[str] = ()) -> Settings:
 
 def experiment_changes(saved: dict[str, Any], settings: Settings) -> list[str]:
     """The settings that define the experiment and differ from a saved dump, as `key (old -> new)`."""
-    old = dict(_flatten(Settings.model_validate(saved).model_dump(mode="json"), "the saved settings"))
-    new = dict(_flatten(settings.model_dump(mode="json"), "the settings"))
+    old, new = flat_settings(Settings.model_validate(saved)), flat_settings(settings)
     fixed = [key for key, info in FIELDS.items() if OPERATIONAL not in info.metadata]
     return [f"{key} ({old[key]} -> {new[key]})" for key in fixed if old[key] != new[key]]
+
+
+def flat_settings(settings: Settings) -> dict[str, Any]:
+    return dict(_flatten(settings.model_dump(mode="json"), "the settings"))
 
 
 def settings_in(path: Path) -> list[str]:

@@ -45,6 +45,18 @@ def _is_address(url: str) -> str:
     return (found[1] or "http://") + found[2] + (found[3] or "") + (found[4] or "").rstrip("/")
 
 
+def _is_bucket(url: str) -> str:
+    if not re.fullmatch(r"s3://[\w.-]+(/[^/]+)*/?", url):
+        raise ValueError("not a bucket; give s3://bucket/prefix, and for R2 also mirror.endpoint")
+    return url.rstrip("/")
+
+
+def _is_endpoint(url: str) -> str:
+    if not re.fullmatch(r"https?://[\w.-]+(:\d+)?/?", url):
+        raise ValueError("not a service's address; give https://HOST, and put the bucket in mirror.url")
+    return url.rstrip("/")
+
+
 def _split_at_commas(value: object) -> object:
     return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value or []
 
@@ -507,12 +519,23 @@ class RunSettings(Section):
     """The run's folder; by default `runs/<project>/<experiment>`."""
     branch_from: str | None = None
     """Another run's checkpoint folder to go on from, under these settings."""
+    trackers: Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(_split_at_commas), OPERATIONAL] = []
+    """Where the metrics [also go](trackers-and-mirror.md): `wandb`, `tensorboard`, or both."""
     skip_checks: Annotated[list[SkippableCheck], BeforeValidator(_split_at_commas), OPERATIONAL] = []
     """[Preflight checks](preflight.md) to leave out: any of `release`, `versions`, `memory` and `disk`."""
 
     @property
     def folder(self) -> Path:
         return Path(self.dir).expanduser() if self.dir else Path("runs", self.project, self.experiment)
+
+
+class MirrorSettings(Section):
+    url: Annotated[Annotated[str, AfterValidator(_is_bucket)] | None, OPERATIONAL] = None
+    """`s3://bucket/prefix`. The run is [mirrored](trackers-and-mirror.md#the-mirror) in `project/experiment` there."""
+    endpoint: Annotated[Annotated[str, AfterValidator(_is_endpoint)] | None, OPERATIONAL] = None
+    """For a service other than Amazon's, such as `https://ACCOUNT.r2.cloudflarestorage.com`."""
+    wait_s: Annotated[PositiveFloat, OPERATIONAL] = 3600
+    """How long a run that has ended waits for its last upload."""
 
 
 class Settings(Section):
@@ -529,6 +552,7 @@ class Settings(Section):
     sft: SftSettings = SftSettings()
     eval: EvalSettings = EvalSettings()
     run: RunSettings = RunSettings()
+    mirror: MirrorSettings = MirrorSettings()
 
     @model_validator(mode="after")
     def _backend_can_do_it(self) -> Self:

@@ -1,8 +1,11 @@
-"""Which code a run used."""
+"""Which code and machine a run used."""
 
+import os
 import platform
+import re
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import reelrl
 from reelrl.errors import InputError
@@ -20,6 +23,19 @@ def versions() -> dict[str, str]:
         except metadata.PackageNotFoundError:
             found[name] = "not installed"
     return found
+
+
+def machine() -> dict[str, Any]:
+    """What else changes the last bits of a result."""
+    cpu = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    gpus = [path.read_text() for path in sorted(Path("/proc/driver/nvidia/gpus").glob("*/information"))]
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": next(iter(re.findall(r"model name\s*: (.*)", cpu)), None),
+        "gpu": next(iter(re.findall(r"Model:\s*(.*)", "".join(gpus))), None),
+        "threads": os.environ.get("OMP_NUM_THREADS") or str(os.cpu_count()),
+        "ranks": int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1,
+    }
 
 
 def included_fixes() -> list[str]:

@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import os
+import shlex
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -17,11 +18,12 @@ import yaml
 
 from reelrl.config import Settings
 from reelrl.errors import InputError, Interrupted, brief
-from reelrl.evidence.provenance import included_fixes, source_digest, versions
+from reelrl.evidence.provenance import included_fixes, machine, source_digest, versions
 from reelrl.files import read_json, sweep_partials, write_json, write_text
 
 Metrics = dict[str, Any]
 VALIDATED = "val/questions"  # a key of every line that has a validation
+MIRRORED = "mirror.json"
 _CONTENTS = ("config.yaml", "metrics.jsonl", "train.log", "trajectories", "checkpoints")
 
 
@@ -64,7 +66,9 @@ class RunFolder:
         self._running = record = {
             "job": job,
             "command": sys.argv,
+            "launch": shlex.split(os.environ.get("REELRL_LAUNCH", "")),  # from a launch command
             "versions": versions(),
+            "machine": machine(),
             "digests": {"source": source_digest(), **digests},
             "fixes": included_fixes(),
             "settings": resolved,

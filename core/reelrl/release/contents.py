@@ -13,6 +13,7 @@ from reelrl.release.spec import SPEC, Spec
 from reelrl.release.tree import matches, source_files, walk
 
 PAYLOAD = ("commands", "data", "fixes", "tools")
+EVIDENCE = "evidence"
 PATCHER = "tools/apply_fixes.py"
 log = logging.getLogger(__name__)
 
@@ -36,10 +37,11 @@ class Contents:
 def choose_contents(work: Path, tree: Path, spec: Spec, select_data: SelectData | None, out: Path) -> Contents:
     """`tree` is the source to pack. Fixes, and what git does not hold, come from the checkout `work`."""
     contents = Contents()
-    apart = [*PAYLOAD, "checkpoints", *spec.checkpoints, *DOCUMENTS, *MANIFESTS]
+    apart = [*PAYLOAD, EVIDENCE, "checkpoints", *spec.checkpoints, *DOCUMENTS, *MANIFESTS]
     contents.source = {path: tree / path for path in source_files(tree) if not matches(path, apart)}
     contents.loose = {path: tree / path for folder in ("commands", "tools") for path in walk(tree, folder)}
     contents.loose |= {path: work / path for path in walk(work, "fixes")}
+    contents.loose |= {path: tree / path for path in walk(tree, EVIDENCE)}
 
     home = tree if (tree / "data").is_dir() else work
     if selection := select_data and select_data(home / "data"):

@@ -126,6 +126,7 @@ def _role(name: str, entry: Entry) -> str:
         "validation_media.tar": "the media that only validation uses; they unpack into `data/`",
         "commands/": "settings and launch commands",
         "data/": "the data set",
+        "evidence/": "the author's runs, their verdict and `report.html`; `reelrl reproduce` compares with them",
         "tools/": "scripts for the recipient",
     }
     return roles.get(name, "a starting checkpoint")

@@ -12,7 +12,7 @@ from reelrl.errors import InputError
 from reelrl.files import atomic, check_space, is_executable, remove_folder, write_json, write_text
 from reelrl.release import apply_fixes, documents
 from reelrl.release.archive import write_archive
-from reelrl.release.contents import PATCHER, PAYLOAD, Contents, choose_contents
+from reelrl.release.contents import EVIDENCE, PATCHER, PAYLOAD, Contents, choose_contents
 from reelrl.release.environment import record_environment
 from reelrl.release.listing import (
     CARD,
@@ -130,7 +130,7 @@ def _finish(
     write_text(root / CARD, documents.card(spec, readme))
     # The archive's README is the card, so that extracting it in place changes no verified file.
     entries = [write_archive(root, CORE, contents.source | {CARD: root / CARD}), *entries]
-    payload = [*PAYLOAD, *contents.checkpoints]
+    payload = [*PAYLOAD, *contents.checkpoints, *[EVIDENCE] * (root / EVIDENCE).is_dir()]
     try:
         listing = Listing(name=spec.name, payload=payload, files=entries + contents.pinned)
     except ValidationError as error:

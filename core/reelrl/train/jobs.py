@@ -11,7 +11,9 @@ from reelrl.files import joint_digest, write_text
 from reelrl.parallel.ranks import Ranks
 from reelrl.train.checkpoint import Checkpoint, newest_checkpoint
 from reelrl.train.checks import Inputs, Job
+from reelrl.train.followers import follow
 from reelrl.train.meeting import check_shared, meet
+from reelrl.train.mirror import Mirror
 from reelrl.train.resume import Start, find_start, is_finished
 from reelrl.train.stop import StopSignal
 from reelrl.types import ShowProgress, no_progress
@@ -26,6 +28,7 @@ def train(settings: Settings, show: ShowProgress = no_progress, job: Job = "trai
     with meet(settings, job) as (inputs, ranks), ExitStack() as stack:
         ranks.interruptible = stop.interruptible
         ranks.first(lambda: stack.enter_context(folder.locked()))
+        ranks.first(lambda: Mirror(folder, settings).restore() if settings.mirror.url else None)
         start = ranks.first(lambda: find_start(folder, inputs))
         if not (start.keeps_history and ranks.first(lambda: is_finished(folder, inputs))):
             stack.enter_context(stop.watching())
@@ -49,7 +52,9 @@ def _begin(stack: ExitStack, folder: RunFolder, inputs: Inputs, start: Start, ra
     if earlier := folder.record():
         folder.rewind(start.progress.step if start.keeps_history else -1)
     reward = {REWARD: inputs.data.scorer.function_digest} if settings.reward.function else {}
+    followers = stack.enter_context(ExitStack())  # they end last, and so see the final status
     stack.enter_context(folder.running(inputs.job, settings, inputs.digests | reward))
+    follow(followers, folder, settings)
     ranks.on_abort.append(lambda reason: folder.set_status("failed", reason))
     # Not refused: a run that stopped on a failing reward has to be able to go on with a mended one.
     if earlier and start.progress.step and earlier["digests"].get(REWARD) != reward.get(REWARD):

@@ -1,6 +1,7 @@
 """The clip tool: timed frames from a span of the question's own video."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -25,7 +26,7 @@ def clip_tool(settings: Settings) -> Tool:
 
 def _clip(settings: Settings, scene: Scene, arguments: dict[str, Any]) -> Output:
     videos = [ref for ref in scene.question.media if ref.kind == "video"]
-    video = videos[index(arguments, "video_idx", len(videos))]
+    video = videos[source := index(arguments, "video_idx", len(videos))]
     start, end = (number(arguments.get(name), name) for name in ("start_time", "end_time"))
     if start < 0 or end <= start:
         raise BadCall("start_time must be 0 or more, and end_time after it")
@@ -35,10 +36,11 @@ def _clip(settings: Settings, scene: Scene, arguments: dict[str, Any]) -> Output
             raise BadCall(f"the video starts at {first:g} s" if end <= first else f"the video ends at {last:g} s")
         start, end = max(start, first), min(end, last)
     try:
-        return [load_clip(video, start, end, settings.tools.clip_frames, settings.data, Recovery.of_run(settings))]
+        found = load_clip(video, start, end, settings.tools.clip_frames, settings.data, Recovery.of_run(settings))
     except OutsideVideo as error:
         raise BadCall(f"the video ends at {error.duration:g} s") from error
     except InputError as error:
         if settings.data.bad_media != "stop":
             raise Unreadable("that part of the video can't be read") from error
         raise InputError(f"{scene.question.origin}: {error}") from error
+    return [replace(found, taken_from=source)]

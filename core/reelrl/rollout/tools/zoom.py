@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -54,7 +55,10 @@ def _zoom(settings: Settings, scene: Scene, arguments: dict[str, Any]) -> Output
         raise BadCall(f"bbox_2d is too small or too thin, at {x1 - x0}x{y1 - y0} pixels; its edges are {UNITS[unit]}")
     image = settings.data.image
     crop = original.crop((x0, y0, x1, y1))
-    return [image_medium(crop, settings.tools.min_pixels or image.min_pixels, image.max_pixels)]
+    shares = tuple(round(edge / side, 5) for edge, side in zip((x0, y0, x1, y1), original.size * 2, strict=True))
+    source = next(i for i, seen in enumerate(scene.images) if seen is medium)
+    found = image_medium(crop, settings.tools.min_pixels or image.min_pixels, image.max_pixels)
+    return [replace(found, taken_from=source, box=shares)]
 
 
 def _source(scene: Scene, arguments: dict[str, Any]) -> Medium:

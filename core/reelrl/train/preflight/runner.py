@@ -11,7 +11,7 @@ from reelrl.errors import ReelError
 from reelrl.parallel.layout import Launch
 from reelrl.parallel.ranks import Ranks
 from reelrl.train.checks import Inputs
-from reelrl.train.preflight import contents, engines, machine, release, sizes
+from reelrl.train.preflight import contents, engines, machine, release, services, sizes
 from reelrl.train.preflight.subject import Doubt, Subject
 
 # Each check, and the earlier ones whose work it needs.
@@ -30,8 +30,10 @@ CHECKS: dict[str, tuple[Callable[[Subject], str], tuple[str, ...]]] = {
     "prompts": (contents.prompts, ("model", "data", "media")),
     "memory": (sizes.memory, ("model", "devices", "batch")),
     "disk": (sizes.disk, ("model", "devices", "batch")),
+    "trackers": (services.trackers, ()),
+    "mirror": (services.mirror, ()),
 }
-ONCE_A_RUN = ("release", "disk")
+ONCE_A_RUN = ("release", "disk", "trackers", "mirror")
 log = logging.getLogger(__name__)
 
 

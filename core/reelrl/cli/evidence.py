@@ -1,0 +1,145 @@
+"""`reelrl verdict`, `report`, `bundle`, `reproduce` and `backfill`."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reelrl.cli.options import AsJson, print_json, quiet_libraries
+from reelrl.errors import InputError
+
+Runs = Annotated[
+    list[Path], typer.Argument(metavar="RUN...", help="Run folders; the first is the control.", show_default=False)
+]
+CriteriaFile = Annotated[
+    Path | None, typer.Option("--criteria", metavar="FILE", help="YAML that changes the defaults.")
+]
+
+
+def verdict(
+    runs: Runs,
+    criteria: CriteriaFile = None,
+    out: Annotated[Path, typer.Option(help="Folder for verdict.md and verdict.json.", file_okay=False)] = Path(),
+    as_json: AsJson = False,
+) -> None:
+    """Judge runs against a control: PASS, FAIL or INCONCLUSIVE. Only PASS exits with 0.
+
+    Example: reelrl verdict runs/reelrl/1_dense runs/reelrl/2_powersgd
+    """
+    from reelrl.evidence.criteria import Criteria
+    from reelrl.evidence.recorded import read_arms
+    from reelrl.evidence.verdict import judge
+    from reelrl.evidence.verdict_text import markdown
+    from reelrl.files import write_json, write_text
+
+    found = judge(read_arms(runs), Criteria.read(criteria) if criteria else Criteria())
+    write_json(out / "verdict.json", found.as_json())
+    write_text(out / "verdict.md", text := markdown(found))
+    if as_json:
+        print_json(found.as_json())
+    else:
+        print(text.partition("\n## ")[0], f"Each criterion is in {out / 'verdict.md'}", sep="\n")
+    raise typer.Exit(found.verdict != "PASS")
+
+
+def report(
+    runs: Runs,
+    out: Annotated[Path, typer.Option(metavar="FILE.html", help="The file to write.", dir_okay=False)] = Path(
+        "report.html"
+    ),
+    criteria: CriteriaFile = None,
+    questions: Annotated[int, typer.Option(min=0, help="How many to show with their replies.")] = 24,
+) -> None:
+    """Write one HTML file with the verdict, the curves, and replies before and after. Runs may still be going.
+
+    Example: reelrl report runs/reelrl/1_dense runs/reelrl/2_powersgd --out report.html
+    """
+    from reelrl.evidence.criteria import Criteria
+    from reelrl.evidence.recorded import read_arms
+    from reelrl.evidence.report import report
+    from reelrl.files import write_text
+
+    write_text(out, report(read_arms(runs), Criteria.read(criteria) if criteria else Criteria(), questions))
+    print(f"The report is {out}")
+
+
+def bundle(
+    runs: Runs,
+    criteria: CriteriaFile = None,
+    out: Annotated[Path, typer.Option(help="`release pack` includes the source's evidence/.", file_okay=False)] = Path(
+        "evidence"
+    ),
+) -> None:
+    """Gather runs' metrics, traces, verdict and report, for a release to carry.
+
+    Example: reelrl bundle runs/reelrl/1_dense runs/reelrl/2_powersgd
+    """
+    from reelrl.evidence.bundle import write_bundle
+    from reelrl.evidence.criteria import Criteria
+    from reelrl.evidence.recorded import read_arms
+
+    index = write_bundle(read_arms(runs), Criteria.read(criteria) if criteria else Criteria(), out)
+    print(f"Bundled {', '.join(index['runs'])} in {out}. The verdict is {index['verdict']}.")
+
+
+def reproduce(
+    release: Annotated[
+        str, typer.Argument(help="A packed release's folder, or its name on the Hub.", show_default=False)
+    ],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[key=value ...]", help="Changes to each run.")
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The working tree.", file_okay=False)] = Path("reproduced"),
+    chosen: Annotated[list[str] | None, typer.Option("--run", metavar="NAME", help="Only this recorded run.")] = None,
+    own_python: Annotated[bool, typer.Option("--this-python", help="Don't restore the release's environment.")] = False,
+    tests: Annotated[bool, typer.Option(help="Run the release's tests first.")] = True,
+    yes: Annotated[bool, typer.Option("--yes", help="Run the release's code without asking.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Repeat a release's recorded runs, and compare. The same command again resumes.
+
+    Example: reelrl reproduce my-team/my-release --run 1_dense
+    """
+    quiet_libraries()
+    from reelrl.cli.display import note, progress
+    from reelrl.evidence.reproduction import Reproduction
+
+    with progress() as show:
+        reproduction = Reproduction(release, out, show)
+        steps = reproduction.plan(chosen or [], arguments or [], own_python, tests)
+        note(f"This runs the release's own code, with your rights, in {reproduction.work}:")
+        note("\n".join(f"  {step}" if str(step).isprintable() else f"  {str(step)!r}" for step in steps))
+        if not yes and not (sys.stdin.isatty() and typer.confirm("Run it?", err=True)):
+            raise InputError("none of it was run; if you trust its author, answer yes, or add --yes")
+        found = reproduction.carry_out(steps)
+    result = max((each.result for each in found), key=["identical", "within noise", "different"].index)
+    if as_json:
+        print_json({"result": result, "runs": list(map(asdict, found))})
+    for each in () if as_json else found:
+        environment = [f"environment: {change}" for change in each.environment] or ["the environment is the same"]
+        print(f"{each.name}: {each.result}", *each.details, *environment, sep="\n  ")
+    raise typer.Exit(result == "different")
+
+
+def backfill(
+    run: Annotated[Path, typer.Argument(help="A run's folder.", show_default=False)],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[key=value ...]", help="Such as run.trackers=wandb.")
+    ] = None,
+) -> None:
+    """Send a run's trackers and its mirror all that they lack.
+
+    Example: reelrl backfill runs/reelrl/1_dense run.trackers=tensorboard
+    """
+    from reelrl.cli.display import progress
+    from reelrl.config import load_settings
+    from reelrl.evidence import RunFolder
+    from reelrl.train.followers import backfill
+
+    if not (run / "config.yaml").is_file():
+        raise InputError(f"{run} has no config.yaml; give a run's folder")
+    with progress():
+        titles = backfill(RunFolder(run), load_settings([str(run / "config.yaml"), *(arguments or [])]))
+    print(f"Up to date: {', '.join(titles)}.")

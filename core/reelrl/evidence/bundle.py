@@ -1,0 +1,80 @@
+"""What a release carries of its runs: enough to judge them again, and to repeat them, without their checkpoints."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from reelrl.errors import InputError
+from reelrl.evidence.criteria import Criteria
+from reelrl.evidence.recorded import Arm, Recorded
+from reelrl.evidence.report import report
+from reelrl.evidence.run_folder import MIRRORED
+from reelrl.evidence.verdict import judge
+from reelrl.evidence.verdict_text import markdown
+from reelrl.files import atomic, file_digest, read_json, remove_folder, write_json, write_text
+from reelrl.release.pins import pinned_files
+
+INDEX = "index.json"
+PRESENT, PINNED, REPORTS_ONLY = "present", "pinned upstream", "reports only"
+
+
+def write_bundle(arms: Sequence[Arm], criteria: Criteria, out: Path) -> dict[str, Any]:
+    """The folder above `out` is the release's root, and paths below it are written as from there. Returns the index."""
+    if out.exists() and any(out.iterdir()) and not (out / INDEX).is_file():
+        raise InputError(f"{out} is not empty, and is no evidence bundle; choose another folder")
+    root, runs = out.absolute().parent, [run for arm in arms for run in arm.runs if run.metrics]
+    if len({run.name for run in runs}) < len(runs):
+        raise InputError("two of the runs' folders have the same name; rename one")
+    verdict = judge(arms, criteria)
+    texts = {"verdict.md": markdown(verdict), "verdict.json": json.dumps(verdict.as_json(), indent=1) + "\n"}
+    texts["report.html"] = report(arms, criteria, 24)
+    with atomic(out) as scratch:
+        for name, text in texts.items():
+            write_text(scratch / name, _from_root(text, root))
+        for run in runs:
+            for path in _kept_files(run):
+                write_text(
+                    scratch / "runs" / run.name / path.relative_to(run.path),
+                    _from_root(path.read_text(encoding="utf-8"), root),
+                )
+        files = sorted(path for path in scratch.rglob("*") if path.is_file())
+        artifacts = [_artifact(f"{out.name}/{path.relative_to(scratch)}", file_digest(path), PRESENT) for path in files]
+        artifacts += {found["name"]: found for run in runs for found in _inputs_and_outputs(run, root)}.values()
+        write_json(
+            scratch / INDEX,
+            index := {"verdict": verdict.verdict, "runs": [run.name for run in runs], "artifacts": artifacts},
+        )
+        if out.exists():
+            remove_folder(out)
+    return index
+
+
+def _from_root(text: str, root: Path) -> str:
+    return re.sub(rf"(?<![\w./-]){re.escape(str(root))}/", "", text)
+
+
+def _kept_files(run: Recorded) -> list[Path]:
+    """Of the training's trajectories, only the first and last."""
+    names = ["run.json", "config.yaml", "metrics.jsonl", MIRRORED]
+    names += [f"trajectories/train_{step:06d}.jsonl" for step in sorted({1, run.last_step})]
+    return [
+        path for path in (*(run.path / name for name in names), *run.validations.values()) if path and path.exists()
+    ]
+
+
+def _inputs_and_outputs(run: Recorded, root: Path) -> Iterator[dict[str, str]]:
+    digests, settings = run.record.get("digests", {}), run.settings
+    used = {"model": [settings.model.path or ""], "data.train": settings.data.train, "data.val": settings.data.val}
+    for key, names in ((key, names) for key, names in used.items() if key in digests):
+        is_here = all(Path(name).exists() and Path(name).absolute().is_relative_to(root) for name in names)
+        state = PRESENT if is_here else PINNED if key == "model" and pinned_files(names[0]) else REPORTS_ONLY
+        yield _artifact(f"{key}: {_from_root(', '.join(names), root)}", digests[key], state)
+    for state_file in sorted(run.path.glob("checkpoints/global_step_*/state.json")):
+        for name, digest in read_json(state_file)["files"].items():
+            yield _artifact(f"{run.name}: {state_file.parent.name}/{name}", digest, REPORTS_ONLY)
+
+
+def _artifact(name: str, digest: str, availability: str) -> dict[str, str]:
+    return {"name": name, "sha256": digest, "availability": availability}

@@ -1,0 +1,64 @@
+"""Whether a run repeats a recorded one."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from reelrl.evidence import intervals
+from reelrl.evidence.criteria import difference
+from reelrl.evidence.recorded import Recorded
+
+Result = Literal["identical", "within noise", "different"]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    result: Result
+    details: list[str]
+    environment: list[str]  # what differs in it
+
+
+def compare(recorded: Recorded, repeated: Recorded) -> Comparison:
+    environment = _changes(_environment(recorded), _environment(repeated))
+    if (first := _first_change(recorded, repeated)) is None:
+        return Comparison(
+            recorded.name, "identical", [f"every metric but time, in all {recorded.last_step} steps"], environment
+        )
+    details = _changes(
+        *({k: v for k, v in run.experiment.items() if k != "digest of source"} for run in (recorded, repeated))
+    )
+    if recorded.last_step != repeated.last_step:
+        details.append(f"steps: {recorded.last_step} -> {repeated.last_step}")
+    measured = {}
+    if step := max(recorded.validations.keys() & repeated.validations.keys(), default=0):
+        measured[f"accuracy at step {step}"] = difference([((repeated, step), (recorded, step))])
+    old, new = (run.curve("reward/mean") for run in (recorded, repeated))
+    if rewards := {str(step): new[step] - old[step] for step in old.keys() & new.keys()}:
+        measured["reward"] = intervals.paired([rewards], extreme=max(map(abs, rewards.values())))
+    is_noise = (
+        not details
+        and bool(measured)
+        and all(not isinstance(m, str) and m.low <= 0 <= m.high for m in measured.values())
+    )
+    details += [first, *(f"{name}: {found}" for name, found in measured.items())]
+    return Comparison(recorded.name, "within noise" if is_noise else "different", details, environment)
+
+
+def _first_change(recorded: Recorded, repeated: Recorded) -> str | None:
+    """A later version may record more."""
+    new = {line["step"]: line for line in repeated.metrics}
+    for line in recorded.metrics:
+        for key, value in line.items():
+            if not key.startswith("time/") and (found := new.get(line["step"], {}).get(key)) != value:
+                return f"first at step {line['step']}, {key}: {value} -> {found}"
+    return None if recorded.last_step == repeated.last_step else f"first after step {recorded.last_step}"
+
+
+def _environment(run: Recorded) -> dict[str, Any]:
+    record = run.record
+    source = {"source": run.experiment.get("digest of source"), "fixes": record.get("fixes")}
+    return record.get("versions", {}) | record.get("machine", {}) | source
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [f"{key}: {old.get(key)} -> {new.get(key)}" for key in old | new if old.get(key) != new.get(key)]

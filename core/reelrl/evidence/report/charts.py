@@ -1,0 +1,79 @@
+"""Each arm's curves, as points in a chart's own coordinates."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from reelrl.evidence.recorded import Arm
+
+CURVES = {
+    "val/accuracy": "Held-out accuracy",
+    "val/accuracy/image": "On images",
+    "val/accuracy/video": "On videos",
+    "val/accuracy/text": "On text",
+    "reward/mean": "Reward",
+    "entropy": "Entropy of the sampler",
+    "response_length": "Tokens in a reply",
+    "comm/bytes_sent": "Gradient bytes sent",
+    "comm/weight_bytes": "Weight bytes sent to servers",
+    "time/step_s": "Seconds for a step",
+}
+MOST_POINTS = 150
+LEFT, RIGHT, TOP, BOTTOM = 46, 312, 8, 158  # in a view of 320 by 180
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: dict[int, list[tuple[float, float]]]  # by the arm's number
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+
+def charts(arms: Sequence[Arm]) -> list[Chart]:
+    found = {title: {i: c for i, arm in enumerate(arms) if (c := _curve(arm, key))} for key, title in CURVES.items()}
+    return [
+        _chart(title, curves)
+        for title, curves in found.items()
+        if curves and ("bytes" not in title or any(value for curve in curves.values() for _, value in curve))
+    ]
+
+
+def _curve(arm: Arm, key: str) -> list[tuple[float, float]]:
+    """The mean over seeds, and in a long run over neighbouring steps."""
+    by_step = defaultdict(list)
+    for step, value in (pair for run in arm.runs for pair in run.curve(key).items() if math.isfinite(pair[1])):
+        by_step[step].append(value)
+    steps, size = sorted(by_step), max(1, math.ceil(len(by_step) / MOST_POINTS))
+    parts = [steps[start : start + size] for start in range(0, len(steps), size)]
+    return [(fmean(part), fmean(fmean(by_step[step]) for step in part)) for part in parts]
+
+
+def _chart(title: str, curves: dict[int, list[tuple[float, float]]]) -> Chart:
+    points = [point for curve in curves.values() for point in curve]
+    xs = _ticks(0, max(1, *(step for step, _ in points)), least=1)
+    ys = _ticks(min(0, *(value for _, value in points)), max(0, *(value for _, value in points)))
+
+    def x(step: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * step / xs[-1], 1)
+
+    def y(value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (value - ys[0]) / (ys[-1] - ys[0]), 1)
+
+    lines = {number: [(x(step), y(value)) for step, value in curve] for number, curve in curves.items()}
+    return Chart(title, lines, [(x(v), _label(v)) for v in xs], [(y(v), _label(v)) for v in ys])
+
+
+def _ticks(low: float, high: float, least: float = 0) -> list[float]:
+    """Round values that reach past both ends."""
+    high = high if high > low else low + 1
+    power = 10.0 ** math.floor(math.log10((high - low) / 5))
+    gap = max(least, next(power * n for n in (1, 2, 5, 10) if (high - low) / (power * n) <= 5))
+    return [n * gap for n in range(math.floor(low / gap), math.ceil(high / gap - 1e-9) + 1)]
+
+
+def _label(value: float) -> str:
+    size, unit = next(((s, u) for s, u in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if abs(value) >= s), (1, ""))
+    return f"{value / size:.4g}{unit}"

@@ -1,0 +1,124 @@
+"""Judge arms against their control."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from statistics import fmean
+from typing import Any
+
+from reelrl.evidence import criteria as ask
+from reelrl.evidence.criteria import Criteria, Finding, Outcome
+from reelrl.evidence.recorded import Arm, Recorded
+
+
+@dataclass(frozen=True)
+class Judged:
+    name: str
+    verdict: Outcome
+    findings: list[Finding]
+    labels: list[str]
+    seeds: list[int] = field(default_factory=list)
+    commands: list[str] = field(default_factory=list)
+    step: int | None = None  # at which it is compared
+    accuracy: float | None = None  # there
+    start: float | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    verdict: Outcome
+    arms: list[Judged]  # the control first
+    differences: dict[str, list[Any]]  # for each setting in which they differ, each arm's value
+    criteria: Criteria
+
+    @property
+    def reasons(self) -> list[str]:
+        """Fatal ones first, and one that several arms share only once."""
+        found = [(arm.name, f) for arm in self.arms for f in arm.findings if f.outcome != "PASS"]
+        found.sort(key=lambda pair: not pair[1].is_fatal)
+        return list(
+            dict.fromkeys(f.message if f.criterion == "learned" else f"{name}: {f.message}" for name, f in found)
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        needed = [f.questions_needed for arm in self.arms for f in arm.findings if f.questions_needed]
+        return {
+            "format": 1,
+            "verdict": self.verdict,
+            "reasons": self.reasons,
+            "questions_needed": max(needed, default=None),
+            "arms": list(map(asdict, self.arms)),
+            "differences": self.differences,
+            "criteria": self.criteria.model_dump(),
+        }
+
+
+def judge(arms: Sequence[Arm], criteria: Criteria) -> Verdict:
+    judged = [_judge(arm, arms[0], criteria) for arm in arms]
+    return Verdict(_outcome(f for arm in judged for f in arm.findings), judged, _differences(arms), criteria)
+
+
+def _outcome(findings: Iterable[Finding]) -> Outcome:
+    outcomes = {"fatal" if finding.is_fatal else finding.outcome for finding in findings}
+    if "fatal" not in outcomes and "INCONCLUSIVE" in outcomes:
+        return "INCONCLUSIVE"
+    return "FAIL" if outcomes - {"PASS"} else "PASS"
+
+
+def _judge(arm: Arm, control: Arm, criteria: Criteria) -> Judged:
+    if not any(run.metrics for run in arm.runs):
+        missing = Finding("headline", "INCONCLUSIVE", f"it was not run: {arm.runs[0].path} has no metrics")
+        findings = [*filter(lambda found: found.is_fatal, [ask.finite(arm)]), missing]
+        return Judged(arm.name, _outcome(findings), findings, ["not run"])
+    pairs = _pairs(arm, control)
+    step = max(set.intersection(*({*run.validations} for pair in pairs for run in pair)) - {0}, default=None)
+    runs, accuracy = [run for run, _ in pairs], None
+    found = [ask.finite(arm), ask.length(arm, criteria), ask.mirrored(arm, criteria)]
+    if step is None:
+        remedy = "score a checkpoint of the same step in each with `reelrl eval`"
+        found.append(Finding("headline", "INCONCLUSIVE", f"no validation after step 0 can be compared; {remedy}"))
+    else:
+        accuracy = _accuracy(runs, step)
+        found.append(ask.learned([base for _, base in pairs], step, criteria))
+        if arm is not control:
+            found += [ask.headline(pairs, step, criteria), ask.reward(pairs, step, criteria)]
+        elif accuracy is not None:
+            found.append(ask.floor(accuracy, criteria))
+    findings = list(filter(None, found))
+    seeds, commands = [run.settings.train.seed for run in runs], [run.command for run in runs if run.command]
+    labels = _labels(arm, pairs, step)
+    return Judged(arm.name, _outcome(findings), findings, labels, seeds, commands, step, accuracy, _accuracy(runs, 0))
+
+
+def _pairs(arm: Arm, control: Arm) -> list[tuple[Recorded, Recorded]]:
+    """By seed where they share any, and otherwise in order."""
+    by_seed = {run.settings.train.seed: run for run in control.runs}
+    shared = [(run, by_seed[run.settings.train.seed]) for run in arm.runs if run.settings.train.seed in by_seed]
+    return shared or list(zip(arm.runs, control.runs, strict=False))
+
+
+def _accuracy(runs: list[Recorded], step: int) -> float | None:
+    scores = [run.scores(step) if step in run.validations else None for run in runs]
+    return fmean(found.mean for found in scores if found) if all(scores) else None
+
+
+def _labels(arm: Arm, pairs: list[tuple[Recorded, Recorded]], step: int | None) -> list[str]:
+    labels = []
+    for run, control in pairs:
+        planned = max(run.settings.train.steps * ("settings" in run.record), control.last_step)
+        if run.last_step < planned:
+            state = "still running, or killed," if run.record.get("status") == "running" else "cut short"
+            labels.append(f"{state} at step {run.last_step} of {planned}")
+        if step and run.is_from_checkpoint(step):
+            labels.append(f"validated only from the checkpoint of step {step}")
+    if unused := len(arm.runs) - len(pairs):
+        labels.append(f"{unused} of its seeds left out, which the control lacks")
+    return list(dict.fromkeys(labels))
+
+
+def _differences(arms: Sequence[Arm]) -> dict[str, list[Any]]:
+    experiments = [arm.runs[0].experiment if arm.runs[0].record else None for arm in arms]
+    known = list(filter(None, experiments))
+    keys = dict.fromkeys(
+        key for found in known for key in found if any(other.get(key) != found[key] for other in known)
+    )
+    return {key: [found and found.get(key) for found in experiments] for key in keys}
