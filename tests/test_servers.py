@@ -220,6 +220,7 @@ def test_a_server_that_cannot_start_says_why(given, monkeypatch):
         train(given([]))
 
 
+@pytest.mark.slow
 def test_no_server_outlives_a_trainer_that_is_killed(given, tmp_path):
     marker = uuid.uuid4().hex
     path = os.pathsep.join(map(str, [TESTS / "engines/mock", TESTS, TESTS.parent / "core"]))

@@ -66,6 +66,7 @@ def simulated(folder, trials, questions, loss, gain=0.4, seeds=1, spread=0.0):
     return {name: count / trials for name, count in found.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("questions", "options"),
     [
