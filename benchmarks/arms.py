@@ -1,6 +1,6 @@
 """What the launch commands learn, on SmolVLM2-256M with two CPU ranks. Finished runs in --out are not run again.
 
-five       the five commands, unedited
+five       the five commands, with 500 held-out questions, and their verdict
 parity     commands 1 and 2 on three other seeds of the sample, with 500 held-out questions
 projector  command 3 at several ranks and stage counts
 """
@@ -23,12 +23,12 @@ KINDS = ("val/accuracy", "val/accuracy/image", "val/accuracy/video")
 Lines = list[dict[str, Any]]
 
 
-def train(folder: Path, arm: str, *settings: str, validate_last: bool = False) -> Lines:
+def train(folder: Path, arm: str, *settings: str, validate_first: bool = False) -> Lines:
     """The run's metrics. To validate only at the end, it trains without validation and is then resumed with it."""
     command = ["bash", str(ROOT / f"commands/{arm}.sh"), f"run.dir={folder}", *settings]
     environment = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
     if not (folder / "done").exists():
-        for frequency in ("0", "10") if validate_last else ("10",):
+        for frequency in ("20",) if validate_first else ("0", "20"):
             subprocess.run(command, env=environment | {"TEST_FREQ": frequency}, check=True, stdout=sys.stderr)
         (folder / "done").touch()
     shutil.rmtree(folder / "checkpoints", ignore_errors=True)
@@ -59,25 +59,33 @@ def header(*names: str) -> None:
     print("|---" * len(names) + "|")
 
 
+def reelrl(*arguments: str, check: bool = True) -> None:
+    subprocess.run([sys.executable, "-m", "reelrl", *arguments], check=check, stdout=sys.stderr)
+
+
+def larger_sample(out: Path, seed: int) -> list[str]:
+    """The settings that train on the sample of this seed, and hold out 500 questions."""
+    data = out / f"data-{seed}"
+    if not (data / "manifest.json").exists():
+        reelrl("data", "sample", f"--out={data}", f"--seed={seed}", f"--val={HELD_OUT // 2}")
+    return [f"data.train={data}", f"data.val={data}", f"train.seed={seed}"]
+
+
 def five(out: Path) -> None:
-    header("command", "accuracy at 0 / 10 / 20", "images", "videos", "gradient saving", "activation saving, modelled")
+    header("command", "accuracy", "images", "videos", "gradient saving", "activation saving, modelled")
     for arm in ARMS:
-        lines = train(out / arm, arm)
-        course = " / ".join(f"{line[KINDS[0]]:.2f}" for line in lines if KINDS[0] in line)
-        row(arm, course, *(lines[-1][kind] for kind in KINDS[1:]), saving(lines), modelled(lines))
+        # All start from the same model, so the control alone is validated before training.
+        lines = train(out / arm, arm, *larger_sample(out, 0), validate_first=arm == ARMS[0])
+        row(arm, *(f"{lines[-1][kind]:.3f}" for kind in KINDS), saving(lines), modelled(lines))
+    reelrl("verdict", *(str(out / arm) for arm in ARMS), f"--out={out}", check=False)
 
 
 def parity(out: Path) -> None:
     header("seed", "command", "accuracy", "images", "videos", "gradient saving")
     found: dict[str, list[float]] = {arm: [] for arm in ARMS[:2]}
     for seed in SEEDS:
-        data = out / f"data-{seed}"
-        if not (data / "manifest.json").exists():
-            draw = ["data", "sample", f"--out={data}", f"--seed={seed}", f"--val={HELD_OUT // 2}"]
-            subprocess.run([sys.executable, "-m", "reelrl", *draw], check=True, stdout=sys.stderr)
         for arm in found:
-            settings = [f"data.train={data}", f"data.val={data}", f"train.seed={seed}"]
-            lines = train(out / f"{arm}-seed{seed}", arm, *settings, validate_last=True)
+            lines = train(out / f"{arm}-seed{seed}", arm, *larger_sample(out, seed))
             found[arm].append(lines[-1][KINDS[0]])
             row(seed, arm, *(f"{lines[-1][kind]:.3f}" for kind in KINDS), saving(lines))
     for arm, accuracies in found.items():
@@ -88,7 +96,7 @@ def projector(out: Path) -> None:
     header("stages", "rank", "accuracy at 20", "images", "videos", "error on text", "error on visual tokens")
     for stages, rank in PROJECTORS:
         settings = [f"compress.activations.pp_size={stages}", f"compress.activations.rank={rank}"]
-        lines = train(out / f"projector-{stages}-{rank}", ARMS[2], *settings, validate_last=True)
+        lines = train(out / f"projector-{stages}-{rank}", ARMS[2], *settings)
         errors = [
             fmean(line[key] for line in lines if key in line)
             for key in ("activations/error/text", "activations/error/visual")
