@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 
+from hub_server import Hub
 from reelrl.config import load_settings
 from samples import mixed_rows, noise, noise_video, question, write_rows
 
@@ -59,6 +60,18 @@ def mixed_shard(tmp_path_factory):
 def decoding_here(monkeypatch):
     """For tests that patch the decoder, which a worker process would not see."""
     monkeypatch.setattr("reelrl.media.decoders.call", lambda function, arguments, *_: (function(*arguments), 0))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with Hub() as server:
+        for key in [key for key in os.environ if key.startswith("HF_")]:
+            monkeypatch.delenv(key)
+        variables = {"HF_ENDPOINT": server.url, "HF_HOME": tmp_path / "hf", "no_proxy": "127.0.0.1"}
+        for key, value in (variables | {"HF_HUB_DISABLE_XET": 1, "HF_HUB_DISABLE_TELEMETRY": 1}).items():
+            monkeypatch.setenv(key, str(value))
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture

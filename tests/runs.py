@@ -50,7 +50,7 @@ def saved(folder, kind):
 
 def distance(first, second):
     assert first.keys() == second.keys()
-    return float(torch.cat([(first[name] - second[name]).flatten() for name in first]).norm())
+    return float(torch.cat([(first[name] - second[name]).detach().flatten() for name in first]).norm())
 
 
 def outcome(folder):

@@ -1,14 +1,12 @@
 """`fetch`, `publish` and `pin`: the real client in the real command, against a Hub on loopback."""
 
 import json
-import os
 import random
 import shutil
 from itertools import pairwise
 
 import pytest
 
-from hub_server import Hub
 from reelrl.release.fixes import new_fix
 from reelrl.release.pins import PINS
 from reelrl.release.unpack import unpack
@@ -18,18 +16,6 @@ pytestmark = pytest.mark.repository
 BIG = random.Random(0).randbytes(25 << 20)  # over two of the client's chunks, so that a dropped download goes on
 MODEL = {"config.json": b"{}", "model.safetensors": BIG[:20_000], "onnx/model.json": b"{}", "model.bin": b"pickle"}
 NAME = "team/shapes"
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with Hub() as server:
-        for key in [key for key in os.environ if key.startswith("HF_")]:
-            monkeypatch.delenv(key)
-        variables = {"HF_ENDPOINT": server.url, "HF_HOME": tmp_path / "hf", "no_proxy": "127.0.0.1"}
-        for key, value in (variables | {"HF_HUB_DISABLE_XET": 1, "HF_HUB_DISABLE_TELEMETRY": 1}).items():
-            monkeypatch.setenv(key, str(value))
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture

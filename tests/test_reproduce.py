@@ -26,7 +26,7 @@ train: {steps: 2, prompts_per_step: 4, lr: 1e-3}
 
 @pytest.mark.slow
 @pytest.mark.repository
-def test_a_packed_release_repeats_its_run_and_notices_a_change(model_folder, tmp_path):
+def test_a_packed_release_repeats_its_run_and_notices_a_change(model_folder, hub, tmp_path):
     author = write_tree(
         tmp_path / "author",
         {
@@ -57,8 +57,13 @@ def test_a_packed_release_repeats_its_run_and_notices_a_change(model_folder, tmp
     assert states["1_dense: global_step_2/weights.safetensors"] == "reports only"
     assert not [path for path in release.glob("evidence/**/*.*") if f"{author}/" in path.read_text()]
 
+    reelrl("release", "publish", release, "team/shapes", env=os.environ | {"HF_TOKEN": "made-up"})
+    shutil.rmtree(release)
+
     def reproduce(*more, code=0):
-        return reelrl("reproduce", release, "--out", tmp_path / "work", *more, code=code, env=environment, input="")
+        return reelrl(
+            "reproduce", "team/shapes", "--out", tmp_path / "work", *more, code=code, env=environment, input=""
+        )
 
     assert "bash commands/1_dense.sh commands/tiny.yaml" in reproduce(code=2) and not (tmp_path / "work/runs").exists()
     assert "1_dense: identical" in reproduce("--yes") and (tmp_path / "work/tested").exists()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -71,6 +71,10 @@ class Medium:
     taken_from: int | None = None  # of a zoom or a clip: which of the conversation's images, or videos
     box: tuple[float, ...] = ()  # of a zoom: left, top, right and bottom, as shares of that image
 
+    def caption(self, frame: int) -> str:
+        """What stands before a frame of a video that is shown as images."""
+        return "\n" * bool(frame) + f"Frame from {round(self.timestamps[frame], 2):g}s:"
+
     def describe(self) -> dict[str, Any]:
         width, height = self.frames[0].size
         found = {"kind": self.kind, "width": width, "height": height, "timestamps": list(self.timestamps)}
@@ -106,6 +110,9 @@ class Question:
         """The user's words, without the media."""
         turns = (message.parts for message in self.messages if message.role == "user")
         return "\n".join("".join(part for part in parts if isinstance(part, str)) for parts in turns).strip()
+
+    def without_pixels(self) -> Question:
+        return replace(self, media=tuple(replace(ref, source=b"") for ref in self.media))
 
     @property
     def conversation(self) -> list[dict[str, str]]:
@@ -145,8 +152,10 @@ class Prompt:
 class StopReason(StrEnum):
     END = "end"  # the model ended its turn
     LENGTH = "length"  # it used up its new tokens
-    TURNS = "turns"  # it called a tool in its last turn
+    TURNS = "turns"  # its last turn called a tool, or left its environment unfinished
     CONTEXT = "context"  # the context had no room for more
+    TIMEOUT = "timeout"  # its environment did not answer in time
+    ERROR = "error"  # its environment failed
 
 
 @dataclass(frozen=True)
@@ -163,7 +172,7 @@ class Reward:
 class Note:
     """Something that was done to a row or an episode so that the run could go on."""
 
-    action: Literal["shrunk", "lowered", "left_out", "recovered", "unreadable"]
+    action: Literal["shrunk", "lowered", "left_out", "recovered", "unreadable", "replayed"]
     reason: str
 
 
@@ -209,6 +218,7 @@ class Episode:
     calls: list[Call] = field(default_factory=list)
     observations: list[Observation] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
+    prompt: Prompt | None = None  # its own, where an environment opened it otherwise than the group's first
 
     @property
     def shown(self) -> list[Observation]:
@@ -248,11 +258,13 @@ class Group:
     episodes: list[Episode]
     holder: int = 0  # the rank that made it; on the others, the prompt has only its ids
     notes: list[Note] = field(default_factory=list)
+    is_observed: bool = False  # whether an environment gave the question its words and media
 
     @property
     def movable(self) -> bool:
         """Whether another rank can make its pixels again from the question."""
-        return not self.notes and not any(seen.media for episode in self.episodes for seen in episode.observations)
+        seen = any(observation.media for episode in self.episodes for observation in episode.observations)
+        return not (self.notes or self.is_observed or seen)
 
     @property
     def scored(self) -> list[Episode]:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from reelrl.cli import data, engines, evidence, fixes, preflight, release, train
+from reelrl.cli import data, engines, environments, evidence, fixes, preflight, release, train, verl
 from reelrl.errors import Interrupted, ReelError, brief
 from reelrl.release.apply_fixes import Refused, escape_unprintable
 
@@ -22,6 +22,8 @@ app.command()(train.sft)
 app.command()(train.export)
 app.command("eval")(train.evaluate)
 app.command()(engines.serve)
+app.command("serve-env")(environments.serve_env)
+app.command("from-verl")(verl.from_verl)
 app.command()(evidence.verdict)
 app.command()(evidence.report)
 app.command()(evidence.bundle)

@@ -3,15 +3,17 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from reelrl.config.schema import OPERATIONAL, Section, Settings
 from reelrl.errors import InputError, brief, suggest
 from reelrl.files import MAX_NESTING
+
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -39,8 +41,13 @@ def load_settings(arguments: Sequence[str] = ()) -> Settings:
             merge = key in _MAPS and isinstance(value, dict) and value and isinstance(values.get(key), dict)
             values[key] = values[key] | value if merge else value
             origins[key] = origin
+    return settings_from(values, origins)
+
+
+def settings_from(values: dict[str, Any], origins: dict[str, str]) -> Settings:
+    """From dotted keys. `origins` says of each where it came from, for messages."""
     try:
-        return Settings.model_validate(_nest(values))
+        return Settings.model_validate(nest(values))
     except ValidationError as error:
         raise InputError(_explain(error, origins)) from error
 
@@ -114,6 +121,24 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content or {}
 
 
+def read_document(path: Path, model: type[_Model], nulls_are_unset: bool = False) -> _Model:
+    """A YAML file of ours that is not settings, and whose `format` is 1."""
+    try:
+        return model.model_validate({k: v for k, v in read_yaml(path).items() if v is not None or not nulls_are_unset})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            inner = get_args(model.model_fields[str(problem["loc"][0])].annotation)[-1] if problem["loc"][1:] else model
+            hint = suggest(str(problem["loc"][-1]), inner.model_fields)
+            raise InputError(f"{path} has the unknown key {where}; {hint}") from error
+        if where == "format":
+            raise InputError(
+                f"{path} has format {problem['input']}, and this reelrl reads 1; upgrade reelrl"
+            ) from error
+        raise InputError(f"{path}: {where} is not valid ({problem['msg']}); correct it") from error
+
+
 def _read_argument(argument: str) -> dict[str, Any]:
     """Scalars stay text, for the schema to convert: YAML would turn the name `007` into the number 7."""
     key, text = argument.split("=", 1)
@@ -147,7 +172,7 @@ def _nearest(key: str) -> str:
     return suggest(key, FIELDS if "." in key else [section for section in _SECTIONS if "." not in section])
 
 
-def _nest(values: dict[str, Any]) -> dict[str, Any]:
+def nest(values: dict[str, Any]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, value in values.items():
         *sections, name = key.split(".")

@@ -11,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -57,6 +58,13 @@ def _is_endpoint(url: str) -> str:
     return url.rstrip("/")
 
 
+def _is_environment(url: str) -> str:
+    url = re.sub(r"^ws(s?)://", r"http\1://", url.strip()).rstrip("/").removesuffix("/ws")
+    if not re.fullmatch(r"(https?://)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/[\w./-]*)?", url):
+        raise ValueError("not a server's address; give one such as http://127.0.0.1:8000")
+    return _is_address(url)
+
+
 def _split_at_commas(value: object) -> object:
     return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value or []
 
@@ -69,6 +77,7 @@ Pattern = Annotated[str, AfterValidator(_compiles)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Paths = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
+Names = Annotated[list[str], BeforeValidator(_split_at_commas)]
 Addresses = Annotated[list[Annotated[str, AfterValidator(_is_address)]], BeforeValidator(_split_at_commas)]
 Route = Annotated[
     dict[str, float],
@@ -77,7 +86,7 @@ Route = Annotated[
 ]
 Aggregation = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
 SkippableCheck = Literal["release", "versions", "memory", "disk"]
-Estimator = Literal["grpo", "dr_grpo", "rloo"]
+Estimator = Literal["grpo", "dr_grpo", "rloo", "ppo"]
 
 
 class Section(BaseModel):
@@ -340,9 +349,40 @@ class ToolSettings(Section):
         return self
 
 
+class EnvSettings(Section):
+    url: Annotated[Annotated[str, AfterValidator(_is_environment)] | None, OPERATIONAL] = None
+    """An [OpenEnv server](environments.md) to train against, in place of `data`, `reward` and `tools`."""
+    workers: Annotated[PositiveInt, OPERATIONAL] = 16
+    """Sessions that are open at once, over all ranks."""
+    system: str | None = None
+    """A system message, such as the rules of the game."""
+    text: Names = []
+    """The observation's fields that the model reads. By default `text` if there is one, or else all but the images."""
+    images: Names = []
+    """Its fields that hold images. By default `images`, if there is one."""
+    action: str | None = None
+    """The action's field that gets the reply. By default its only one; with several, the reply has to hold JSON."""
+    reset: dict[str, JsonValue] = {}
+    """Keywords for each reset, beside its `seed`."""
+    val_reset: dict[str, JsonValue] = {}
+    """Further keywords in validation."""
+    val_episodes: NonNegativeInt = 32
+    """Validation plays the seeds from 0 up to this, and training never does."""
+    reward: Literal["sum", "last"] = "sum"
+    """Which of its steps' rewards an episode gets."""
+    invalid_reward: float = 0.0
+    """The reward of a step whose action is not valid."""
+    timeout_s: Annotated[PositiveFloat, OPERATIONAL] = 60
+    """Time allowed for one reset or step."""
+    wait_s: Annotated[PositiveFloat, OPERATIONAL] = 300
+    """Time allowed for the server to come back, or to have room."""
+    replays: Annotated[NonNegativeInt, OPERATIONAL] = 2
+    """How often an episode whose connection is lost is played again from its start."""
+
+
 class ObjectiveSettings(Section):
     advantage: Estimator = "grpo"
-    """How a group's rewards become advantages."""
+    """How a group's rewards become advantages. `ppo` trains a critic."""
     loss: Literal["clipped", "gspo"] = "clipped"
     """PPO's ratio for each token, or GSPO's for each sequence."""
     clip_low: Fraction = 0.2
@@ -361,13 +401,32 @@ class ObjectiveSettings(Section):
     """Weigh each token's loss by the trainer's probability over the sampler's, up to this. verl's usual value is 2."""
 
 
+class CriticSettings(Section):
+    lr: NonNegativeFloat = 1e-5
+    """Its learning rate, which stays constant."""
+    weight_decay: NonNegativeFloat = 0.01
+    """AdamW's weight decay."""
+    max_grad_norm: PositiveFloat = 1.0
+    """A longer gradient is scaled down to this."""
+    warmup_steps: NonNegativeInt = 0
+    """First steps in which only the critic learns."""
+    clip: PositiveFloat = 0.5
+    """The value loss gains nothing by moving a value further than this in one step."""
+    gamma: Fraction = 1.0
+    """The discount for each token."""
+    lam: Fraction = 1.0
+    """GAE's λ. At 1 a token's return is the discounted reward; at 0 it is the next token's value."""
+
+
 class TrainSettings(Section):
     steps: Annotated[PositiveInt, OPERATIONAL] = 100
     """Rollout batches to train on."""
+    data_epochs: Annotated[PositiveInt | None, OPERATIONAL] = None
+    """Passes over `data.train`, each of as many whole steps as it has. A `train.steps` that is given limits them."""
     prompts_per_step: PositiveInt = 8
     """Groups in a step."""
     mini_batch_prompts: PositiveInt | None = None
-    """Groups in one optimizer update; by default the whole step."""
+    """Most groups in one optimizer update; by default the whole step."""
     epochs_per_step: PositiveInt = 1
     """Passes over a step's mini-batches."""
     refill_rounds: NonNegativeInt = 0
@@ -401,9 +460,13 @@ class TrainSettings(Section):
     test_freq: Annotated[NonNegativeInt, OPERATIONAL] = 10
     """Steps between validations, besides those before training and at the end. 0 turns all of them off."""
 
+    @property
+    def mini_batch(self) -> int:
+        return min(self.mini_batch_prompts or self.prompts_per_step, self.prompts_per_step)
+
     @model_validator(mode="after")
     def _mini_batches_are_whole(self) -> Self:
-        if self.mini_batch_prompts and self.prompts_per_step % self.mini_batch_prompts:
+        if self.prompts_per_step % self.mini_batch:
             raise ValueError("train.mini_batch_prompts must divide train.prompts_per_step; change one of them")
         return self
 
@@ -545,7 +608,9 @@ class Settings(Section):
     rollout: RolloutSettings = RolloutSettings()
     server: ServerSettings = ServerSettings()
     tools: ToolSettings = ToolSettings()
+    env: EnvSettings = EnvSettings()
     objective: ObjectiveSettings = ObjectiveSettings()
+    critic: CriticSettings = CriticSettings()
     train: TrainSettings = TrainSettings()
     parallel: ParallelSettings = ParallelSettings()
     compress: CompressSettings = CompressSettings()
@@ -553,6 +618,16 @@ class Settings(Section):
     eval: EvalSettings = EvalSettings()
     run: RunSettings = RunSettings()
     mirror: MirrorSettings = MirrorSettings()
+
+    @model_validator(mode="after")
+    def _parts_go_together(self) -> Self:
+        if self.objective.advantage == "ppo" and self.compress.anchor.enabled:
+            raise ValueError(
+                "the anchor replays one advantage for each episode, and PPO has none; turn one of them off"
+            )
+        if self.env.url and self.train.data_epochs:
+            raise ValueError("an environment has no last row, so train.data_epochs can't be used; set train.steps")
+        return self
 
     @model_validator(mode="after")
     def _backend_can_do_it(self) -> Self:

@@ -64,9 +64,17 @@ class Dataset:
         for blocks in self.blocks.values():
             yield from read_blocks(blocks)
 
-    def examples(self) -> list[Question]:
-        """The first question of each source."""
-        return [next(read_blocks(blocks)) for blocks in self.blocks.values()]
+    def __getitem__(self, index: int) -> Question:
+        """In the order of iteration. It reads the question's whole block."""
+        for block in (block for blocks in self.blocks.values() for block in blocks):
+            if index < block.questions:
+                return next(islice(read_blocks([block]), index, None))
+            index -= block.questions
+        raise IndexError(index)
+
+    def examples(self, each: int = 1) -> list[Question]:
+        """The first questions of each source."""
+        return [question for blocks in self.blocks.values() for question in islice(read_blocks(blocks), each)]
 
     @property
     def digest(self) -> str:

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from fractions import Fraction
 from itertools import accumulate
+from typing import Protocol
 
 import numpy as np
 
@@ -11,6 +12,17 @@ from reelrl.data.dataset import Dataset
 from reelrl.data.shards import Block, read_blocks
 from reelrl.errors import InputError, suggest
 from reelrl.types import Question, derive_seed
+
+
+class Order(Protocol):
+    """Questions without end, from a place that a checkpoint can keep."""
+
+    @property
+    def position(self) -> dict[str, int]: ...
+
+    def seek(self, position: dict[str, int]) -> None: ...
+
+    def take(self, count: int) -> list[Question]: ...
 
 
 class _Source:

@@ -10,7 +10,7 @@ from reelrl.errors import InputError
 from reelrl.evidence.criteria import Criteria
 from reelrl.evidence.recorded import Arm, Recorded
 from reelrl.evidence.report import report
-from reelrl.evidence.run_folder import MIRRORED
+from reelrl.evidence.run_folder import MIRRORED, trajectory_file
 from reelrl.evidence.verdict import judge
 from reelrl.evidence.verdict_text import markdown
 from reelrl.files import atomic, file_digest, read_json, remove_folder, write_json, write_text
@@ -58,7 +58,7 @@ def _from_root(text: str, root: Path) -> str:
 def _kept_files(run: Recorded) -> list[Path]:
     """Of the training's trajectories, only the first and last."""
     names = ["run.json", "config.yaml", "metrics.jsonl", MIRRORED]
-    names += [f"trajectories/train_{step:06d}.jsonl" for step in sorted({1, run.last_step})]
+    names += [trajectory_file("train", step) for step in sorted({1, run.last_step})]
     return [
         path for path in (*(run.path / name for name in names), *run.validations.values()) if path and path.exists()
     ]

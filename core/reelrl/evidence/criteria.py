@@ -6,10 +6,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
-from reelrl.config.load import read_yaml
-from reelrl.errors import InputError, suggest
+from reelrl.config.load import read_document
 from reelrl.evidence import intervals
 from reelrl.evidence.intervals import Interval
 from reelrl.evidence.recorded import ACCURACY, Arm, Recorded
@@ -31,15 +30,7 @@ class Criteria(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:
-            return cls.model_validate(read_yaml(path))
-        except ValidationError as error:
-            problem = error.errors()[0]
-            key = str(problem["loc"][0])
-            if key not in cls.model_fields:
-                raise InputError(f"{path} has the unknown key {key}; {suggest(key, cls.model_fields)}") from error
-            remedy = "this reelrl reads format 1, so upgrade it" if key == "format" else "correct it"
-            raise InputError(f"{path}: {key} is not valid ({problem['msg']}); {remedy}") from error
+        return read_document(path, cls)
 
 
 @dataclass(frozen=True)

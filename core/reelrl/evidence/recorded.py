@@ -17,10 +17,8 @@ from reelrl.config import Settings
 from reelrl.config.load import FIELDS, flat_settings
 from reelrl.config.schema import OPERATIONAL
 from reelrl.errors import InputError, brief
-from reelrl.evidence.run_folder import MIRRORED, VALIDATED, Metrics, RunFolder
+from reelrl.evidence.run_folder import ACCURACY, MIRRORED, VALIDATED, Metrics, RunFolder, trajectory_file
 from reelrl.files import read_json
-
-ACCURACY = "val/accuracy"
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ class Recorded:
         files = sorted(self.path.glob("eval/step_*.jsonl"), key=lambda path: path.stat().st_mtime)
         found: dict[int, Path | None] = {int(m[1]): p for p in files if (m := re.match(r"step_(\d+)", p.name))}
         for step in self.curve(ACCURACY):
-            found[step] = path if (path := self.path / f"trajectories/val_{step:06d}.jsonl").exists() else None
+            found[step] = path if (path := self.path / trajectory_file("val", step)).exists() else None
         return dict(sorted(found.items()))
 
     def is_from_checkpoint(self, step: int) -> bool:

@@ -22,9 +22,14 @@ from reelrl.evidence.provenance import included_fixes, machine, source_digest, v
 from reelrl.files import read_json, sweep_partials, write_json, write_text
 
 Metrics = dict[str, Any]
+ACCURACY = "val/accuracy"
 VALIDATED = "val/questions"  # a key of every line that has a validation
 MIRRORED = "mirror.json"
 _CONTENTS = ("config.yaml", "metrics.jsonl", "train.log", "trajectories", "checkpoints")
+
+
+def trajectory_file(split: str, step: int) -> str:
+    return f"trajectories/{split}_{step:06d}.jsonl"
 
 
 class RunFolder:
@@ -111,7 +116,7 @@ class RunFolder:
             os.fsync(file.fileno())
 
     def write_trajectories(self, split: str, step: int, lines: Iterable[str]) -> None:
-        write_text(self._trajectories / f"{split}_{step:06d}.jsonl", "".join(lines))
+        write_text(self.path / trajectory_file(split, step), "".join(lines))
 
     def rewind(self, step: int) -> None:
         """Forget all that was recorded after `step`, which is about to be done again."""

@@ -33,7 +33,7 @@ def _line(question: Question, facts: dict[str, Any]) -> str:
 
 def _episode(episode: Episode) -> dict[str, Any]:
     observations = [{"start": seen.start, "end": seen.end, "media": seen.media} for seen in episode.observations]
-    return asdict(replace(episode, observations=[])) | {
-        "mask": list(map(int, episode.mask)),
-        "observations": observations,
-    }
+    facts = asdict(replace(episode, observations=[], prompt=None))
+    del facts["prompt"]
+    facts |= {"prompt_ids": episode.prompt.ids} if episode.prompt else {}
+    return facts | {"mask": list(map(int, episode.mask)), "observations": observations}

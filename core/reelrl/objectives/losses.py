@@ -15,7 +15,7 @@ MAX_LOG_RATIO = 20.0
 class LossInputs:
     logprobs: Tensor  # [B, T], with gradients
     old_logprobs: Tensor  # [B, T], under the weights that sampled
-    advantages: Tensor  # [B]
+    advantages: Tensor  # [B], or from a critic [B, T]
     mask: Tensor  # [B, T], true where a token carries loss
     weights: Tensor  # [B], from `sequence_weights`
     reference_logprobs: Tensor | None = None  # [B, T]
@@ -46,7 +46,7 @@ def sequence_weights(lengths: Sequence[int], aggregation: Aggregation, max_lengt
 
 def policy_loss(inputs: LossInputs, settings: ObjectiveSettings) -> LossOutputs:
     """-min(rA, clip(r)A) + kl_coef * KL - entropy_coef * H, for each token (arXiv 1707.06347)."""
-    advantages = inputs.advantages[:, None]
+    advantages = inputs.advantages.view(len(inputs.mask), -1)
     ratio = _ratio(inputs, per_sequence=settings.loss == "gspo")
     unclipped = -advantages * ratio
     losses = torch.maximum(unclipped, -advantages * ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high))

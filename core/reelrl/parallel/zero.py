@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from reelrl.parallel.backend import STATE, AdamW, ReadRows, Tensors
 from reelrl.parallel.group import Group
@@ -107,12 +108,14 @@ class Zero:
             for name, weight in self._trained.items():
                 for kind in STATE if updates else STATE[:1]:
                     whole = read(kind, name, range(self.shapes[name][0])).to(self._engine.device)
+                    # Stage 3 cuts equal parts, and fails on a weight that is too short for the last.
+                    given = pad(whole.flatten(), (0, -whole.numel() % self._group.size)) if self._stage == 3 else whole
                     if kind == STATE[0]:
-                        utils.safe_set_full_fp32_param(weight, whole)
+                        utils.safe_set_full_fp32_param(weight, given)
                         with self._deepspeed.zero.GatheredParameters([weight], 0, enabled=self._stage == 3):
                             weight.data.copy_(whole)
                     else:
-                        utils.safe_set_full_optimizer_state(weight, whole, kind)
+                        utils.safe_set_full_optimizer_state(weight, given, kind)
             for state in self._adam.state.values():
                 state["step"].fill_(updates)
             self._split.publish_carried()

@@ -1,11 +1,12 @@
 """Log-probs and gradients for the replies to one prompt, in micro-batches, on either path."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from reelrl.policy import history
 from reelrl.policy.cache import prefix_cache
@@ -25,6 +26,12 @@ class Scores:
     logprobs: Tensor  # [B, T]
     entropy: Tensor  # [B, T]
     mask: Tensor  # [B, T], true where a token carries loss
+
+    def padded(self, by_episode: Mapping[int, Tensor]) -> Tensor:
+        return pad_sequence([by_episode[row] for row in self.rows], batch_first=True)
+
+    def each(self, by_episode: Sequence[float]) -> Tensor:
+        return self.logprobs.new_tensor([by_episode[row] for row in self.rows])
 
 
 @dataclass(frozen=True)

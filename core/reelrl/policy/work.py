@@ -22,6 +22,10 @@ class Work:
     movable: bool = True
     old: dict[int, Tensor] = field(default_factory=dict)
     reference: dict[int, Tensor] = field(default_factory=dict)
+    # With a critic, for each token:
+    values: dict[int, Tensor] = field(default_factory=dict)
+    returns: dict[int, Tensor] = field(default_factory=dict)
+    advantages: dict[int, Tensor] = field(default_factory=dict)
 
     def for_replay(self) -> Self:
         return replace(self, old={}, reference={})

@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from reelrl.config.load import read_yaml
-from reelrl.errors import InputError, suggest
+from reelrl.config.load import read_document
 from reelrl.release.apply_fixes import FIX_ID
 from reelrl.release.listing import InsidePath
 
@@ -43,17 +42,4 @@ class Spec(_Strict):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:
-            return cls.model_validate({key: value for key, value in read_yaml(path).items() if value is not None})
-        except ValidationError as error:
-            problem = error.errors()[0]
-            where = ".".join(map(str, problem["loc"]))
-            if problem["type"] == "extra_forbidden":
-                inner = {"environments": Environment.model_fields, "steps": Step.model_fields}
-                hint = suggest(str(problem["loc"][-1]), inner.get(str(problem["loc"][0]), cls.model_fields))
-                raise InputError(f"{path} has the unknown key {where}; {hint}") from error
-            if where == "format":
-                raise InputError(
-                    f"{path} has format {problem['input']}, and this reelrl reads 1; upgrade reelrl"
-                ) from error
-            raise InputError(f"{path}: {where} is not valid ({problem['msg']}); correct it") from error
+        return read_document(path, cls, nulls_are_unset=True)

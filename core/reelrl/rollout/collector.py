@@ -7,6 +7,9 @@ from reelrl.errors import ReelError
 from reelrl.parallel.ranks import Ranks
 from reelrl.rewards import Scorer
 from reelrl.rollout.engine import Engine, Sampling
+from reelrl.rollout.environments.client import Environment
+from reelrl.rollout.environments.player import Player
+from reelrl.rollout.environments.seeds import SOURCE
 from reelrl.rollout.prompts import Opening, Prompter
 from reelrl.rollout.sharing import make_groups
 from reelrl.rollout.turns import play
@@ -14,27 +17,37 @@ from reelrl.types import Batch, Group, Question, Reward, Skip, derive_seed
 
 
 class Collector:
-    def __init__(self, prompter: Prompter, engine: Engine, scorer: Scorer, ranks: Ranks, settings: Settings) -> None:
+    def __init__(
+        self,
+        prompter: Prompter,
+        engine: Engine,
+        scorer: Scorer,
+        ranks: Ranks,
+        settings: Settings,
+        environment: Environment | None = None,
+    ) -> None:
         self._prompter, self._engine, self._scorer = prompter, engine, scorer
         self._ranks, self._settings = ranks, settings
+        self._player = environment and Player(environment, engine, prompter, max(1, settings.env.workers // ranks.size))
 
     def collect(self, questions: Sequence[Question], sampling: Sampling, samples: int, step: int | str) -> Batch:
         """Every rank gives the same questions, samples for some, and gets all the groups."""
 
         def make(own: list[Question]) -> list[list[Group] | Skip]:
-            opened = self._prompter.open(own, sampling.max_new_tokens)
-            groups = iter(self._sample([o for o in opened if isinstance(o, Opening)], sampling, samples, step))
-            return [opening if isinstance(opening, Skip) else [next(groups)] for opening in opened]
+            seed = self._settings.train.seed
+            seeds = [[derive_seed(seed, step, question.id, sample) for sample in range(samples)] for question in own]
+            made = (self._player.play if self._player else self._sample)(own, seeds, sampling)
+            return [found if isinstance(found, Skip) else [found] for found in made]
 
         reply_tokens = samples * sampling.max_new_tokens / 2
         return self._engine.run(lambda: make_groups(self._ranks, questions, self._settings.data, reply_tokens, make))
 
-    def _sample(self, openings: Sequence[Opening], sampling: Sampling, samples: int, step: int | str) -> list[Group]:
-        seed = self._settings.train.seed
-        seeds = [[derive_seed(seed, step, o.question.id, sample) for sample in range(samples)] for o in openings]
-        groups = play(self._engine, self._prompter, openings, seeds, sampling)
+    def _sample(self, questions: list[Question], seeds: list[list[int]], sampling: Sampling) -> list[Group | Skip]:
+        opened = self._prompter.open(questions, sampling.max_new_tokens)
+        usable = [(opening, own) for opening, own in zip(opened, seeds, strict=True) if isinstance(opening, Opening)]
+        groups = play(self._engine, self._prompter, [o for o, _ in usable], [own for _, own in usable], sampling)
         self._score(groups)
-        return groups
+        return [opening if isinstance(opening, Skip) else groups.pop(0) for opening in opened]
 
     def _score(self, groups: list[Group]) -> None:
         def text(ids: list[int]) -> str:
@@ -54,5 +67,5 @@ def check_error_rate(rewards: Sequence[tuple[Question, Reward]], limit: float) -
         question, reward = failed[0]
         raise ReelError(
             f"{len(failed)} of {len(rewards)} rewards failed, first for {question.origin} ({reward.error}); "
-            "mend the reward, or raise reward.max_error_rate"
+            f"mend the {'environment' if question.source == SOURCE else 'reward'}, or raise reward.max_error_rate"
         )

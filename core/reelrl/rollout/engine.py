@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 
 from reelrl.types import Episode, Modality, Prompt
 
+GAP = "logprob_gap/"  # with a modality, the metric of how far the sampler and the trainer are apart
 _T = TypeVar("_T")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from reelrl.config.schema import DataSettings
 from reelrl.parallel.balance import assign
 from reelrl.parallel.ranks import Ranks
-from reelrl.types import Batch, Episode, Group, Question, Skip
+from reelrl.types import Batch, Episode, Group, Prompt, Question, Skip
 
 PIXELS_A_TOKEN, CHARACTERS_A_TOKEN = 1024, 4
 
@@ -18,20 +18,25 @@ def _estimated_tokens(question: Question, settings: DataSettings) -> float:
     return 1 + len(question.text) / CHARACTERS_A_TOKEN + sum(pixels[m.kind] for m in question.media) / PIXELS_A_TOKEN
 
 
-def _without_pixels(episode: Episode) -> Episode:
-    return replace(episode, observations=[replace(o, encoded=o.encoded.ids_only()) for o in episode.observations])
+def _without_pixels(episode: Episode, prompt: Prompt | None) -> Episode:
+    observations = [replace(seen, encoded=seen.encoded.ids_only()) for seen in episode.observations]
+    return replace(episode, observations=observations, prompt=prompt)
 
 
 def _to_send(group: Group) -> dict[str, Any]:
+    # Episodes that share a prompt here have to share one there.
+    own = {id(episode.prompt): episode.prompt.ids_only() for episode in group.episodes if episode.prompt}
     return {
         "prompt": group.prompt.ids_only(),
-        "episodes": list(map(_without_pixels, group.episodes)),
+        "episodes": [_without_pixels(episode, own.get(id(episode.prompt))) for episode in group.episodes],
         "notes": group.notes,
-    }
+    } | ({"question": group.question.without_pixels(), "is_observed": True} if group.is_observed else {})
 
 
 def _received(question: Question, sent: str | list[dict[str, Any]]) -> list[Group] | Skip:
-    return Skip(question, sent) if isinstance(sent, str) else [Group(question, **fields) for fields in sent]
+    return (
+        Skip(question, sent) if isinstance(sent, str) else [Group(own.pop("question", question), **own) for own in sent]
+    )
 
 
 def make_groups(

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from dataclasses import replace
 from itertools import islice
 
 import torch
@@ -50,7 +49,7 @@ class Actor:
         self.engine: Engine = (
             ServerEngine(policy, pool, ranks, settings) if pool else EmbeddedEngine(policy, rollout.batch_tokens)
         )
-        self.collector = Collector(self.prompter, self.engine, data.scorer, ranks, settings)
+        self.collector = Collector(self.prompter, self.engine, data.scorer, ranks, settings, data.environment)
         trained = sum(weight.numel() for weight in policy.trainable_weights().values())
         log.info(
             f"{inputs.model.name}: {policy.model.num_parameters():,} weights, {trained:,} trainable; "
@@ -79,8 +78,7 @@ class Actor:
             for group in made.groups:
                 tools.add(group.episodes)
                 rewards = [episode.reward for episode in group.episodes]
-                kinds_only = tuple(replace(ref, source=b"") for ref in group.question.media)
-                scores.append((replace(group.question, media=kinds_only), rewards))
+                scores.append((group.question.without_pixels(), rewards))
                 lines.append(trajectory(group, accuracy=mean_accuracy(rewards)))
             show("validation", len(scores) + len(incidents.skips), len(dataset))
         show("validation", len(dataset), len(dataset))

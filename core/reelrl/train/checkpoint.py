@@ -11,7 +11,7 @@ from reelrl.errors import InputError
 from reelrl.files import atomic, file_digests, read_json, remove_folder, write_json
 from reelrl.parallel.ranks import Ranks
 
-STATE = "state.json"
+STATE, NAME = "state.json", r"global_step_\d+"
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Progress:
     metrics: dict[str, Any]  # of that step
     updates: int = 0  # that Adam has made
     nonfinite_streak: int = 0
+    critic_updates: int = 0
+    critic_nonfinite_streak: int = 0
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,11 @@ class Checkpoint:
 
 def list_checkpoints(folder: Path) -> list[Path]:
     """Oldest first. A folder has its name only once it is whole."""
-    steps = {path: re.fullmatch(r"global_step_(\d+)", path.name) for path in folder.glob("global_step_*")}
-    return [path for _, path in sorted((int(match[1]), path) for path, match in steps.items() if match)]
+    return sorted((path for path in folder.glob("global_step_*") if re.fullmatch(NAME, path.name)), key=step_of)
+
+
+def step_of(checkpoint: Path | str) -> int:
+    return int(str(checkpoint).rpartition("_")[2])
 
 
 def newest_checkpoint(folder: Path) -> Checkpoint | None:

@@ -8,14 +8,17 @@ from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Literal
 
 from reelrl.config import Settings
+from reelrl.config.schema import RewardSettings
 from reelrl.data.dataset import Dataset
 from reelrl.data.doubts import doubts
 from reelrl.data.manifest import Split
-from reelrl.data.stream import Stream
+from reelrl.data.stream import Order, Stream
 from reelrl.data.turns import assistant_turns
 from reelrl.errors import InputError, count
 from reelrl.policy.source import ModelSource, find_model
 from reelrl.rewards import Scorer
+from reelrl.rollout.environments.client import Environment
+from reelrl.rollout.environments.seeds import SeedOrder, held_out
 from reelrl.rollout.tools import Tool, open_tools
 from reelrl.types import Question
 
@@ -35,6 +38,16 @@ class Data:
     tools: list[Tool]
     media: set[str]  # the kinds that the checked rows have
     checked: dict[Split, int]
+    environment: Environment | None = None  # which stands in for all of them
+
+    def order(self, settings: Settings) -> Order:
+        if self.environment:
+            return SeedOrder(settings.env, settings.train.seed)
+        return Stream(self.sets["train"], settings.data, settings.train.seed)
+
+    def examples(self, split: Split, each: int = 1) -> list[Question]:
+        """The first questions of each source, or an environment's first observation."""
+        return [self.environment.example] if self.environment else self.sets[split].examples(each)
 
 
 @dataclass(frozen=True)
@@ -50,12 +63,17 @@ class Inputs:
         return self.data.sets.get("train")
 
     @property
-    def val(self) -> Dataset | None:
+    def val(self) -> Dataset | list[Question] | None:
+        if self.data.environment:
+            return held_out(self.settings.env) if self.settings.train.test_freq or self.job == "eval" else None
         return self.data.sets.get("val")
 
     @property
     def digests(self) -> dict[str, str]:
-        return {"model": self.model.digest} | {f"data.{split}": data.digest for split, data in self.data.sets.items()}
+        digests = {f"data.{split}": data.digest for split, data in self.data.sets.items()}
+        if self.data.environment:
+            digests["env"] = self.data.environment.digest
+        return {"model": self.model.digest} | digests
 
     @cached_property
     def family(self) -> "Family":
@@ -73,27 +91,43 @@ def checked_inputs(settings: Settings, job: Job) -> Iterator[Inputs]:
         for split, dataset in data.sets.items():
             if (checked := data.checked[split]) < len(dataset):
                 log.info(f"checked {checked:,} of {len(dataset):,} {split} rows; the rest are checked when drawn")
-        yield Inputs(job, settings, data, model, stack)
+        yield Inputs(job, settings if job == "eval" else with_steps(settings, data), data, model, stack)
+
+
+def with_steps(settings: Settings, data: Data) -> Settings:
+    """With `train.data_epochs` turned into steps."""
+    train = settings.train
+    if not train.data_epochs:
+        return settings
+    if not (steps := len(data.sets["train"]) // train.prompts_per_step * train.data_epochs):
+        raise InputError(
+            f"data.train has {count(len(data.sets['train']), 'row')}, which is less than a step; "
+            "lower train.prompts_per_step, or unset train.data_epochs"
+        )
+    steps = min(steps, train.steps) if "steps" in train.model_fields_set else steps
+    return settings.model_copy(update={"train": train.model_copy(update={"steps": steps})})
 
 
 def check_settings(settings: Settings, job: Job) -> None:
-    if job == "train" and settings.rollout.samples < 2:
+    if job == "train" and settings.rollout.samples < 2 and settings.objective.advantage != "ppo":
         raise InputError("rollout.samples is 1, and advantages compare the samples of a group; set it to 2 or more")
+    if job == "sft" and settings.env.url:
+        raise InputError("an environment has no replies to teach; unset env.url for `reelrl sft`")
+    if job == "eval" and settings.env.url and not settings.env.val_episodes:
+        raise InputError("env.val_episodes is 0, so there is nothing to score; raise it")
     if job == "sft" and (settings.compress.activations.method != "none" or settings.compress.anchor.enabled):
         raise InputError("the activation codecs and the anchor are for RL; turn them off for `reelrl sft`")
     if job == "train" and settings.compress.anchor.enabled:
         train = settings.train
-        ticks = (
-            train.steps
-            * train.epochs_per_step
-            * train.prompts_per_step
-            // (train.mini_batch_prompts or train.prompts_per_step)
-        )
-        if settings.compress.anchor.cadence > ticks:
+        ticks = train.steps * train.epochs_per_step * train.prompts_per_step // train.mini_batch
+        if settings.compress.anchor.cadence > ticks and not train.data_epochs:
             log.warning(f"compress.anchor.cadence is over the run's {count(ticks, 'update')}, so the anchor never runs")
 
 
 def open_data(stack: ExitStack, settings: Settings, job: Job) -> Data:
+    if settings.env.url:
+        environment, scorer = Environment(settings), stack.enter_context(closing(Scorer(RewardSettings())))
+        return Data({}, scorer, [], {"image"} if environment.fields.images else set(), {}, environment)
     training = job != "eval"
     wanted: dict[Split, bool] = {
         "train": training,

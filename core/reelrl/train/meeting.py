@@ -23,7 +23,7 @@ def meet(settings: Settings, job: Job) -> Iterator[tuple[Inputs, Ranks]]:
     launch = Launch.from_environment()
     launch.check(settings.parallel)
     with _joined(launch, settings) as ranks, checked_inputs(settings, job) as inputs:
-        first, digests = ranks.first(lambda: (settings.model_dump(mode="json"), inputs.digests))
+        first, digests = ranks.first(lambda: (inputs.settings.model_dump(mode="json"), inputs.digests))
         ranks.together(lambda: _compare(inputs, first, digests, ranks.rank) if ranks.rank else None)
         if job != "eval" and settings.compress.gradients.method != "none" and ranks.replicas.size == 1:
             log.warning("with one replica, gradients are compressed and not sent; parallel.replicas sets their number")

@@ -57,7 +57,7 @@ class ToolCounts:
         return self
 
     def metrics(self, settings: Settings, prefix: str = "") -> Metrics:
-        if settings.rollout.max_turns == 1 or not self.episodes:
+        if (settings.rollout.max_turns == 1 and not settings.env.url) or not self.episodes:
             return {}
         counts = {"calls": self.calls, "errors": self.errors, "out_of_turns": self.out_of_turns}
         return {f"{prefix}tools/{name}": n for name, n in (counts | {"turns": self.turns / self.episodes}).items()}

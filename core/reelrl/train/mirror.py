@@ -13,7 +13,7 @@ from reelrl.evidence.bucket import Bucket, Damaged
 from reelrl.evidence.run_folder import MIRRORED
 from reelrl.files import atomic, read_json, write_json
 from reelrl.release.apply_fixes import stays_inside
-from reelrl.train.checkpoint import STATE, Checkpoint, list_checkpoints
+from reelrl.train.checkpoint import NAME, STATE, Checkpoint, list_checkpoints, step_of
 
 _HISTORY = ("run.json", "config.yaml", "train.log", "metrics.jsonl", "trajectories/*.jsonl")
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Mirror:
 
     def catch_up(self) -> None:
         """The newest first: it is the one that a lost node would cost."""
-        while waiting := [p for p in list_checkpoints(self._folder.checkpoints) if _step(p.name) not in self._steps]:
+        while waiting := [p for p in list_checkpoints(self._folder.checkpoints) if step_of(p) not in self._steps]:
             self._send_history()
             with suppress(FileNotFoundError):  # it has just made way for a newer one
                 self._send(waiting[-1])
@@ -50,9 +50,9 @@ class Mirror:
             for file, content in files.items():
                 self._bucket.put(f"{name}/{file}", content, digests[file])
         self._bucket.put(f"{name}/{STATE}", BytesIO(state))
-        self._steps = sorted([*self._steps, _step(path.name)])
+        self._steps = sorted([*self._steps, step_of(path)])
         self._save()
-        log.info(f"mirrored step {_step(path.name)} to {self._bucket.url}")
+        log.info(f"mirrored step {step_of(path)} to {self._bucket.url}")
 
     def _send_history(self) -> None:
         for path in (path for pattern in _HISTORY for path in sorted(self._folder.path.glob(pattern))):
@@ -70,8 +70,8 @@ class Mirror:
         if list_checkpoints(self._folder.checkpoints):
             return
         names = [name for name in self._bucket.names() if stays_inside(name)]
-        whole = [found[1] for name in names if (found := re.fullmatch(rf"checkpoints/(global_step_\d+)/{STATE}", name))]
-        for name in sorted(whole, key=_step, reverse=True):
+        whole = [found[1] for name in names if (found := re.fullmatch(rf"checkpoints/({NAME})/{STATE}", name))]
+        for name in sorted(whole, key=step_of, reverse=True):
             try:
                 return self._fetch(
                     name, [n for pattern in _HISTORY for n in names if Path("/", n).match(f"/{pattern}")]
@@ -85,16 +85,12 @@ class Mirror:
         log.info(f"fetching {checkpoint} from {self._bucket.url}")
         for name in history:
             self._bucket.get(name, self._folder.path / name)
-        self._folder.rewind(_step(checkpoint))
+        self._folder.rewind(step_of(checkpoint))
         with atomic(self._folder.checkpoints / checkpoint) as scratch:  # last, so that a fetch that is cut is repeated
             self._bucket.get(f"checkpoints/{checkpoint}/{STATE}", scratch / STATE)
             for file, digest in Checkpoint.read(scratch).files.items():
                 name = f"checkpoints/{checkpoint}/{file}"
                 if not stays_inside(file) or self._bucket.get(name, scratch / file) != digest:
                     raise Damaged(f"{self._bucket.url}/{name} is damaged")
-        self._steps, self._sent = [_step(checkpoint)], {}
+        self._steps, self._sent = [step_of(checkpoint)], {}
         self._save()
-
-
-def _step(name: str) -> int:
-    return int(name.rpartition("_")[2])

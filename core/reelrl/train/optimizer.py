@@ -47,7 +47,9 @@ def _backend(policy: Policy, ranks: Ranks, settings: Settings) -> Backend:
 
 
 class Optimizer:
-    def __init__(self, policy: Policy, ranks: Ranks, settings: Settings) -> None:
+    def __init__(self, policy: Policy, ranks: Ranks, settings: Settings, prefix: str = "") -> None:
+        """`prefix` sets its files and its counts apart from another's in the same checkpoint."""
+        self._prefix = prefix
         self.updates = 0
         self.nonfinite_streak = 0
         self.ranks, self._policy, self._settings = ranks, policy, settings
@@ -61,10 +63,16 @@ class Optimizer:
         self.nonfinite_streak = 0 if math.isfinite(norm) else self.nonfinite_streak + 1
         if self.nonfinite_streak >= MAX_NONFINITE_STREAK:
             raise Diverged(
-                f"{self.nonfinite_streak} gradients in a row were not finite; lower train.lr and start again"
+                f"{self.nonfinite_streak} gradients in a row were not finite; "
+                f"lower {self._prefix.rstrip('_') or 'train'}.lr and start again"
             )
         self.updates += not self.nonfinite_streak
         return norm
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Its fields of `Progress`."""
+        return {f"{self._prefix}updates": self.updates, f"{self._prefix}nonfinite_streak": self.nonfinite_streak}
 
     def save(self, folder: Path) -> list[Path]:
         """Write this rank's files. Replicas hold the same weights and moments, and take turns with them."""
@@ -80,22 +88,28 @@ class Optimizer:
         moments = [piece for kind in STATE[1:] if self.updates for piece in rows(kind, f"/{kind}")]
         files = {WEIGHTS: rows(STATE[0]), MOMENTS: moments, COMPRESSION: list(self.compression.save())}
         suffix = f"-{ranks.rank:05d}" if ranks.size > 1 else ""
-        paths = {folder / f"{name}{suffix}.safetensors": pieces for name, pieces in files.items() if pieces}
+        paths = {
+            folder / f"{self._prefix}{name}{suffix}.safetensors": pieces for name, pieces in files.items() if pieces
+        }
         ranks.together(lambda: list(map(write_pieces, paths, paths.values())))
         return list(paths)
 
     def load(self, checkpoint: Checkpoint) -> None:
-        self.updates, self.nonfinite_streak = checkpoint.progress.updates, checkpoint.progress.nonfinite_streak
-        ranks = self.ranks
+        weights, moments, state = (checkpoint.paths(self._prefix + kind) for kind in (WEIGHTS, MOMENTS, COMPRESSION))
+        if self._prefix and not weights:  # a branch from a run without a critic
+            return
+        self.updates, self.nonfinite_streak = (getattr(checkpoint.progress, name) for name in self.counts)
+        ranks, names = self.ranks, [path.name for path in weights + moments + state]
         self._policy.revision += 1
-        ranks.together(lambda: checkpoint.verify(sorted(checkpoint.files)[ranks.rank :: ranks.size]))
-        with Pieces(checkpoint.paths(WEIGHTS) + checkpoint.paths(MOMENTS)) as pieces, torch.no_grad():
+        ranks.together(lambda: checkpoint.verify(names[ranks.rank :: ranks.size]))
+        with Pieces(weights + moments) as pieces, torch.no_grad():
             _check_shapes(checkpoint, pieces, self.backend.shapes)
             self.backend.restore(
                 lambda kind, name, rows: pieces.read(name if kind == STATE[0] else f"{name}/{kind}", rows), self.updates
             )
-        if checkpoint.settings.get("compress") == self._settings.compress.model_dump(mode="json"):  # not in a branch
-            with Pieces(checkpoint.paths(COMPRESSION)) as pieces:
+        saved, own = checkpoint.settings.get("compress", {}), self._settings.compress.model_dump(mode="json")
+        if saved == own or (self._prefix and saved.get("gradients") == own["gradients"]):  # not in a branch
+            with Pieces(state) as pieces:
                 self.compression.restore(pieces)
 
 

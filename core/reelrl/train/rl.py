@@ -2,13 +2,14 @@
 
 from functools import partial
 
-from reelrl.data.stream import Stream
+from reelrl.data.stream import Order
 from reelrl.evidence import Metrics
 from reelrl.evidence.trajectories import trajectory
 from reelrl.policy.reference import Reference
 from reelrl.rollout.collector import check_error_rate
 from reelrl.train.actor import Actor
 from reelrl.train.checks import Inputs
+from reelrl.train.critic import Critic
 from reelrl.train.metrics import ToolCounts, number_text, rollout_metrics
 from reelrl.train.optimizer import Optimizer
 from reelrl.train.skips import draw
@@ -22,9 +23,11 @@ class Reinforcement:
         reference = (
             Reference(actor.policy, inputs.model, inputs.settings) if inputs.settings.objective.kl_coef else None
         )
-        self._updater = Updater(actor.policy, actor.prompter, reference, optimizer, inputs.settings)
+        critic = Critic(inputs, actor.ranks) if inputs.settings.objective.advantage == "ppo" else None
+        self.optimizers = [optimizer, *([critic.optimizer] if critic else [])]
+        self._updater = Updater(actor.policy, actor.prompter, reference, optimizer, inputs.settings, critic)
 
-    def collect(self, stream: Stream, step: int) -> Batch:
+    def collect(self, stream: Order, step: int) -> Batch:
         """The groups to train on, then those with equal rewards that refills replaced (DAPO, arXiv 2503.14476)."""
         settings, wanted, batch = self._settings, self._settings.train.prompts_per_step, Batch()
         make = partial(
@@ -52,8 +55,11 @@ class Reinforcement:
         replies = self._settings.rollout.samples * metrics["response_length"]
         errors = f", {metrics['reward/errors']} reward errors" if metrics["reward/errors"] else ""
         text = f"reward {number_text(metrics['reward/mean'])}{errors}, entropy {metrics['entropy']:.2f}"
+        if "critic/loss" in metrics:
+            text += f", value loss {metrics['critic/loss']:.3g}"
         if "tools/calls" in metrics:
-            text += f", {metrics['tools/calls']} tool calls ({metrics['tools/errors']} failed)"
+            kind = "actions" if self._settings.env.url else "tool calls"
+            text += f", {metrics['tools/calls']} {kind} ({metrics['tools/errors']} failed)"
         if skipped := metrics["groups/skipped"]:
             text += f", {skipped} of {self._settings.train.prompts_per_step} groups tied"
         return text, metrics["groups/sampled"] * (metrics["prompt_length"] + replies)

@@ -9,7 +9,7 @@ from statistics import fmean
 
 from torch import Tensor
 
-from reelrl.data.stream import Stream
+from reelrl.data.stream import Order
 from reelrl.data.turns import assistant_turns
 from reelrl.errors import Unusable
 from reelrl.evidence import Metrics
@@ -29,8 +29,9 @@ from reelrl.types import Batch, Episode, Group, Question, ShowProgress, Skip, St
 class Supervised:
     def __init__(self, inputs: Inputs, actor: Actor, optimizer: Optimizer) -> None:
         self._inputs, self._settings, self._actor, self._optimizer = inputs, inputs.settings, actor, optimizer
+        self.optimizers = [optimizer]
 
-    def collect(self, stream: Stream, step: int) -> Batch:
+    def collect(self, stream: Order, step: int) -> Batch:
         def make(questions: list[Question]) -> Batch:
             return make_groups(self._actor.ranks, questions, data, 0, lambda own: list(map(self._groups, own)))
 

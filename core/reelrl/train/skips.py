@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from reelrl.config.schema import DataSettings
-from reelrl.data.stream import Stream
+from reelrl.data.stream import Order
 from reelrl.errors import InputError
 from reelrl.evidence import Metrics
 from reelrl.types import Batch, Question, Skip, StopReason
@@ -15,10 +15,11 @@ SMALLEST_SAMPLE = 32  # a step of fewer draws is judged as one of this many, or 
 LOGGED_ROWS = 5  # the trajectories have them all
 _EPISODE_METRICS = {action: f"guard/{action}" for action in ("lowered", "shrunk", "left_out")}
 _EPISODE_METRICS |= {action: f"clips/{action}" for action in ("recovered", "unreadable")}
+_ENDINGS = {StopReason.CONTEXT: "guard/stopped", StopReason.TIMEOUT: "env/timeouts", StopReason.ERROR: "env/errors"}
 log = logging.getLogger(__name__)
 
 
-def draw(batch: Batch, stream: Stream, count: int, make: Callable[[list[Question]], Batch], data: DataSettings) -> None:
+def draw(batch: Batch, stream: Order, count: int, make: Callable[[list[Question]], Batch], data: DataSettings) -> None:
     """Add `count` usable questions. All ranks learn of each skip, and so all take the same next rows in its place."""
     while count:
         made = make(stream.take(count))
@@ -41,15 +42,19 @@ class Incidents:
     skips: list[Skip] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     lines: list[str] = field(default_factory=list)
+    has_environment: bool = False
 
     def add(self, batch: Batch) -> "Incidents":
         self.skips += batch.skips
         for group in batch.groups:
+            self.has_environment |= group.is_observed
             self.counts.update({f"rows/{note.action}" for note in group.notes})
             self.lines += [f"{note.action} {group.question.origin}: {note.reason}" for note in group.notes]
             for episode in group.episodes:
-                self.counts.update(_EPISODE_METRICS[note.action] for note in episode.notes)
-                self.counts["guard/stopped"] += episode.stop_reason is StopReason.CONTEXT
+                self.counts.update(_EPISODE_METRICS.get(note.action, "env/replayed") for note in episode.notes)
+                if ending := _ENDINGS.get(episode.stop_reason):
+                    self.counts[ending] += 1
+                    self.lines += [f"{group.question.origin}: {episode.reward.error}"] * ending.startswith("env/")
         return self
 
     def report(self, prefix: str = "") -> Metrics:
@@ -59,6 +64,7 @@ class Incidents:
             log.warning(line)
         if len(lines) > LOGGED_ROWS:
             log.warning(f"and {len(lines) - LOGGED_ROWS} more such rows, which the trajectories list")
-        names = "rows/shrunk", "rows/recovered", "guard/stopped", *_EPISODE_METRICS.values()
+        names = ["rows/shrunk", "rows/recovered", "guard/stopped", *_EPISODE_METRICS.values()]
+        names += ["env/timeouts", "env/errors", "env/replayed"] * self.has_environment
         counts = {"rows/skipped": len(self.skips)} | {name: self.counts[name] for name in names}
         return {prefix + name: number for name, number in counts.items()}

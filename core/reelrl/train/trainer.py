@@ -3,9 +3,10 @@
 import logging
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Protocol
 
-from reelrl.data.stream import Stream
+from reelrl.data.stream import Order
 from reelrl.errors import Diverged, InputError, Interrupted, ReelError
 from reelrl.evidence import Metrics, RunFolder
 from reelrl.evidence.run_folder import VALIDATED
@@ -28,7 +29,9 @@ log = logging.getLogger(__name__)
 class Method(Protocol):
     """What differs between RL and SFT. Only `update` changes weights. The lists of text are trajectories."""
 
-    def collect(self, stream: Stream, step: int) -> Batch: ...
+    optimizers: list[Optimizer]
+
+    def collect(self, stream: Order, step: int) -> Batch: ...
 
     def update(self, groups: list[Group], step: int) -> tuple[Metrics, list[str]]: ...
 
@@ -41,18 +44,18 @@ class Method(Protocol):
 
 class Trainer:
     def __init__(self, inputs: Inputs, folder: RunFolder, start: Start, ranks: Ranks, show: ShowProgress) -> None:
-        assert inputs.train is not None
         self._inputs, self._folder, self._ranks, self._show = inputs, folder, ranks, show
         self._settings = settings = inputs.settings
         actor = Actor(inputs, ranks)
-        self._optimizer = Optimizer(actor.policy, ranks, settings)
-        self._method: Method = (Supervised if inputs.job == "sft" else Reinforcement)(inputs, actor, self._optimizer)
-        self._stream = Stream(inputs.train, settings.data, settings.train.seed)
+        optimizer = Optimizer(actor.policy, ranks, settings)
+        self._method: Method = (Supervised if inputs.job == "sft" else Reinforcement)(inputs, actor, optimizer)
+        self._stream = inputs.data.order(settings)
         self._stream.seek(start.progress.position)
         self._progress = start.progress  # always that of the last whole step
         self._saved_step = start.progress.step
         if start.checkpoint:
-            self._optimizer.load(start.checkpoint)
+            for optimizer in self._method.optimizers:
+                optimizer.load(start.checkpoint)
             log.info(f"going on from {start.checkpoint.path}")
 
     def run(self) -> None:
@@ -90,8 +93,8 @@ class Trainer:
             "time/update_s": ended - sampled,
             "time/step_s": ended - started,
         }
-        optimizer = self._optimizer
-        self._progress = Progress(step, self._stream.position, metrics, optimizer.updates, optimizer.nonfinite_streak)
+        counts = {name: n for optimizer in self._method.optimizers for name, n in optimizer.counts.items()}
+        self._progress = Progress(step, self._stream.position, metrics, **counts)
         log.info(self._describe(metrics))
         self._show("training", step, self._settings.train.steps)
 
@@ -139,8 +142,9 @@ class Trainer:
             return
         self._saved_step = self._progress.step  # first, so that a save that fails is not tried again on the way out
         folder, settings = self._folder.checkpoints, self._settings.model_dump(mode="json")
-        path = save_checkpoint(
-            folder, self._progress, settings, self._inputs.digests, self._ranks, self._optimizer.save
-        )
+        path = save_checkpoint(folder, self._progress, settings, self._inputs.digests, self._ranks, self._write_tensors)
         log.info(f"saved {path}")
         self._write(prune_checkpoints, folder, self._settings.train.keep_checkpoints)
+
+    def _write_tensors(self, folder: Path) -> list[Path]:
+        return [path for optimizer in self._method.optimizers for path in optimizer.save(folder)]

@@ -10,7 +10,6 @@ from statistics import fmean
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from reelrl.config import Settings
 from reelrl.evidence import Metrics
@@ -19,11 +18,14 @@ from reelrl.policy import scoring
 from reelrl.policy.model import Policy
 from reelrl.policy.reference import Reference
 from reelrl.policy.work import Work
+from reelrl.rollout.engine import GAP
 from reelrl.rollout.prompts import Prompter
 from reelrl.train import passes
+from reelrl.train.critic import Critic
 from reelrl.train.optimizer import Optimizer, learning_rate
 from reelrl.types import Group
 
+_IDLE: Metrics = {"loss": 0.0, "grad_norm": 0.0, "lr": 0.0, "comm/bytes_sent": 0, "comm/bytes_dense": 0}
 log = logging.getLogger(__name__)
 
 
@@ -37,8 +39,15 @@ class _Totals:
 
 class Updater:
     def __init__(
-        self, policy: Policy, prompter: Prompter, reference: Reference | None, optimizer: Optimizer, settings: Settings
+        self,
+        policy: Policy,
+        prompter: Prompter,
+        reference: Reference | None,
+        optimizer: Optimizer,
+        settings: Settings,
+        critic: Critic | None = None,
     ) -> None:
+        self._critic = critic
         self._policy, self._reference, self._optimizer, self._settings = policy, reference, optimizer, settings
         self._ranks, self._compression = optimizer.ranks, optimizer.compression
         self._prompter, self._temperature = prompter, settings.rollout.temperature
@@ -46,10 +55,19 @@ class Updater:
 
     def update(self, groups: Sequence[Group], step: int) -> Metrics:
         """Every rank gives all the step's groups."""
-        train, compression = self._settings.train, self._compression
-        size = train.mini_batch_prompts or len(groups)
+        size = self._settings.train.mini_batch_prompts or len(groups)
         planned = [self._plan(groups[start : start + size]) for start in range(0, len(groups), size)]
         batches = [self._own(batch) for batch in planned]
+        everyones = [pair for batch in planned for pair in batch]
+        metrics: Metrics = {"groups/skipped": len(groups) - len({id(group) for group, _ in everyones})}
+        if self._critic:
+            metrics |= self._critic.update([work for _, work in everyones], batches, step)
+            if step <= self._settings.critic.warmup_steps:
+                return _IDLE | metrics
+        return self._update_policy(batches, step) | metrics
+
+    def _update_policy(self, batches: list[list[Work]], step: int) -> Metrics:
+        train, compression = self._settings.train, self._compression
         works, ticks = [work for batch in batches for work in batch], batches * train.epochs_per_step
         compression.begin_step(step, len(ticks), lambda: [self._logprobs(self._policy, work) for work in works])
         # The first update runs on the weights that sampled, so its own log-probs are the old ones.
@@ -71,7 +89,6 @@ class Updater:
             "grad_norm": fmean(norms),
             "lr": lr,
             "clip_fraction": totals.clipped / max(1, totals.tokens),
-            "groups/skipped": len(groups) - sum(map(len, planned)),
             "updates/nonfinite": dropped,
         } | ({"kl": totals.kl / max(1, totals.tokens)} if self._reference else {})
         largest_gaps = dict(sorted(gap for found in gaps for gap in found))
@@ -108,15 +125,17 @@ class Updater:
         works = []
         for group in groups:
             rewards = [reward for episode in group.episodes if (reward := episode.reward.value) is not None]
-            work = Work(group.prompt, [], [], group.question.modality, group.movable)
             advantages = group_advantages(rewards, objective.advantage)
+            by_prompt: dict[int, Work] = {}
             for episode, advantage, weight in zip(group.scored, advantages, islice(weights, len(rewards)), strict=True):
-                episode.advantage = advantage
-                if advantage or objective.kl_coef or objective.entropy_coef:
+                episode.advantage, prompt = advantage, episode.prompt or group.prompt
+                if advantage or objective.kl_coef or objective.entropy_coef or self._critic:
+                    work = by_prompt.setdefault(
+                        id(prompt), Work(prompt, [], [], group.question.modality, group.movable)
+                    )
                     work.episodes.append(episode)
                     work.weights.append(weight)
-            if work.episodes:
-                works.append((group, work))
+            works += [(group, work) for work in by_prompt.values()]
         return works
 
     def _logprobs(self, policy: Policy, work: Work) -> dict[int, Tensor]:
@@ -126,20 +145,17 @@ class Updater:
         for row, values in zip(scores.rows, scores.logprobs.detach(), strict=True):
             work.old.setdefault(row, values[: len(work.episodes[row].ids)])
 
-        def padded(values: dict[int, Tensor]) -> Tensor:
-            return pad_sequence([values[row] for row in scores.rows], batch_first=True)
-
-        objective = self._settings.objective
+        objective, advantages = self._settings.objective, [episode.advantage for episode in work.episodes]
         sampled = {row: scores.logprobs.new_tensor(work.episodes[row].logprobs) for row in scores.rows}
         inputs = LossInputs(
             logprobs=scores.logprobs,
-            old_logprobs=padded(work.old),
-            advantages=scores.logprobs.new_tensor([work.episodes[row].advantage for row in scores.rows]),
+            old_logprobs=scores.padded(work.old),
+            advantages=scores.padded(work.advantages) if self._critic else scores.each(advantages),
             mask=scores.mask,
-            weights=scores.logprobs.new_tensor([work.weights[row] for row in scores.rows]),
-            reference_logprobs=padded(work.reference) if work.reference else None,
+            weights=scores.each(work.weights),
+            reference_logprobs=scores.padded(work.reference) if work.reference else None,
             entropy=scores.entropy if objective.entropy_coef else None,
-            sampled_logprobs=padded(sampled),
+            sampled_logprobs=scores.padded(sampled),
         )
         outputs = policy_loss(inputs, objective)
         totals.loss += float(outputs.loss.detach())
@@ -158,7 +174,7 @@ def _anchor_loss(work: Work, scores: scoring.Scores) -> Tensor:
 def _gaps(works: Sequence[Work]) -> list[tuple[str, float]]:
     """For each episode, the largest difference between a log-prob as it was sampled and as the trainer computes it."""
     return [
-        (f"logprob_gap/{work.modality}", float(gap.abs().mul(torch.tensor(episode.mask)).max()))
+        (GAP + work.modality, float(gap.abs().mul(torch.tensor(episode.mask)).max()))
         for work in works
         for row, episode in enumerate(work.episodes)
         for gap in [work.old[row].cpu() - torch.tensor(episode.logprobs)]

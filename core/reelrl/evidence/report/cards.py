@@ -9,6 +9,7 @@ from typing import Any
 
 from reelrl.evidence.recorded import Arm, Recorded, trajectories
 from reelrl.evidence.report.pictures import Picture, Pictures
+from reelrl.evidence.run_folder import trajectory_file
 
 Line = dict[str, Any]
 LONGEST_TEXT = 3000
@@ -88,7 +89,7 @@ def cards(arms: Sequence[Arm], count: int) -> Browser:
 def _files(run: Recorded, is_held_out: bool) -> list[tuple[int, Path]]:
     if is_held_out:
         return [(step, path) for step, path in run.validations.items() if path]
-    path = run.path / f"trajectories/train_{run.last_step:06d}.jsonl"
+    path = run.path / trajectory_file("train", run.last_step)
     return [(run.last_step, path)] if path.exists() else []
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from reelrl.evidence.recorded import Arm, trajectories
+from reelrl.evidence.run_folder import trajectory_file
 from reelrl.evidence.verdict_text import Table
 
 ACTIONS = ("skipped", "recovered", "shrunk")
@@ -29,7 +30,7 @@ def incidents(arms: Sequence[Arm]) -> Incidents:
                 for split, prefix in (("train", ""), ("val", "val/")):
                     found = {action: line.get(f"{prefix}rows/{action}") or 0 for action in ACTIONS}
                     total.update(found)
-                    files += [run.path / f"trajectories/{split}_{line['step']:06d}.jsonl"] * any(found.values())
+                    files += [run.path / trajectory_file(split, line["step"])] * any(found.values())
             for line in (line for path in files[:MOST_FILES] if path.exists() for line in trajectories(path)):
                 for note in line.get("notes", ()):
                     origin = str(line.get("origin"))

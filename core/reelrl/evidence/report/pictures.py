@@ -34,6 +34,9 @@ class Pictures:
         self._loaded: dict[Key, list[Medium]] = {}
         if not wanted:
             return
+        if run.settings.env.url:
+            self.problem = "An environment's pictures are not kept."
+            return
         try:
             dataset = Dataset(self._settings, split)
             if run.record.get("digests", {}).get(f"data.{split}", dataset.digest) != dataset.digest:

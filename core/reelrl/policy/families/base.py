@@ -124,8 +124,8 @@ class Family:
         if medium.kind == "image":
             return [{"type": "image"}]
         content = []
-        for i, time in enumerate(medium.timestamps):
-            content += [_text("\n" * bool(i) + f"Frame from {round(time, 2):g}s:"), {"type": "image"}]
+        for frame in range(len(medium.frames)):
+            content += [_text(medium.caption(frame)), {"type": "image"}]
         return [*content, _text("\n\n")]
 
     def _process(self, text: str, media: Sequence[Medium], opens: bool = True) -> dict[str, Any]:

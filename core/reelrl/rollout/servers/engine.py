@@ -11,7 +11,7 @@ from reelrl.config import Settings
 from reelrl.errors import ReelError
 from reelrl.parallel.ranks import Ranks
 from reelrl.policy.model import Policy
-from reelrl.rollout.engine import Request, Sampling
+from reelrl.rollout.engine import GAP, Request, Sampling
 from reelrl.rollout.servers.agreement import Audit, check_replies
 from reelrl.rollout.servers.http import ServerLost
 from reelrl.rollout.servers.parking import parked
@@ -21,7 +21,6 @@ from reelrl.rollout.servers.server import Ask, Packed, Reply, Server
 from reelrl.rollout.servers.weights import WeightSync
 from reelrl.types import Episode, Prompt, StopReason
 
-GAP = "logprob_gap/"
 _T = TypeVar("_T")
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from reelrl.config import Settings
 from reelrl.config.schema import ToolSettings
@@ -14,8 +14,9 @@ from reelrl.rollout.tools import zoom
 from reelrl.rollout.tools.clip import clip_tool
 from reelrl.rollout.tools.custom import custom_tool, inspect_tool
 from reelrl.rollout.tools.formats import FORMATS, Written, format_of
-from reelrl.rollout.tools.tool import BadCall, Output, Scene, Tool, Unreadable, quoted
-from reelrl.types import Call, Medium, Message, Note, Question
+from reelrl.rollout.tools.tool import BadCall, Scene, Tool, Unreadable, quoted
+from reelrl.rollout.world import Result, Turn
+from reelrl.types import Call, Medium, Message, Note, Question, StopReason
 from reelrl.workers import WorkerPool
 
 _BUILT_IN = {"zoom": zoom.zoom_tool, "clip": clip_tool}
@@ -38,30 +39,6 @@ def open_tools(settings: Settings) -> Iterator[list[Tool]]:
             if count > 1:
                 raise InputError(f"tools.use has two tools named {name}; rename or remove one")
         yield tools
-
-
-@dataclass
-class Result:
-    """Of all the calls in one turn."""
-
-    calls: list[Call] = field(default_factory=list)
-    parts: Output = field(default_factory=list)
-    notes: list[Note] = field(default_factory=list)
-
-    @property
-    def media(self) -> list[Medium]:
-        return [part for part in self.parts if isinstance(part, Medium)]
-
-    def message(self, clean: Callable[[str], str]) -> Message:
-        parts: list[str | int] = []
-        for part in self.parts:
-            if isinstance(part, Medium):
-                parts.append(sum(isinstance(earlier, int) for earlier in parts))
-            elif parts and isinstance(parts[-1], str):
-                parts[-1] += part
-            elif part:
-                parts.append(part)
-        return Message("user", tuple(clean(part) if isinstance(part, str) else part for part in parts))
 
 
 class Toolbox:
@@ -105,7 +82,7 @@ class Toolbox:
         return replace(question, messages=(Message("system", (text,)), *question.messages))
 
     def run(self, scene: Scene, calls: Sequence[Written], turn: int) -> Result:
-        result, tools = Result(), self.for_question(scene.question)
+        result, tools = Result(goes_on=True), self.for_question(scene.question)
         for count, written in enumerate(calls[: self._settings.max_calls + 1]):
             call = Call(turn, None, None)
             try:
@@ -148,3 +125,19 @@ class Toolbox:
                 turn += message.role == "assistant"
             last_role = message.role
         return tuple(messages)
+
+
+@dataclass(frozen=True)
+class ToolWorld:
+    """An episode goes on for as long as the model calls tools."""
+
+    toolbox: Toolbox
+    scene: Scene
+
+    def respond(self, turn: Turn) -> Result:
+        if turn.is_cut or not (calls := self.toolbox.format.find(turn.written)):
+            return Result()
+        return Result(ending=StopReason.TURNS) if turn.is_last else self.toolbox.run(self.scene, calls, turn.number)
+
+    def show(self, media: Sequence[Medium]) -> None:
+        self.scene.show(media)

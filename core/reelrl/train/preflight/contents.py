@@ -5,7 +5,7 @@ from statistics import median
 from reelrl.errors import InputError, count
 from reelrl.policy.source import weight_files
 from reelrl.release.tensors import tensor_names
-from reelrl.train.checks import check_settings
+from reelrl.train.checks import check_settings, with_steps
 from reelrl.train.preflight.subject import Doubt, Subject
 from reelrl.types import Skip
 
@@ -14,9 +14,8 @@ def settings(subject: Subject) -> str:
     if not subject.inputs:
         check_settings(subject.settings, "train")
     train = subject.settings.train
-    return (
-        f"{count(train.steps, 'step')} of {train.prompts_per_step} prompts × {subject.settings.rollout.samples} samples"
-    )
+    length = f"{count(train.data_epochs, 'epoch')} in steps" if train.data_epochs else count(train.steps, "step")
+    return f"{length} of {train.prompts_per_step} prompts × {subject.settings.rollout.samples} samples"
 
 
 def model(subject: Subject) -> str:
@@ -31,6 +30,10 @@ def model(subject: Subject) -> str:
 
 def data(subject: Subject) -> str:
     data = subject.data
+    if data.environment:
+        return data.environment.describe()
+    if subject.settings.train.data_epochs:
+        subject.settings = with_steps(subject.settings, data)
     return "; ".join(
         f"{split}: {data.checked[split]:,} of {count(len(rows), 'row')} read" for split, rows in data.sets.items()
     )

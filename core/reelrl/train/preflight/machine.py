@@ -13,7 +13,7 @@ from reelrl.train.preflight.subject import Doubt, Subject
 def batch(subject: Subject) -> str:
     launch, train = subject.launch, subject.settings.train
     launch.check(subject.settings.parallel)
-    key = "mini_batch_prompts" if train.mini_batch_prompts else "prompts_per_step"
+    key = "mini_batch_prompts" if train.mini_batch < train.prompts_per_step else "prompts_per_step"
     if (groups := getattr(train, key)) < launch.size:
         raise Doubt(f"train.{key} is {groups}, so that some of the {launch.size} ranks have nothing to do; raise it")
     return f"{count(groups, 'group')} an update, on {count(launch.size, 'rank')}"

@@ -26,7 +26,8 @@ class _Sizes:
         self.on_gpu = choose_device(settings.model).type == "cuda"
         self.width = getattr(torch, choose_dtype(settings.model)).itemsize
         self.weights = model.num_parameters() * self.width
-        self.trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+        self.learners = 1 + (settings.objective.advantage == "ppo")  # a critic is as large as the policy
+        self.trained = self.learners * sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         self.replicas = subject.launch.replicas(settings.parallel, self.on_gpu)
         self.shards = subject.launch.size // self.replicas
         self.feedback = self.trained * FLOAT32 * (settings.compress.gradients.method == "powersgd")
@@ -42,9 +43,9 @@ def memory(subject: Subject) -> str:
         * (not (settings.model.offload_optimizer and sizes.on_gpu))
     )
     offloaded = settings.model.offload_reference and sizes.on_gpu
-    copies = 1 + bool(settings.objective.kl_coef and not settings.model.lora.rank and not offloaded)
+    copies = sizes.learners + bool(settings.objective.kl_coef and not settings.model.lora.rank and not offloaded)
     held = sizes.weights * copies + (state + sizes.feedback) / sizes.shards
-    update = sizes.trained * FLOAT32 / sizes.shards + _activations(subject, sizes.width)
+    update = sizes.trained / sizes.learners * FLOAT32 / sizes.shards + _activations(subject, sizes.width)
     peak, there = held + max(update, _sampling_cache(subject, sizes.width)), available(subject, sizes.on_gpu)
     if held > there:
         raise ReelError(
@@ -108,7 +109,7 @@ def disk(subject: Subject) -> str:
     present = list_checkpoints(settings.run.folder / "checkpoints")
     # The oldest goes only when the newest is whole.
     more = max(1, min(saves, train.keep_checkpoints + 1 if train.keep_checkpoints else saves) - len(present))
-    needs = {"run.dir": (settings.run.folder, each * more)}
+    needs: dict[str, tuple[Path, float]] = {"run.dir": (settings.run.folder, each * more)}
     if settings.rollout.engine != "embedded" and settings.server.transport == "folder":
         needs["server.weights_dir"] = weights_folder(settings), sizes.weights
     by_disk: dict[int, float] = {}

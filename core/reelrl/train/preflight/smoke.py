@@ -10,12 +10,12 @@ from functools import partial
 import torch
 
 from reelrl.config import Settings
-from reelrl.data.stream import Stream
 from reelrl.errors import ReelError
 from reelrl.evidence import Metrics
 from reelrl.policy import scoring
 from reelrl.policy.attention import PREFIX_SDPA
 from reelrl.policy.model import Policy
+from reelrl.rollout.engine import GAP
 from reelrl.rollout.prompts import Opening
 from reelrl.train.actor import Actor
 from reelrl.train.checks import Inputs
@@ -36,12 +36,12 @@ def smoke(settings: Settings) -> Iterator[Check]:
     folder = settings.run.folder.with_name(f".{settings.run.folder.name}.smoke")
     stop = StopSignal()
     settings = settings.model_copy(update={"run": settings.run.model_copy(update={"dir": str(folder)})})
+    settings = settings.model_copy(update={"critic": settings.critic.model_copy(update={"warmup_steps": 0})})
     with meet(settings, "train") as (inputs, ranks), ranks.explaining(), stop.watching(), stop.interruptible():
-        assert inputs.train is not None
         actor = Actor(inputs, ranks)
         yield Check.of("smoke: gradients", lambda: ranks.first(partial(_gradients, actor, inputs)))
         method = Reinforcement(inputs, actor, Optimizer(actor.policy, ranks, settings))
-        stream = Stream(inputs.train, settings.data, settings.train.seed)
+        stream = inputs.data.order(settings)
         first, _ = method.update(groups := method.collect(stream, 1).groups, 1)
         # Between the two, since its rewards differ, so that the second step is sure to see other weights.
         yield Check("smoke: memory", _longest_update(actor, method, groups, settings))
@@ -54,7 +54,7 @@ def _gradients(actor: Actor, inputs: Inputs) -> str:
     policy, errors = actor.policy, {}
     if not policy.shared_prefix:
         return "this run takes the plain path, so there is nothing to compare"
-    for modality, question in {q.modality: q for q in inputs.data.sets["train"].examples()}.items():
+    for modality, question in {q.modality: q for q in inputs.data.examples("train")}.items():
         fast = _gradient(actor, question)
         with _plain_path(policy):
             plain = _gradient(actor, question)
@@ -126,9 +126,8 @@ def _longest_update(actor: Actor, method: Reinforcement, groups: list[Group], se
 
 
 def _logprobs(policy: Policy, settings: Settings, *steps: Metrics) -> str:
-    prefix = "logprob_gap/"
     gaps = dict(
-        sorted((key.removeprefix(prefix), gap) for step in steps for key, gap in step.items() if key.startswith(prefix))
+        sorted((key.removeprefix(GAP), gap) for step in steps for key, gap in step.items() if key.startswith(GAP))
     )
     found = ", ".join(f"{modality} {gap:.1e}" for modality, gap in gaps.items())
     limit = LOGPROB_GAP[policy.model.dtype != torch.float32]

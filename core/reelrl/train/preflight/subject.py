@@ -5,13 +5,11 @@ import math
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
 import torch
 
 from reelrl.config import Settings
-from reelrl.data.shards import read_blocks
 from reelrl.errors import InputError, ReelError, brief
 from reelrl.media.recovery import Recovery
 from reelrl.parallel.layout import Launch
@@ -72,11 +70,13 @@ class Subject:
     @cached_property
     def rows(self) -> list[tuple[Question, int]]:
         """Some of each source, each with the length of the reply that it is to get."""
-        rollout, rows = self.settings.rollout, []
+        rollout, rows = self.settings.rollout, list[tuple[Question, int]]()
+        if self.data.environment:
+            return [(self.data.environment.example, rollout.max_new_tokens)]
         for split, dataset in self.data.sets.items():
             wanted = (split == "val" and self.settings.eval.max_new_tokens) or rollout.max_new_tokens
             share = min(ROWS_A_SOURCE, math.ceil(ROWS_A_SPLIT / len(dataset.blocks)))
-            rows += [(q, wanted) for blocks in dataset.blocks.values() for q in islice(read_blocks(blocks), share)]
+            rows += [(question, wanted) for question in dataset.examples(share)]
         return rows
 
     @cached_property

@@ -1,0 +1,34 @@
+"""`reelrl serve-env`"""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reelrl.cli.options import Arguments
+
+
+def serve_env(
+    arguments: Arguments = None,
+    host: Annotated[str, typer.Option(help="The address to listen on. There is no authentication.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    package: Annotated[
+        Path | None, typer.Option(metavar="DIR", file_okay=False, help="Write openenv.yaml and its app here, and stop.")
+    ] = None,
+) -> None:
+    """Offer the questions, tools and rewards as an OpenEnv environment. Prints its env.url.
+
+    Example: reelrl serve-env commands/base.yaml rollout.max_turns=3
+    """
+    from reelrl.cli.display import progress
+    from reelrl.config import load_settings
+    from reelrl.rollout.environments.serving import serve, write_package
+
+    settings = load_settings(arguments or [])
+    with progress(), suppress(KeyboardInterrupt):
+        if package:
+            write_package(settings, port, package)
+            print(f"The environment is in {package}")
+        else:
+            serve(settings, host, port, lambda url: print(f"env.url={url}", flush=True))

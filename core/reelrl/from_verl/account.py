@@ -1,0 +1,82 @@
+"""Keep track of what became of each key of a command."""
+
+import difflib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from reelrl.from_verl.keys import untranslated
+from reelrl.from_verl.words import UNKNOWN, doubt
+
+_KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text", list: "a list"}
+
+
+@dataclass
+class Account:
+    given: dict[str, Any]
+    settings: dict[str, Any] = field(default_factory=dict)  # by dotted key
+    sources: dict[str, list[str]] = field(default_factory=dict)  # for each setting, the given keys behind it
+    ignored: dict[str, str] = field(default_factory=dict)
+    unsupported: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    defaults: dict[str, Any] = field(default_factory=dict)  # verl's, of each key that was asked for
+    _pending: list[str] = field(default_factory=list)
+
+    def get(self, key: str, default: Any, kind: type | None = None) -> Any:
+        """Its value, or verl's default. It counts towards the next setting. With `kind`, it may be null."""
+        self.defaults[key], value, wanted = default, self.given.get(key, default), kind or type(default)
+        self._pending += [key] * (key in self.given)
+        if why := next(filter(None, map(doubt, map(str, value if isinstance(value, list) else [value]))), None):
+            self.unsupported[key] = f"{why}; export what decides it, or add {key}=VALUE after the file's name"
+        elif value is None and kind:
+            return None
+        elif wanted is list and value is not None:
+            return value if isinstance(value, list) else [value]
+        elif type(value) is wanted or (type(value) is int and wanted is float):
+            return value
+        elif wanted is str and type(value) in (int, float):
+            return str(value)
+        else:
+            self.refuse(key, f"give {_KINDS[wanted]}")
+        return default
+
+    def choose(self, key: str, default: Any, choices: Mapping[Any, Any]) -> Any:
+        """What its value is called here."""
+        if (value := self.get(key, default, str)) in choices:
+            return choices[value]
+        self.refuse(key, f"choose from {', '.join(str(choice) for choice in choices if choice)}")
+        return next(iter(choices.values()))
+
+    def set(self, setting: str, value: Any, also: Mapping[str, Any] | None = None) -> None:
+        for name, own in {setting: value, **(also or {})}.items():
+            self.settings[name], self.sources[name] = own, list(dict.fromkeys(self._pending))
+        self._pending = []
+
+    def refuse(self, key: str, remedy: str) -> None:
+        value = self.given.get(key, self.defaults.get(key))
+        shown = UNKNOWN.sub("...", value) if isinstance(value, str) else json.dumps(value)
+        self.unsupported.setdefault(key, f"{'it' if key in self.given else 'its default'} is {shown:.80}: {remedy}")
+
+    def ignore(self, pattern: str, reason: str) -> None:
+        """Those that match, and are not accounted for yet."""
+        self._pending = []
+        self.ignored |= {key: reason for key in self.open_keys if fnmatchcase(key, pattern)}
+
+    @property
+    def open_keys(self) -> list[str]:
+        done = {*self.ignored, *self.unsupported, *(key for keys in self.sources.values() for key in keys)}
+        return [key for key in self.given if key not in done]
+
+    def close(self) -> None:
+        """Whatever is not known to be harmless is unsupported."""
+        for key in self.open_keys:
+            if key.startswith("~") or not (entry := untranslated(key)):
+                near = difflib.get_close_matches(key, self.defaults, 1, 0.93)
+                remedy = f"did you mean {near[0]}?" if near else "remove it if it does not"
+                self.unsupported[key] = f"it is not known here, and may change the result; {remedy}"
+            elif "values" in entry and self.given[key] not in entry["values"]:
+                self.refuse(key, entry["remedy"])
+            else:
+                self.ignored[key] = entry.get("reason", "it asks for what is done here anyway")

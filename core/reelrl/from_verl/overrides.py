@@ -1,0 +1,96 @@
+"""Hydra's `key=value` arguments."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from reelrl.errors import InputError
+from reelrl.files import MAX_NESTING
+from reelrl.from_verl.words import doubt, unknown
+
+_TOKEN = re.compile(r"""\s*('[^']*'|"(?:\\.|[^"\\])*"|[][{},]|\w+\s*:(?!//)|(?:\$\{[^}]*\}|\0[^\0]*\0|[^][{},])+)""")
+_WORDS = {"true": True, "false": False, "null": None}
+
+
+def read_overrides(words: Sequence[str]) -> dict[str, Any]:
+    """By dotted key. The last wins. Hydra's flags are keys too."""
+    found: dict[str, Any] = {}
+    remaining = iter(words)
+    for word in remaining:
+        key, equals, text = word.partition("=")
+        if why := doubt(key):
+            raise InputError(
+                f"some of the arguments can't be known: {why}; export what decides it, or give a log with set -x"
+            )
+        if key.startswith("-"):
+            found[key] = text if equals else next(remaining, "")
+        elif key.startswith("~"):
+            found[key] = None
+        elif not equals or not re.fullmatch(r"\+{0,2}[\w.@/-]+", key):
+            cause = "a no-break space" if "\xa0" in word else "a space after a backslash" if word[0] == " " else None
+            raise InputError(
+                f"the argument {word[:80]!r} is not key=value; " + (f"remove {cause}" if cause else "correct it")
+            )
+        else:
+            found |= _flat(key.lstrip("+"), _value(key, text.strip()))
+    return {key: _resolved(value, found) for key, value in found.items()}
+
+
+def _flat(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict) and value:
+        for name, inner in value.items():
+            yield from _flat(f"{key}.{name}", inner)
+    else:
+        yield key, value
+
+
+def _value(key: str, text: str) -> Any:
+    if not text.startswith(("[", "{")):
+        return _scalar(text)
+    tokens = [token.strip() for token in reversed(_TOKEN.findall(text))]
+    with suppress(IndexError, ValueError):
+        value = _nested(tokens, 0)
+        if not tokens:
+            return value
+    raise InputError(f"{key} has a list or a mapping that is not closed as it is opened; quote the whole argument")
+
+
+def _nested(tokens: list[str], depth: int) -> Any:
+    if (opening := tokens.pop()) not in ("[", "{"):
+        return _scalar(opening + tokens.pop() if opening.endswith(":") else opening)
+    if depth > MAX_NESTING:
+        raise ValueError
+    pairs = []
+    while tokens[-1] != "]}"[opening == "{"]:
+        pairs.append((tokens.pop().rstrip(": ") if opening == "{" else "", _nested(tokens, depth + 1)))
+        if tokens[-1] == ",":
+            tokens.pop()
+    tokens.pop()
+    return dict(pairs) if opening == "{" else [value for _, value in pairs]
+
+
+def _scalar(text: str) -> Any:
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        return text[1:-1]
+    if re.fullmatch(r"[+-]?(0|[1-9][\d_]{0,30})", text):
+        return int(text.replace("_", ""))
+    if re.fullmatch(r"[+-]?(\d+\.\d*|\.\d+|\d+(?=e))(e[+-]?\d+)?", text, re.I) and math.isfinite(float(text)):
+        return float(text)
+    return _WORDS.get(text.lower(), text)
+
+
+def _resolved(value: Any, given: dict[str, Any]) -> Any:
+    """Hydra's own `${other.key}`, where the command gives that key a plain value."""
+
+    def look_up(found: re.Match[str]) -> Any:
+        other = given.get(found[1], found[0])
+        return unknown(f"{found[0]} is not worked out here") if "${" in str(other) else other
+
+    if isinstance(value, list):
+        return [_resolved(item, given) for item in value]
+    if not isinstance(value, str):
+        return value
+    whole = re.fullmatch(reference := r"\$\{([^}]*)\}", value)
+    return look_up(whole) if whole else re.sub(reference, lambda found: str(look_up(found)), value)

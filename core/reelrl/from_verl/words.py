@@ -1,0 +1,157 @@
+"""Split and expand a line of shell as bash would, as far as that can be done without running anything."""
+
+import ast
+import operator
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from reelrl.errors import InputError
+from reelrl.files import MAX_NESTING
+
+Variables = dict[str, list[str]]  # a plain variable is an array of one
+UNKNOWN = re.compile(r"\0([^\0]*)\0")
+NAME = r"[A-Za-z_]\w*"
+MAX_LENGTH = 1 << 20
+_APART, _QUOTED = "\1", "\2"  # where an expansion ends a word, and where quotes keep an empty one
+_BLANK = re.compile(r"(?:[ \t]|\\\n)*(?:#.*)?")
+_REDIRECTION = re.compile(r"(?:\d?(?:>>?|<)&?|&>>?)[ \t]*")
+_PARAMETER = re.compile(rf"({NAME}|\d+|[@*])(\[[@*]\])?(:?[-=+?])?")
+_OPERATORS: dict[type, Callable[..., int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: lambda left, right: int(left / right),
+}
+
+
+class Unclosed(InputError):
+    pass
+
+
+def unknown(why: str) -> str:
+    """Stands in a word for what can't be known."""
+    return f"\0{' '.join(UNKNOWN.sub('...', why).split()).replace(' ', chr(0xA0))}\0"
+
+
+def doubt(word: str) -> str | None:
+    found = UNKNOWN.search(word)
+    return found[1].replace("\xa0", " ") if found else None
+
+
+@dataclass
+class Reader:
+    text: str
+    at: int
+    variables: Variables
+    depth: int = 0
+
+    @property
+    def line(self) -> int:
+        return self.text.count("\n", 0, self.at) + 1
+
+    def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        if found := pattern.match(self.text, self.at):
+            self.at = found.end()
+        return found
+
+    def words(self, in_array: bool = False) -> Iterator[str]:
+        """Up to the end of the command, or of the array."""
+        while self.take(_BLANK):
+            if in_array and self.text.startswith("\n", self.at):
+                self.at += 1
+            elif self.take(_REDIRECTION):
+                self.word()
+            elif self.text[self.at : self.at + 1] in "\n;|&()<>":  # or the end
+                return
+            else:
+                yield from (part.replace(_QUOTED, "") for part in self._until(" \t\n;|&()<>").split(_APART) if part)
+
+    def word(self) -> str:
+        """As in an assignment, where it is not split."""
+        return _whole(self._until(" \t\n;|&()<>"))
+
+    def _until(self, ends: str, is_quoted: bool = False) -> str:
+        found, start, self.depth = "", self.line if ends in '"}' else 0, self.depth + 1
+        while self.at < len(self.text) and (char := self.text[self.at]) not in ends:
+            if self.depth > MAX_NESTING or len(found) > MAX_LENGTH:
+                raise Unclosed(f"line {self.line} is nested too deeply, or expands too far; simplify it")
+            self.at += 1
+            found += self._part(char, is_quoted)
+        self.depth -= 1
+        if start:
+            if self.at >= len(self.text):
+                raise Unclosed(f"line {start} lacks a closing {ends}; add it")
+            self.at += 1
+        return found
+
+    def _part(self, char: str, is_quoted: bool) -> str:
+        if char == "\\":
+            escaped, self.at = self.text[self.at : self.at + 1], self.at + 1
+            return "" if escaped == "\n" else "\\" * (is_quoted and escaped not in '$`"\\') + escaped
+        if char == '"':
+            inner = self._until('"', is_quoted=True)
+            return inner if _APART in inner else _QUOTED + inner
+        if char == "'" and not is_quoted:
+            return _QUOTED + self._raw("'")
+        if char == "`":
+            return unknown(f"`{self._raw('`')[:40]}` is not run here")
+        return self._expansion(is_quoted) if char == "$" else char
+
+    def _raw(self, closing: str, opening: str = "") -> str:
+        depth, start = 1, self.at
+        for end in range(start, len(self.text)):
+            if not (depth := depth + (self.text[end] == opening) - (self.text[end] == closing)):
+                self.at = end + 1
+                return self.text[start:end]
+        raise Unclosed(f"line {self.line} lacks a closing {closing}; add it")
+
+    def _expansion(self, is_quoted: bool) -> str:
+        opening = self.text[self.at : self.at + 1]
+        self.at += opening in ("(", "{")
+        if opening == "(":
+            inner = self._raw(")", "(")
+            return self._sum(inner) if inner.startswith("(") else unknown(f"$({inner[:40]}) is not run here")
+        if opening != "{":
+            bare = self.take(re.compile(rf"{NAME}|[\d@*$!?#]"))
+            return self._value(bare[0], False, is_quoted) if bare else "$"
+        start, found = self.at, self.take(_PARAMETER)
+        other = self._until("}", is_quoted)
+        if not found or (other and not found[3]):
+            return unknown(f"${{{self.text[start : self.at][:40]} is not worked out here")
+        name, sign, value = found[1], found[3] or "", self._value(found[1], bool(found[2]), is_quoted)
+        is_set = name in self.variables and (not sign.startswith(":") or any(self.variables[name]))
+        if sign.endswith("+"):
+            return value if is_set and doubt(value) else other * is_set
+        if is_set or sign in ("", "?", ":?"):
+            return value
+        if sign.endswith("="):
+            self.variables[name] = [_whole(other)]
+        return other if is_quoted else re.sub(r"(?<=[^\2])[ \t\n]+", _APART, other) if _QUOTED not in other else other
+
+    def _value(self, name: str, is_all: bool, is_quoted: bool) -> str:
+        if name in "@*":
+            return _APART  # the script's own arguments are given to `from-verl`, and come last
+        if name not in self.variables:
+            return unknown(f"${name} is not set")
+        values = self.variables[name] if is_all else self.variables[name][:1]
+        if is_quoted:
+            return _APART.join(values) if values or not is_all else _APART
+        return re.sub(r"[ \t\n]+", _APART, " ".join(values))
+
+    def _sum(self, expression: str) -> str:
+        def value(node: Any) -> int:
+            if isinstance(node, ast.BinOp):
+                return _OPERATORS[type(node.op)](value(node.left), value(node.right))
+            return int(self.variables[node.id][0] if isinstance(node, ast.Name) else str(node.value))
+
+        try:
+            expanded = _whole(Reader(expression + '"', 0, self.variables, self.depth)._until('"', is_quoted=True))
+            return str(value(ast.parse(expanded, mode="eval").body))
+        except (SyntaxError, KeyError, IndexError, ValueError, AttributeError, ArithmeticError, RecursionError):
+            return unknown(f"$({expression[:40]}) is not worked out here")
+
+
+def _whole(word: str) -> str:
+    return word.replace(_APART, " ").replace(_QUOTED, "")

@@ -1,0 +1,1 @@
+"""OpenEnv, both ways: episodes against a server, and our own questions as one. Only `player` needs torch."""
