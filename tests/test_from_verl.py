@@ -44,6 +44,13 @@ case "${{DEVICE:-gpu}}" in
         ;;
     *) DATA+=(data.seed=5) ;;
 esac
+set -u  # not; RATE=8
+(cd /; RATE=7)
+: <<'END'
+RATE=6
+END
+if [[ $ROUNDS -gt 5 && $MODEL == *th* ]]; then ROUNDS=${{ROOT##*/}}${{MODEL%r}}${{MODEL#*t}}${{DATA[1]%%/*}}; fi
+echo "Next: {START} now" > /dev/null
 [ "$ENGINE" != sglang ] && ENGINE=other
 RATE=9 true
 {START} \
@@ -108,13 +115,20 @@ def test_nothing_is_run(tmp_path):
 @pytest.mark.parametrize(
     "before",
     [
-        "N=1\nif true; then N=2; fi",
-        "N=1\nif true; then\n  N=2\nelse\n  N=3\nfi",
-        "N=1\ncase $X in\n  a) N=2 ;;\n  *) ;;\nesac",
+        "N=1\nif [ -f x ]; then N=2; fi",
+        "N=1\nif which x; then\n  N=2\nelse\n  N=3\nfi",
+        "N=1\ncase $(uname) in\n  a) N=2 ;;\n  *) ;;\nesac",
         "N=1\n[ -f x ] && N=2",
         "for N in 1 2; do",
         "N=$((2 ** 99999999))",
-        "M=ab; N=${M%b}",
+        "M=ab; N=${M/a/1}",
+        "N=1; let N=N*2",
+        "N=1; ((N *= 2))",
+        "N=1; export A N=2",
+        "N=1; read -r N <<E\n2\nE",
+        "N=(1); N[0]=2",
+        "N=1; unset N",
+        "set -- 2; N=${1:-1}",
         "",
     ],
 )
@@ -134,7 +148,14 @@ def test_a_value_that_depends_on_a_run_is_not_guessed(before):
         (f"{START} a.b='1", "line 1 lacks a closing '"),
         (f"{START} a.b=[1, 2]", "not closed"),
         (f"{START} a.b=1 stray", "'stray' is not key=value"),
-        (f"{START} a.b=1 $MORE", r"\$MORE is not set"),
+        (f"{START} a.b=1 $(cat more)", "is not run here"),
+        (f"{START} a.b=1\n5 c.d=2", "line 2 has an argument"),
+        (f'C=({START} a.b=1)\n"${{C[@]}}" c.d=2', "inside quotes or an array"),
+        (f"C=(\n{START}\na.b=1\n)", "inside quotes or an array"),
+        (f"bash -c '{START} a.b=1'", "inside quotes or an array"),
+        (f'run() {{ {START} a.b=1 "$@"; }}\nrun c.d=2', "how its function run is called"),
+        (f"N=1\nrun() {{ {START} a.b=$N; }}\nN=2; run", "how its function run is called"),
+        ("python3 -m recipe.dapo.main_dapo a.b=1", "it starts recipe.dapo.main_dapo"),
         (f"{START} a.b=" + "${A:-" * 500, "nested too deeply"),
         (f"{START} {A}.optim.lr=-1", f"train.lr = -1 in verl's {A}.optim.lr is not valid"),
     ],
@@ -142,6 +163,20 @@ def test_a_value_that_depends_on_a_run_is_not_guessed(before):
 def test_a_command_that_cannot_be_read_says_why(text, message):
     with pytest.raises(InputError, match=message):
         account_of(*words(text))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"$ {START} \\\n> a.b=1 \\\n> c.d=[x,y]",
+        f"+ ray job submit -- {START} a.b=1 'c.d=[x,y]'\nRunning entrypoint: {START} a.b=1 c.d=[x, y]",
+        "Error executing job with overrides: ['a.b=1', 'c.d=[x,y]']",
+        f'main() {{\n  {START} a.b=1 c.d=[x,y] $UNSET "$@"\n}}\nmain "$@"\n',
+        f'N=2; USE=true; if $USE; then N=1; fi; if [ -n "$DEBUG" ]; then N=3; fi\n{START} a.b=$N c.d=[x,y]',
+    ],
+)
+def test_other_ways_in_which_a_command_arrives(text):
+    assert words(text) == ["a.b=1", "c.d=[x,y]"]
 
 
 def test_values_are_read_as_hydra_does():
@@ -227,6 +262,9 @@ def test_the_forks_compression_keys():
         f"{A}.policy_loss.loss_mode=kl_cov",
         f"{A}.optim.lr_warmup_steps_ratio=0.1",
         f"{A}.optim.lrr=1",
+        f"{A}.fsdp_config.optimiser_offload=True",
+        f"{R}.multi_turn.enabel=True",
+        f"{R}.engine_kwargs.vllm.quantization=fp8",
         f"{R}.multi_turn.enable=True",
         f"{R}.n=many",
         "--config-name=mine",

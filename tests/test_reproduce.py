@@ -65,6 +65,8 @@ def test_a_packed_release_repeats_its_run_and_notices_a_change(model_folder, hub
             "reproduce", "team/shapes", "--out", tmp_path / "work", *more, code=code, env=environment, input=""
         )
 
+    assert "did you mean train.steps" in reproduce("train.stpes=2", code=2) and "--run x" in reproduce("x", code=2)
+    assert "holds other files" in reelrl("reproduce", "team/shapes", "--out", tmp_path, code=2)
     assert "bash commands/1_dense.sh commands/tiny.yaml" in reproduce(code=2) and not (tmp_path / "work/runs").exists()
     assert "1_dense: identical" in reproduce("--yes") and (tmp_path / "work/tested").exists()
     output = reproduce("--yes", "train.lr=2e-3", code=1)

@@ -43,7 +43,7 @@ def test_files_as_windows_saves_them(file, encoding):
     ("argument", "message"),
     [
         ("train.stpes=3", "unknown setting train.stpes in the command line; did you mean train.steps?"),
-        ("lr=3", "did you mean train.lr?"),
+        ("lr=3", "did you mean critic.lr or train.lr?"),
         ("train=3", "is a section"),
         ("train.steps=many", "train.steps = 'many' in the command line is not valid"),
         ("train.lr=nan", "train.lr = 'nan'"),

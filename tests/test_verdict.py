@@ -206,3 +206,15 @@ def test_bad_input_is_named(pair, tmp_path, name, content, message):
     write_text(tmp_path / name, content)
     with pytest.raises(InputError, match=message):
         judge(read_arms(folders), Criteria.read(tmp_path / "criteria.yaml"))
+
+
+def test_a_validation_that_was_copied_in_part_is_refused(tmp_path):
+    good, bad = np.ones(500), np.arange(500) < 250
+    runs = [made_up(tmp_path / name, {0: 0 * good, 4: last}) for name, last in (("a", good), ("b", bad))]
+    path = runs[1] / "trajectories/val_000004.jsonl"
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:250]))
+    assert "has 250 of that validation's 500 questions" in reelrl("verdict", *runs, "--out", tmp_path, code=2)
+    path.unlink()
+    (runs[1] / "run.json").unlink()
+    output = reelrl("verdict", *runs, tmp_path / "typo", "--out", tmp_path, code=1)
+    assert "has no run.json" in output and "typo does not exist" in output

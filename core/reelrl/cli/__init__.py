@@ -11,6 +11,7 @@ from reelrl.release.apply_fixes import Refused, escape_unprintable
 app = typer.Typer(
     help="Reinforcement learning for vision-language models on mixed image and video data.",
     no_args_is_help=True,
+    context_settings={"help_option_names": ["--help", "-h"]},
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

@@ -3,12 +3,16 @@
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from reelrl.cli.options import AsJson, print_json, quiet_libraries
 from reelrl.errors import InputError
+
+if TYPE_CHECKING:
+    from reelrl.evidence.criteria import Criteria
+    from reelrl.evidence.recorded import Arm
 
 Runs = Annotated[
     list[Path], typer.Argument(metavar="RUN...", help="Run folders; the first is the control.", show_default=False)
@@ -16,6 +20,17 @@ Runs = Annotated[
 CriteriaFile = Annotated[
     Path | None, typer.Option("--criteria", metavar="FILE", help="YAML that changes the defaults.")
 ]
+
+
+def _read(runs: list[Path], criteria: Path | None) -> "tuple[list[Arm], Criteria]":
+    from reelrl.cli.display import note
+    from reelrl.evidence.criteria import Criteria
+    from reelrl.evidence.recorded import read_arms
+
+    arms = read_arms(runs)
+    for run in (run for arm in arms for run in arm.runs if not run.metrics):
+        note(f"warning: {run.why_empty}, so it counts as not run")
+    return arms, Criteria.read(criteria) if criteria else Criteria()
 
 
 def verdict(
@@ -28,13 +43,11 @@ def verdict(
 
     Example: reelrl verdict runs/reelrl/1_dense runs/reelrl/2_powersgd
     """
-    from reelrl.evidence.criteria import Criteria
-    from reelrl.evidence.recorded import read_arms
     from reelrl.evidence.verdict import judge
     from reelrl.evidence.verdict_text import markdown
     from reelrl.files import write_json, write_text
 
-    found = judge(read_arms(runs), Criteria.read(criteria) if criteria else Criteria())
+    found = judge(*_read(runs, criteria))
     write_json(out / "verdict.json", found.as_json())
     write_text(out / "verdict.md", text := markdown(found))
     if as_json:
@@ -56,12 +69,12 @@ def report(
 
     Example: reelrl report runs/reelrl/1_dense runs/reelrl/2_powersgd --out report.html
     """
-    from reelrl.evidence.criteria import Criteria
-    from reelrl.evidence.recorded import read_arms
+    from reelrl.cli.display import progress
     from reelrl.evidence.report import report
     from reelrl.files import write_text
 
-    write_text(out, report(read_arms(runs), Criteria.read(criteria) if criteria else Criteria(), questions))
+    with progress():
+        write_text(out, report(*_read(runs, criteria), questions))
     print(f"The report is {out}")
 
 
@@ -76,11 +89,11 @@ def bundle(
 
     Example: reelrl bundle runs/reelrl/1_dense runs/reelrl/2_powersgd
     """
+    from reelrl.cli.display import progress
     from reelrl.evidence.bundle import write_bundle
-    from reelrl.evidence.criteria import Criteria
-    from reelrl.evidence.recorded import read_arms
 
-    index = write_bundle(read_arms(runs), Criteria.read(criteria) if criteria else Criteria(), out)
+    with progress():
+        index = write_bundle(*_read(runs, criteria), out)
     print(f"Bundled {', '.join(index['runs'])} in {out}. The verdict is {index['verdict']}.")
 
 
@@ -138,8 +151,8 @@ def backfill(
     from reelrl.evidence import RunFolder
     from reelrl.train.followers import backfill
 
-    if not (run / "config.yaml").is_file():
-        raise InputError(f"{run} has no config.yaml; give a run's folder")
+    if not (run / "config.yaml").is_file() or not (history := RunFolder(run).metrics()):
+        raise InputError(f"{run} lacks config.yaml, or a step in metrics.jsonl; give a run's folder")
     with progress():
         titles = backfill(RunFolder(run), load_settings([str(run / "config.yaml"), *(arguments or [])]))
-    print(f"Up to date: {', '.join(titles)}.")
+    print(f"Up to date at step {history[-1]['step']}: {', '.join(titles)}.")

@@ -14,7 +14,10 @@ from reelrl.errors import InputError, count
 def from_verl(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A script or a log; - for standard input.")] = "-",
     more: Annotated[
-        list[str] | None, typer.Argument(metavar="[key=value ...]", help="More of verl's keys, which win.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[key=value ...]", help="More of verl's keys, which win. Other words are the script's $1, $2, ..."
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -22,7 +25,7 @@ def from_verl(
 
     Example: reelrl from-verl run_grpo.sh > mine.yaml
     """
-    from reelrl.cli.display import note
+    from reelrl.cli.display import note, progress
     from reelrl.from_verl.overrides import read_overrides
     from reelrl.from_verl.script import arguments
     from reelrl.from_verl.text import as_yaml, settings_of
@@ -33,7 +36,10 @@ def from_verl(
         note("Paste the command, and end it with Ctrl-D.")
     try:
         content = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
-        account = translate(read_overrides([*arguments(content, os.environ), *(more or [])]))
+        own = {str(place): word for place, word in enumerate((word for word in more or () if "=" not in word), 1)}
+        with progress():
+            words = arguments(content, os.environ | own)
+        account = translate(read_overrides([*words, *(word for word in more or () if "=" in word)]))
     except OSError as error:
         raise InputError(f"{name}: {error.strerror}; give a verl launch script, or its log") from error
     except InputError as error:

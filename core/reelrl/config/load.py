@@ -111,20 +111,21 @@ def _yaml_remedy(text: str | bytes) -> str:
     return next((remedy for mark, remedy in remedies.items() if mark in text), "correct the YAML")
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path, example: str = "train.steps: 10") -> dict[str, Any]:
     try:
         content = _parse_yaml(path.read_bytes(), str(path))
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}; give a YAML file of settings, or key=value") from error
+        raise InputError(f"{path}: {error.strerror}; give a YAML file, with lines such as `{example}`") from error
     if content is not None and not isinstance(content, dict):
-        raise InputError(f"{path} holds no settings; write them as `key: value`, such as `train.steps: 10`")
+        raise InputError(f"{path} holds no settings; write them as `key: value`, such as `{example}`")
     return content or {}
 
 
-def read_document(path: Path, model: type[_Model], nulls_are_unset: bool = False) -> _Model:
+def read_document(path: Path, model: type[_Model], example: str, nulls_are_unset: bool = False) -> _Model:
     """A YAML file of ours that is not settings, and whose `format` is 1."""
+    content = read_yaml(path, example)
     try:
-        return model.model_validate({k: v for k, v in read_yaml(path).items() if v is not None or not nulls_are_unset})
+        return model.model_validate({k: v for k, v in content.items() if v is not None or not nulls_are_unset})
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))

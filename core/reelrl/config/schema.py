@@ -382,7 +382,7 @@ class EnvSettings(Section):
 
 class ObjectiveSettings(Section):
     advantage: Estimator = "grpo"
-    """How a group's rewards become advantages. `ppo` trains a critic."""
+    """How a group's rewards become advantages. `ppo` is GAE, from a critic."""
     loss: Literal["clipped", "gspo"] = "clipped"
     """PPO's ratio for each token, or GSPO's for each sequence."""
     clip_low: Fraction = 0.2

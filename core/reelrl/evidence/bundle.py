@@ -1,6 +1,7 @@
 """What a release carries of its runs: enough to judge them again, and to repeat them, without their checkpoints."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from reelrl.release.pins import pinned_files
 
 INDEX = "index.json"
 PRESENT, PINNED, REPORTS_ONLY = "present", "pinned upstream", "reports only"
+log = logging.getLogger(__name__)
 
 
 def write_bundle(arms: Sequence[Arm], criteria: Criteria, out: Path) -> dict[str, Any]:
@@ -70,6 +72,8 @@ def _inputs_and_outputs(run: Recorded, root: Path) -> Iterator[dict[str, str]]:
     for key, names in ((key, names) for key, names in used.items() if key in digests):
         is_here = all(Path(name).exists() and Path(name).absolute().is_relative_to(root) for name in names)
         state = PRESENT if is_here else PINNED if key == "model" and pinned_files(names[0]) else REPORTS_ONLY
+        if not is_here and any(Path(name).exists() for name in names):
+            log.warning(f"{run.name} can't be reproduced from the release: its {key} is outside {root}")
         yield _artifact(f"{key}: {_from_root(', '.join(names), root)}", digests[key], state)
     for state_file in sorted(run.path.glob("checkpoints/global_step_*/state.json")):
         for name, digest in read_json(state_file)["files"].items():

@@ -30,7 +30,7 @@ class Criteria(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return read_document(path, cls)
+        return read_document(path, cls, "band: 0.05")
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,8 @@ def learned(runs: list[Recorded], step: int, criteria: Criteria) -> Finding:
         return Finding(
             "learned",
             "INCONCLUSIVE",
-            "The control was not validated at step 0; run `reelrl eval` on it with eval.checkpoint=start",
+            "The control was not validated at step 0; "
+            f"run `reelrl eval {runs[0].path}/config.yaml eval.checkpoint=start`",
         )
     gain = difference([((run, step), (run, 0)) for run in runs])
     if isinstance(gain, str):
@@ -107,7 +108,10 @@ def learned(runs: list[Recorded], step: int, criteria: Criteria) -> Finding:
     text = f"From step 0 to {step} the control changed by {gain}"
     if gain.low > 0:
         return Finding("learned", "PASS", text, gain)
-    return _undecided("learned", f"{text}, so it did not beat its own start", gain, max(gain.mean, criteria.band / 2))
+    sought = max(gain.mean, criteria.band / 2)
+    return _undecided(
+        "learned", f"{text}, so it did not beat its own start", gain, sought, f" for a gain of {sought:.3f}"
+    )
 
 
 def headline(pairs: list[tuple[Recorded, Recorded]], step: int, criteria: Criteria) -> Finding:
@@ -136,11 +140,11 @@ def reward(pairs: list[tuple[Recorded, Recorded]], step: int, criteria: Criteria
     change = intervals.paired(gaps, extreme=band)
     outcome: Outcome = "PASS" if change.mean >= -band else "FAIL" if change.high < -band else "INCONCLUSIVE"
     return Finding(
-        "reward", outcome, f"in the later steps its reward differs by {change}, against a band of {band:g}", change
+        "reward", outcome, f"in the later steps its reward differs by {change}; its mean may be {band:g} lower", change
     )
 
 
-def _undecided(criterion: str, text: str, interval: Interval, distance: float) -> Finding:
+def _undecided(criterion: str, text: str, interval: Interval, distance: float, case: str = "") -> Finding:
     needed = interval.questions_to_resolve(distance)
     if interval.limited_by_seeds:
         return Finding(
@@ -149,7 +153,7 @@ def _undecided(criterion: str, text: str, interval: Interval, distance: float) -
             f"{text}. The seeds differ more than the questions do, so it takes more seeds",
             interval,
         )
-    remedy = f"About {needed:,} questions would decide it, in place of {interval.questions:,}"
+    remedy = f"About {needed:,} questions would decide it{case}, in place of {interval.questions:,}"
     return Finding(criterion, "INCONCLUSIVE", f"{text}. {remedy}", interval, needed)
 
 

@@ -53,6 +53,10 @@ class Recorded:
         return max((line["step"] for line in self.metrics if _has_trained(line)), default=0)
 
     @property
+    def why_empty(self) -> str:
+        return f"{self.path} {'has no metrics.jsonl with a step in it' if self.path.exists() else 'does not exist'}"
+
+    @property
     def command(self) -> str:
         """As it reached the trainer, with a launch command's variables resolved."""
         return shlex.join(["reelrl", *self.record["command"][1:]]) if self.record.get("command") else ""
@@ -86,13 +90,16 @@ class Recorded:
         )
 
     def scores(self, step: int) -> Scores | None:
-        found = defaultdict(list)
+        found, lines, count = defaultdict(list), 0, self.curve(VALIDATED).get(step)
         for line in trajectories(path) if (path := self.validations[step]) else ():
+            lines += line.get("episodes") != []  # which a skipped row has
             if line.get("accuracy") is not None:
                 found[f"{line.get('source')}/{line.get('id')}"].append(line["accuracy"])
+        if path and step in self.curve(ACCURACY) and lines < (count or 0):
+            raise InputError(f"{path} has {lines:,} of that validation's {count:,} questions; copy the file again")
         if by_question := {key: fmean(values) for key, values in found.items()}:
             return Scores(fmean(by_question.values()), len(by_question), by_question)
-        count, mean = self.curve(VALIDATED).get(step), self.curve(ACCURACY).get(step)
+        mean = self.curve(ACCURACY).get(step)
         return None if mean is None else Scores(mean, int(count) if count else None, None)
 
 
@@ -121,7 +128,8 @@ def read_arms(paths: Sequence[Path]) -> list[Arm]:
     """The first is the control."""
     runs, arms = list(map(Recorded, paths)), list[Arm]()
     if not runs[0].metrics:
-        raise InputError(f"{paths[0]} has no metrics.jsonl with a step in it; give the control's run folder first")
+        inside = "".join(f", such as {path.parent}" for path in sorted(paths[0].glob("*/metrics.jsonl"))[:1])
+        raise InputError(f"{runs[0].why_empty}; give the control's run folder first{inside}")
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError("a run is named twice; name each once")
     for run in runs:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from reelrl.config import load_settings
 from reelrl.data.inventory import check_data
 from reelrl.errors import InputError, ReelError, suggest
 from reelrl.evidence.bundle import INDEX
@@ -39,6 +41,12 @@ class Reproduction:
     def __init__(self, release: str, work: Path, show: ShowProgress) -> None:
         """Fetches, verifies and unpacks, for which none of the release's code runs."""
         self.work, source = work.absolute(), Path(release).expanduser()
+        if not source.exists() and (source.parent.is_dir() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", release)):
+            raise InputError(f"{release} does not exist; give a packed release's folder, or owner/name on the Hub")
+        if not (self.work / STATE).exists():
+            if not (self.work / LISTING).exists() and self.work.exists() and any(self.work.iterdir()):
+                raise InputError(f"{work} holds other files; choose a new folder with --out")
+            write_json(self.work / STATE, {})
         if not source.exists():
             fetch(release, source := self.work, None, (), show)
         unpack(source, self.work, check_data, show)
@@ -54,6 +62,10 @@ class Reproduction:
         """`own_python` runs the release's source in this environment, in place of the one that it recorded."""
         for name in set(chosen) - self.recorded.keys():
             raise InputError(f"the release has no run {name}; {suggest(name, self.recorded)}")
+        for word in (word for word in settings if "=" not in word):
+            raise InputError(f"{word} is not key=value; to choose a run, give --run {word}")
+        for name in chosen or self.recorded:
+            load_settings([str(self.recorded[name].path / "config.yaml"), *settings])
         restores = [] if own_python else sorted(self.work.glob("environments/*/restore.sh"))
         self._python = str(self.work / ".venv/bin/python") if restores else sys.executable
         steps = [Step("apply the fixes", [sys.executable, PATCHER], once=False)]

@@ -104,10 +104,12 @@ class RunFolder:
     def metrics(self) -> list[Metrics]:
         """The whole lines of `metrics.jsonl`: a kill can leave half of a last one."""
         lines = self._metrics.read_bytes().split(b"\n")[:-1] if self._metrics.exists() else []
+        found: list[Metrics] = []
         try:
-            return [json.loads(line) for line in lines]
+            found.extend(map(json.loads, lines))
         except ValueError as error:
-            raise InputError(f"{self._metrics} has a line that is not JSON ({brief(error)}); remove it") from error
+            raise InputError(f"{self._metrics} line {len(found) + 1} is not JSON; remove that line") from error
+        return found
 
     def append_metrics(self, metrics: Metrics) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:

@@ -36,7 +36,10 @@ class Verdict:
         found = [(arm.name, f) for arm in self.arms for f in arm.findings if f.outcome != "PASS"]
         found.sort(key=lambda pair: not pair[1].is_fatal)
         return list(
-            dict.fromkeys(f.message if f.criterion == "learned" else f"{name}: {f.message}" for name, f in found)
+            dict.fromkeys(
+                f.message if f.criterion == "learned" or f.message.startswith(name) else f"{name}: {f.message}"
+                for name, f in found
+            )
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -66,7 +69,7 @@ def _outcome(findings: Iterable[Finding]) -> Outcome:
 
 def _judge(arm: Arm, control: Arm, criteria: Criteria) -> Judged:
     if not any(run.metrics for run in arm.runs):
-        missing = Finding("headline", "INCONCLUSIVE", f"it was not run: {arm.runs[0].path} has no metrics")
+        missing = Finding("headline", "INCONCLUSIVE", f"it was not run: {arm.runs[0].why_empty}")
         findings = [*filter(lambda found: found.is_fatal, [ask.finite(arm)]), missing]
         return Judged(arm.name, _outcome(findings), findings, ["not run"])
     pairs = _pairs(arm, control)
@@ -75,6 +78,8 @@ def _judge(arm: Arm, control: Arm, criteria: Criteria) -> Judged:
     found = [ask.finite(arm), ask.length(arm, criteria), ask.mirrored(arm, criteria)]
     if step is None:
         remedy = "score a checkpoint of the same step in each with `reelrl eval`"
+        if any(run.record.get("status") == "running" for pair in pairs for run in pair):
+            remedy = "wait for the next, or resume the run if it was killed"
         found.append(Finding("headline", "INCONCLUSIVE", f"no validation after step 0 can be compared; {remedy}"))
     else:
         accuracy = _accuracy(runs, step)
@@ -108,6 +113,8 @@ def _labels(arm: Arm, pairs: list[tuple[Recorded, Recorded]], step: int | None) 
         if run.last_step < planned:
             state = "still running, or killed," if run.record.get("status") == "running" else "cut short"
             labels.append(f"{state} at step {run.last_step} of {planned}")
+        if not run.record:
+            labels.append("has no run.json, so its settings and data are not checked")
         if step and run.is_from_checkpoint(step):
             labels.append(f"validated only from the checkpoint of step {step}")
     if unused := len(arm.runs) - len(pairs):

@@ -10,13 +10,22 @@ Table = list[list[str]]  # the first row is its head
 
 
 def summary(verdict: Verdict) -> Table:
-    rows = [["arm", "verdict", "step", "start", "accuracy", "against the control", "seeds", "notes"]]
+    rows = [["arm", "verdict", "accuracy", "against the control", "at step", "at the start", "seeds", "notes"]]
     for number, arm in enumerate(verdict.arms):
         change = next((f.interval for f in arm.findings if f.criterion == "headline"), None)
         against = f"{change}{'' if change.paired else ', unpaired'}" if change else "" if number else "the control"
-        figures = ["" if value is None else f"{value:.3f}" for value in (arm.start, arm.accuracy)]
+        start, accuracy = ("-" if value is None else f"{value:.3f}" for value in (arm.start, arm.accuracy))
         rows.append(
-            [arm.name, arm.verdict, str(arm.step or ""), *figures, against, str(len(arm.seeds)), "; ".join(arm.labels)]
+            [
+                arm.name,
+                arm.verdict,
+                accuracy,
+                against,
+                str(arm.step or "-"),
+                start,
+                str(len(arm.seeds)),
+                "; ".join(arm.labels),
+            ]
         )
     return rows
 
@@ -36,7 +45,11 @@ def differences(verdict: Verdict) -> Table:
 
 def markdown(verdict: Verdict) -> str:
     parts = [f"# Verdict: {verdict.verdict}", "\n".join(f"- {_plain(reason)}." for reason in verdict.reasons)]
-    parts += [_table(summary(verdict)), "Brackets hold 95% intervals.", "## Criteria", _table(findings(verdict))]
+    parts += [
+        _table(summary(verdict)),
+        f"Brackets hold 95% intervals. An arm may lose up to {verdict.criteria.band:g}.",
+    ]
+    parts += ["## Criteria", _table(findings(verdict))]
     parts += ["## Where the arms differ", _table(differences(verdict))] if verdict.differences else []
     if commands := [f"    # {arm.name}\n    {' '.join(c.splitlines())}" for arm in verdict.arms for c in arm.commands]:
         parts += ["## Commands", *commands]

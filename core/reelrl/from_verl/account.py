@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
+from reelrl.config.load import FIELDS
 from reelrl.from_verl.keys import untranslated
 from reelrl.from_verl.words import UNKNOWN, doubt
 
@@ -72,11 +73,22 @@ class Account:
     def close(self) -> None:
         """Whatever is not known to be harmless is unsupported."""
         for key in self.open_keys:
-            if key.startswith("~") or not (entry := untranslated(key)):
-                near = difflib.get_close_matches(key, self.defaults, 1, 0.93)
-                remedy = f"did you mean {near[0]}?" if near else "remove it if it does not"
-                self.unsupported[key] = f"it is not known here, and may change the result; {remedy}"
+            entry = None if key.startswith("~") or self._meant(key) else untranslated(key)
+            if not entry:
+                self.unsupported[key] = f"it is not known here, and may change the result; {self._remedy(key)}"
             elif "values" in entry and self.given[key] not in entry["values"]:
-                self.refuse(key, entry["remedy"])
+                self.refuse(key, doubt(str(self.given[key])) or entry["remedy"])
             else:
                 self.ignored[key] = entry.get("reason", "it asks for what is done here anyway")
+
+    def _meant(self, key: str) -> str | None:
+        """The key beside it that is read, and of which it looks like a misspelling."""
+        section, _, name = key.rpartition(".")
+        beside = {other.rpartition(".")[2]: other for other in self.defaults if other.rpartition(".")[0] == section}
+        return next((beside[near] for near in difflib.get_close_matches(name, beside, 1, 0.93) if near != name), None)
+
+    def _remedy(self, key: str) -> str:
+        if key in FIELDS:
+            return "it is a setting of reelrl's, so give it to `reelrl train`"
+        near = self._meant(key) or next(iter(difflib.get_close_matches(key, self.defaults, 1, 0.93)), None)
+        return f"did you mean {near}?" if near else "remove it if it does not"

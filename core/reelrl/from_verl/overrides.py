@@ -90,7 +90,7 @@ def _resolved(value: Any, given: dict[str, Any]) -> Any:
 
     if isinstance(value, list):
         return [_resolved(item, given) for item in value]
-    if not isinstance(value, str):
+    if not isinstance(value, str) or doubt(value):
         return value
     whole = re.fullmatch(reference := r"\$\{([^}]*)\}", value)
     return look_up(whole) if whole else re.sub(reference, lambda found: str(look_up(found)), value)

@@ -1,42 +1,70 @@
 """Find the command in a script or a log, and give its arguments, with the variables that were set before it."""
 
+import ast
 import json
+import logging
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 
 from reelrl.errors import InputError
 from reelrl.from_verl.variables import GAP, Script
-from reelrl.from_verl.words import Reader
+from reelrl.from_verl.words import NAME, Reader, is_unset
 
 MODULE = "verl.trainer.main_ppo"
-_COMMAND = re.compile(
-    r"""(?:-m(?:\s|\\\n)*["']?verl\.trainer\.main_ppo|python[\d.]*\s+\S*main_ppo\.py)(?:["'](?=\s))?"""
-)
-_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
-_OVERRIDE = re.compile(r"""["']?\+{0,2}[a-z_]+(?:\.\w+)+=|"?\$\{?\w+\[@""")
+TRACE = "give the plain command, or the log of a run with set -x"
+_COMMAND = re.compile(r"""-m(?:\s|\\\n)*(["']?)verl\.trainer\.main_ppo\1|python[\d.]*\s+\S*main_ppo\.py""")
+_NOISE = re.compile(r"\x1b\[[\d;]*[A-Za-z]|[\0-\2]|(?<=\\\n)> ")  # colours, our own marks, and a terminal's prompts
+_OVERRIDE = re.compile(r"""(?:[\w.,/\]'"-]+ +)??["']?\+{0,2}[a-z_]+(?:\.\w+)+=|"?\$\{?\w+\[@""")
+log = logging.getLogger(__name__)
 
 
 def arguments(content: bytes, environment: Mapping[str, str]) -> list[str]:
-    text = _COLOUR.sub("", content.decode(json.detect_encoding(content), "replace"))
-    text = re.sub(r"[\0-\2]", "", text.replace("\r\n", "\n"))
-    commands: dict[tuple[str, ...], int] = {}
+    text = _NOISE.sub("", content.decode(json.detect_encoding(content), "replace").replace("\r\n", "\n"))
+    commands: dict[str, tuple[int, list[str]]] = {}  # a log may repeat one, with other quotes
     for found in _COMMAND.finditer(text):
-        if not text[text.rfind("\n", 0, found.start()) + 1 : found.start()].lstrip().startswith("#"):
-            if not (before := Script(text[: found.start()], environment)).may_get_here:
-                continue
+        lead = re.split(r"(?<!\\)\n", text[: found.start()])[-1]
+        if re.match(r"\s*(#|(\++ )?(echo|printf)\b[^;&|]*$)", lead):
+            continue
+        if (before := Script(text[: found.start()], environment)).may_get_here:
             reader = Reader(text, found.end(), before.variables)
-            line = reader.line
-            commands.setdefault(tuple(reader.words()), line)
-            reader.take(GAP)
-            if reader.take(_OVERRIDE):
-                raise InputError(
-                    f"line {reader.line} has an argument, and the command has ended before it; "
-                    "end each of its lines with a backslash, with no space after it and no comment between them"
-                )
-    if len(commands := {words: line for words, line in commands.items() if words}) > 1:
-        raise InputError(f"lines {', '.join(map(str, commands.values()))} start different commands; keep one of them")
-    if not commands:
+            line, words = reader.line, _words(reader, before, lead)
+            commands.setdefault(re.sub(r"""[\s'"]""", "", "".join(words)), (line, words))
+    commands.pop("", None)
+    if len(commands) > 1:
+        lines = ", ".join(str(line) for line, _ in commands.values())
+        raise InputError(f"lines {lines} start different commands; keep one of them")
+    return next(iter(commands.values()))[1] if commands else _without_command(text)
+
+
+def _words(reader: Reader, before: Script, lead: str) -> list[str]:
+    line = reader.line
+    if before.is_in_array or re.search(r"""[\s=]("[^"]*|'[^']*)$""", re.sub(r""""[^"]*"|'[^']*'""", "_", lead)):
+        raise InputError(f"the command in line {line} is inside quotes or an array, which is not followed; {TRACE}")
+    words = list(reader.words())
+    if (name := before.function) and re.search(
+        rf"""(^|[;&])\s*((export +)?{NAME}\+?=|{name}[ \t]+(?!"?\$@"?\s*($|[;|&>])|\d?>)[^\s;|&#])""",
+        reader.text[reader.at :],
+        re.M,
+    ):
+        raise InputError(f"the command in line {line} depends on how its function {name} is called; {TRACE}")
+    reader.take(GAP)
+    if reader.take(_OVERRIDE):
         raise InputError(
-            f"it has no `python3 -m {MODULE}` with arguments; give a launch script, or its log with set -x"
+            f"line {reader.line} has an argument, and the command has ended before it; "
+            "end each of its lines with a backslash, with no space after it and no comment between them"
         )
-    return list(next(iter(commands)))
+    for name in before.sourced:
+        log.warning(f"{name} is not read, so export what it sets")
+    for name in filter(None, map(is_unset, words)):
+        log.warning(f"${name} is not set, and so adds no arguments")
+    return [word for word in words if not is_unset(word)]
+
+
+def _without_command(text: str) -> list[str]:
+    if found := re.search(r"executing job with overrides: (\[.*\])", text):  # Hydra's, after an error
+        with suppress(ValueError, SyntaxError, RecursionError):
+            return list(map(str, ast.literal_eval(found[1])))
+    if (other := re.search(r"-m\s+((?:recipe|verl)\.[\w.]*main\w*)", text)) and other[1] != MODULE:
+        raise InputError(f"it starts {other[1]}, whose defaults are not known; to take verl's, write {MODULE} there")
+    raise InputError(f"it has no `python3 -m {MODULE}` with arguments; give a launch script, or its log with set -x")

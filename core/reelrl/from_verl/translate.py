@@ -69,7 +69,10 @@ def _data(account: Account) -> None:
         account.set("rollout.overlong", "skip")
     else:
         if account.get("data.truncation", "error") != "error":
-            account.refuse("data.truncation", "a prompt is never cut; add data.filter_overlong_prompts=True")
+            account.refuse(
+                "data.truncation",
+                "a prompt is never cut; to leave long ones out, add data.filter_overlong_prompts=True",
+            )
         account.set("rollout.overlong", "stop")
     if (seed := account.get("data.seed", None, int)) is not None:
         account.set("train.seed", seed)
@@ -143,6 +146,8 @@ def _objective(account: Account) -> None:
     account.ignore(f"{correction}.rollout_is", "no importance weights are used")
     if account.get("algorithm.filter_groups.enable", False):
         metrics = dict.fromkeys(("reward", "score", "seq_reward", "seq_final_reward"))
+        if account.given.get("algorithm.filter_groups.metric") == "acc":
+            account.refuse("algorithm.filter_groups.metric", "groups are judged by their rewards; set it to score")
         account.choose("algorithm.filter_groups.metric", "reward", metrics)
         batches = account.get("algorithm.filter_groups.max_num_gen_batches", 0)
         account.set("train.refill_rounds", batches - 1 if batches > 0 else ENDLESS_REFILLS)
@@ -217,6 +222,9 @@ def _critic(account: Account) -> None:
 def _run(account: Account) -> None:
     account.set("train.save_freq", max(0, account.get("trainer.save_freq", -1)))
     account.set("train.test_freq", max(0, account.get("trainer.test_freq", -1)))
+    for name, loss in (("save", "no checkpoint is saved"), ("test", "nothing is validated, not even before training")):
+        if not account.settings[f"train.{name}_freq"]:
+            account.notes.append(f"without trainer.{name}_freq, {loss}")
     account.set("train.keep_checkpoints", account.get("trainer.max_actor_ckpt_to_keep", None, int) or 0)
     if "trainer.default_local_dir" in account.given:
         account.set("run.dir", account.get("trainer.default_local_dir", ""))

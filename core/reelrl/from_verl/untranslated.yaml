@@ -42,6 +42,9 @@
     data.custom_cls.path *.external_lib trainer.checkpoint_callback_class *.custom_sampler.path
   values: [null]
   remedy: code that is written for verl does not run here; remove it
+- keys: "*custom_reward_function.reward_kwargs*"
+  values: [null, {}]
+  remedy: a reward function gets only verl's four keywords; make the others its defaults
 - keys: data.shuffle
   values: [true]
   remedy: rows are always shuffled; set it to True
@@ -63,7 +66,7 @@
 - keys: "*.lora.rank"
   values: [0]
   remedy: use actor_rollout_ref.model.lora_rank
-- keys: actor_rollout_ref.rollout.quantization* *.rollout.mtp *.rollout.qat
+- keys: actor_rollout_ref.rollout.*quantization* *.engine_kwargs.*dtype *.rollout.mtp *.rollout.qat
   values: [null]
   remedy: servers get the trainer's weights as they are; remove it
 - keys: actor_rollout_ref.rollout.dtype *.fsdp_config.dtype critic.fsdp.dtype
@@ -113,8 +116,9 @@
   reason: ranks come from torchrun, or from NNODES and NGPUS_PER_NODE
 - keys: >
     *micro_batch_size *micro_batch_size_per_gpu *use_dynamic_bsz *max_token_len_per_gpu data.val_batch_size
-    data.gen_batch_size
   reason: micro-batches are cut by train.micro_batch_tokens, which changes only rounding
+- keys: data.gen_batch_size
+  reason: each round of sampling draws just as many prompts as the step still lacks
 - keys: "*ulysses_*"
   reason: there is no sequence parallelism, so the result is the same, and each sample has to fit one GPU
 - keys: "*.strategy model_engine *.megatron.* *.fsdp_config.* critic.fsdp.* *.hybrid_engine *.nccl_timeout"
@@ -159,8 +163,9 @@
     *.actor.tau_* *.policy_loss.clip_cov_* *.policy_loss.*kl_co* *.policy_loss.dro_beta *.optim.min_lr_ratio
     *.optim.lr_warmup_steps_ratio algorithm.kl_penalty algorithm.kl_ctrl.* algorithm.pf_ppo.* algorithm.gamma
     algorithm.lam algorithm.norm_adv_by_std_in_grpo *.rollout_is_threshold *.rollout_rs_threshold
-    *.rollout_correction.loss_type *.multi_turn.* *.qat.* *.mtp.* *.lora.* *.lora_alpha *.target_modules
+    *.rollout_correction.loss_type *.qat.* *.mtp.* *.lora.* *.lora_alpha *.target_modules
     *.exclude_modules distillation.* skip.* *reward_model.* *overlong_buffer* *reward_kwargs.max_resp_len
     reward.reward_manager.module.* *sandbox_fusion.* *custom_reward_function.name data.custom_cls.name
-    *.custom_async_server.name data.audio_key trainer.resume_from_path
+    *.custom_async_server.name data.audio_key trainer.resume_from_path *.multi_turn.max_* *.multi_turn.*tool_*
+    *.multi_turn.use_* *.multi_turn.tokenization_* *.multi_turn.format *.multi_turn.num_* *.multi_turn.interaction_*
   reason: it belongs to a method that this command does not use

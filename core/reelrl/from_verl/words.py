@@ -5,6 +5,7 @@ import operator
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 from reelrl.errors import InputError
@@ -17,7 +18,7 @@ MAX_LENGTH = 1 << 20
 _APART, _QUOTED = "\1", "\2"  # where an expansion ends a word, and where quotes keep an empty one
 _BLANK = re.compile(r"(?:[ \t]|\\\n)*(?:#.*)?")
 _REDIRECTION = re.compile(r"(?:\d?(?:>>?|<)&?|&>>?)[ \t]*")
-_PARAMETER = re.compile(rf"({NAME}|\d+|[@*])(\[[@*]\])?(:?[-=+?])?")
+_PARAMETER = re.compile(rf"({NAME}|\d+|[@*])(\[(?:[@*]|\d+)\])?(:?[-=+?]|##?|%%?)?")
 _OPERATORS: dict[type, Callable[..., int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -38,6 +39,22 @@ def unknown(why: str) -> str:
 def doubt(word: str) -> str | None:
     found = UNKNOWN.search(word)
     return found[1].replace("\xa0", " ") if found else None
+
+
+def is_unset(word: str) -> str | None:
+    """The variable's name, if the word is only one that is not set."""
+    found = re.fullmatch(r"\0\$(\w+)\xa0is\xa0not\xa0set\0", word)
+    return found[1] if found else None
+
+
+def _trimmed(value: str, sign: str, pattern: str) -> str:
+    """`${value#pattern}` and its three relatives."""
+    sizes = range(len(value) + 1)
+    for size in reversed(sizes) if len(sign) == 2 else sizes:
+        cut = size if sign[0] == "#" else len(value) - size
+        if fnmatchcase(value[:cut] if sign[0] == "#" else value[cut:], pattern):
+            return value[cut:] if sign[0] == "#" else value[:cut]
+    return value
 
 
 @dataclass
@@ -115,12 +132,14 @@ class Reader:
             return self._sum(inner) if inner.startswith("(") else unknown(f"$({inner[:40]}) is not run here")
         if opening != "{":
             bare = self.take(re.compile(rf"{NAME}|[\d@*$!?#]"))
-            return self._value(bare[0], False, is_quoted) if bare else "$"
+            return self._value(bare[0], None, is_quoted) if bare else "$"
         start, found = self.at, self.take(_PARAMETER)
         other = self._until("}", is_quoted)
         if not found or (other and not found[3]):
             return unknown(f"${{{self.text[start : self.at][:40]} is not worked out here")
-        name, sign, value = found[1], found[3] or "", self._value(found[1], bool(found[2]), is_quoted)
+        name, sign, value = found[1], found[3] or "", self._value(found[1], found[2], is_quoted)
+        if sign.startswith(("#", "%")):
+            return value + other if doubt(value + other) else _trimmed(value, sign, _whole(other))
         is_set = name in self.variables and (not sign.startswith(":") or any(self.variables[name]))
         if sign.endswith("+"):
             return value if is_set and doubt(value) else other * is_set
@@ -128,14 +147,16 @@ class Reader:
             return value
         if sign.endswith("="):
             self.variables[name] = [_whole(other)]
-        return other if is_quoted else re.sub(r"(?<=[^\2])[ \t\n]+", _APART, other) if _QUOTED not in other else other
+        return other if is_quoted or _QUOTED in other else re.sub(r"[ \t\n]+", _APART, other)
 
-    def _value(self, name: str, is_all: bool, is_quoted: bool) -> str:
-        if name in "@*":
+    def _value(self, name: str, index: str | None, is_quoted: bool) -> str:
+        if name in "@*" and name not in self.variables:
             return _APART  # the script's own arguments are given to `from-verl`, and come last
         if name not in self.variables:
             return unknown(f"${name} is not set")
-        values = self.variables[name] if is_all else self.variables[name][:1]
+        values, is_all = self.variables[name], index in ("[@]", "[*]")
+        if not is_all and not (len(values) == 1 and doubt(values[0])):
+            values = values[int((index or "[0]")[1:-1]) :][:1]
         if is_quoted:
             return _APART.join(values) if values or not is_all else _APART
         return re.sub(r"[ \t\n]+", _APART, " ".join(values))
@@ -150,7 +171,10 @@ class Reader:
             expanded = _whole(Reader(expression + '"', 0, self.variables, self.depth)._until('"', is_quoted=True))
             return str(value(ast.parse(expanded, mode="eval").body))
         except (SyntaxError, KeyError, IndexError, ValueError, AttributeError, ArithmeticError, RecursionError):
-            return unknown(f"$({expression[:40]}) is not worked out here")
+            unset = [name for name in re.findall(NAME, expression) if name not in self.variables]
+            return unknown(
+                f"${unset[0]} in a sum is not set" if unset else f"$({expression[:40]}) is not worked out here"
+            )
 
 
 def _whole(word: str) -> str:

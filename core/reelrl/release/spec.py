@@ -42,4 +42,4 @@ class Spec(_Strict):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return read_document(path, cls, nulls_are_unset=True)
+        return read_document(path, cls, "name: my-release", nulls_are_unset=True)

@@ -8,7 +8,7 @@ from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Literal
 
 from reelrl.config import Settings
-from reelrl.config.schema import RewardSettings
+from reelrl.config.schema import CriticSettings, RewardSettings
 from reelrl.data.dataset import Dataset
 from reelrl.data.doubts import doubts
 from reelrl.data.manifest import Split
@@ -111,6 +111,10 @@ def with_steps(settings: Settings, data: Data) -> Settings:
 def check_settings(settings: Settings, job: Job) -> None:
     if job == "train" and settings.rollout.samples < 2 and settings.objective.advantage != "ppo":
         raise InputError("rollout.samples is 1, and advantages compare the samples of a group; set it to 2 or more")
+    if job == "train" and settings.objective.advantage != "ppo" and settings.critic != CriticSettings():
+        log.warning("the critic's settings are not used, because objective.advantage is not ppo")
+    elif job == "train" and settings.critic.warmup_steps >= settings.train.steps and not settings.train.data_epochs:
+        log.warning("critic.warmup_steps covers all of train.steps, so the policy never learns")
     if job == "sft" and settings.env.url:
         raise InputError("an environment has no replies to teach; unset env.url for `reelrl sft`")
     if job == "eval" and settings.env.url and not settings.env.val_episodes:

@@ -57,6 +57,7 @@ class Reinforcement:
         text = f"reward {number_text(metrics['reward/mean'])}{errors}, entropy {metrics['entropy']:.2f}"
         if "critic/loss" in metrics:
             text += f", value loss {metrics['critic/loss']:.3g}"
+            text += " (only the critic learns)" * (metrics["step"] <= self._settings.critic.warmup_steps)
         if "tools/calls" in metrics:
             kind = "actions" if self._settings.env.url else "tool calls"
             text += f", {metrics['tools/calls']} {kind} ({metrics['tools/errors']} failed)"

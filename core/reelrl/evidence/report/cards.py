@@ -1,5 +1,6 @@
 """Some questions, each with its replies before training and after it in each arm."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from reelrl.evidence.run_folder import trajectory_file
 
 Line = dict[str, Any]
 LONGEST_TEXT = 3000
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,8 @@ def cards(arms: Sequence[Arm], count: int) -> Browser:
         )
 
     made = list(map(card, chosen))
+    if pictures.problem:
+        log.warning(pictures.problem)
     return Browser(
         made,
         len(read[0]),

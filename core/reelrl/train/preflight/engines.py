@@ -43,7 +43,10 @@ def engine(subject: Subject) -> str:
     if not settings.rollout.url:
         check_run(subject.family, settings, media, Placement.beside(subject.launch, settings))
         if subprocess.run([python := interpreter(settings), "-c", _FIND, name], capture_output=True).returncode:
-            raise InputError(f"{python} has no {name}; install it in an environment of its own, and set server.python")
+            raise InputError(
+                f"{python} has no {name}; install it in an environment of its own, and set server.python, "
+                "or set rollout.engine=embedded"
+            )
         return f"{title} is installed for {python}, and starts with the run"
     pool = Pool(subject.stack, subject.model.folder, subject.family, media, Ranks(), settings)
     if subject.has_data:
