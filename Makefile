@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 ONE_BY_ONE := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
 
-.PHONY: demo release test test-all test-engines test-engines-all test-ranks test-learning test-release test-verl lint bench payload
+.PHONY: demo release test test-all test-engines test-engines-all test-ranks test-learning test-release test-verl soak lint bench payload
 
 demo: .venv/.train  ## What a recipient does: verify, apply fixes, convert, train with compressed sync, and report
 	$(BIN)/reelrl release verify .
@@ -43,6 +43,11 @@ test-release: | $(BIN)/pytest  ## The offline suite, which needs nothing outside
 
 test-verl: .venv/.dev .venv/verl/.ready  ## Compare with the published verl: its formulas, keys and defaults
 	$(ONE_BY_ONE) -m verl
+
+soak: .venv/.dev  ## 500 steps on two ranks with damaged media, kills and a full disk, which is a tmpfs in a namespace
+	mkdir -p runs/soak
+	SOAK_DISK=$(CURDIR)/runs/soak unshare --map-root-user --mount \
+		sh -c 'mount -t tmpfs -o size=64m soak "$$SOAK_DISK" && $(ONE_BY_ONE) -s tests/test_soak.py'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -32,13 +32,14 @@ def main(folder: Path) -> None:
     job = json.loads((folder / "job.json").read_text())
     model = AutoModelForImageTextToText.from_pretrained(job["model"], dtype=torch.float32)
     for tower in (model.model.vision_model, model.model.connector):
-        tower.requires_grad_(False)
+        tower.requires_grad_(job["trains_tower"])
     # One tile for each picture, as reelrl makes it. By default TRL would be handed 17.
     processor = AutoProcessor.from_pretrained(job["model"], padding_side="left")
     processor.image_seq_len = (job["side"] // 64) ** 2
     processor.image_processor.do_image_splitting = False
     processor.image_processor.size = processor.image_processor.max_image_size = {"longest_edge": job["side"]}
     cases = [case | {"images": [Image.open(path) for path in case["images"]]} for case in job["cases"]]
+    cases = [{key: value for key, value in case.items() if value} for case in cases]
     clock, lengths = Clock(), []
 
     def score(completions: list[Any], completion_ids: list[list[int]], **others: Any) -> list[float]:
@@ -47,7 +48,8 @@ def main(folder: Path) -> None:
 
     settings = GRPOConfig(
         output_dir=str(folder / "trl"),
-        max_steps=len(cases),
+        max_steps=len(cases) // job["prompts"],
+        gradient_accumulation_steps=job["prompts"],
         per_device_train_batch_size=job["samples"],
         num_generations=job["samples"],
         max_completion_length=job["new_tokens"],
@@ -60,12 +62,16 @@ def main(folder: Path) -> None:
     )
     dataset = Dataset.from_list(cases)
     GRPOTrainer(model, score, settings, dataset, processing_class=processor, callbacks=[clock]).train()
-    text = processor.apply_chat_template(cases[0]["prompt"], add_generation_prompt=True)
+
+    def ids(case: dict[str, Any]) -> list[int]:
+        text = processor.apply_chat_template(case["prompt"], add_generation_prompt=True)
+        return processor(text=[text], images=case.get("images") and [case["images"]])["input_ids"][0]
+
     found = {
         "seconds": clock.seconds,
         "lengths": lengths,
         "trainable": model.num_parameters(only_trainable=True),
-        "prompt_ids": processor(text=[text], images=[cases[0]["images"]], return_tensors="pt").input_ids[0].tolist(),
+        "prompt_ids": [list(map(int, ids(case))) for case in cases],
     }
     (folder / "trl.json").write_text(json.dumps(found))
 

@@ -8,7 +8,7 @@ import torch
 
 from oracle import encode, load_plain, plain_logprobs
 from reelrl.errors import Diverged
-from reelrl.policy import scoring
+from reelrl.policy import decoding, scoring
 from reelrl.rollout.embedded import EmbeddedEngine
 from reelrl.rollout.engine import Request, Sampling
 from reelrl.rollout.sampler import Sampler
@@ -108,3 +108,20 @@ def test_a_diverged_model_is_reported(make_policy):
     policy, _ = make_policy("llama")
     with pytest.raises(Diverged, match=r"train\.lr"):
         Sampler(policy.head, [9], [0], Sampling(1)).advance(torch.full((1, 4), math.nan))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_samples_that_read_one_copy_of_their_prompt_equal_those_with_their_own(
+    make_policy, questions, name, monkeypatch
+):
+    policy, settings = make_policy(name)
+    policy.stop_ids, asked, reads = MANY_STOPS[:8], list(questions.values()), []
+    attend = decoding.SharedPrompts.attend
+    monkeypatch.setattr(decoding.SharedPrompts, "attend", lambda *given: reads.append(1) or attend(*given))
+    monkeypatch.setattr(decoding, "GROWTH", 7)
+    shared, count = sample(policy, settings, asked, Sampling(40), samples=3)[1], len(reads)
+    monkeypatch.setattr(decoding, "PLAIN_ATTENTION", ())
+    copied = sample(policy, settings, asked, Sampling(40), samples=3)[1]
+    assert len(reads) == count > 0 and ids(shared) == ids(copied)
+    for ours, theirs in zip(sum(shared, []), sum(copied, []), strict=True):  # noqa: RUF017
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)

@@ -122,6 +122,8 @@ class ModelSettings(Section):
     """Attention kernel, by its transformers name: `sdpa`, `eager`, `flash_attention_2`, ..."""
     activation_checkpointing: Annotated[bool, OPERATIONAL] = False
     """Recompute each layer in the backward pass, to save memory."""
+    feature_cache_mb: Annotated[NonNegativeInt, OPERATIONAL] = 2000
+    """Host memory in which each rank keeps a frozen tower's outputs, for media that it meets again."""
     offload_reference: Annotated[bool, OPERATIONAL] = False
     """Keep the reference model in host memory between uses."""
     offload_optimizer: Annotated[bool, OPERATIONAL] = False
@@ -449,6 +451,8 @@ class TrainSettings(Section):
     """Decides the order of the data, the samples and LoRA's start."""
     shared_prefix: Annotated[bool, OPERATIONAL] = True
     """Run the tower and the prompt once for a group. `false` runs each sample whole."""
+    reuse_mb: Annotated[NonNegativeInt, OPERATIONAL] = 1000
+    """Memory in which prompts' forward passes are [kept](models.md#work-that-is-saved) from sampling for the update."""
     micro_batch_tokens: Annotated[PositiveInt, OPERATIONAL] = 8192
     """Most tokens in one forward and backward pass. A longer sample runs alone."""
     logprob_chunk: Annotated[PositiveInt, OPERATIONAL] = 256

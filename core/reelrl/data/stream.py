@@ -1,6 +1,7 @@
 """An endless, weighted, shuffled order over a Dataset, whose whole state is one count for each source."""
 
 from bisect import bisect_right
+from contextlib import suppress
 from fractions import Fraction
 from itertools import accumulate
 from typing import Protocol
@@ -10,7 +11,7 @@ import numpy as np
 from reelrl.config.schema import DataSettings
 from reelrl.data.dataset import Dataset
 from reelrl.data.shards import Block, read_blocks
-from reelrl.errors import InputError, suggest
+from reelrl.errors import InputError, ReelError, suggest
 from reelrl.types import Question, derive_seed
 
 
@@ -23,6 +24,10 @@ class Order(Protocol):
     def seek(self, position: dict[str, int]) -> None: ...
 
     def take(self, count: int) -> list[Question]: ...
+
+    def peek(self, count: int) -> list[Question]:
+        """Those that `take` will give, as far as their media can be decoded ahead."""
+        ...
 
 
 class _Source:
@@ -67,22 +72,31 @@ class Stream:
         for name, weight in self._weights.items():
             window = max(2, round(settings.shuffle_blocks * weight / sum(self._weights.values())))
             self._sources[name] = _Source(dataset.blocks[name], window, derive_seed(seed, "order", name))
-        self._drawn = dict.fromkeys(self._weights, 0)
+        self.seek({})
 
     @property
     def position(self) -> dict[str, int]:
-        return dict(self._drawn)
+        return {name: drawn - sum(own == name for own, _ in self._ahead) for name, drawn in self._drawn.items()}
 
     def seek(self, position: dict[str, int]) -> None:
         self._drawn = {name: position.get(name, 0) for name in self._weights}
+        self._ahead: list[tuple[str, Question]] = []
 
     def take(self, count: int) -> list[Question]:
-        questions = []
-        for _ in range(count):
+        self._read_ahead(count)
+        taken, self._ahead = self._ahead[:count], self._ahead[count:]
+        return [question for _, question in taken]
+
+    def peek(self, count: int) -> list[Question]:
+        with suppress(ReelError):  # a bad row stops the step that takes it, and not this one
+            self._read_ahead(count)
+        return [question for _, question in self._ahead[:count]]
+
+    def _read_ahead(self, count: int) -> None:
+        while len(self._ahead) < count:
             name = min(self._weights, key=lambda name: (2 * self._drawn[name] + 1) / self._weights[name])
-            questions.append(self._sources[name][self._drawn[name]])
+            self._ahead.append((name, self._sources[name][self._drawn[name]]))
             self._drawn[name] += 1
-        return questions
 
 
 def _weights(dataset: Dataset, given: dict[str, float]) -> dict[str, Fraction]:

@@ -140,7 +140,10 @@ def reward(pairs: list[tuple[Recorded, Recorded]], step: int, criteria: Criteria
     change = intervals.paired(gaps, extreme=band)
     outcome: Outcome = "PASS" if change.mean >= -band else "FAIL" if change.high < -band else "INCONCLUSIVE"
     return Finding(
-        "reward", outcome, f"in the later steps its reward differs by {change}; its mean may be {band:g} lower", change
+        "reward",
+        outcome,
+        f"in the later steps its reward differs by {change}, where a loss of {band:g} is allowed",
+        change,
     )
 
 

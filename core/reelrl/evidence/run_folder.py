@@ -10,7 +10,7 @@ import shlex
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,11 @@ _CONTENTS = ("config.yaml", "metrics.jsonl", "train.log", "trajectories", "check
 
 def trajectory_file(split: str, step: int) -> str:
     return f"trajectories/{split}_{step:06d}.jsonl"
+
+
+class _Log(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk stops the run at its next write, with one message."""
 
 
 class RunFolder:
@@ -80,7 +85,7 @@ class RunFolder:
         }
         write_json(self._record, {"status": "running", **record})
         write_text(self.path / "config.yaml", yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
-        log, handler = logging.getLogger("reelrl"), logging.FileHandler(self.path / "train.log", encoding="utf-8")
+        log, handler = logging.getLogger("reelrl"), _Log(self.path / "train.log", encoding="utf-8")
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         log.setLevel(logging.INFO)
         log.addHandler(handler)
@@ -94,12 +99,15 @@ class RunFolder:
             write_json(self._record, {"status": "finished", **record})
         finally:
             log.removeHandler(handler)
-            handler.close()
+            with suppress(OSError):
+                handler.close()
 
     def set_status(self, status: str, reason: str) -> None:
-        with (self.path / "train.log").open("a", encoding="utf-8") as file:
-            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {status}: {reason}\n")
-        write_json(self._record, {"status": status, "reason": reason, **self._running})
+        """On a full disk it stays `running`, as after a kill, so that the first error is the one that is reported."""
+        with suppress(OSError):
+            with (self.path / "train.log").open("a", encoding="utf-8") as file:
+                file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {status}: {reason}\n")
+            write_json(self._record, {"status": status, "reason": reason, **self._running})
 
     def metrics(self) -> list[Metrics]:
         """The whole lines of `metrics.jsonl`: a kill can leave half of a last one."""

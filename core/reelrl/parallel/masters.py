@@ -1,7 +1,7 @@
 """AdamW on float32 masters of this rank's rows, whatever precision the model runs in."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -11,6 +11,9 @@ from torch import Tensor
 from reelrl.parallel.backend import STATE, AdamW, ReadRows, Tensors
 from reelrl.parallel.group import Group
 from reelrl.parallel.layout import row_span
+
+# Set on a weight whose `.grad` no engine watches, so that a layer may add to it directly.
+ADDS_IN_PLACE = "adds_in_place"
 
 
 class Sums:
@@ -43,10 +46,14 @@ class Masters:
     """
 
     lockstep = False
+    _reused: Mapping[str, Tensor] = {}
 
     def __init__(self, weights: Tensors, adam: AdamW, offload: bool) -> None:
         self.shapes = {name: weight.shape for name, weight in weights.items()}
         self._sums = Sums(weights)
+        self._reused = {name: w for name, w in weights.items() if w.is_cpu and w.dtype == torch.float32}
+        for weight in self._reused.values():
+            setattr(weight, ADDS_IN_PLACE, True)
         self._hold(weights, Group(), adam, offload)
 
     def _hold(self, weights: Tensors, shards: Group, adam: AdamW, offload: bool) -> None:
@@ -81,6 +88,8 @@ class Masters:
             self._adam.step()
             self._adam.zero_grad()
             self.publish()
+        for name, weight in self._reused.items():  # on a CPU, fresh memory costs more than clearing
+            weight.grad = gradients[name].zero_()
         return norm
 
     def publish(self) -> None:

@@ -27,6 +27,8 @@ def _mask(**arguments: Any) -> Tensor | None:
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
+    if shared := options.get("shared_prompts"):
+        return shared.attend(module.layer_idx, query, key, value, options["scaling"]), None
     queries, keys = query.shape[2], key.shape[2]
     if attention_mask is not None or queries in (1, keys):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)

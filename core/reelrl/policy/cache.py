@@ -11,21 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, LinearAttentionLayer, get_layer_types_and_kwargs
+from transformers.cache_utils import Cache, DynamicLayer, LinearAttentionLayer, get_layer_types_and_kwargs
 
 # For each layer: keys and values [1, heads, P, dim], or a linear layer's convolution and recurrent states.
 State = list[tuple[Tensor, Tensor]]
 LINEAR = "linear_attention"
 
 
-def _layer_types(config: Any) -> list[str]:
+def layer_types(config: Any) -> list[str]:
     return get_layer_types_and_kwargs(config.get_text_config(decoder=True))[0]
 
 
 def can_share(config: Any) -> bool:
     """Whether the model keeps all that it knows of a prompt in layers of the kinds below."""
     known = {"full_attention", "sliding_attention"} | ({LINEAR} if config.model_type.startswith("qwen3_5") else set())
-    return set(_layer_types(config)) <= known
+    return set(layer_types(config)) <= known
 
 
 def _each_row(state: Tensor, rows: int) -> Tensor:
@@ -79,7 +79,7 @@ class _Linear(LinearAttentionLayer):
 
 def prefix_cache(config: Any, state: State | None = None, rows: int = 1, length: int = 0, records: bool = False) -> Any:
     """An empty cache that records a prompt, or one from which `rows` replies read the state of `length` tokens."""
-    types = _layer_types(config)
+    types = layer_types(config)
     pasts: Sequence[tuple[Tensor, Tensor] | None] = state or [None] * len(types)
     pairs, records = zip(types, pasts, strict=True), records or not state
     return Cache(
@@ -92,20 +92,3 @@ def prefix_cache(config: Any, state: State | None = None, rows: int = 1, length:
 
 def recorded_state(cache: Any) -> State:
     return [(layer.recorded[0], layer.recorded[1]) for layer in cache.layers]
-
-
-def decoding_cache(config: Any, states: Sequence[State], copies: Sequence[int]) -> Any:
-    """A stock, growing cache with `copies[i]` rows of prompt i. Shorter prompts are padded on the left."""
-    cache = DynamicCache(config=config)
-    for index, kind in enumerate(_layer_types(config)):
-        stacked = []
-        for tensors in zip(*(state[index] for state in states), strict=True):
-            longest = max(tensor.shape[-2] for tensor in tensors)
-            padded = (pad(tensor, (0, 0, longest - tensor.shape[-2], 0)) for tensor in tensors)
-            stacked.append(torch.cat([_each_row(tensor, rows) for tensor, rows in zip(padded, copies, strict=True)]))
-        if kind == LINEAR:
-            cache.update_conv_state(stacked[0], index)
-            cache.update_recurrent_state(stacked[1], index)
-        else:
-            cache.update(*stacked, index)
-    return cache

@@ -1,23 +1,76 @@
-"""Decoding multiplies a few rows by each large weight, which CPU BLAS does faster with the weight on the left."""
+"""Faster passes on a CPU, for the same results up to rounding."""
 
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import linear
+from torch import Tensor, nn
+from torch.nn.functional import embedding, linear
+
+from reelrl.parallel.masters import ADDS_IN_PLACE
 
 FEW_ROWS = 32
 
 
-def tune_for_cpu(model: torch.nn.Module) -> None:
+def tune_for_cpu(model: nn.Module) -> None:
     for module in model.modules():
-        if type(module) is torch.nn.Linear:
+        if type(module) is nn.Linear:
             module.forward = partial(_linear, module)  # type: ignore[method-assign]
+        elif type(module) is nn.Embedding:
+            module.forward = partial(_embedding, module)  # type: ignore[method-assign]
 
 
-def _linear(layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
-    if torch.is_grad_enabled() or inputs.numel() > FEW_ROWS * layer.in_features or inputs.dtype != torch.float32:
-        return linear(inputs, layer.weight, layer.bias)
-    outputs = linear(layer.weight, inputs.reshape(-1, layer.in_features)).T.contiguous()
-    outputs = outputs.view(*inputs.shape[:-1], layer.out_features)
-    return outputs if layer.bias is None else outputs.add_(layer.bias)
+def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    weight, bias = layer.weight, layer.bias
+    if torch.is_grad_enabled():
+        return (_Linear.apply if _adds_in_place(weight) else linear)(inputs, weight, bias)
+    if inputs.numel() > FEW_ROWS * layer.in_features or inputs.dtype != torch.float32:
+        return linear(inputs, weight, bias)
+    # Decoding multiplies a few rows by each large weight, which BLAS does faster with the weight on the left.
+    outputs = weight.mm(inputs.reshape(-1, layer.in_features).T).T.contiguous().view(*inputs.shape[:-1], -1)
+    return outputs if bias is None else outputs.add_(bias)
+
+
+def _embedding(layer: nn.Embedding, ids: Tensor) -> Tensor:
+    if torch.is_grad_enabled() and _adds_in_place(layer.weight):
+        return _Embedding.apply(ids, layer.weight, layer.padding_idx)
+    return nn.Embedding.forward(layer, ids)
+
+
+def _adds_in_place(weight: Tensor) -> bool:
+    """Autograd would make a new gradient of the weight's size in each pass, and then add it to the sum."""
+    return weight.requires_grad and getattr(weight, ADDS_IN_PLACE, False)
+
+
+def _sum_of(weight: Tensor) -> Tensor:
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(inputs)
+        context.weight = weight
+        return linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+        (inputs,), weight, wanted = context.saved_tensors, context.weight, context.needs_input_grad
+        rows = gradient.reshape(-1, len(weight))
+        _sum_of(weight).addmm_(rows.T, inputs.reshape(len(rows), -1))
+        return rows.mm(weight).view(inputs.shape) if wanted[0] else None, None, rows.sum(0) if wanted[2] else None
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        context.ids, context.weight, context.padding = ids.flatten(), weight, -1 if padding is None else padding
+        return embedding(ids, weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[None, None, None]:
+        learns = context.ids != context.padding
+        _sum_of(context.weight).index_add_(0, context.ids[learns], gradient.reshape(len(learns), -1)[learns])
+        return None, None, None

@@ -14,7 +14,9 @@ from reelrl.config import Settings
 from reelrl.errors import InputError
 from reelrl.policy.cache import State, prefix_cache, recorded_state
 from reelrl.policy.families import Family
+from reelrl.policy.features import FeatureCache
 from reelrl.policy.head import Head
+from reelrl.policy.reuse import KeptPasses
 from reelrl.policy.source import ModelSource
 from reelrl.policy.tokens import Tokens
 from reelrl.policy.weights import choose_device, load_weights, make_trainable, tower_names
@@ -42,14 +44,20 @@ class Policy:
         self.head = Head(self.model, family.placeholder_ids, settings.train.logprob_chunk)
         self.stop_ids = _stop_ids(self.model, family.tokenizer, source)
         self._adapted, self.keeps_features = None, False
+        self._features = FeatureCache(settings.model.feature_cache_mb * 10**6)
         self.tokens: Tokens | None = None  # of the pass that is running, inside `tracking_tokens`
-        self._tracks_tokens = False
+        self.tracks_tokens = False
         self.revision = 0  # goes up whenever the weights change
+        self.kept = KeptPasses[Prefix](self.model)
         if trainable:
             self._adapted = make_trainable(self.model, settings.model, derive_seed(settings.train.seed, "lora"))
             self.keeps_features = not tower_names(self.model) & self.trainable_weights().keys()
             self.model.to(self.device)
             self._check_head(source)
+
+    def weights_changed(self) -> None:
+        self.revision += 1
+        self.kept.clear()
 
     def trainable_weights(self) -> dict[str, torch.nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
@@ -65,11 +73,11 @@ class Policy:
 
     @contextmanager
     def tracking_tokens(self) -> Iterator[None]:
-        self._tracks_tokens = True
+        self.tracks_tokens = True
         try:
             yield
         finally:
-            self._tracks_tokens, self.tokens = False, None
+            self.tracks_tokens, self.tokens = False, None
 
     def prompt_tokens(self, prompt: Prompt, rows: int = 1, counted: bool = True) -> Tokens:
         ids = prompt.inputs["input_ids"].to(self.device)
@@ -107,7 +115,7 @@ class Policy:
 
     def hidden(self, describe: Callable[[], Tokens] | None = None, **inputs: Any) -> Tensor:
         """The last layer's output, [B, T, H]."""
-        self.tokens = describe() if describe and self._tracks_tokens else None
+        self.tokens = describe() if describe and self.tracks_tokens else None
         return self.model.base_model(**inputs, use_cache="cache" in inputs).last_hidden_state
 
     def whole_inputs(self, prompt: Prompt, replies: Tensor) -> dict[str, Tensor]:
@@ -125,13 +133,17 @@ class Policy:
 
     def features(self, prompt: Prompt) -> dict[str, Any]:
         """The tower's output. A frozen one's is kept in place of the pixels."""
-        if prompt.features is not None:
-            return self.on_device(prompt.features)
-        features = self.family.features(self.model, self.on_device(prompt.inputs))
-        if self.keeps_features:
-            prompt.features = tree_map_only(Tensor, Tensor.cpu, features)
+        if prompt.features is None:
+            pixels = {key: value for key, value in prompt.inputs.items() if not key.endswith("_ids")}
+
+            def compute() -> dict[str, Any]:
+                return self.family.features(self.model, self.on_device(pixels))
+
+            if not self.keeps_features:
+                return compute()
+            prompt.features = self._features.get(pixels, lambda: tree_map_only(Tensor, Tensor.cpu, compute()))
             prompt.inputs = {key: value for key, value in prompt.inputs.items() if key not in self.family.pixel_keys}
-        return features
+        return self.on_device(prompt.features)
 
     @torch.no_grad()
     def _check_head(self, source: ModelSource) -> None:

@@ -80,7 +80,7 @@ def backward(
 
     prefix = None
     if policy.shared_prefix:
-        prefix = policy.prefill(prompt)
+        prefix = policy.kept.take(prompt) or policy.prefill(prompt)
         prefix = replace(prefix, state=[(cut(a), cut(b)) for a, b in prefix.state], last_hidden=cut(prefix.last_hidden))
     go_back, passes = lockstep.backward if lockstep else Tensor.backward, 0
     for scores in _micro_batches(policy, prompt, prefix, episodes, temperature, with_entropy, bool(lockstep)):
@@ -99,12 +99,18 @@ def count_passes(policy: Policy, prompt: Prompt, episodes: Sequence[Episode]) ->
     return len(_split(policy, prompt, episodes))
 
 
-def _split(policy: Policy, prompt: Prompt, episodes: Sequence[Episode]) -> list[list[int]]:
-    overhead = len(prompt) * (CACHED_TOKEN_COST if policy.shared_prefix else 1)
-    batches = split_by_tokens([len(episode.ids) for episode in episodes], overhead, policy.micro_batch_tokens)
+def _split(policy: Policy, prompt: Prompt, episodes: Sequence[Episode]) -> list[list[list[int]]]:
+    """Micro-batches, each a list of the rows that run, each a list of the episodes that are alike."""
+    alike: dict[object, list[int]] = {}
+    for row, episode in enumerate(episodes):
+        # A codec between the blocks tells samples apart, and the plain path is the measure of this one.
+        may_merge = policy.shared_prefix and not policy.tracks_tokens and not episode.observations
+        alike.setdefault((*episode.ids, *episode.mask) if may_merge else row, []).append(row)
+    merged, overhead = list(alike.values()), len(prompt) * (CACHED_TOKEN_COST if policy.shared_prefix else 1)
     if not policy.shared_prefix and any(episode.shown for episode in episodes):
-        return [[row] for rows in batches for row in rows]  # processors' outputs don't stack in any one way
-    return batches
+        overhead = policy.micro_batch_tokens  # each runs alone: processors' outputs don't stack in any one way
+    batches = split_by_tokens([len(episodes[rows[0]].ids) for rows in merged], overhead, policy.micro_batch_tokens)
+    return [[merged[index] for index in batch] for batch in batches]
 
 
 def split_by_tokens(lengths: Sequence[int], overhead: float, budget: int) -> list[list[int]]:
@@ -127,14 +133,16 @@ def _micro_batches(
     with_entropy: bool,
     always_run: bool = False,
 ) -> Iterator[Scores]:
-    for number, rows in enumerate(_split(policy, prompt, episodes)):
+    for number, merged in enumerate(_split(policy, prompt, episodes)):
+        rows = [alike[0] for alike in merged]
         batch = [episodes[row] for row in rows]
         ids, mask = history.padded(policy, batch)
         replies = _Replies(ids, rows, [len(e.ids) for e in batch], not number, [e.shown for e in batch])
         hidden = _hidden(policy, prompt, prefix, replies, always_run)
         scored = policy.head.score(hidden[mask], ids[mask], temperature, with_entropy)
-        padded = scored.new_zeros(*ids.shape, 2).index_put((mask,), scored)
-        yield Scores(rows, padded[..., 0], padded[..., 1], mask)
+        each = [place for place, alike in enumerate(merged) for _ in alike]
+        padded = scored.new_zeros(*ids.shape, 2).index_put((mask,), scored)[each]
+        yield Scores([row for alike in merged for row in alike], padded[..., 0], padded[..., 1], mask[each])
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from reelrl.rollout.environments.client import Environment
 from reelrl.rollout.environments.player import Player
 from reelrl.rollout.environments.seeds import SOURCE
 from reelrl.rollout.prompts import Opening, Prompter
-from reelrl.rollout.sharing import make_groups
+from reelrl.rollout.sharing import holders_of, make_groups
 from reelrl.rollout.turns import play
 from reelrl.types import Batch, Group, Question, Reward, Skip, derive_seed
 
@@ -39,8 +39,13 @@ class Collector:
             made = (self._player.play if self._player else self._sample)(own, seeds, sampling)
             return [found if isinstance(found, Skip) else [found] for found in made]
 
-        reply_tokens = samples * sampling.max_new_tokens / 2
+        reply_tokens = _reply_tokens(sampling, samples)
         return self._engine.run(lambda: make_groups(self._ranks, questions, self._settings.data, reply_tokens, make))
+
+    def expect(self, questions: Sequence[Question], sampling: Sampling, samples: int) -> None:
+        """Start on the media of this rank's part of a later `collect`."""
+        holders = holders_of(questions, self._settings.data, _reply_tokens(sampling, samples), self._ranks.size)
+        self._prompter.expect([q for q, holder in zip(questions, holders, strict=True) if holder == self._ranks.rank])
 
     def _sample(self, questions: list[Question], seeds: list[list[int]], sampling: Sampling) -> list[Group | Skip]:
         opened = self._prompter.open(questions, sampling.max_new_tokens)
@@ -59,6 +64,10 @@ class Collector:
         replies = [(question, text(e.last_turn) if e.observations else e.text, e.text) for question, e in pairs]
         for (_, episode), reward in zip(pairs, self._scorer.score(replies), strict=True):
             episode.reward = reward if episode.ids else Reward(error="the engine gave no tokens")
+
+
+def _reply_tokens(sampling: Sampling, samples: int) -> float:
+    return samples * sampling.max_new_tokens / 2
 
 
 def check_error_rate(rewards: Sequence[tuple[Question, Reward]], limit: float) -> None:

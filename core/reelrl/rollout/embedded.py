@@ -8,11 +8,10 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from transformers import GenerationConfig
 
 from reelrl.policy import history
-from reelrl.policy.cache import decoding_cache
+from reelrl.policy.decoding import Decoder
 from reelrl.policy.model import Policy, Prefix
 from reelrl.policy.scoring import split_by_tokens
 from reelrl.rollout.engine import Request, Sampling
@@ -78,7 +77,7 @@ class EmbeddedEngine:
         known, prefixes = dict(self._kept or {}), []
         for request in requests:
             if (key := id(request.prompt)) not in known:
-                known[key] = request.prompt, self._policy.prefill(request.prompt)
+                known[key] = request.prompt, self._policy.kept.run(request.prompt, self._policy.prefill)
                 if self._kept is not None and sum(len(prompt) for prompt, _ in known.values()) <= self._batch_tokens:
                     self._kept[key] = known[key]
             prefix = known[key][1]
@@ -87,30 +86,16 @@ class EmbeddedEngine:
 
     def _sample_shared(self, requests: list[Request], sampler: Sampler, sampling: Sampling) -> None:
         """Run each prompt once, then decode all groups together, dropping samples as they end."""
-        policy = self._policy
-        prefixes = self._prefixes(requests)
-        copies = [len(request.seeds) for request in requests]
-        owner = torch.tensor([i for i, count in enumerate(copies) for _ in range(count)], device=policy.device)
-        cache = decoding_cache(policy.model.config, [prefix.state for prefix in prefixes], copies)
-        logits = policy.head.logits(torch.cat([prefix.last_hidden for prefix in prefixes]))[owner]
-        positions = torch.cat([prefix.next_position for prefix in prefixes], dim=-2)[..., owner, :]
-        lengths = torch.tensor([prefix.length for prefix in prefixes], device=policy.device)
-        visible = (torch.arange(int(lengths.max()), 0, -1, device=policy.device) <= lengths[:, None])[owner]
-        del prefixes
+        decoder = Decoder(self._policy, self._prefixes(requests), [len(request.seeds) for request in requests])
         while True:
             rows = sampler.unfinished
-            tokens = sampler.advance(logits)
+            tokens = sampler.advance(decoder.logits)
             if not sampler.unfinished:
                 return
             if len(sampler.unfinished) < len(rows):
-                keep = torch.searchsorted(owner.new_tensor(rows), owner.new_tensor(sampler.unfinished))
-                cache.reorder_cache(keep)
-                tokens, positions, visible = tokens[keep], positions[..., keep, :], visible[keep]
-            visible = pad(visible, (0, 1), value=True)
-            hidden = policy.hidden(
-                input_ids=tokens[:, None], position_ids=positions, attention_mask=visible, cache=cache
-            )
-            logits, positions = policy.head.logits(hidden[:, 0]), positions + 1
+                decoder.keep(kept := torch.searchsorted(tokens.new_tensor(rows), tokens.new_tensor(sampler.unfinished)))
+                tokens = tokens[kept]
+            decoder.advance(tokens)
 
     def _sample_whole(self, requests: list[Request], sampler: Sampler, sampling: Sampling) -> None:
         """Let transformers' `generate`, which knows every model, run one group, while our sampler picks the tokens."""

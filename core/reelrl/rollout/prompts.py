@@ -1,6 +1,7 @@
 """Turn questions, and the results of tools, into ids and pixels."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -29,14 +30,15 @@ class Opening:
     notes: list[Note]
 
 
-def decode(questions: Sequence[Question], settings: DataSettings, recovery: Recovery) -> Iterator[list[Medium] | Skip]:
-    def load(question: Question) -> list[Medium] | Skip:
-        try:
-            return load_media(question, settings, recovery)
-        except Unusable as error:
-            return Skip(question, str(error))
+def _load(settings: DataSettings, recovery: Recovery, question: Question) -> list[Medium] | Skip:
+    try:
+        return load_media(question, settings, recovery)
+    except Unusable as error:
+        return Skip(question, str(error))
 
-    return in_threads(load, questions, DECODE_THREADS)
+
+def decode(questions: Sequence[Question], settings: DataSettings, recovery: Recovery) -> Iterator[list[Medium] | Skip]:
+    return in_threads(partial(_load, settings, recovery), questions, DECODE_THREADS)
 
 
 class Prompter:
@@ -45,10 +47,24 @@ class Prompter:
         self.toolbox = Toolbox(tools, str(family.processor.chat_template), settings)
         limit = Limit(settings.rollout.context or family.context, RULES[settings.rollout.engine])
         self.guard = Guard(limit, settings.rollout)
+        self._load, self._ahead = partial(_load, settings.data, self.recovery), ThreadPoolExecutor(DECODE_THREADS)
+        self._expected: dict[int, tuple[Question, Future[list[Medium] | Skip]]] = {}  # by the question's identity
+
+    def expect(self, questions: Sequence[Question]) -> None:
+        """Decode their media in the background, for a later `open`."""
+        self._expected = {id(q): (q, self._ahead.submit(self._load, q)) for q in questions if q.media}
+
+    def close(self) -> None:
+        self._ahead.shutdown(wait=False, cancel_futures=True)
 
     def open(self, questions: Sequence[Question], wanted: int) -> list[Opening | Skip]:
         """Each question's prompt, for a reply of up to `wanted` tokens."""
-        loaded = decode(questions, self.settings.data, self.recovery)
+
+        def load(question: Question) -> list[Medium] | Skip:
+            expected = self._expected.pop(id(question), None)
+            return expected[1].result() if expected else self._load(question)
+
+        loaded = in_threads(load, questions, DECODE_THREADS)
         return [
             media if isinstance(media, Skip) else self.fit(question, media, wanted)
             for question, media in zip(questions, loaded, strict=True)

@@ -18,6 +18,10 @@ def _estimated_tokens(question: Question, settings: DataSettings) -> float:
     return 1 + len(question.text) / CHARACTERS_A_TOKEN + sum(pixels[m.kind] for m in question.media) / PIXELS_A_TOKEN
 
 
+def holders_of(questions: Sequence[Question], settings: DataSettings, reply_tokens: float, ranks: int) -> list[int]:
+    return assign([_estimated_tokens(question, settings) + reply_tokens for question in questions], ranks)
+
+
 def _without_pixels(episode: Episode, prompt: Prompt | None) -> Episode:
     observations = [replace(seen, encoded=seen.encoded.ids_only()) for seen in episode.observations]
     return replace(episode, observations=observations, prompt=prompt)
@@ -47,7 +51,7 @@ def make_groups(
     make: Callable[[list[Question]], list[list[Group] | Skip]],
 ) -> Batch:
     """`make` gives each question's groups. They come back in the questions' order, whatever the number of ranks."""
-    holders = assign([_estimated_tokens(question, settings) + reply_tokens for question in questions], ranks.size)
+    holders = holders_of(questions, settings, reply_tokens, ranks.size)
     own: list[list[Group] | Skip] = []
 
     def work() -> list[Any]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import closing
 from itertools import islice
 
 import torch
@@ -36,7 +37,7 @@ class Actor:
         )
         self._val_sampling = Sampling(val.max_new_tokens or rollout.max_new_tokens, 0, val.temperature, val.top_p)
         family, data = inputs.family, inputs.data
-        self.prompter = Prompter(family, data.tools, settings)
+        self.prompter = inputs.resources.enter_context(closing(Prompter(family, data.tools, settings)))
         if inputs.job != "train":  # whose preflight has tried each source, while a mistake still costs only seconds
             for dataset in data.sets.values():
                 self.prompter.open(dataset.examples(), 0 if inputs.job == "sft" else self._val_sampling.max_new_tokens)

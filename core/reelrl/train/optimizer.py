@@ -59,7 +59,7 @@ class Optimizer:
     def step(self, lr: float) -> float:
         """Clip and apply the gradient, unless it is not finite. Returns its norm before clipping."""
         norm = self.backend.step(lr, self.compression.sync)
-        self._policy.revision += 1
+        self._policy.weights_changed()
         self.nonfinite_streak = 0 if math.isfinite(norm) else self.nonfinite_streak + 1
         if self.nonfinite_streak >= MAX_NONFINITE_STREAK:
             raise Diverged(
@@ -100,7 +100,7 @@ class Optimizer:
             return
         self.updates, self.nonfinite_streak = (getattr(checkpoint.progress, name) for name in self.counts)
         ranks, names = self.ranks, [path.name for path in weights + moments + state]
-        self._policy.revision += 1
+        self._policy.weights_changed()
         ranks.together(lambda: checkpoint.verify(names[ranks.rank :: ranks.size]))
         with Pieces(weights + moments) as pieces, torch.no_grad():
             _check_shapes(checkpoint, pieces, self.backend.shapes)

@@ -24,6 +24,10 @@ class Reinforcement:
             Reference(actor.policy, inputs.model, inputs.settings) if inputs.settings.objective.kl_coef else None
         )
         critic = Critic(inputs, actor.ranks) if inputs.settings.objective.advantage == "ppo" else None
+        # Sharding and the codecs run the update through other blocks than sampling's, and the anchor swaps the weights.
+        compress = inputs.settings.compress
+        differs = optimizer.backend.lockstep or compress.activations.method != "none" or compress.anchor.enabled
+        self._reuse_bytes = 0 if differs else inputs.settings.train.reuse_mb * 10**6
         self.optimizers = [optimizer, *([critic.optimizer] if critic else [])]
         self._updater = Updater(actor.policy, actor.prompter, reference, optimizer, inputs.settings, critic)
 
@@ -33,12 +37,16 @@ class Reinforcement:
         make = partial(
             self._actor.collector.collect, sampling=self._actor.sampling, samples=settings.rollout.samples, step=step
         )
-        for _ in range(1 + settings.train.refill_rounds):
-            draw(batch, stream, wanted - sum(not group.flat for group in batch.groups), make, settings.data)
+        self._actor.policy.kept.clear()
+        with self._actor.policy.kept.keeping(self._reuse_bytes):
+            for _ in range(1 + settings.train.refill_rounds):
+                draw(batch, stream, wanted - sum(not group.flat for group in batch.groups), make, settings.data)
         rewards = [(group.question, episode.reward) for group in batch.groups for episode in group.episodes]
         check_error_rate(rewards, settings.reward.max_error_rate)
         if len(batch.groups) > wanted:
             batch.groups.sort(key=lambda group: group.flat)
+        if step < settings.train.steps:
+            self._actor.collector.expect(stream.peek(wanted), self._actor.sampling, settings.rollout.samples)
         return batch
 
     def update(self, groups: list[Group], step: int) -> tuple[Metrics, list[str]]:

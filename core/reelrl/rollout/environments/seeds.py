@@ -34,3 +34,6 @@ class SeedOrder:
         self._drawn += count
         seeds = (first + derive_seed(self._seed, SOURCE, number) % (SEEDS - first) for number in numbers)
         return [question(seed, self._settings.reset) for seed in seeds]
+
+    def peek(self, count: int) -> list[Question]:
+        return []

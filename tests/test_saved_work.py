@@ -1,0 +1,119 @@
+"""Work that is done once, or ahead of time, gives what doing it again would."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from oracle import encode, episodes
+from reelrl.config import load_settings
+from reelrl.data.dataset import Dataset
+from reelrl.data.stream import Stream
+from reelrl.parallel.masters import ADDS_IN_PLACE
+from reelrl.policy import scoring
+from reelrl.policy.features import ENTRY_BYTES, FeatureCache
+from reelrl.policy.model import Policy
+from reelrl.policy.reuse import KeptPasses
+from reelrl.rollout import prompts
+from reelrl.types import Prompt
+from runs import outcome, train
+
+
+def counted(module):
+    calls = []
+    module.register_forward_pre_hook(lambda _, given: calls.append(len(given[0])))
+    return calls
+
+
+def test_a_frozen_tower_runs_once_for_each_medium_and_the_run_is_the_same(run_arguments, tmp_path, monkeypatch):
+    from reelrl.policy.families.qwen import Qwen3VL
+
+    calls, features = [], Qwen3VL.features
+    monkeypatch.setattr(Qwen3VL, "features", lambda *given: calls.append(bool(given[2])) or features(*given))
+    train(run_arguments("kept", "train.steps=6"))
+    kept = sum(calls)
+    train(run_arguments("again", "train.steps=6", "model.feature_cache_mb=0"))
+    assert 0 < kept <= (sum(calls) - kept) / 2 and outcome(tmp_path / "kept") == outcome(tmp_path / "again")
+
+
+def test_the_cache_tells_inputs_apart_and_keeps_to_its_budget():
+    cache, flat = FeatureCache(2 * (ENTRY_BYTES + 4)), torch.zeros(4)
+    inputs = [{"a": flat}, {"a": flat.view(2, 2)}, {"a": flat + 1}]
+    found = [[cache.get(own, lambda: {"image": torch.rand(1)}) for own in inputs] for _ in range(2)]
+    assert [first is second for first, second in zip(*found, strict=True)] == [True, True, False]
+    assert found[0][0] is not found[0][1]
+
+
+def test_samples_that_are_alike_run_once_and_each_keeps_its_weight(make_policy, questions):
+    first, second = episodes([4, 3])
+    group, weights, found = (
+        [first, second, replace(first), replace(first, mask=[False] + [True] * 3)],
+        [1, 2, -4, 8],
+        [],
+    )
+    for shared in (True, False):
+        policy, settings = make_policy("qwen3_vl", f"train.shared_prefix={shared}")
+        rows, prompt = counted(policy.blocks[0]), encode(policy, settings, questions["image"])
+        scoring.backward(policy, prompt, group, lambda s: (s.logprobs.sum(-1) * s.each(weights)).sum(), 1.0)
+        assert rows == ([1, 3] if shared else [4])
+        found.append(torch.cat([weight.grad.flatten() for weight in policy.trainable_weights().values()]))
+    assert (found[0] - found[1]).norm() < 1e-4 * found[1].norm()
+
+
+def test_a_peek_moves_nothing(mixed_shard):
+    settings = load_settings([f"data.train={mixed_shard}"]).data
+    plain, peeked = (Stream(Dataset(settings, "train"), settings, 0) for _ in range(2))
+    for count in (3, 1, 11, 2):
+        ahead = peeked.peek(5)
+        assert peeked.position == plain.position
+        assert (taken := peeked.take(count)) == plain.take(count) and taken[:5] == ahead[:count]
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_the_next_steps_media_are_decoded_ahead_and_only_once(run_arguments, monkeypatch, steps):
+    loads, load, expect, expected = [], prompts.load_media, prompts.Prompter.expect, []
+    monkeypatch.setattr(prompts, "load_media", lambda q, *rest: loads.append(q) or load(q, *rest))
+    monkeypatch.setattr(prompts.Prompter, "expect", lambda self, own: expected.extend(own) or expect(self, own))
+    train(run_arguments("run", f"train.steps={steps}"))
+    assert len(expected) == 4 * (steps - 1)
+    assert all(sum(loaded is question for loaded in loads) == 1 for question in expected)
+
+
+@pytest.mark.parametrize(
+    ("model", "more"), [("qwen3_5", "model.freeze_vision=false"), ("smolvlm", "model.lora.rank=4")]
+)
+def test_a_prompts_pass_is_kept_only_for_the_update_on_the_same_weights(
+    run_arguments, tmp_path, monkeypatch, model, more
+):
+    passes, prefill = [], Policy.prefill
+    monkeypatch.setattr(Policy, "prefill", lambda *given: passes.append(1) or prefill(*given))
+    counts = []
+    for name, budget in (("kept", 1000), ("again", 0)):
+        settings = [more, f"train.reuse_mb={budget}", "train.mini_batch_prompts=2", "objective.kl_coef=0.1"]
+        norms = [line["grad_norm"] for line in train(run_arguments(name, *settings, model=model))]
+        counts.append((len(passes), norms))
+        passes.clear()
+    assert counts[1][0] - counts[0][0] == 2 * 2 and counts[0][1] == pytest.approx(counts[1][1], rel=1e-4)
+
+
+def test_passes_are_kept_within_their_budget():
+    layer, given = torch.nn.Linear(1000, 1000), [Prompt({}) for _ in range(3)]
+    kept = KeptPasses(layer)
+    with torch.no_grad(), kept.keeping(9000):
+        found = [kept.run(prompt, lambda _: layer(torch.ones(1000))) for prompt in given]
+    assert [kept.take(prompt) is own for prompt, own in zip(given, found, strict=True)] == [True, True, False]
+    assert kept.take(given[0]) is None
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "llama"])
+def test_gradients_that_are_added_in_place_equal_autograds(make_policy, questions, name):
+    found = []
+    for in_place in (True, False):
+        policy, settings = make_policy(name, "model.freeze_vision=false", "train.micro_batch_tokens=8")
+        weights = policy.trainable_weights()
+        for weight in weights.values():
+            setattr(weight, ADDS_IN_PLACE, in_place)
+        prompt = encode(policy, settings, questions["text" if name == "llama" else "both"])
+        scoring.backward(policy, prompt, episodes([5, 4, 1]), lambda scores: scores.logprobs.sum(), 1.0)
+        found.append({key: weight.grad for key, weight in weights.items()})
+    torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
