@@ -57,6 +57,8 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/against_trl.py
+	$(BIN)/python benchmarks/step_profile.py
+	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/long_context.py
 	$(BIN)/python benchmarks/verify_speed.py
 	$(BIN)/python benchmarks/data_scale.py

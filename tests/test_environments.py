@@ -53,6 +53,7 @@ def test_episodes_earn_their_steps_rewards_and_learn_only_their_own_tokens(playi
     assert any(call["error"] for episode in episodes for call in episode["calls"])
 
 
+@pytest.mark.slow
 def test_the_number_of_sessions_and_ranks_and_the_images_form_change_nothing(playing, game, tmp_path):
     train(playing("usual", game))
     train(playing("crowded", game, "env.workers=20", "env.images=screen"))
@@ -65,6 +66,7 @@ def test_the_number_of_sessions_and_ranks_and_the_images_form_change_nothing(pla
     )
 
 
+@pytest.mark.slow
 def test_episodes_that_open_differently_each_train_on_their_own_prompt(playing, game, tmp_path):
     history = on_ranks(2, train_rank, playing("run", game, "env.reset={trouble: unseeded}", "rollout.samples=6"))[0]
     assert any("prompt_ids" in episode for episode in played(tmp_path / "run"))

@@ -24,13 +24,17 @@ def test_installs(scratch):
     installed("pip", "wheel", "--no-deps", "./source")
     shutil.rmtree(scratch / "source")
     (wheel,) = scratch.glob("*.whl")
+    (scratch / "verl.sh").write_text("python3 -m verl.trainer.main_ppo trainer.nnodes=1")
 
-    installed("pip", "install", wheel)
-    assert "OK" in installed("reelrl", "release", "verify", ROOT)
-    assert "a model needs torch" in installed("reelrl", "demo", code=2)
+    url = f"git+file://localhost{ROOT}"  # older pips refuse one without a host
+    for name, requirement in {"wheel": wheel, "git": f"reelrl @ {url}"}.items():
+        installed("pip", "uninstall", "--yes", "reelrl")
+        installed("pip", "install", requirement)
+        assert "OK" in installed("reelrl", "release", "verify", ROOT), name
+        assert "a model needs torch" in installed("reelrl", "demo", code=2)
+        assert "advantage: ppo" in installed("reelrl", "from-verl", scratch / "verl.sh")
 
-    # Older pips refuse a URL without a host.
-    for name, requirement in {"wheel": f"{wheel}[train]", "git": f"reelrl[train] @ git+file://localhost{ROOT}"}.items():
+    for name, requirement in {"wheel": f"{wheel}[train]", "git": f"reelrl[train] @ {url}"}.items():
         installed("pip", "uninstall", "--yes", "reelrl")
         installed("pip", "install", "--constraint", ROOT / "constraints.txt", requirement)
         (scratch / name).mkdir()

@@ -77,10 +77,10 @@ def test_it_branches_from_a_run_without_a_critic_and_refuses_the_anchor(run_argu
 @pytest.mark.parametrize(
     "layout",
     [
-        "parallel.replicas=1",
-        pytest.param("parallel.replicas=2", marks=pytest.mark.slow),
+        pytest.param("parallel.replicas=1", marks=pytest.mark.slow),
+        pytest.param("parallel.replicas=2", marks=pytest.mark.exhaustive),
         zero(2),
-        zero(3, mark=pytest.mark.slow),
+        zero(3),
     ],
 )
 def test_two_ranks_train_as_one_process_does(run_arguments, make_policy, tmp_path, layout):

@@ -212,7 +212,7 @@ def test_a_damaged_video_can_stop_the_run_with_its_work_saved(run_arguments, mix
 def test_gradients_are_clipped_and_dropped_when_not_finite():
     weight = torch.nn.Parameter(torch.zeros(4))
     optimizer = Optimizer(
-        SimpleNamespace(trainable_weights=lambda: {"w": weight}, revision=0), Ranks(), load_settings()
+        SimpleNamespace(trainable_weights=lambda: {"w": weight}, weights_changed=list), Ranks(), load_settings()
     )
 
     def step(value):

@@ -71,6 +71,7 @@ def test_a_recipient_follows_the_transfer_as_written(scratch):
     # The longest files have just run from the same source, and need nothing that the others don't.
     longest = "training resume shared_prefix ranks activations turns context_guard video_recovery"
     longest += " backends preflight servers sample sampling sft_and_export videos verdict"
+    longest += " environments serve_env ppo saved_work from_verl"
     stranger["PYTEST_ADDOPTS"] = " ".join(f"--deselect=tests/test_{name}.py" for name in longest.split())
     output = run("bash", "-ec", commands_in(received / "TRANSFER.md"), cwd=received, env=stranger)
     assert "short: applied" in output and " passed" in output and "Finished at step 1" in output

@@ -1,0 +1,107 @@
+"""Where a step's time goes, and what share of this machine's matmul peak the step reaches.
+
+Each workload runs three steps in this process: one to warm up, one that is timed, and one whose operations are counted.
+"""
+
+import argparse
+import math
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+from unittest.mock import patch
+
+from reelrl.cli.options import prepare_libraries
+from workloads import MODEL, WORKLOADS, Workload
+
+prepare_libraries()  # as the command does, before torch is imported
+
+import torch  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+
+from reelrl.config import load_settings  # noqa: E402
+from reelrl.train import jobs  # noqa: E402
+
+PHASES = {
+    "tower": "reelrl.policy.model.Policy.features",
+    "prompt": "reelrl.policy.model.Policy.prefill",
+    "decoding": "reelrl.rollout.embedded.EmbeddedEngine._sample_shared",
+    "replies": "reelrl.policy.scoring.backward",
+    "backward": "torch.Tensor.backward",
+    "Adam": "reelrl.train.optimizer.Optimizer.step",
+    "rest": "reelrl.train.trainer.Trainer._step",
+}
+
+
+class Operations(TorchDispatchMode):
+    """Of matrix products and attention."""
+
+    total = 0
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = function(*args, **kwargs or {}), function.__name__.partition(".")[0]
+        if name in ("mm", "bmm", "matmul", "linear", "addmm", "addmm_"):
+            self.total += 2 * result.numel() * args[name.startswith("add")].shape[-1]
+        elif "scaled_dot_product" in name:
+            query, keys = args[name.endswith("backward") :][:2]
+            self.total += (8 if name.endswith("backward") else 4) * query.numel() * keys.shape[-2]
+        return result
+
+
+def matmul_peak() -> float:
+    best = 0.0
+    for rows, inner, columns in [(2048, 2048, 2048), (1024, 768, 3072)] * 20:
+        left, right, out = torch.randn(rows, inner), torch.randn(inner, columns), torch.zeros(rows, columns)
+        started = time.perf_counter()
+        torch.mm(left, right, out=out)
+        best = max(best, 2 * math.prod((rows, inner, columns)) / (time.perf_counter() - started))
+    return best
+
+
+def profile(load: Workload, folder: Path) -> tuple[Counter[str], int]:
+    """The second step's seconds in each phase, without the phases inside it, and the third's operations."""
+    steps, inside, operations = [Counter[str]()], [0.0], Operations()
+
+    def timed(phase: str, function: Any) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            steps.extend([Counter()] * (phase == "rest"))
+            inside.append(0.0)
+            started = time.perf_counter()
+            with operations if phase == "rest" and len(steps) == 4 else nullcontext():
+                result = function(*args, **kwargs)
+            steps[-1][phase] += (seconds := time.perf_counter() - started) - inside.pop()
+            inside[-1] += seconds
+            return result
+
+        return run
+
+    load.write(folder, 3)
+    settings = [
+        f"model.path={MODEL}",
+        "model.device=cpu",
+        "train.steps=3",
+        "train.save_freq=0",
+        f"run.dir={folder}/run",
+    ]
+    settings += [f"reward.function={Path(__file__).with_name('measure.py')}:reward", "reward.workers=1"]
+    with ExitStack() as stack:
+        for phase, name in PHASES.items():
+            stack.enter_context(patch(name, timed(phase, resolve_name(name))))
+        jobs.train(load_settings([*load.settings(folder), *settings]))
+    return steps[2], operations.total
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=["image", "video", "tower", "reply"])
+    keys, peak = parser.parse_args().only, matmul_peak()
+    print(f"The matmul peak is {peak / 1e9:.0f} GFLOP/s.\n")
+    print(f"| workload | {' | '.join(PHASES)} | GFLOP | of the peak |\n" + "|---" * (len(PHASES) + 3) + "|")
+    for key in keys:
+        with tempfile.TemporaryDirectory() as scratch:
+            seconds, total = profile(WORKLOADS[key], Path(scratch))
+        cells = [f"{seconds[phase]:.1f}" for phase in PHASES] + [f"{total / 1e9:.0f}"]
+        print(f"| {WORKLOADS[key].name} | {' | '.join(cells)} | {total / seconds.total() / peak:.0%} |", flush=True)
