@@ -1,4 +1,4 @@
-"""How a step's time and memory grow at ten times the frames, and ten times the samples. The second of two steps is timed."""
+"""How a step's time and memory grow at ten times the frames, or the samples. The second step is timed."""
 
 import tempfile
 from dataclasses import replace

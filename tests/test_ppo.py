@@ -68,8 +68,12 @@ def test_a_killed_run_resumes_bit_for_bit(run_arguments, tmp_path):
 
 def test_it_branches_from_a_run_without_a_critic_and_refuses_the_anchor(run_arguments, tmp_path):
     train(run_arguments("grpo", "train.steps=1"))
-    (line,) = train(run_arguments("ppo", *PPO, f"run.branch_from={tmp_path}/grpo/checkpoints/global_step_1"))
-    assert line["step"] == 2 and line["critic/loss"] > 0
+    (line,) = train(
+        run_arguments(
+            "ppo", *PPO, "critic.warmup_steps=1", f"run.branch_from={tmp_path}/grpo/checkpoints/global_step_1"
+        )
+    )
+    assert line["step"] == 2 and line["critic/loss"] > 0 == line["grad_norm"]
     with pytest.raises(InputError, match="PPO has none"):
         train(run_arguments("other", *PPO, "compress.anchor.enabled=true"))
 

@@ -1,4 +1,4 @@
-"""The README's commands run as they are written, the docs' links lead somewhere, and each command's help has an example."""
+"""The README's commands run as written, the docs' links lead somewhere, and each command's help has an example."""
 
 import os
 import re

@@ -33,10 +33,12 @@ def test_sampler_trainer_and_plain_transformers_agree(make_policy):
 
 
 @pytest.mark.learning
-@pytest.mark.parametrize("seed", [0, 1, 2])
-def test_the_base_settings_learn(tmp_path, seed):
+@pytest.mark.parametrize(
+    ("seed", "more"), [(0, []), (1, []), (2, []), (0, ["objective.advantage=ppo", "critic.lr=3e-5"])]
+)
+def test_the_base_settings_learn(tmp_path, seed, more):
     draw_sample(tmp_path / "data", seed)
     places = [f"data.train={tmp_path / 'data'}", f"data.val={tmp_path / 'data'}", f"run.dir={tmp_path / 'run'}"]
-    before, *_, after = train([str(ROOT / "commands/base.yaml"), *places, "train.save_freq=0"])
+    before, *_, after = train([str(ROOT / "commands/base.yaml"), *places, *more, "train.save_freq=0"])
     for key in ("val/accuracy/image", "val/accuracy/video"):
         assert after[key] >= max(0.65, before[key] + 0.15)

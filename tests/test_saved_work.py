@@ -11,10 +11,11 @@ from reelrl.data.dataset import Dataset
 from reelrl.data.stream import Stream
 from reelrl.parallel.masters import ADDS_IN_PLACE
 from reelrl.policy import scoring
+from reelrl.policy.cache import Prefix
 from reelrl.policy.features import ENTRY_BYTES, FeatureCache
 from reelrl.policy.model import Policy
 from reelrl.policy.reuse import KeptPasses
-from reelrl.rollout import prompts
+from reelrl.rollout import loading
 from reelrl.types import Prompt
 from runs import outcome, train
 
@@ -71,9 +72,9 @@ def test_a_peek_moves_nothing(mixed_shard):
 
 @pytest.mark.parametrize("steps", [1, 2])
 def test_the_next_steps_media_are_decoded_ahead_and_only_once(run_arguments, monkeypatch, steps):
-    loads, load, expect, expected = [], prompts.load_media, prompts.Prompter.expect, []
-    monkeypatch.setattr(prompts, "load_media", lambda q, *rest: loads.append(q) or load(q, *rest))
-    monkeypatch.setattr(prompts.Prompter, "expect", lambda self, own: expected.extend(own) or expect(self, own))
+    loads, load, expect, expected = [], loading.load_media, loading.Loader.expect, []
+    monkeypatch.setattr(loading, "load_media", lambda q, *rest: loads.append(q) or load(q, *rest))
+    monkeypatch.setattr(loading.Loader, "expect", lambda self, own: expected.extend(own) or expect(self, own))
     train(run_arguments("run", f"train.steps={steps}"))
     assert len(expected) == 4 * (steps - 1)
     assert all(sum(loaded is question for loaded in loads) == 1 for question in expected)
@@ -97,12 +98,12 @@ def test_a_prompts_pass_is_kept_only_for_the_update_on_the_same_weights(
 
 
 def test_passes_are_kept_within_their_budget():
-    layer, given = torch.nn.Linear(1000, 1000), [Prompt({}) for _ in range(3)]
-    kept = KeptPasses(layer)
+    layer, given = torch.nn.Linear(1000, 1000), [Prompt({"input_ids": torch.zeros(1, n)}) for n in (900, 1, 1, 1)]
+    kept = KeptPasses(layer, token_bytes=10)
     with torch.no_grad(), kept.keeping(9000):
-        found = [kept.run(prompt, lambda _: layer(torch.ones(1000))) for prompt in given]
-    assert [kept.take(prompt) is own for prompt, own in zip(given, found, strict=True)] == [True, True, False]
-    assert kept.take(given[0]) is None
+        found = [kept.run(prompt, lambda _: Prefix([], layer(torch.ones(1000)), None, 1)) for prompt in given]
+    assert [own.last_hidden.requires_grad for own in found] == [False, True, True, False]
+    assert [kept.take(prompt) for prompt in given] == [None, found[1], found[2], None] and not kept.take(given[1])
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "llama"])

@@ -82,7 +82,7 @@ def strike(fault, attempt, dice):
                     file.write(bytes(1 << 20))
                     continue
                 time.sleep(0.02)
-        assert attempt.end() == [1, 1] and "space" in attempt.log.read_text()
+        assert attempt.end() == [1, 1] and "free some space" in attempt.log.read_text()
         ballast.unlink()
     elif fault == "worker":  # an idle one: the run has to go on as if nothing had happened
         for rank in attempt.ranks:

@@ -163,7 +163,7 @@ def test_flat_groups_skip_their_pass_and_stay_in_the_denominator(make_policy, qu
     policy.prefill = lambda prompt: prefills.append(prompt) or prefill(prompt)
 
     optimizer = Optimizer(policy, Ranks(), settings)
-    optimizer.step = lambda lr: 1.0  # so that the gradient stays on the weights
+    optimizer.backend.step = lambda lr, adjust: 1.0  # so that the gradient stays on the weights
     metrics = Updater(policy, Prompter(policy.family, [], settings), None, optimizer, settings).update(groups, 1)
     assert metrics["groups/skipped"] == 1 and len(prefills) == 1
     torch.testing.assert_close(policy.model.lm_head.weight.grad, plain.lm_head.weight.grad, atol=1e-6, rtol=1e-4)

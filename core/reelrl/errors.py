@@ -24,6 +24,10 @@ class Diverged(ReelError):
     """The weights or gradients are no longer finite, so that the state is not worth saving."""
 
 
+class Unrecorded(ReelError):
+    """A step can't be written down, so the weights are ahead of the run's folder, and must not be saved."""
+
+
 class Interrupted(ReelError):
     """A signal stopped the run. The exit code is the shell's for that signal."""
 

@@ -235,6 +235,9 @@ class Episode:
         self.mask += [False] * len(encoded)
         self.logprobs += [0.0] * len(encoded)
 
+    def earn(self, reward: Reward) -> None:
+        self.reward = reward if self.ids else Reward(error="the engine gave no tokens")
+
     def forget_observation(self) -> None:
         """Take back the one that ends the episode."""
         start = self.observations.pop().start

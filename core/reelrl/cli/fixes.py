@@ -52,7 +52,10 @@ def new(
 
 @app.command()
 def status(root: Root = Path(), fixes: Series = None) -> None:
-    """Say which fixes are included, and whether the rest would apply. Writes nothing."""
+    """Say which fixes are included, and whether the rest would apply. Writes nothing.
+
+    Example: reelrl fixes status
+    """
     apply_fixes.run(root, fixes or root / "fixes", check=True)
 
 
@@ -65,5 +68,8 @@ def apply(
     chosen: Annotated[list[str] | None, typer.Option("--with", metavar="ID", help="Also this optional fix.")] = None,
     merged: Annotated[list[str] | None, typer.Option(metavar="ID", help="Record a merge made by hand.")] = None,
 ) -> None:
-    """Apply all the fixes or none, as tools/apply_fixes.py does."""
+    """Apply all the fixes or none, as tools/apply_fixes.py does.
+
+    Example: reelrl fixes apply
+    """
     apply_fixes.run(root, fixes or root / "fixes", check, revert, chosen or (), merged or ())

@@ -147,7 +147,10 @@ def publish(
 
 @app.command()
 def refresh(folder: Folder = Path()) -> None:
-    """Rewrite the manifests: a source tree's for its payload, a packed release's for its fixes."""
+    """Rewrite the manifests: a source tree's for its payload, a packed release's for its fixes.
+
+    Example: reelrl release refresh dist/release
+    """
     from reelrl.data.inventory import select_data
     from reelrl.release.pack import refresh
 

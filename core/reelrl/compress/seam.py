@@ -52,6 +52,11 @@ class Compression:
             self._activations.counts["dense"] = 0
 
     @property
+    def changes_passes(self) -> bool:
+        """Whether a training pass can differ from sampling's, by a codec or by the anchor's swap of the weights."""
+        return bool(self._activations or self._anchor)
+
+    @property
     def _is_clean(self) -> bool:
         cadence = self._settings.activations.clean_cadence
         return cadence > 0 and self._step % cadence == 0

@@ -39,11 +39,16 @@ def _is_encoding(name: str) -> str:
     return name
 
 
-def _is_address(url: str) -> str:
-    found = re.fullmatch(r"(https?://)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/[\w./-]*?)??(/v1)?/?", url.strip())
+def _address(url: str, route: str, example: str) -> str:
+    """With its scheme, and without the route that clients add themselves."""
+    found = re.fullmatch(rf"(https?://)?([\w.-]+|\[[\w:]+\])(:\d{{1,5}})?(/[\w./-]*?)??({route})?/?", url.strip())
     if not found or int((found[3] or ":0")[1:]) > 65535:
-        raise ValueError("not a server's address; give one such as http://node7:8000, and a key in server.api_key_env")
+        raise ValueError(f"not a server's address; give one such as {example}")
     return (found[1] or "http://") + found[2] + (found[3] or "") + (found[4] or "").rstrip("/")
+
+
+def _is_address(url: str) -> str:
+    return _address(url, "/v1", "http://node7:8000, and a key in server.api_key_env")
 
 
 def _is_bucket(url: str) -> str:
@@ -59,10 +64,7 @@ def _is_endpoint(url: str) -> str:
 
 
 def _is_environment(url: str) -> str:
-    url = re.sub(r"^ws(s?)://", r"http\1://", url.strip()).rstrip("/").removesuffix("/ws")
-    if not re.fullmatch(r"(https?://)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/[\w./-]*)?", url):
-        raise ValueError("not a server's address; give one such as http://127.0.0.1:8000")
-    return _is_address(url)
+    return _address(re.sub(r"^ws(s?)://", r"http\1://", url), "/ws", "http://127.0.0.1:8000")
 
 
 def _split_at_commas(value: object) -> object:

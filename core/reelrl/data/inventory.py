@@ -8,7 +8,6 @@ from pathlib import Path
 from reelrl.data.entries import listed, read_entry
 from reelrl.data.locate import KnownFiles
 from reelrl.data.manifest import LOCAL, MANIFEST, Manifest, is_manifest
-from reelrl.data.tables.parquet import READ_ROWS, open_parquet
 from reelrl.data.values import without_nulls
 from reelrl.errors import InputError
 from reelrl.release.selection import DataSelection
@@ -35,6 +34,7 @@ def _named_media(
     shard: Path, kinds: tuple[MediaKind, ...], videos: KnownFiles, seen: set[str]
 ) -> Iterator[tuple[int, MediaRef]]:
     """Each medium, by its path in the manifest or else as written, and its row. `seen` skips repeats of a video."""
+    from reelrl.data.tables.parquet import READ_ROWS, open_parquet  # pyarrow would double the start of `verify`
 
     def locate(kind: MediaKind, written: str) -> Path:
         return Path((kind == "video" and videos.match(written)) or written.removeprefix("file://"))

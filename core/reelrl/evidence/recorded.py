@@ -17,7 +17,7 @@ from reelrl.config import Settings
 from reelrl.config.load import FIELDS, flat_settings
 from reelrl.config.schema import OPERATIONAL
 from reelrl.errors import InputError, brief
-from reelrl.evidence.run_folder import ACCURACY, MIRRORED, VALIDATED, Metrics, RunFolder, trajectory_file
+from reelrl.evidence.run_folder import ACCURACY, MIRRORED, VALIDATED, Metrics, RunFolder, has_trained, trajectory_file
 from reelrl.files import read_json
 
 
@@ -50,7 +50,7 @@ class Recorded:
     @property
     def last_step(self) -> int:
         """That it trained."""
-        return max((line["step"] for line in self.metrics if _has_trained(line)), default=0)
+        return max((line["step"] for line in self.metrics if has_trained(line)), default=0)
 
     @property
     def why_empty(self) -> str:
@@ -86,7 +86,7 @@ class Recorded:
     def is_from_checkpoint(self, step: int) -> bool:
         """Whether that validation was made afterwards, and not by the run as it trained."""
         return step > 0 and not any(
-            line["step"] == step and ACCURACY in line and _has_trained(line) for line in self.metrics
+            line["step"] == step and ACCURACY in line and has_trained(line) for line in self.metrics
         )
 
     def scores(self, step: int) -> Scores | None:
@@ -101,10 +101,6 @@ class Recorded:
             return Scores(fmean(by_question.values()), len(by_question), by_question)
         mean = self.curve(ACCURACY).get(step)
         return None if mean is None else Scores(mean, int(count) if count else None, None)
-
-
-def _has_trained(line: Metrics) -> bool:
-    return any(key != "step" and not key.startswith(("val/", "time/val")) for key in line)
 
 
 def trajectories(path: Path) -> Iterator[dict[str, Any]]:

@@ -28,6 +28,11 @@ MIRRORED = "mirror.json"
 _CONTENTS = ("config.yaml", "metrics.jsonl", "train.log", "trajectories", "checkpoints")
 
 
+def has_trained(line: Metrics) -> bool:
+    """Whether it is of a step, and not only of a validation."""
+    return any(key != "step" and not key.startswith(("val/", "time/val")) for key in line)
+
+
 def trajectory_file(split: str, step: int) -> str:
     return f"trajectories/{split}_{step:06d}.jsonl"
 

@@ -24,12 +24,16 @@ class Sums:
         self._sums: Tensors = {}
         for name, weight in weights.items():
             if weight.dtype != torch.float32:
-                weight.register_post_accumulate_grad_hook(partial(self._accumulate, name))
+                weight.register_post_accumulate_grad_hook(partial(self._accumulate, self._sums, name))
 
-    def _accumulate(self, name: str, weight: Tensor) -> None:
+    @staticmethod  # a hook that held `self` would keep the weights alive in a cycle
+    def _accumulate(sums: Tensors, name: str, weight: Tensor) -> None:
         assert weight.grad is not None
-        self._sums[name] = self._sums[name].add_(weight.grad) if name in self._sums else weight.grad.float()
+        sums[name] = sums[name].add_(weight.grad) if name in sums else weight.grad.float()
         weight.grad = None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._sums or self._weights[name].grad is not None
 
     def take(self, name: str) -> Tensor:
         """A weight that no row reached gets zeros, so that skipping a backward pass changes nothing in Adam."""

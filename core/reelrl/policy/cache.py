@@ -5,7 +5,8 @@ results when activation checkpointing runs a layer again. These layers leave the
 can record the state that they reach beside it. So a pass can be repeated.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +17,21 @@ from transformers.cache_utils import Cache, DynamicLayer, LinearAttentionLayer, 
 # For each layer: keys and values [1, heads, P, dim], or a linear layer's convolution and recurrent states.
 State = list[tuple[Tensor, Tensor]]
 LINEAR = "linear_attention"
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """All that a reply needs of its prompt."""
+
+    state: State
+    last_hidden: Tensor  # [1, H], which predicts the reply's first token
+    next_position: Tensor  # [..., 1, 1]
+    length: int
+
+    def with_each(self, change: Callable[[Tensor], Tensor]) -> "Prefix":
+        """Of the tensors that gradients flow through."""
+        state = [(change(first), change(second)) for first, second in self.state]
+        return replace(self, state=state, last_hidden=change(self.last_hidden))
 
 
 def layer_types(config: Any) -> list[str]:

@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from reelrl.policy.attention import PREFIX_SDPA
-from reelrl.policy.cache import LINEAR, layer_types
-from reelrl.policy.model import Policy, Prefix
+from reelrl.policy.cache import LINEAR, Prefix, layer_types
+from reelrl.policy.model import Policy
 
 # Their attention is a plain softmax, and gets the model's keywords.
 PLAIN_ATTENTION = ("llama", "qwen2", "qwen3", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_5_text")

@@ -1,4 +1,4 @@
-"""Run what follows a prompt when tools have put media into it."""
+"""The model's inputs for what follows a prompt, with any media that tools have put into it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +8,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from reelrl.errors import InputError
-from reelrl.policy.cache import prefix_cache, recorded_state
-from reelrl.policy.model import Policy, Prefix
+from reelrl.policy.cache import Prefix, prefix_cache, recorded_state
+from reelrl.policy.model import Policy
 from reelrl.types import KINDS, Episode, Observation, Prompt
-
-
-def is_placeholder(policy: Policy, ids: Tensor) -> Tensor:
-    return torch.isin(ids, ids.new_tensor(policy.family.placeholder_ids))
 
 
 def padded(policy: Policy, episodes: Sequence[Episode]) -> tuple[Tensor, Tensor]:
@@ -22,7 +18,7 @@ def padded(policy: Policy, episodes: Sequence[Episode]) -> tuple[Tensor, Tensor]
     filler = policy.stop_ids[0]
     ids = pad_sequence([torch.tensor(episode.ids) for episode in episodes], True, filler).to(policy.device)
     mask = pad_sequence([torch.tensor(episode.mask) for episode in episodes], True).to(policy.device)
-    stray = is_placeholder(policy, ids)
+    stray = policy.is_placeholder(ids)
     for row, episode in enumerate(episodes):
         for seen in episode.shown:
             stray[row, seen.start : seen.end] = False
@@ -37,7 +33,7 @@ def after_prefix(policy: Policy, prefix: Prefix, ids: Tensor, shown: Sequence[Se
         for seen in observations:
             features.append(policy.features(seen.encoded))
             # An observation starts and ends with text, so its positions are those that it has alone, shifted.
-            own = policy.family.positions(policy.model, _without_pixels(policy, seen.encoded.inputs))[..., 0, :]
+            own = policy.family.positions(policy.model, policy.without_pixels(seen.encoded.inputs))[..., 0, :]
             positions[..., row, seen.start : seen.end] = positions[..., row, seen.start, None] + own
             positions[..., row, seen.end :] += own.max() + 1 - own.shape[-1]
     return {"input_ids": ids, "position_ids": positions} | ({"mm_encoder_outputs": _join(features)} if features else {})
@@ -53,14 +49,14 @@ def extend(policy: Policy, prefix: Prefix, episode: Episode) -> Prefix:
 
 def whole_inputs(policy: Policy, prompt: Prompt, ids: Tensor, shown: Sequence[Observation]) -> dict[str, Any]:
     """The inputs for the plain path. With observations, `ids` is one row."""
-    inputs: dict[str, Any] = policy.whole_inputs(prompt, ids)
+    inputs: dict[str, Any] = _behind_copies(policy, prompt, ids)
     family = policy.family
     if shown and family.pixel_keys:  # the tower takes each part alone: their tiles may differ in size
         parts = [prompt, *(seen.encoded for seen in shown)]
         features = [part.features or family.features(policy.model, policy.on_device(part.inputs)) for part in parts]
-        inputs = _without_pixels(policy, inputs) | {"mm_encoder_outputs": _join(policy.on_device(features))}
+        inputs = policy.without_pixels(inputs) | {"mm_encoder_outputs": _join(policy.on_device(features))}
     for seen in shown:
-        for key, tensor in _without_pixels(policy, seen.encoded.inputs).items():
+        for key, tensor in policy.without_pixels(seen.encoded.inputs).items():
             if key.endswith("token_type_ids"):
                 types = inputs.setdefault(key, torch.zeros_like(inputs["input_ids"]))
                 types[:, len(prompt) + seen.start : len(prompt) + seen.end] = tensor
@@ -75,8 +71,18 @@ def whole_inputs(policy: Policy, prompt: Prompt, ids: Tensor, shown: Sequence[Ob
     return inputs
 
 
-def _without_pixels(policy: Policy, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-    return policy.on_device({key: value for key, value in inputs.items() if key not in policy.family.pixel_keys})
+def _behind_copies(policy: Policy, prompt: Prompt, replies: Tensor) -> dict[str, Tensor]:
+    """The processor's output for each of B replies [B, T] behind its own copy of the prompt."""
+    rows, length = replies.shape
+    inputs = {}
+    for key, tensor in policy.on_device(prompt.inputs).items():
+        tensor = torch.cat([tensor] * rows)
+        if key == "input_ids":
+            tensor = torch.cat([tensor, replies], dim=1)
+        elif key.endswith(("token_type_ids", "cross_attention_mask")):  # a reply is text, as the prompt's end is
+            tensor = torch.cat([tensor, tensor[:, -1:].expand(-1, length, *tensor.shape[2:])], dim=1)
+        inputs[key] = tensor.to(policy.model.dtype) if key.startswith("pixel_values") else tensor
+    return inputs | {"attention_mask": torch.ones_like(inputs["input_ids"])}
 
 
 def _join(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,25 +11,15 @@ from torch.utils._pytree import tree_map_only
 
 from reelrl.config import Settings
 from reelrl.errors import InputError
-from reelrl.policy.cache import State, prefix_cache, recorded_state
+from reelrl.policy.cache import Prefix, prefix_cache, recorded_state
 from reelrl.policy.families import Family
 from reelrl.policy.features import FeatureCache
 from reelrl.policy.head import Head
-from reelrl.policy.reuse import KeptPasses
+from reelrl.policy.reuse import KeptPasses, token_bytes
 from reelrl.policy.source import ModelSource
 from reelrl.policy.tokens import Tokens
 from reelrl.policy.weights import choose_device, load_weights, make_trainable, tower_names
 from reelrl.types import Prompt, derive_seed
-
-
-@dataclass(frozen=True)
-class Prefix:
-    """All that a reply needs of its prompt."""
-
-    state: State
-    last_hidden: Tensor  # [1, H], which predicts the reply's first token
-    next_position: Tensor  # [..., 1, 1]
-    length: int
 
 
 class Policy:
@@ -48,7 +37,12 @@ class Policy:
         self.tokens: Tokens | None = None  # of the pass that is running, inside `tracking_tokens`
         self.tracks_tokens = False
         self.revision = 0  # goes up whenever the weights change
-        self.kept = KeptPasses[Prefix](self.model)
+        self.kept = KeptPasses(
+            self.model,
+            token_bytes(
+                family.config.get_text_config(), self.model.dtype.itemsize, settings.model.activation_checkpointing
+            ),
+        )
         if trainable:
             self._adapted = make_trainable(self.model, settings.model, derive_seed(settings.train.seed, "lora"))
             self.keeps_features = not tower_names(self.model) & self.trainable_weights().keys()
@@ -79,9 +73,14 @@ class Policy:
         finally:
             self.tracks_tokens, self.tokens = False, None
 
+    def is_placeholder(self, ids: Tensor) -> Tensor:
+        return torch.isin(ids, ids.new_tensor(self.family.placeholder_ids))
+
+    def without_pixels(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self.on_device({key: value for key, value in inputs.items() if key not in self.family.pixel_keys})
+
     def prompt_tokens(self, prompt: Prompt, rows: int = 1, counted: bool = True) -> Tokens:
-        ids = prompt.inputs["input_ids"].to(self.device)
-        visual = torch.isin(ids, ids.new_tensor(self.family.placeholder_ids))
+        visual = self.is_placeholder(prompt.inputs["input_ids"].to(self.device))
         return Tokens.of_prompt(visual, prompt.key or 0, rows, counted and prompt.key is not None)
 
     @contextmanager
@@ -104,7 +103,7 @@ class Policy:
     def prefill(self, prompt: Prompt) -> Prefix:
         """Run the tower and the prompt, once, for all the replies that will follow."""
         features = self.features(prompt)
-        inputs = self.on_device({k: v for k, v in prompt.inputs.items() if k not in self.family.pixel_keys})
+        inputs = self.without_pixels(prompt.inputs)
         positions = self.family.positions(self.model, inputs)
         cache = prefix_cache(self.model.config)
         media = {"mm_encoder_outputs": features} if features else {}
@@ -118,19 +117,6 @@ class Policy:
         self.tokens = describe() if describe and self.tracks_tokens else None
         return self.model.base_model(**inputs, use_cache="cache" in inputs).last_hidden_state
 
-    def whole_inputs(self, prompt: Prompt, replies: Tensor) -> dict[str, Tensor]:
-        """The processor's output for each of B replies [B, T] behind its own copy of the prompt."""
-        rows, length = replies.shape
-        inputs = {}
-        for key, tensor in self.on_device(prompt.inputs).items():
-            tensor = torch.cat([tensor] * rows)
-            if key == "input_ids":
-                tensor = torch.cat([tensor, replies], dim=1)
-            elif key.endswith(("token_type_ids", "cross_attention_mask")):  # a reply is text, as the prompt's end is
-                tensor = torch.cat([tensor, tensor[:, -1:].expand(-1, length, *tensor.shape[2:])], dim=1)
-            inputs[key] = tensor.to(self.model.dtype) if key.startswith("pixel_values") else tensor
-        return inputs | {"attention_mask": torch.ones_like(inputs["input_ids"])}
-
     def features(self, prompt: Prompt) -> dict[str, Any]:
         """The tower's output. A frozen one's is kept in place of the pixels."""
         if prompt.features is None:
@@ -141,7 +127,8 @@ class Policy:
 
             if not self.keeps_features:
                 return compute()
-            prompt.features = self._features.get(pixels, lambda: tree_map_only(Tensor, Tensor.cpu, compute()))
+            with torch.no_grad():  # always, or its rounding would depend on which pass met the medium first
+                prompt.features = self._features.get(pixels, lambda: tree_map_only(Tensor, Tensor.cpu, compute()))
             prompt.inputs = {key: value for key, value in prompt.inputs.items() if key not in self.family.pixel_keys}
         return self.on_device(prompt.features)
 

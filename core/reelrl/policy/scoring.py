@@ -1,16 +1,17 @@
 """Log-probs and gradients for the replies to one prompt, in micro-batches, on either path."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from reelrl.parallel.masters import Sums
 from reelrl.policy import history
-from reelrl.policy.cache import prefix_cache
-from reelrl.policy.model import Policy, Prefix
+from reelrl.policy.cache import Prefix, prefix_cache
+from reelrl.policy.model import Policy
 from reelrl.policy.tokens import Tokens
 from reelrl.types import Episode, Observation, Prompt, derive_seed
 
@@ -68,20 +69,20 @@ def backward(
     On the shared path this has two phases. The replies run against detached copies of the prompt's outputs, whose
     gradients add up. Then that sum goes back through the prompt and the tower, once.
     """
-    outputs: list[Tensor] = []
-    leaves: list[Tensor] = []
+    outputs: dict[str, Tensor] = {}
+    leaves: dict[str, Tensor] = {}
 
     def cut(output: Tensor) -> Tensor:
         if not output.requires_grad:
             return output
-        outputs.append(output)
-        leaves.append(output.detach().requires_grad_())
-        return leaves[-1]
+        name = str(len(outputs))
+        outputs[name], leaves[name] = output, output.detach().requires_grad_()
+        return leaves[name]
 
     prefix = None
     if policy.shared_prefix:
-        prefix = policy.kept.take(prompt) or policy.prefill(prompt)
-        prefix = replace(prefix, state=[(cut(a), cut(b)) for a, b in prefix.state], last_hidden=cut(prefix.last_hidden))
+        prefix = (policy.kept.take(prompt) or policy.prefill(prompt)).with_each(cut)
+    sums = Sums(leaves)
     go_back, passes = lockstep.backward if lockstep else Tensor.backward, 0
     for scores in _micro_batches(policy, prompt, prefix, episodes, temperature, with_entropy, bool(lockstep)):
         passes += 1
@@ -90,7 +91,7 @@ def backward(
     for _ in range(passes, lockstep.passes if lockstep else 0):
         ids = torch.tensor([policy.stop_ids[:1] * 2], device=policy.device)
         go_back(_hidden(policy, prompt, prefix, _Replies(ids, [0], [0], False, [[]]), True).float().sum() * 0)
-    if reached := [(output, leaf.grad) for output, leaf in zip(outputs, leaves, strict=True) if leaf.grad is not None]:
+    if reached := [(output, sums.take(name)) for name, output in outputs.items() if name in sums]:
         # One root, so that the blocks are entered strictly from the last to the first, as sharding needs.
         go_back(torch.stack([(output * gradient).sum().float() for output, gradient in reached]).sum())
 
@@ -155,7 +156,7 @@ class _Replies:
 
     def tokens(self, policy: Policy, prompt: Prompt, fed: Tensor) -> Tokens:
         keys = [derive_seed(prompt.key or 0, row) for row in self.rows]
-        return Tokens.of_replies(keys, self.lengths, len(prompt), fed, history.is_placeholder(policy, fed))
+        return Tokens.of_replies(keys, self.lengths, len(prompt), fed, policy.is_placeholder(fed))
 
 
 def _hidden(policy: Policy, prompt: Prompt, prefix: Prefix | None, replies: _Replies, always_run: bool) -> Tensor:

@@ -28,7 +28,7 @@ class Collector:
     ) -> None:
         self._prompter, self._engine, self._scorer = prompter, engine, scorer
         self._ranks, self._settings = ranks, settings
-        self._player = environment and Player(environment, engine, prompter, max(1, settings.env.workers // ranks.size))
+        self._player = environment and Player(environment, engine, prompter, ranks.size)
 
     def collect(self, questions: Sequence[Question], sampling: Sampling, samples: int, step: int | str) -> Batch:
         """Every rank gives the same questions, samples for some, and gets all the groups."""
@@ -45,7 +45,9 @@ class Collector:
     def expect(self, questions: Sequence[Question], sampling: Sampling, samples: int) -> None:
         """Start on the media of this rank's part of a later `collect`."""
         holders = holders_of(questions, self._settings.data, _reply_tokens(sampling, samples), self._ranks.size)
-        self._prompter.expect([q for q, holder in zip(questions, holders, strict=True) if holder == self._ranks.rank])
+        self._prompter.loader.expect(
+            [q for q, holder in zip(questions, holders, strict=True) if holder == self._ranks.rank]
+        )
 
     def _sample(self, questions: list[Question], seeds: list[list[int]], sampling: Sampling) -> list[Group | Skip]:
         opened = self._prompter.open(questions, sampling.max_new_tokens)
@@ -59,11 +61,9 @@ class Collector:
             return self._prompter.family.tokenizer.decode(ids, skip_special_tokens=True)
 
         pairs = [(group.question, episode) for group in groups for episode in group.episodes]
-        for _, episode in pairs:
-            episode.text = text(episode.ids)
         replies = [(question, text(e.last_turn) if e.observations else e.text, e.text) for question, e in pairs]
         for (_, episode), reward in zip(pairs, self._scorer.score(replies), strict=True):
-            episode.reward = reward if episode.ids else Reward(error="the engine gave no tokens")
+            episode.earn(reward)
 
 
 def _reply_tokens(sampling: Sampling, samples: int) -> float:

@@ -11,8 +11,9 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from reelrl.policy import history
+from reelrl.policy.cache import Prefix
 from reelrl.policy.decoding import Decoder
-from reelrl.policy.model import Policy, Prefix
+from reelrl.policy.model import Policy
 from reelrl.policy.scoring import split_by_tokens
 from reelrl.rollout.engine import Request, Sampling
 from reelrl.rollout.sampler import Sampler

@@ -1,23 +1,18 @@
 """Turn questions, and the results of tools, into ids and pixels."""
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from reelrl.config import Settings
-from reelrl.config.schema import DataSettings
 from reelrl.errors import InputError, Unusable
-from reelrl.media import load_media
 from reelrl.media.recovery import Recovery
 from reelrl.policy.families import Family
 from reelrl.rollout.guard import Guard
 from reelrl.rollout.limits import RULES, Limit
+from reelrl.rollout.loading import Loader
 from reelrl.rollout.tools import Tool, Toolbox
-from reelrl.threads import in_threads
 from reelrl.types import Group, Medium, Note, Prompt, Question, Skip, recoveries
-
-DECODE_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -30,41 +25,16 @@ class Opening:
     notes: list[Note]
 
 
-def _load(settings: DataSettings, recovery: Recovery, question: Question) -> list[Medium] | Skip:
-    try:
-        return load_media(question, settings, recovery)
-    except Unusable as error:
-        return Skip(question, str(error))
-
-
-def decode(questions: Sequence[Question], settings: DataSettings, recovery: Recovery) -> Iterator[list[Medium] | Skip]:
-    return in_threads(partial(_load, settings, recovery), questions, DECODE_THREADS)
-
-
 class Prompter:
     def __init__(self, family: Family, tools: Sequence[Tool], settings: Settings) -> None:
-        self.family, self.settings, self.recovery = family, settings, Recovery.of_run(settings)
+        self.family, self.settings, self.loader = family, settings, Loader(settings.data, Recovery.of_run(settings))
         self.toolbox = Toolbox(tools, str(family.processor.chat_template), settings)
         limit = Limit(settings.rollout.context or family.context, RULES[settings.rollout.engine])
         self.guard = Guard(limit, settings.rollout)
-        self._load, self._ahead = partial(_load, settings.data, self.recovery), ThreadPoolExecutor(DECODE_THREADS)
-        self._expected: dict[int, tuple[Question, Future[list[Medium] | Skip]]] = {}  # by the question's identity
-
-    def expect(self, questions: Sequence[Question]) -> None:
-        """Decode their media in the background, for a later `open`."""
-        self._expected = {id(q): (q, self._ahead.submit(self._load, q)) for q in questions if q.media}
-
-    def close(self) -> None:
-        self._ahead.shutdown(wait=False, cancel_futures=True)
 
     def open(self, questions: Sequence[Question], wanted: int) -> list[Opening | Skip]:
         """Each question's prompt, for a reply of up to `wanted` tokens."""
-
-        def load(question: Question) -> list[Medium] | Skip:
-            expected = self._expected.pop(id(question), None)
-            return expected[1].result() if expected else self._load(question)
-
-        loaded = in_threads(load, questions, DECODE_THREADS)
+        loaded = self.loader.load(questions)
         return [
             media if isinstance(media, Skip) else self.fit(question, media, wanted)
             for question, media in zip(questions, loaded, strict=True)

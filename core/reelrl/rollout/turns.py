@@ -54,6 +54,8 @@ def play(
             ]
             for sample, (reply,) in zip(samples, _generate(engine, prompter.guard, requests, sampling), strict=True):
                 _add_turn(sample.episode, reply)
+    for episode in (episode for episodes in first_turns for episode in episodes):
+        episode.text = prompter.family.tokenizer.decode(episode.ids, skip_special_tokens=True)
     return [
         Group(o.question, o.prompt, episodes, notes=o.notes) for o, episodes in zip(openings, first_turns, strict=True)
     ]

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from contextlib import closing
 from itertools import islice
 
 import torch
@@ -18,7 +17,7 @@ from reelrl.rollout.engine import Engine, Sampling
 from reelrl.rollout.prompts import Prompter
 from reelrl.rollout.servers.engine import ServerEngine
 from reelrl.rollout.servers.pool import Pool
-from reelrl.train.checks import Inputs
+from reelrl.train.inputs import Inputs
 from reelrl.train.metrics import ToolCounts, mean_accuracy, validation_metrics
 from reelrl.train.skips import Incidents, check_skips
 from reelrl.types import Question, Reward, ShowProgress
@@ -37,7 +36,8 @@ class Actor:
         )
         self._val_sampling = Sampling(val.max_new_tokens or rollout.max_new_tokens, 0, val.temperature, val.top_p)
         family, data = inputs.family, inputs.data
-        self.prompter = inputs.resources.enter_context(closing(Prompter(family, data.tools, settings)))
+        self.prompter = Prompter(family, data.tools, settings)
+        inputs.resources.callback(self.prompter.loader.close)
         if inputs.job != "train":  # whose preflight has tried each source, while a mistake still costs only seconds
             for dataset in data.sets.values():
                 self.prompter.open(dataset.examples(), 0 if inputs.job == "sft" else self._val_sampling.max_new_tokens)

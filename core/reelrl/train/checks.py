@@ -3,83 +3,24 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
-from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING, Literal
+from functools import cache, partial
 
 from reelrl.config import Settings
 from reelrl.config.schema import CriticSettings, RewardSettings
 from reelrl.data.dataset import Dataset
 from reelrl.data.doubts import doubts
 from reelrl.data.manifest import Split
-from reelrl.data.stream import Order, Stream
+from reelrl.data.stream import Stream
 from reelrl.data.turns import assistant_turns
 from reelrl.errors import InputError, count
-from reelrl.policy.source import ModelSource, find_model
+from reelrl.policy.source import find_model
 from reelrl.rewards import Scorer
 from reelrl.rollout.environments.client import Environment
-from reelrl.rollout.environments.seeds import SeedOrder, held_out
-from reelrl.rollout.tools import Tool, open_tools
+from reelrl.rollout.tools import open_tools
+from reelrl.train.inputs import Data, Inputs, Job
 from reelrl.types import Question
 
-if TYPE_CHECKING:
-    from reelrl.policy.families import Family
-
-Job = Literal["train", "sft", "eval"]
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Data:
-    """The rows, with what scores them and the tools that they may use."""
-
-    sets: dict[Split, Dataset]
-    scorer: Scorer
-    tools: list[Tool]
-    media: set[str]  # the kinds that the checked rows have
-    checked: dict[Split, int]
-    environment: Environment | None = None  # which stands in for all of them
-
-    def order(self, settings: Settings) -> Order:
-        if self.environment:
-            return SeedOrder(settings.env, settings.train.seed)
-        return Stream(self.sets["train"], settings.data, settings.train.seed)
-
-    def examples(self, split: Split, each: int = 1) -> list[Question]:
-        """The first questions of each source, or an environment's first observation."""
-        return [self.environment.example] if self.environment else self.sets[split].examples(each)
-
-
-@dataclass(frozen=True)
-class Inputs:
-    job: Job
-    settings: Settings
-    data: Data
-    model: ModelSource
-    resources: ExitStack  # whatever has to end with the job
-
-    @property
-    def train(self) -> Dataset | None:
-        return self.data.sets.get("train")
-
-    @property
-    def val(self) -> Dataset | list[Question] | None:
-        if self.data.environment:
-            return held_out(self.settings.env) if self.settings.train.test_freq or self.job == "eval" else None
-        return self.data.sets.get("val")
-
-    @property
-    def digests(self) -> dict[str, str]:
-        digests = {f"data.{split}": data.digest for split, data in self.data.sets.items()}
-        if self.data.environment:
-            digests["env"] = self.data.environment.digest
-        return {"model": self.model.digest} | digests
-
-    @cached_property
-    def family(self) -> "Family":
-        from reelrl.policy.families import load_family
-
-        return load_family(self.model)
 
 
 @contextmanager
@@ -111,6 +52,8 @@ def with_steps(settings: Settings, data: Data) -> Settings:
 def check_settings(settings: Settings, job: Job) -> None:
     if job == "train" and settings.rollout.samples < 2 and settings.objective.advantage != "ppo":
         raise InputError("rollout.samples is 1, and advantages compare the samples of a group; set it to 2 or more")
+    if job == "train" and settings.rollout.samples == 1 and settings.train.refill_rounds:
+        raise InputError("a group of one sample always ties, so all would be replaced; set train.refill_rounds=0")
     if job == "train" and settings.objective.advantage != "ppo" and settings.critic != CriticSettings():
         log.warning("the critic's settings are not used, because objective.advantage is not ppo")
     elif job == "train" and settings.critic.warmup_steps >= settings.train.steps and not settings.train.data_epochs:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from reelrl.policy import scoring
 from reelrl.policy.value import value_model
 from reelrl.policy.work import Work
 from reelrl.train import passes
-from reelrl.train.checks import Inputs
+from reelrl.train.inputs import Inputs
 from reelrl.train.optimizer import Optimizer
 
 
@@ -39,14 +38,15 @@ class Critic:
         own = [work for batch in batches for work in batch]
         metrics = self._estimate(own)
         self._share_means(everyones, own)
-        optimizer, losses, norms = self.optimizer, list[float](), []
-        optimizer.compression.begin_step(step, len(batches) * self._epochs, list)
+        optimizer, losses, ticks = self.optimizer, list[float](), list(batches) * self._epochs
+        # Counted from its own start, which in a branch is not the run's.
+        metrics["warming_up"] = int(optimizer.updates < self._settings.warmup_steps * len(ticks))
+        optimizer.compression.begin_step(step, len(ticks), list)
         with optimizer.backend.training():
-            for batch in list(batches) * self._epochs:
+            for batch in ticks:
                 passes.backward(self.model, optimizer.backend, self._ranks, batch, partial(self._loss, losses), 1.0)
-                norms.append(optimizer.step(self._settings.lr))
-        metrics["loss"] = sum(self._ranks.world.gather(sum(losses))) / len(norms)
-        metrics |= {"grad_norm": fmean(norms), "bytes_sent": optimizer.compression.end_step()["comm/bytes_sent"]}
+                optimizer.step(self._settings.lr)
+        metrics |= {"loss": sum(self._ranks.world.gather(sum(losses))) / len(ticks)} | optimizer.report(step)
         return {f"critic/{key}": value for key, value in metrics.items()}
 
     def _estimate(self, works: list[Work]) -> Metrics:

@@ -7,11 +7,12 @@ from pathlib import Path
 from reelrl.config import Settings
 from reelrl.errors import InputError
 from reelrl.evidence import Metrics, RunFolder
+from reelrl.evidence.run_folder import has_trained
 from reelrl.files import joint_digest, write_text
 from reelrl.parallel.ranks import Ranks
 from reelrl.train.checkpoint import Checkpoint, newest_checkpoint
-from reelrl.train.checks import Inputs, Job
 from reelrl.train.followers import follow
+from reelrl.train.inputs import Inputs, Job
 from reelrl.train.meeting import check_shared, meet
 from reelrl.train.mirror import Mirror
 from reelrl.train.resume import Start, find_start, is_finished
@@ -91,7 +92,7 @@ def _checkpoint_to_score(settings: Settings) -> Checkpoint | None:
     if named:
         return None if named == "start" else Checkpoint.read(Path(named).expanduser())
     newest = newest_checkpoint(folder.checkpoints)
-    if not newest and any("loss" in line for line in folder.metrics()):
+    if not newest and any(map(has_trained, folder.metrics())):
         raise InputError(
             f"{folder.path} has no checkpoint; name one in eval.checkpoint, or `start` for the model itself"
         )

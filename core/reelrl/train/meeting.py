@@ -11,7 +11,8 @@ from reelrl.config import Settings, experiment_changes
 from reelrl.errors import InputError
 from reelrl.parallel.layout import Launch
 from reelrl.parallel.ranks import Ranks
-from reelrl.train.checks import Inputs, Job, checked_inputs
+from reelrl.train.checks import checked_inputs
+from reelrl.train.inputs import Inputs, Job
 
 _PACE = ("steps", "save_freq", "test_freq", "shared_prefix")  # may change on resume, and not between ranks
 log = logging.getLogger(__name__)

@@ -1,7 +1,9 @@
 """The optimizer on any back end, what it keeps in a checkpoint, and the learning-rate schedule."""
 
+import logging
 import math
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
@@ -9,6 +11,7 @@ from reelrl.compress.seam import Compression
 from reelrl.config import Settings
 from reelrl.config.schema import TrainSettings
 from reelrl.errors import Diverged, InputError
+from reelrl.evidence import Metrics
 from reelrl.parallel.backend import STATE, AdamW, Backend, Tensors
 from reelrl.parallel.layout import row_span
 from reelrl.parallel.masters import Masters
@@ -19,6 +22,7 @@ from reelrl.train.checkpoint import Checkpoint
 
 WEIGHTS, MOMENTS, COMPRESSION = "weights", "optimizer", "compression"
 MAX_NONFINITE_STREAK = 3
+log = logging.getLogger(__name__)
 
 
 def learning_rate(settings: TrainSettings, step: int) -> float:
@@ -49,7 +53,7 @@ def _backend(policy: Policy, ranks: Ranks, settings: Settings) -> Backend:
 class Optimizer:
     def __init__(self, policy: Policy, ranks: Ranks, settings: Settings, prefix: str = "") -> None:
         """`prefix` sets its files and its counts apart from another's in the same checkpoint."""
-        self._prefix = prefix
+        self._prefix, self._norms = prefix, list[float]()
         self.updates = 0
         self.nonfinite_streak = 0
         self.ranks, self._policy, self._settings = ranks, policy, settings
@@ -67,7 +71,16 @@ class Optimizer:
                 f"lower {self._prefix.rstrip('_') or 'train'}.lr and start again"
             )
         self.updates += not self.nonfinite_streak
+        self._norms.append(norm)
         return norm
+
+    def report(self, step: int) -> Metrics:
+        """On the updates since the last report."""
+        norms, self._norms = self._norms, []
+        if dropped := sum(not math.isfinite(norm) for norm in norms):
+            whose = self._prefix.replace("_", " ")
+            log.warning(f"step {step}: {dropped} of {len(norms)} {whose}gradients were not finite, and were dropped")
+        return {"grad_norm": fmean(norms), "updates/nonfinite": dropped} | self.compression.end_step()
 
     @property
     def counts(self) -> dict[str, int]:

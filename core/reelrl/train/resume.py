@@ -7,9 +7,9 @@ from typing import Any
 from reelrl.config import experiment_changes
 from reelrl.errors import InputError
 from reelrl.evidence import RunFolder
-from reelrl.evidence.run_folder import VALIDATED
+from reelrl.evidence.run_folder import VALIDATED, has_trained
 from reelrl.train.checkpoint import Checkpoint, Progress, newest_checkpoint
-from reelrl.train.checks import Inputs
+from reelrl.train.inputs import Inputs
 
 _ORDER_SETTINGS = ("data.weights", "data.shuffle_blocks", "train.seed")
 
@@ -26,7 +26,7 @@ def find_start(folder: RunFolder, inputs: Inputs) -> Start:
     changes = _changes(record["settings"], record["digests"], inputs) if record else []
     if record and record["job"] != inputs.job:
         changes = [f"it is a run of `reelrl {record['job']}`"]
-    if changes and (own or any("loss" in line for line in folder.metrics())):
+    if changes and (own or any(map(has_trained, folder.metrics()))):
         branch = f", with run.branch_from={own.path} to go on from its checkpoint" if own else ""
         raise InputError(
             f"{folder.path} holds a different experiment: {', '.join(changes)}; "

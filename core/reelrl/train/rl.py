@@ -8,8 +8,8 @@ from reelrl.evidence.trajectories import trajectory
 from reelrl.policy.reference import Reference
 from reelrl.rollout.collector import check_error_rate
 from reelrl.train.actor import Actor
-from reelrl.train.checks import Inputs
 from reelrl.train.critic import Critic
+from reelrl.train.inputs import Inputs
 from reelrl.train.metrics import ToolCounts, number_text, rollout_metrics
 from reelrl.train.optimizer import Optimizer
 from reelrl.train.skips import draw
@@ -24,9 +24,8 @@ class Reinforcement:
             Reference(actor.policy, inputs.model, inputs.settings) if inputs.settings.objective.kl_coef else None
         )
         critic = Critic(inputs, actor.ranks) if inputs.settings.objective.advantage == "ppo" else None
-        # Sharding and the codecs run the update through other blocks than sampling's, and the anchor swaps the weights.
-        compress = inputs.settings.compress
-        differs = optimizer.backend.lockstep or compress.activations.method != "none" or compress.anchor.enabled
+        # Sharded blocks are not those that sampling ran.
+        differs = optimizer.backend.lockstep or optimizer.compression.changes_passes
         self._reuse_bytes = 0 if differs else inputs.settings.train.reuse_mb * 10**6
         self.optimizers = [optimizer, *([critic.optimizer] if critic else [])]
         self._updater = Updater(actor.policy, actor.prompter, reference, optimizer, inputs.settings, critic)
@@ -65,7 +64,7 @@ class Reinforcement:
         text = f"reward {number_text(metrics['reward/mean'])}{errors}, entropy {metrics['entropy']:.2f}"
         if "critic/loss" in metrics:
             text += f", value loss {metrics['critic/loss']:.3g}"
-            text += " (only the critic learns)" * (metrics["step"] <= self._settings.critic.warmup_steps)
+            text += " (only the critic learns)" * metrics["critic/warming_up"]
         if "tools/calls" in metrics:
             kind = "actions" if self._settings.env.url else "tool calls"
             text += f", {metrics['tools/calls']} {kind} ({metrics['tools/errors']} failed)"

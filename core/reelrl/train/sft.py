@@ -14,16 +14,15 @@ from reelrl.data.turns import assistant_turns
 from reelrl.errors import Unusable
 from reelrl.evidence import Metrics
 from reelrl.evidence.trajectories import skipped_trajectory, trajectory
-from reelrl.media import load_media
 from reelrl.policy import scoring
 from reelrl.policy.work import Work
 from reelrl.rollout.sharing import make_groups
 from reelrl.train import passes
 from reelrl.train.actor import Actor
-from reelrl.train.checks import Inputs
+from reelrl.train.inputs import Inputs
 from reelrl.train.optimizer import Optimizer, learning_rate
 from reelrl.train.skips import check_skips, draw
-from reelrl.types import Batch, Episode, Group, Question, ShowProgress, Skip, StopReason, recoveries
+from reelrl.types import Batch, Episode, Group, Medium, Question, ShowProgress, Skip, StopReason, recoveries
 
 
 class Supervised:
@@ -32,18 +31,22 @@ class Supervised:
         self.optimizers = [optimizer]
 
     def collect(self, stream: Order, step: int) -> Batch:
+        def groups(own: list[Question]) -> list[list[Group] | Skip]:
+            return list(map(self._groups, own, self._actor.prompter.loader.load(own)))
+
         def make(questions: list[Question]) -> Batch:
-            return make_groups(self._actor.ranks, questions, data, 0, lambda own: list(map(self._groups, own)))
+            return make_groups(self._actor.ranks, questions, data, 0, groups)
 
         data = self._settings.data
         draw(batch := Batch(), stream, self._settings.train.prompts_per_step, make, data)
         return batch
 
-    def _groups(self, question: Question) -> list[Group] | Skip:
+    def _groups(self, question: Question, media: list[Medium] | Skip) -> list[Group] | Skip:
         """A reply is never cut: the prompt has to leave room for all of it."""
         policy, prompter, groups, notes = self._actor.policy, self._actor.prompter, [], []
+        if isinstance(media, Skip):
+            return media
         try:
-            media = load_media(question, self._settings.data, prompter.recovery)
             for asked, text in assistant_turns(prompter.toolbox.offer(question), self._settings.sft.reply):
                 shown = media[: len(asked.media)]
                 ids = policy.family.encode_reply(asked, shown, text, policy.stop_ids)
@@ -62,20 +65,18 @@ class Supervised:
         optimizer.compression.begin_step(step, 1, list)
         with optimizer.backend.training():
             passes.backward(self._actor.policy, optimizer.backend, ranks, own, partial(_loss, tokens), temperature=1.0)
-            norm = optimizer.step(lr)
+            optimizer.step(lr)
         found = list(map(iter, ranks.world.gather([work.episodes[0].logprobs for work in own])))
         for group in groups:
             group.episodes[0].logprobs = next(found[group.holder])
         metrics = {
             "loss": -sum(sum(group.episodes[0].logprobs) for group in groups) / tokens,
-            "grad_norm": norm,
             "lr": lr,
             "turns": len(groups),
             "prompt_length": fmean(len(group.prompt) for group in groups),
             "response_length": tokens / len(groups),
-            "updates/nonfinite": int(optimizer.nonfinite_streak > 0),
         }
-        return metrics | optimizer.compression.end_step(), list(map(trajectory, groups))
+        return metrics | optimizer.report(step), list(map(trajectory, groups))
 
     def validate(self, show: ShowProgress) -> tuple[Metrics, list[str]]:
         """The loss on every row, and the accuracy on those that have a ground truth."""
@@ -85,7 +86,7 @@ class Supervised:
         def own_loss() -> tuple[float, int, list[Skip]]:
             total, tokens, skips = 0.0, 0, []
             for done, question in islice(enumerate(dataset, 1), ranks.rank, None, ranks.size):
-                if isinstance(groups := self._groups(question), Skip):
+                if isinstance(groups := self._groups(question, *self._actor.prompter.loader.load([question])), Skip):
                     skips.append(groups)
                     continue
                 for group in groups:

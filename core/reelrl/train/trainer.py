@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from reelrl.data.stream import Order
-from reelrl.errors import Diverged, InputError, Interrupted, ReelError
+from reelrl.errors import Diverged, InputError, Interrupted, ReelError, Unrecorded, brief
 from reelrl.evidence import Metrics, RunFolder
-from reelrl.evidence.run_folder import VALIDATED
+from reelrl.evidence.run_folder import VALIDATED, has_trained
 from reelrl.evidence.trajectories import skipped_trajectory
 from reelrl.parallel.ranks import Ranks
 from reelrl.train.actor import Actor
 from reelrl.train.checkpoint import Progress, prune_checkpoints, save_checkpoint
-from reelrl.train.checks import Inputs
+from reelrl.train.inputs import Inputs
 from reelrl.train.metrics import number_text
 from reelrl.train.optimizer import Optimizer
 from reelrl.train.resume import Start
@@ -67,7 +67,7 @@ class Trainer:
                 if self._is_due(train.save_freq):
                     self._save()
                 self._write(self._folder.append_metrics, self._progress.metrics | self._validate_if_due())
-        except Diverged:
+        except (Diverged, Unrecorded):
             raise
         except ReelError as error:  # the others come from outside the update, so the last step is still whole
             self._save()
@@ -99,7 +99,16 @@ class Trainer:
         self._show("training", step, self._settings.train.steps)
 
     def _write(self, write: Callable[..., None], *arguments: Any) -> None:
-        self._ranks.first(lambda: write(*arguments))
+        def work() -> None:
+            try:
+                write(*arguments)
+            except OSError as error:
+                raise Unrecorded(
+                    f"can't write in {self._folder.path} ({error.strerror or brief(error)}); "
+                    "free some space, and run the same command to go on"
+                ) from error
+
+        self._ranks.first(work)
 
     def _describe(self, metrics: Metrics) -> str:
         (text, tokens), seconds = self._method.describe(metrics), metrics["time/step_s"]
@@ -121,7 +130,7 @@ class Trainer:
             self._write(self._folder.replace_last_metrics, recorded[0] | scores)
 
     def _is_due(self, frequency: int) -> bool:
-        step, untrained_here = self._progress.step, "loss" not in self._progress.metrics
+        step, untrained_here = self._progress.step, not has_trained(self._progress.metrics)
         return frequency > 0 and (untrained_here or step % frequency == 0 or step >= self._settings.train.steps)
 
     def _validate_if_due(self) -> Metrics:

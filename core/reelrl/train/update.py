@@ -1,12 +1,9 @@
 """One step's optimizer updates, from its scored groups."""
 
-import logging
-import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from functools import partial
 from itertools import islice
-from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -26,7 +23,6 @@ from reelrl.train.optimizer import Optimizer, learning_rate
 from reelrl.types import Group
 
 _IDLE: Metrics = {"loss": 0.0, "grad_norm": 0.0, "lr": 0.0, "comm/bytes_sent": 0, "comm/bytes_dense": 0}
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -62,7 +58,7 @@ class Updater:
         metrics: Metrics = {"groups/skipped": len(groups) - len({id(group) for group, _ in everyones})}
         if self._critic:
             metrics |= self._critic.update([work for _, work in everyones], batches, step)
-            if step <= self._settings.critic.warmup_steps:
+            if metrics["critic/warming_up"]:
                 return _IDLE | metrics
         return self._update_policy(batches, step) | metrics
 
@@ -72,27 +68,23 @@ class Updater:
         compression.begin_step(step, len(ticks), lambda: [self._logprobs(self._policy, work) for work in works])
         # The first update runs on the weights that sampled, so its own log-probs are the old ones.
         self._score(works[len(batches[0]) if compression.scores_alike else 0 :], works)
-        totals, norms, lr = _Totals(), [], learning_rate(train, step)
+        totals, lr = _Totals(), learning_rate(train, step)
         with self._optimizer.backend.training():
             for batch in ticks:
                 compression.begin_tick(batch, lambda kept: self._backward(kept, _anchor_loss, self._temperature))
                 with compression.training():
                     with_entropy = self._settings.objective.entropy_coef > 0
                     self._backward(batch, partial(self._loss, totals), self._temperature, with_entropy)
-                norms.append(self._optimizer.step(lr))
-        if dropped := sum(not math.isfinite(norm) for norm in norms):
-            log.warning(f"step {step}: {dropped} of {len(norms)} gradients were not finite, and were dropped")
+                self._optimizer.step(lr)
         by_rank, gaps = zip(*self._ranks.world.gather((astuple(totals), _gaps(works))), strict=True)
         totals = _Totals(*map(sum, zip(*by_rank, strict=True)))
         metrics = {
-            "loss": totals.loss / len(norms),
-            "grad_norm": fmean(norms),
+            "loss": totals.loss / len(ticks),
             "lr": lr,
             "clip_fraction": totals.clipped / max(1, totals.tokens),
-            "updates/nonfinite": dropped,
         } | ({"kl": totals.kl / max(1, totals.tokens)} if self._reference else {})
         largest_gaps = dict(sorted(gap for found in gaps for gap in found))
-        return metrics | largest_gaps | compression.end_step()
+        return metrics | largest_gaps | self._optimizer.report(step)
 
     def _own(self, planned: list[tuple[Group, Work]]) -> list[Work]:
         """This rank's part of a mini-batch."""

@@ -1,6 +1,7 @@
 """An OpenEnv server, and one episode's session with it."""
 
 import json
+import logging
 import math
 import re
 import time
@@ -24,6 +25,7 @@ from reelrl.rollout.world import Result, Turn
 from reelrl.types import Call, MediaRef, Medium, Message, Question, Reward, StopReason
 
 RETRY_S = 0.25
+log = logging.getLogger(__name__)
 
 
 class Failed(Exception):
@@ -40,7 +42,11 @@ class Lost(Failed):
     """The connection broke, which says nothing of the episode."""
 
 
-class NoRoom(Lost):
+class Unreachable(Lost):
+    """No session was opened."""
+
+
+class NoRoom(Unreachable):
     pass
 
 
@@ -59,6 +65,9 @@ class Environment:
             raise InputError(
                 f"env.url: {self.url} does not answer as an OpenEnv server ({brief(error)}); start it, or correct this"
             ) from error
+        is_ours = (schema.get("observation") or {}).get("title") == "ReelrlView"
+        if is_ours and settings.env.val_episodes and "split" not in settings.env.val_reset:
+            log.warning("validation plays questions that training does too; set env.val_reset.split=val")
         self.digest = joint_digest([json.dumps([schema.get(key) for key in ("action", "observation")], sort_keys=True)])
 
     def describe(self) -> str:
@@ -76,17 +85,17 @@ class Environment:
             with closing(Session(self, question)) as session:
                 try:
                     return session.reset(str)
-                except Lost:
+                except Unreachable:
                     continue
                 except Failed as error:
                     raise InputError(f"{question.origin}: {error}; check the server's log, and env.reset") from error
         raise self.gone("it had no session to give")
 
-    def patiently(self) -> Iterator[None]:
-        """Yields at once, and then again and again until `env.wait_s` are over."""
-        deadline = time.monotonic() + self.settings.env.wait_s
+    def patiently(self, times: Callable[[], int] = lambda: 1) -> Iterator[None]:
+        """Yields at once, and then again and again until `env.wait_s` are over that many times."""
+        started = time.monotonic()
         yield
-        while time.monotonic() < deadline:
+        while time.monotonic() - started < self.settings.env.wait_s * times():
             time.sleep(RETRY_S)
             yield
 
@@ -185,7 +194,8 @@ class Session:
         except TimeoutError as error:
             raise TimedOut(f"the {what} took over env.timeout_s ({self._settings.timeout_s:g} s)") from error
         except (OSError, ConnectionClosed) as error:
-            raise Lost(f"the connection was lost in a {what}: {brief(error)}") from error
+            kind: type[Failed] = Unreachable if isinstance(error, OSError) else Lost
+            raise kind(f"the connection was lost in a {what}: {brief(error)}") from error
         except (RuntimeError, ValueError, AttributeError) as error:  # the client has only the first for error replies
             code = re.search(r"\(code: (\w+)\)$", str(error))
             kind = {"CAPACITY_REACHED": NoRoom, "VALIDATION_ERROR": _Invalid}.get(code[1] if code else "", Failed)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 from reelrl.rollout.engine import Engine, Sampling
-from reelrl.rollout.environments.client import Environment, Failed, Lost, NoRoom, Session
+from reelrl.rollout.environments.client import Environment, Failed, Lost, NoRoom, Session, Unreachable
 from reelrl.rollout.prompts import Opening, Prompter
 from reelrl.rollout.turns import play
 from reelrl.threads import in_threads
@@ -27,12 +27,16 @@ class _Seat:
     notes: list[Note] = field(default_factory=list)
 
     def fail(self, reason: str, ending: StopReason) -> None:
-        self.opening, self.episode = None, Episode([], [], [], 0.0, ending, reward=Reward(error=reason))
+        self.opening, self.episode = (
+            None,
+            Episode([], [], [], 0.0, ending, reward=Reward(error=reason), notes=self.notes),
+        )
 
 
 class Player:
-    def __init__(self, environment: Environment, engine: Engine, prompter: Prompter, sessions: int) -> None:
-        self._environment, self._engine, self._prompter, self._sessions = environment, engine, prompter, sessions
+    def __init__(self, environment: Environment, engine: Engine, prompter: Prompter, ranks: int) -> None:
+        self._environment, self._engine, self._prompter = environment, engine, prompter
+        self._ranks, self._sessions = ranks, max(1, environment.settings.env.workers // ranks)
         self._has_warned = False
 
     def play(self, questions: list[Question], seeds: list[list[int]], sampling: Sampling) -> list[Group | Skip]:
@@ -50,15 +54,18 @@ class Player:
 
     def _seat(self, stack: ExitStack, wave: list[_Seat], sampling: Sampling) -> list[tuple[_Seat, Session]]:
         """Those that have a session and a prompt. It waits for the server only while it gives none."""
-        reason = ""
-        for _ in self._environment.patiently():
+        reason, is_full = "", False
+        # A full server may be serving each of the other ranks in turn.
+        for _ in self._environment.patiently(lambda: self._ranks if is_full else 1):  # noqa: B023
             seated, is_up = [], False
             for seat, (session, found) in zip(wave, list(in_threads(self._reset, wave, len(wave))), strict=True):
-                if isinstance(found, Lost):
-                    reason = self._note_refusal(found)
+                if isinstance(found, Unreachable):
+                    reason, is_full = self._note_refusal(found), isinstance(found, NoRoom)
                     continue
                 is_up = True
                 stack.enter_context(closing(session))
+                if self._plays_again(seat, found):
+                    continue
                 if isinstance(found, Failed):
                     seat.fail(str(found), found.ending)
                 elif self._open(seat, found, sampling):
@@ -78,7 +85,12 @@ class Player:
             if not is_kept:
                 session.close()
 
-    def _note_refusal(self, error: Lost) -> str:
+    def _plays_again(self, seat: _Seat, outcome: object) -> bool:
+        if again := isinstance(outcome, Lost) and len(seat.notes) < self._environment.settings.env.replays:
+            seat.notes.append(Note("replayed", str(outcome)))
+        return again
+
+    def _note_refusal(self, error: Unreachable) -> str:
         if not self._has_warned:
             self._has_warned = True
             remedy = "episodes wait their turn" if isinstance(error, NoRoom) else "waiting for it"
@@ -106,11 +118,9 @@ class Player:
         played = play(self._engine, self._prompter, openings, seeds, sampling, worlds)
         for pairs, group in zip(alike.values(), played, strict=True):
             for (seat, session), episode in zip(pairs, group.episodes, strict=True):
-                if isinstance(session.failure, Lost) and len(seat.notes) < self._environment.settings.env.replays:
-                    seat.notes.append(Note("replayed", str(session.failure)))
+                if self._plays_again(seat, session.failure):
                     continue
-                episode.text = self._prompter.family.tokenizer.decode(episode.ids, skip_special_tokens=True)
-                episode.reward = session.reward if episode.ids else Reward(error="the engine gave no tokens")
+                episode.earn(session.reward)
                 episode.notes += seat.notes
                 seat.episode = episode
 
@@ -121,4 +131,5 @@ def _group(seats: list[_Seat]) -> Group | Skip:
         return Skip(seats[0].question, f"{seats[0].question.origin}: {episodes[0].reward.error}")
     for seat, episode in zip(seats, episodes, strict=True):
         episode.prompt = seat.opening.prompt if seat.opening and seat.opening is not first else None
-    return Group(first.question, first.prompt, episodes, notes=first.notes, is_observed=True)
+    notes = [note for _, own in seats[0].openings if isinstance(own, Opening) for note in own.notes]
+    return Group(first.question, first.prompt, episodes, notes=notes, is_observed=True)

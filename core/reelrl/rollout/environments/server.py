@@ -24,7 +24,7 @@ class Reply(Action):
     text: str = Field(description="The model's whole turn: a tool call, or its answer.")
 
 
-class View(Observation):
+class ReelrlView(Observation):
     text: str = Field("", description="The question, or the tools' results. Each <image> stands for one of the images.")
     images: list[str] = Field([], description="PNG files in base64.")
 
@@ -37,7 +37,7 @@ class Questions(Environment):
         self._quiz, self._state = quiz, State()
         self._attempt: Attempt | None = None
 
-    def reset(self, seed: int | None = None, episode_id: str | None = None, split: str | None = None) -> View:
+    def reset(self, seed: int | None = None, episode_id: str | None = None, split: str | None = None) -> ReelrlView:
         if not isinstance(seed, int | None) or not isinstance(split, str | None):
             raise InputError("seed has to be a whole number, and split a name")
         self._attempt = None
@@ -45,17 +45,17 @@ class Questions(Environment):
         self._attempt = Attempt(
             self._quiz, self._quiz.question(split, random.getrandbits(62) if seed is None else seed)
         )
-        return View(text=self._attempt.first.text, images=self._attempt.first.images)
+        return ReelrlView(text=self._attempt.first.text, images=self._attempt.first.images)
 
-    def step(self, action: Reply, timeout_s: float | None = None) -> View:
+    def step(self, action: Reply, timeout_s: float | None = None) -> ReelrlView:
         attempt, self._attempt = self._attempt, None
         if not attempt:
             raise InputError("no episode is open; reset first, in the same session on /ws")
         self._state.step_count += 1
         if reward := (shown := attempt.reply(action.text)).reward:
-            return View(done=True, reward=reward.value, metadata={"accuracy": reward.accuracy})
+            return ReelrlView(done=True, reward=reward.value, metadata={"accuracy": reward.accuracy})
         self._attempt = attempt
-        return View(text=shown.text, images=shown.images)
+        return ReelrlView(text=shown.text, images=shown.images)
 
     @property
     def state(self) -> State:
@@ -83,7 +83,7 @@ def manifest(settings: Settings, port: int) -> str:
 
 
 def application(quiz: Quiz, port: int) -> FastAPI:
-    app = create_fastapi_app(partial(Questions, quiz), Reply, View, quiz.settings.env.workers, env_name=NAME)
+    app = create_fastapi_app(partial(Questions, quiz), Reply, ReelrlView, quiz.settings.env.workers, env_name=NAME)
     app.get("/openenv.yaml", response_class=PlainTextResponse)(lambda: manifest(quiz.settings, port))
 
     def refuse(request: Any, error: Exception) -> JSONResponse:

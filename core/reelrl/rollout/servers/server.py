@@ -4,9 +4,11 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from reelrl.config import Settings
@@ -78,6 +80,7 @@ class Server(ABC):
     missing_route: ClassVar[str]
     stale_features: ClassVar[str]  # the remedy
     facts: Facts
+    _link: Any = None  # to its workers, for the broadcast
 
     def __init__(self, url: str, family: Family, settings: Settings, key: str | None = None) -> None:
         self.url, self.family, self.settings = url, family, settings
@@ -118,6 +121,21 @@ class Server(ABC):
     @abstractmethod
     async def receive(self, buckets: Buckets, version: str) -> None:
         """The same, by the engine's broadcast."""
+
+    async def _broadcast(self, buckets: Buckets, opening: str) -> None:
+        """`opening` is the route that readies the server, once the group has met."""
+        for number, bucket in enumerate(buckets):
+            self._link = link = self._link or await self._join(next(iter(bucket.values())).device)
+            if not number:
+                await self.client.post(opening)
+            described = list(bucket), list(map(dtype_name, bucket.values())), [list(t.shape) for t in bucket.values()]
+            await link.alongside(self._announce(*described), partial(link.send, bucket.values()))
+
+    @abstractmethod
+    async def _join(self, device: torch.device) -> Any: ...
+
+    @abstractmethod
+    async def _announce(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> None: ...
 
     @abstractmethod
     async def leave(self) -> None:

@@ -5,7 +5,6 @@ import io
 import uuid
 import zlib
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from reelrl.rollout.limits import RULES, Limit, Rule
 from reelrl.rollout.servers.http import Refused, ServerLost, all_of
 from reelrl.rollout.servers.links import StoreLink
 from reelrl.rollout.servers.pieces import Piece, normalisation, unnormalised
-from reelrl.rollout.servers.server import Ask, Buckets, Facts, Reply, Server, Start, dtype_name
+from reelrl.rollout.servers.server import Ask, Buckets, Facts, Reply, Server, Start
 
 PLUGIN = Path(__file__).with_name("plugin")
 SCHEME, GREETING = "reelrl:", "reelrl plugin 1"  # as in the plugin, which can't import reelrl
@@ -33,7 +32,6 @@ class Sglang(Server):
     missing_route = "give the address of an SGLang server of version 1.0 or later, or use `reelrl serve`"
     stale_features = "start it with SGLANG_VLM_CACHE_SIZE_MB=0"
     has_plugin = False
-    _link: StoreLink | None = None
 
     @staticmethod
     def command(start: Start, settings: Settings) -> tuple[list[str], dict[str, str]]:
@@ -159,24 +157,15 @@ class Sglang(Server):
         await self.client.post("/update_weights_from_disk", body)
 
     async def receive(self, buckets: Buckets, version: str) -> None:
-        started = False
-        for bucket in buckets:
-            link = self._link or await self._join(next(iter(bucket.values())).device)
-            if not started:
-                await self.client.post("/begin_weight_update")
-                started = True
-            announced = {
-                "names": list(bucket),
-                "dtypes": [dtype_name(tensor) for tensor in bucket.values()],
-                "shapes": [list(tensor.shape) for tensor in bucket.values()],
-                "group_name": link.name,
-                "flush_cache": True,
-                "abort_all_requests": True,
-            }
-            request = self.client.post("/update_weights_from_distributed", announced)
-            await link.alongside(request, partial(link.send, bucket.values()))
+        await self._broadcast(buckets, "/begin_weight_update")
         await self.client.post("/end_weight_update")
         await self.client.post("/update_weight_version", {"new_version": version})
+
+    async def _announce(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> None:
+        body = {"names": names, "dtypes": dtypes, "shapes": shapes, "group_name": self._link.name}
+        await self.client.post(
+            "/update_weights_from_distributed", body | {"flush_cache": True, "abort_all_requests": True}
+        )
 
     async def _join(self, device: torch.device) -> StoreLink:
         name = f"reelrl-{uuid.uuid4().hex}"
@@ -184,7 +173,6 @@ class Sglang(Server):
         group = {"master_address": link.address, "master_port": link.port, "backend": link.backend}
         group |= {"rank_offset": 1, "world_size": link.size, "group_name": name}
         await link.alongside(self.client.post("/init_weights_update_group", group), link.join)
-        self._link = link
         return link
 
     async def leave(self) -> None:

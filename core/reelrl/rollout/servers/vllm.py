@@ -3,7 +3,6 @@
 import base64
 import hashlib
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +35,6 @@ class Vllm(Server):
     title, health = "vLLM", "/health"
     missing_route = "start vLLM 0.32 or later with VLLM_SERVER_DEV_MODE=1 and --enable-scale-out, or use `reelrl serve`"
     stale_features = "restart it, without a cache of encoder outputs that outlives a pause"
-    _link: NcclLink | None = None
 
     @staticmethod
     def command(start: Start, settings: Settings) -> tuple[list[str], dict[str, str]]:
@@ -173,27 +171,19 @@ class Vllm(Server):
 
     async def receive(self, buckets: Buckets, version: str) -> None:
         await self._pause()
-        started = False
-        for bucket in buckets:
-            link = self._link or await self._join(next(iter(bucket.values())).device)
-            if not started:
-                await self.client.post("/start_weight_update")
-                started = True
-            announced = {
-                "names": list(bucket),
-                "dtype_names": [dtype_name(tensor) for tensor in bucket.values()],
-                "shapes": [list(tensor.shape) for tensor in bucket.values()],
-            }
-            request = self.client.post("/update_weights", {"update_info": announced})
-            await link.alongside(request, partial(link.send, bucket.values()))
+        await self._broadcast(buckets, "/start_weight_update")
         await self.client.post("/finish_weight_update")
         await self._resume(version)
+
+    async def _announce(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> None:
+        await self.client.post(
+            "/update_weights", {"update_info": {"names": names, "dtype_names": dtypes, "shapes": shapes}}
+        )
 
     async def _join(self, device: torch.device) -> NcclLink:
         link = NcclLink(self.url, device, 1 + self.facts.workers)
         group = {"nccl_unique_id_b64": base64.b64encode(link.id).decode(), "rank_offset": 1, "world_size": link.size}
         await link.alongside(self.client.post("/init_weight_transfer_engine", {"init_info": group}), link.join)
-        self._link = link
         return link
 
     async def leave(self) -> None:

@@ -10,7 +10,7 @@ from reelrl.config import Settings
 from reelrl.errors import ReelError
 from reelrl.parallel.layout import Launch
 from reelrl.parallel.ranks import Ranks
-from reelrl.train.checks import Inputs
+from reelrl.train.inputs import Inputs
 from reelrl.train.preflight import contents, engines, machine, release, services, sizes
 from reelrl.train.preflight.subject import Doubt, Subject
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from reelrl.errors import ReelError
+from reelrl.policy.reuse import token_bytes
 from reelrl.policy.weights import choose_device, choose_dtype
 from reelrl.rollout.servers.weights import weights_folder
 from reelrl.train.checkpoint import list_checkpoints
@@ -66,13 +67,12 @@ def _reply_tokens(subject: Subject) -> int:
 
 def _activations(subject: Subject, width: int) -> float:
     settings, config = subject.settings, subject.family.config.get_text_config()
-    reply, hidden, layers = _reply_tokens(subject), config.hidden_size, config.num_hidden_layers
+    reply = _reply_tokens(subject)
     tokens = subject.longest_prompt + max(
         reply, min(settings.train.micro_batch_tokens, settings.rollout.samples * reply)
     )
-    block = 10 * hidden + 4 * (getattr(config, "intermediate_size", None) or 4 * hidden)  # what it keeps of a token
-    kept = layers * hidden + block if settings.model.activation_checkpointing else layers * block
-    return tokens * kept * width + 4 * min(tokens, settings.train.logprob_chunk) * config.vocab_size * FLOAT32
+    kept = tokens * token_bytes(config, width, settings.model.activation_checkpointing)
+    return kept + 4 * min(tokens, settings.train.logprob_chunk) * config.vocab_size * FLOAT32
 
 
 def _sampling_cache(subject: Subject, width: int) -> float:

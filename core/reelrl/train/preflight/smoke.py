@@ -18,7 +18,7 @@ from reelrl.policy.model import Policy
 from reelrl.rollout.engine import GAP
 from reelrl.rollout.prompts import Opening
 from reelrl.train.actor import Actor
-from reelrl.train.checks import Inputs
+from reelrl.train.inputs import Inputs
 from reelrl.train.meeting import meet
 from reelrl.train.optimizer import Optimizer
 from reelrl.train.preflight.runner import Check

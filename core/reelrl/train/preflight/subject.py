@@ -16,8 +16,10 @@ from reelrl.parallel.layout import Launch
 from reelrl.policy.families import Family, load_family
 from reelrl.policy.source import ModelSource, find_model
 from reelrl.policy.weights import make_trainable
-from reelrl.rollout.prompts import Opening, Prompter, decode
-from reelrl.train.checks import Data, Inputs, open_data
+from reelrl.rollout.loading import Loader
+from reelrl.rollout.prompts import Opening, Prompter
+from reelrl.train.checks import open_data
+from reelrl.train.inputs import Data, Inputs
 from reelrl.types import Medium, Question, Skip
 
 ROWS_A_SOURCE, ROWS_A_SPLIT = 3, 24
@@ -83,7 +85,7 @@ class Subject:
     def media(self) -> list[list[Medium] | Skip]:
         recovery = Recovery.of_run(self.settings)
         recovery = recovery if self.inputs else replace(recovery, folder=None)
-        return list(decode([question for question, _ in self.rows], self.settings.data, recovery))
+        return list(Loader(self.settings.data, recovery).load([question for question, _ in self.rows]))
 
     @cached_property
     def openings(self) -> list[Opening | Skip]:
