@@ -10,14 +10,17 @@ from reelrl.config import load_settings
 from reelrl.data.dataset import Dataset
 from reelrl.data.stream import Stream
 from reelrl.parallel.masters import ADDS_IN_PLACE
-from reelrl.policy import scoring
+from reelrl.policy import history, scoring
 from reelrl.policy.cache import Prefix
 from reelrl.policy.features import ENTRY_BYTES, FeatureCache
 from reelrl.policy.model import Policy
 from reelrl.policy.reuse import KeptPasses
 from reelrl.rollout import loading
+from reelrl.rollout.embedded import EmbeddedEngine
+from reelrl.rollout.engine import Sampling
 from reelrl.types import Prompt
 from runs import outcome, train
+from scripted import played
 
 
 def counted(module):
@@ -118,3 +121,19 @@ def test_gradients_that_are_added_in_place_equal_autograds(make_policy, question
         scoring.backward(policy, prompt, episodes([5, 4, 1]), lambda scores: scores.logprobs.sum(), 1.0)
         found.append({key: weight.grad for key, weight in weights.items()})
     torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_5"])
+def test_each_token_of_an_episode_is_run_again_at_most_once(make_policy, questions, monkeypatch, name):
+    tools = ["rollout.max_turns=4", "tools.describe=false", "tools.unit=thousandths"]
+    policy, settings = make_policy(f"{name}+tools", *tools)
+    lengths, extend, found = [], history.extend, []
+    monkeypatch.setattr(history, "extend", lambda *given: lengths.append(len(given[2].ids)) or extend(*given))
+    for budget in (65536, 1):
+        group = played(policy.family, settings, questions["both"], EmbeddedEngine(policy, budget), 6, Sampling(8))
+        found.append((group.episodes, sum(lengths)))
+        lengths.clear()
+    (kept, once), (again, repeated) = found
+    assert repeated > once == sum(len(episode.ids) - len(episode.last_turn) for episode in kept)
+    for ours, theirs in zip(kept, again, strict=True):
+        assert ours.ids == theirs.ids and ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)

@@ -229,6 +229,12 @@ class Episode:
     def last_turn(self) -> list[int]:
         return self.ids[self.observations[-1].end if self.observations else 0 :]
 
+    def after(self, start: int) -> Episode:
+        """Its tokens from the start of a turn on."""
+        later = [replace(seen, start=seen.start - start) for seen in self.observations if seen.start >= start]
+        tokens = self.ids[start:], self.mask[start:], self.logprobs[start:]
+        return Episode(*tokens, self.entropy, self.stop_reason, observations=later)
+
     def observe(self, encoded: Prompt, media: tuple[dict[str, Any], ...] = ()) -> None:
         self.observations.append(Observation(len(self.ids), encoded, media))
         self.ids += encoded.ids

@@ -27,6 +27,7 @@ class EmbeddedEngine:
         self._policy = policy
         self._batch_tokens = batch_tokens
         self._kept: dict[int, tuple[Prompt, Prefix]] | None = None  # by the prompt's identity
+        self._reached: dict[int, tuple[Episode, Prefix]] = {}  # where each episode's last turn began, by its identity
 
     @contextmanager
     def keeping_prompts(self) -> Iterator[None]:
@@ -34,7 +35,7 @@ class EmbeddedEngine:
         try:
             yield
         finally:
-            self._kept = None
+            self._kept, self._reached = None, {}
 
     def run(self, work: Callable[[], _T]) -> _T:
         return work()
@@ -45,6 +46,8 @@ class EmbeddedEngine:
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Episode]]:
         sample = self._sample_shared if self._policy.shared_prefix else self._sample_whole
+        going_on = {id(request.history) for request in requests}
+        self._reached = {key: found for key, found in self._reached.items() if key in going_on}
         episodes: list[list[Episode]] = [[] for _ in requests]
         for batch in self._batches(requests, sampling):
             parts = list(batch.values())
@@ -82,8 +85,17 @@ class EmbeddedEngine:
                 if self._kept is not None and sum(len(prompt) for prompt, _ in known.values()) <= self._batch_tokens:
                     self._kept[key] = known[key]
             prefix = known[key][1]
-            prefixes.append(history.extend(self._policy, prefix, request.history) if request.history else prefix)
+            prefixes.append(self._extended(prefix, request.history) if request.history else prefix)
         return prefixes
+
+    def _extended(self, prompt: Prefix, episode: Episode) -> Prefix:
+        """Up to `batch_tokens` of episodes are kept too, so that their earlier turns don't run again."""
+        _, earlier = self._reached.pop(id(episode), (episode, prompt))
+        prefix = history.extend(self._policy, earlier, episode.after(earlier.length - prompt.length))
+        held = prefix.length + sum(other.length for _, other in self._reached.values())
+        if self._kept is not None and held <= self._batch_tokens:
+            self._reached[id(episode)] = episode, prefix
+        return prefix
 
     def _sample_shared(self, requests: list[Request], sampler: Sampler, sampling: Sampling) -> None:
         """Run each prompt once, then decode all groups together, dropping samples as they end."""
