@@ -29,7 +29,7 @@ make() {{ command make --dry-run "$@" >/dev/null; [ "$1" != release ] || reelrl 
 def test_the_commands_run(model_folder, tmp_path):
     git(tmp_path, "clone", ROOT, source := tmp_path / "source")
     shutil.copytree(model := model_folder("qwen3_vl"), source / "Qwen/Qwen3-VL-2B-Instruct")
-    rows = mixed_rows(tmp_path)
+    rows = mixed_rows(source)
     for name in ("train", "val"):
         write_rows(source / f"{name}.parquet", rows)
     write_tree(source, {"run_grpo.sh": "python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo\n"})
