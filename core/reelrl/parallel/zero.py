@@ -102,23 +102,30 @@ class Zero:
             yield name, whole[span.start : span.stop].to("cpu", copy=True)
 
     def restore(self, read: ReadRows, updates: int) -> None:
-        utils = self._deepspeed.utils
         with self.training():
             self._idle_step()  # Adam has no state to overwrite before its first
             for name, weight in self._trained.items():
                 for kind in STATE if updates else STATE[:1]:
                     whole = read(kind, name, range(self.shapes[name][0])).to(self._engine.device)
-                    # Stage 3 cuts equal parts, and fails on a weight that is too short for the last.
-                    given = pad(whole.flatten(), (0, -whole.numel() % self._group.size)) if self._stage == 3 else whole
+                    self._set(weight, kind, whole)
                     if kind == STATE[0]:
-                        utils.safe_set_full_fp32_param(weight, given)
                         with self._deepspeed.zero.GatheredParameters([weight], 0, enabled=self._stage == 3):
                             weight.data.copy_(whole)
-                    else:
-                        utils.safe_set_full_optimizer_state(weight, given, kind)
             for state in self._adam.state.values():
                 state["step"].fill_(updates)
             self._split.publish_carried()
+
+    def _set(self, weight: Any, kind: str, whole: Tensor) -> None:
+        utils = self._deepspeed.utils
+        master, moment, value = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state, whole
+        if self._stage == 3:  # whose own cut of a whole tensor fails where the ranks don't divide it
+            master, moment = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
+            value = pad(whole.flatten(), (0, -whole.numel() % self._group.size)).view(self._group.size, -1)
+            value = value[self._group.index]
+        if kind == STATE[0]:
+            master(weight, value)
+        else:
+            moment(weight, value, kind)
 
     @torch.enable_grad()
     def _idle_step(self) -> None:
