@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -23,6 +24,7 @@ import torch  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from reelrl.config import load_settings  # noqa: E402
+from reelrl.policy.cpu import product  # noqa: E402
 from reelrl.train import jobs  # noqa: E402
 
 PHASES = {
@@ -43,7 +45,7 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = function(*args, **kwargs or {}), function.__name__.partition(".")[0]
-        if name in ("mm", "bmm", "matmul", "linear", "addmm", "addmm_"):
+        if name in ("mm", "bmm", "matmul", "linear", "_linear_pointwise", "addmm", "addmm_"):
             self.total += 2 * result.numel() * args[name.startswith("add")].shape[-1]
         elif "scaled_dot_product" in name:
             query, keys = args[name.endswith("backward") :][:2]
@@ -52,12 +54,14 @@ class Operations(TorchDispatchMode):
 
 
 def matmul_peak() -> float:
+    """The best of torch's own product and the one that reelrl uses: which is faster depends on the CPU."""
     best = 0.0
     for rows, inner, columns in [(2048, 2048, 2048), (1024, 768, 3072)] * 20:
         left, right, out = torch.randn(rows, inner), torch.randn(inner, columns), torch.zeros(rows, columns)
-        started = time.perf_counter()
-        torch.mm(left, right, out=out)
-        best = max(best, 2 * math.prod((rows, inner, columns)) / (time.perf_counter() - started))
+        for multiply in (partial(torch.mm, left, right, out=out), partial(product, left, right.T.contiguous())):
+            started = time.perf_counter()
+            multiply()
+            best = max(best, 2 * math.prod((rows, inner, columns)) / (time.perf_counter() - started))
     return best
 
 

@@ -11,7 +11,7 @@ from reelrl.errors import Diverged
 from reelrl.policy import decoding, scoring
 from reelrl.rollout.embedded import EmbeddedEngine
 from reelrl.rollout.engine import Request, Sampling
-from reelrl.rollout.sampler import Sampler
+from reelrl.rollout.sampler import BLOCK, Sampler, reach
 from reelrl.types import StopReason
 from samples import question
 from tiny import FAMILIES, OTHER_MODELS, TEXT_MODELS
@@ -125,3 +125,16 @@ def test_samples_that_read_one_copy_of_their_prompt_equal_those_with_their_own(
     assert len(reads) == count > 0 and ids(shared) == ids(copied)
     for ours, theirs in zip(sum(shared, []), sum(copied, []), strict=True):  # noqa: RUF017
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("size", [1, BLOCK - 1, BLOCK, 5 * BLOCK + 3])
+def test_a_draw_by_blocks_is_the_draw_from_one_running_sum(size):
+    torch.manual_seed(size)
+    weights = torch.randint(1, 99, (400, size)) * (torch.rand(400, size) < torch.rand(400, 1) ** 4)
+    weights[torch.arange(400), torch.randint(size, (400,))] += 1
+    shares = 1 - torch.rand(400, 1, dtype=torch.float64)
+    shares[:20], shares[20:40] = 1, 2**-53
+    sums = weights.cumsum(-1).double()
+    found = reach(weights.float(), shares)
+    assert found.tolist() == torch.searchsorted(sums, shares * sums[:, -1:])[:, 0].tolist()
+    assert weights.gather(-1, found[:, None]).all()

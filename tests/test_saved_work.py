@@ -1,5 +1,6 @@
 """Work that is done once, or ahead of time, gives what doing it again would."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from reelrl.data.stream import Stream
 from reelrl.parallel.masters import ADDS_IN_PLACE
 from reelrl.policy import history, scoring
 from reelrl.policy.cache import Prefix
+from reelrl.policy.cpu import LARGE_WEIGHT, tune_for_cpu
 from reelrl.policy.features import ENTRY_BYTES, FeatureCache
 from reelrl.policy.model import Policy
 from reelrl.policy.reuse import KeptPasses
@@ -121,6 +123,22 @@ def test_gradients_that_are_added_in_place_equal_autograds(make_policy, question
         scoring.backward(policy, prompt, episodes([5, 4, 1]), lambda scores: scores.logprobs.sum(), 1.0)
         found.append({key: weight.grad for key, weight in weights.items()})
     torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(0,), (1,), (4, 1), (5,), (8, 1), (3, 41)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_large_layer_on_a_cpu_gives_what_torchs_own_does(shape, bias):
+    torch.manual_seed(0)
+    plain = torch.nn.Linear(257, LARGE_WEIGHT // 256, bias)
+    tune_for_cpu(tuned := deepcopy(plain))
+    setattr(tuned.weight, ADDS_IN_PLACE, True)
+    wide, found = torch.randn(*shape, 2 * 257), []
+    for layer in (plain, tuned):
+        inputs = wide[..., ::2].requires_grad_()  # not contiguous, and neither is the gradient of a sum
+        (layer(inputs).square().sum() + layer(inputs).sum()).backward()
+        with torch.inference_mode():
+            found.append([layer(inputs), inputs.grad, *(weight.grad for weight in layer.parameters())])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen3_5"])

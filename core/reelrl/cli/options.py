@@ -26,6 +26,8 @@ def prepare_libraries() -> None:
     if missing := [name for name in TRAIN_EXTRA if find_spec(name) is None]:
         raise InputError(f"a model needs {missing[0]}; in reelrl's source folder, run: pip install '.[train]'")
     quiet_libraries()
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # or 1,024 kernels of 1 MB stay, by shape
+        os.environ.setdefault(cache, "128")
     if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # or torch faults each large CPU tensor in 4 KiB at a time
 

@@ -9,7 +9,10 @@ from torch.nn.functional import embedding, linear
 
 from reelrl.parallel.masters import ADDS_IN_PLACE
 
-FEW_ROWS = 32
+FEW_ROWS = 4
+LARGE_WEIGHT = 1 << 16  # numbers; below it, a call of oneDNN costs more than it saves
+# torch's own float32 products go to MKL, which is slow for few rows, and on AMD's cores.
+_ONEDNN = torch.backends.mkl.is_available() and getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 
 
 def tune_for_cpu(model: nn.Module) -> None:
@@ -22,13 +25,21 @@ def tune_for_cpu(model: nn.Module) -> None:
 
 def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     weight, bias = layer.weight, layer.bias
-    if torch.is_grad_enabled():
-        return (_Linear.apply if _adds_in_place(weight) else linear)(inputs, weight, bias)
-    if inputs.numel() > FEW_ROWS * layer.in_features or inputs.dtype != torch.float32:
+    if not torch.is_grad_enabled():
+        return product(inputs, weight, bias)
+    return (_Linear.apply if _adds_in_place(weight) else linear)(inputs, weight, bias)
+
+
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `linear`, without a gradient."""
+    if inputs.dtype != torch.float32 or not inputs.numel():
         return linear(inputs, weight, bias)
-    # Decoding multiplies a few rows by each large weight, which BLAS does faster with the weight on the left.
-    outputs = weight.mm(inputs.reshape(-1, layer.in_features).T).T.contiguous().view(*inputs.shape[:-1], -1)
-    return outputs if bias is None else outputs.add_(bias)
+    if inputs.numel() <= FEW_ROWS * weight.shape[1]:  # faster with the weight on the left
+        outputs = weight.mm(inputs.reshape(-1, weight.shape[1]).T).T.contiguous().view(*inputs.shape[:-1], -1)
+        return outputs if bias is None else outputs.add_(bias)
+    if _ONEDNN and weight.numel() >= LARGE_WEIGHT:
+        return _ONEDNN.default(inputs, weight, bias, "none", [], "")
+    return linear(inputs, weight, bias)
 
 
 def _embedding(layer: nn.Embedding, ids: Tensor) -> Tensor:
@@ -53,14 +64,14 @@ class _Linear(torch.autograd.Function):
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(inputs)
         context.weight = weight
-        return linear(inputs, weight, bias)
+        return product(inputs, weight, bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
         (inputs,), weight, wanted = context.saved_tensors, context.weight, context.needs_input_grad
         rows = gradient.reshape(-1, len(weight))
-        _sum_of(weight).addmm_(rows.T, inputs.reshape(len(rows), -1))
-        return rows.mm(weight).view(inputs.shape) if wanted[0] else None, None, rows.sum(0) if wanted[2] else None
+        _sum_of(weight).addmm_(rows.T, inputs.reshape(-1, weight.shape[1]))
+        return product(gradient, weight.T) if wanted[0] else None, None, rows.sum(0) if wanted[2] else None
 
 
 class _Embedding(torch.autograd.Function):

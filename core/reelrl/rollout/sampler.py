@@ -5,11 +5,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from reelrl.errors import Diverged
 from reelrl.policy.head import Head, entropy
 from reelrl.rollout.engine import Sampling
 from reelrl.types import Episode, StopReason
+
+BLOCK = 256  # tokens
 
 
 class Sampler:
@@ -61,15 +64,32 @@ class Sampler:
     def _choose(self, logprobs: Tensor) -> Tensor:
         sampling = self._sampling
         if self._length < sampling.min_new_tokens:
-            stops = torch.tensor(self._stop_ids, device=logprobs.device)
-            logprobs = logprobs.index_fill(-1, stops, -torch.inf).log_softmax(-1)
+            logprobs = logprobs.index_fill(-1, torch.tensor(self._stop_ids, device=logprobs.device), -torch.inf)
         if sampling.temperature == 0:
             return logprobs.argmax(-1)
-        weights = _truncate(logprobs.exp(), sampling.top_k, sampling.top_p)
-        cumulative = weights.cumsum(-1, dtype=torch.float64)
-        # The draw lies in (0, total], so the first token to reach it has a weight above 0.
-        draws = cumulative.new_tensor([[1 - self._generators[row].random()] for row in self.unfinished])
-        return torch.searchsorted(cumulative, draws * cumulative[:, -1:])[:, 0]
+        weights = _truncate(logprobs.softmax(-1), sampling.top_k, sampling.top_p)
+        shares = [[1 - self._generators[row].random()] for row in self.unfinished]
+        return reach(weights, weights.new_tensor(shares, dtype=torch.float64))
+
+
+def reach(weights: Tensor, shares: Tensor) -> Tensor:
+    """In each row of weights [N, V], the first token at which the running sum reaches its share [N, 1] of the total.
+
+    A share lies in (0, 1], so that token's weight is above 0. The block is found first, and then the token in it,
+    which spares a running sum of the whole vocabulary in float64.
+    """
+    blocks = pad(weights, (0, -weights.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
+    block, left = _first_to_reach(blocks.sum(-1), shares)
+    token, _ = _first_to_reach(blocks[torch.arange(len(blocks), device=blocks.device), block], left)
+    return block * BLOCK + token
+
+
+def _first_to_reach(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """Its index [N], and the share [N, 1] of its own weight that was needed."""
+    sums = pad(weights.cumsum(-1, dtype=torch.float64), (1, 0))
+    end = torch.searchsorted(sums, wanted := shares * sums[:, -1:])
+    before, after = sums.gather(-1, end - 1), sums.gather(-1, end)
+    return end[:, 0] - 1, (wanted - before) / (after - before)
 
 
 def _truncate(weights: Tensor, top_k: int, top_p: float) -> Tensor:
