@@ -218,3 +218,10 @@ def test_a_validation_that_was_copied_in_part_is_refused(tmp_path):
     (runs[1] / "run.json").unlink()
     output = reelrl("verdict", *runs, tmp_path / "typo", "--out", tmp_path, code=1)
     assert "has no run.json" in output and "typo does not exist" in output
+
+
+@pytest.mark.parametrize("name", ["a", "at"])
+def test_a_reason_names_its_arm_even_if_it_starts_with_the_same_letters(pair, name):
+    control, arm = pair(loss=0.2)
+    (reason,) = verdict(control, arm.rename(arm.with_name(name))).reasons
+    assert reason.startswith(f"{name}: at step 20 it differs")

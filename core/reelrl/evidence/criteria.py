@@ -11,7 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 from reelrl.config.load import read_document
 from reelrl.evidence import intervals
 from reelrl.evidence.intervals import Interval
-from reelrl.evidence.recorded import ACCURACY, Arm, Recorded
+from reelrl.evidence.recorded import Arm, Recorded
+from reelrl.evidence.run_folder import ACCURACY
 
 Outcome = Literal["PASS", "FAIL", "INCONCLUSIVE"]
 Point = tuple[Recorded, int]  # a run at a step
@@ -56,7 +57,7 @@ def finite(arm: Arm) -> Finding:
                     "finite", "FAIL", f"{run.name}: {(bad or ['a gradient'])[0]} is not finite at step {line['step']}"
                 )
         if "not finite" in run.record.get("reason", ""):
-            return Finding("finite", "FAIL", f"{run.name} stopped: {run.record['reason']}")
+            return Finding("finite", "FAIL", f"{run.name}: it stopped: {run.record['reason']}")
     return Finding("finite", "PASS", "every value is finite")
 
 

@@ -37,7 +37,7 @@ class Verdict:
         found.sort(key=lambda pair: not pair[1].is_fatal)
         return list(
             dict.fromkeys(
-                f.message if f.criterion == "learned" or f.message.startswith(name) else f"{name}: {f.message}"
+                f.message if f.criterion == "learned" or f.message.startswith(f"{name}: ") else f"{name}: {f.message}"
                 for name, f in found
             )
         )
