@@ -20,17 +20,16 @@ FIRST_BATCH = """
 import json, resource, sys, time
 from pathlib import Path
 from reelrl.config import load_settings
-from reelrl.data.stream import Stream
 from reelrl.media import load_media
 from reelrl.train.checks import checked_inputs
 
 folder, started = Path(sys.argv[1]), float(sys.argv[2])
 settings = load_settings([f"data.train={folder}", f"model.path={folder / 'model'}"])
 with checked_inputs(settings, "train") as inputs:
-    stream = Stream(inputs.train, settings.data, 0)
+    stream = inputs.data.order(settings)
     media = [load_media(question, settings.data) for question in stream.take(8)]
     found = {"seconds": time.time() - started, "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6}
-    for _ in range(len(inputs.train) // 8):
+    for _ in range(len(inputs.data.sets["train"]) // 8):
         stream.take(8)
 (folder / "result").write_text(json.dumps(found))
 """

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from reelrl.files import file_digest
 from samples import noise, row, write_rows
 
 TESTS = Path(__file__).parent
@@ -48,6 +49,17 @@ def test_bad_input_is_one_line_before_torch_loads(tmp_path, arguments, message):
     assert line.startswith("error: ") and message in line
     assert (result.returncode, result.stdout) == (2, "False\n")
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "spared"), [(["--help"], ["torch", "numpy", "pydantic"]), (["release", "verify"], ["torch", "numpy"])]
+)
+def test_help_and_verify_import_nothing_heavy(tmp_path, arguments, spared):
+    (tmp_path / "a").write_text("a")
+    (tmp_path / "SHA256SUMS").write_text(f"{file_digest(tmp_path / 'a')}  a\n")
+    tell = f"import atexit; atexit.register(lambda: print(sorted(sys.modules.keys() & {spared})))"
+    result = reelrl(*arguments, before=tell, cwd=tmp_path)
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "[]")
 
 
 def test_without_the_train_extra():

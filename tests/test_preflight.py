@@ -16,6 +16,7 @@ from reelrl.config import load_settings
 from reelrl.errors import ReelError
 from reelrl.files import write_json
 from reelrl.policy import scoring
+from reelrl.release import hashing
 from reelrl.release.fixes import new_fix
 from reelrl.release.listing import Listing, describe, write_manifests
 from reelrl.train.preflight import release, sizes
@@ -167,6 +168,13 @@ def test_a_flipped_bit_in_the_releases_model_stops_a_run_and_an_edited_script_do
     path.write_bytes(content)
     with pytest.raises(ReelError, match=r"model\.safetensors has other content"):
         train([*given, "run.dir=again"])
+
+
+def test_a_run_hashes_the_releases_model_once(run_arguments, root, monkeypatch):
+    again, own = [], hashing._hash
+    monkeypatch.setattr(hashing, "_hash", lambda *given: again.append(given[1].path) or own(*given))
+    train(run_arguments("run", f"model.path={root}/checkpoints/sft", "train.steps=1"))
+    assert "commands/run.sh" in again and "checkpoints/sft/model.safetensors" not in again
 
 
 def test_a_pending_fix_stops_a_run(run_arguments, root, tmp_path):

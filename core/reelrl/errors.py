@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 
 class ReelError(Exception):
@@ -38,6 +39,11 @@ class Interrupted(ReelError):
 
     def __reduce__(self) -> tuple[type, tuple[int, str]]:
         return type(self), (self.signal_number, str(self))
+
+
+def require_extra(extra: str, needer: str, *modules: str) -> None:
+    for module in (module for module in modules if find_spec(module) is None):
+        raise InputError(f"{needer} needs {module}; in reelrl's source folder, run: pip install '.[{extra}]'")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

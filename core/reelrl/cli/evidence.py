@@ -71,10 +71,12 @@ def report(
     """
     from reelrl.cli.display import progress
     from reelrl.evidence.report import report
+    from reelrl.evidence.verdict import judge
     from reelrl.files import write_text
 
     with progress():
-        write_text(out, report(*_read(runs, criteria), questions))
+        arms, asked = _read(runs, criteria)
+        write_text(out, report(arms, judge(arms, asked), questions))
     print(f"The report is {out}")
 
 

@@ -2,13 +2,12 @@
 
 import json
 import os
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from reelrl.errors import InputError
+from reelrl.errors import require_extra
 
 TRAIN_EXTRA = ("torch", "torchvision", "transformers", "peft", "num2words", "math_verify", "httpx", "msgpack")
 Arguments = Annotated[
@@ -23,8 +22,7 @@ def print_json(content: dict[str, Any]) -> None:
 
 
 def prepare_libraries() -> None:
-    if missing := [name for name in TRAIN_EXTRA if find_spec(name) is None]:
-        raise InputError(f"a model needs {missing[0]}; in reelrl's source folder, run: pip install '.[train]'")
+    require_extra("train", "a model", *TRAIN_EXTRA)
     quiet_libraries()
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # or 1,024 kernels of 1 MB stay, by shape
         os.environ.setdefault(cache, "128")

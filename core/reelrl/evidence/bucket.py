@@ -5,13 +5,12 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
 
 from reelrl.config import Settings
-from reelrl.errors import InputError, ReelError, brief
+from reelrl.errors import ReelError, brief, require_extra
 from reelrl.files import atomic
 
 PART_BYTES, MOST_PARTS, BLOCK = 64 << 20, 10_000, 1 << 20
@@ -19,8 +18,7 @@ PART_BYTES, MOST_PARTS, BLOCK = 64 << 20, 10_000, 1 << 20
 
 class Bucket:
     def __init__(self, settings: Settings) -> None:
-        if find_spec("boto3") is None:
-            raise InputError("mirror.url needs boto3; in reelrl's source folder, run: pip install '.[mirror]'")
+        require_extra("mirror", "mirror.url", "boto3")
         import boto3
         from botocore.config import Config
 

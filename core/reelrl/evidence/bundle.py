@@ -31,7 +31,7 @@ def write_bundle(arms: Sequence[Arm], criteria: Criteria, out: Path) -> dict[str
         raise InputError("two of the runs' folders have the same name; rename one")
     verdict = judge(arms, criteria)
     texts = {"verdict.md": markdown(verdict), "verdict.json": json.dumps(verdict.as_json(), indent=1) + "\n"}
-    texts["report.html"] = report(arms, criteria, 24)
+    texts["report.html"] = report(arms, verdict, 24)
     with atomic(out) as scratch:
         for name, text in texts.items():
             write_text(scratch / name, _from_root(text, root))

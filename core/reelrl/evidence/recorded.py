@@ -33,6 +33,7 @@ class Scores:
 class Recorded:
     def __init__(self, path: Path) -> None:
         self.path, self.name = path, path.resolve().name
+        self._scores: dict[int, Scores | None] = {}
         if path.is_file():
             raise InputError(f"{path} is a file; give the run's folder")
         self.record = read_json(path / "run.json") if (path / "run.json").exists() else {}
@@ -90,6 +91,11 @@ class Recorded:
         )
 
     def scores(self, step: int) -> Scores | None:
+        if step not in self._scores:
+            self._scores[step] = self._read_scores(step)
+        return self._scores[step]
+
+    def _read_scores(self, step: int) -> Scores | None:
         found, lines, count = defaultdict(list), 0, self.curve(VALIDATED).get(step)
         for line in trajectories(path) if (path := self.validations[step]) else ():
             lines += line.get("episodes") != []  # which a skipped row has

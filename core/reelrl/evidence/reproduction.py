@@ -102,7 +102,7 @@ class Reproduction:
 
     def carry_out(self, steps: Sequence[Step]) -> list[Comparison]:
         release, path = file_digest(self.work / LISTING), self.work / STATE
-        state = read_json(path) if path.exists() else {}
+        state = read_json(path)
         done = state.get("done", []) if state.get("release") == release else []
         source = os.pathsep.join(filter(None, [str(self.work / "core"), os.environ.get("PYTHONPATH")]))
         for number, step in enumerate(steps, 1):

@@ -124,6 +124,11 @@ class RunFolder:
             raise InputError(f"{self._metrics} line {len(found) + 1} is not JSON; remove that line") from error
         return found
 
+    def metrics_stamp(self) -> tuple[int, int]:
+        """Changes whenever `metrics.jsonl` does."""
+        facts = self._metrics.stat() if self._metrics.exists() else None
+        return (facts.st_size, facts.st_mtime_ns) if facts else (0, 0)
+
     def append_metrics(self, metrics: Metrics) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(_line(metrics))

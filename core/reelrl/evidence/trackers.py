@@ -5,12 +5,11 @@ import os
 import shutil
 import uuid
 from abc import ABC, abstractmethod
-from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
 
 from reelrl.config import Settings
-from reelrl.errors import InputError
+from reelrl.errors import InputError, require_extra
 from reelrl.evidence.run_folder import Metrics, RunFolder
 from reelrl.files import write_text
 
@@ -21,15 +20,19 @@ class Tracker(ABC):
     def __init__(self, folder: RunFolder, settings: Settings) -> None:
         self._folder, self._settings = folder, settings
         self._next: int | None = None  # the first step that it lacks, once it is open
+        self._read: tuple[int, int] | None = None  # the stamp of the metrics that it has all of
         self.remedy = f"run: reelrl backfill {folder.path}"
 
     def catch_up(self) -> None:
         if self._next is None:
             self._next = self._open()
+        if (stamp := self._folder.metrics_stamp()) == self._read:
+            return
         for line in self._folder.metrics():
             if line["step"] >= self._next:
                 self._send(line["step"], {k: v for k, v in line.items() if k != "step" and v is not None})
                 self._next = line["step"] + 1
+        self._read = stamp
 
     @abstractmethod
     def _open(self) -> int: ...
@@ -95,8 +98,7 @@ TRACKERS: dict[str, type[Tracker]] = {"wandb": Wandb, "tensorboard": TensorBoard
 
 def check_tracker(name: str) -> None:
     """Without the network: that it is installed, and has a key if it needs one."""
-    if find_spec(name) is None:
-        raise InputError(f"run.trackers has {name}; in reelrl's source folder, run: pip install '.[{name}]'")
+    require_extra(name, "run.trackers", name)
     if name == "wandb" and not _is_offline() and not _has_key():
         raise InputError("Weights & Biases has no key; set WANDB_API_KEY, run `wandb login`, or set WANDB_MODE=offline")
 

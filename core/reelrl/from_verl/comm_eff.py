@@ -31,12 +31,10 @@ def compression(account: Account) -> None:
         )
     account.set("compress.activations.method", codec)
     account.set("compress.activations.clean_cadence", account.get(f"{COMM}.clean_cadence", 0))
-    for other, keys in _BY_CODEC.items():
-        for key, (setting, default) in keys.items():
-            if other == codec:
-                account.set(f"compress.activations.{setting}", account.get(f"{COMM}.{codec}.{key}", default))
-        if other != codec:
-            account.ignore(f"{COMM}.{other}.*", f"the codec is {codec}")
+    for key, (setting, default) in _BY_CODEC.get(codec, {}).items():
+        account.set(f"compress.activations.{setting}", account.get(f"{COMM}.{codec}.{key}", default))
+    for other in (other for other in _BY_CODEC if other != codec):
+        account.ignore(f"{COMM}.{other}.*", f"the codec is {codec}")
     _anchor(account)
 
 

@@ -2,11 +2,10 @@
 
 import os
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Self
 
 from reelrl.config.schema import ParallelSettings
-from reelrl.errors import InputError
+from reelrl.errors import InputError, require_extra
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,8 @@ class Launch:
             )
         if settings.backend != "fsdp2" and self.size == 1:
             raise InputError(f"parallel.backend={settings.backend} shards over ranks; start two or more with torchrun")
-        if settings.backend != "fsdp2" and find_spec("deepspeed") is None:
-            raise InputError("ZeRO needs deepspeed; in reelrl's source folder, run: pip install '.[train,deepspeed]'")
+        if settings.backend != "fsdp2":
+            require_extra("train,deepspeed", "ZeRO", "deepspeed")
 
 
 def row_span(rows: int, shard: int, shards: int) -> range:

@@ -19,10 +19,15 @@ class ModelSource:
     folder: Path
 
     @cached_property
+    def files(self) -> dict[Path, str]:
+        """Each one's digest."""
+        paths = sorted(path for pattern in MODEL_FILES for path in self.folder.absolute().glob(pattern))
+        return dict(zip(paths, file_digests(paths), strict=True))
+
+    @property
     def digest(self) -> str:
         """Identifies the weights, configuration and tokenizer, wherever they lie."""
-        paths = sorted(path for pattern in MODEL_FILES for path in self.folder.glob(pattern))
-        return joint_digest(f"{path.name} {digest}" for path, digest in zip(paths, file_digests(paths), strict=True))
+        return joint_digest(f"{path.name} {digest}" for path, digest in self.files.items())
 
 
 def find_model(settings: ModelSettings, weights: bool = True) -> ModelSource:

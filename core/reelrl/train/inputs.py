@@ -52,10 +52,6 @@ class Inputs:
     resources: ExitStack  # whatever has to end with the job
 
     @property
-    def train(self) -> Dataset | None:
-        return self.data.sets.get("train")
-
-    @property
     def val(self) -> Dataset | list[Question] | None:
         if self.data.environment:
             return held_out(self.settings.env) if self.settings.train.test_freq or self.job == "eval" else None

@@ -6,19 +6,17 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from reelrl.evidence import verdict_text
-from reelrl.evidence.criteria import Criteria
 from reelrl.evidence.recorded import Arm
 from reelrl.evidence.report.cards import cards
 from reelrl.evidence.report.charts import charts
 from reelrl.evidence.report.incidents import incidents
-from reelrl.evidence.verdict import judge
+from reelrl.evidence.verdict import Verdict
 
 TEMPLATE = Path(__file__).with_name("page.html")
 
 
-def report(arms: Sequence[Arm], criteria: Criteria, questions: int) -> str:
+def report(arms: Sequence[Arm], verdict: Verdict, questions: int) -> str:
     """Everything from data or a model passes through the template's escaping. The page has no script."""
-    verdict = judge(arms, criteria)
     template = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     page = template.from_string(TEMPLATE.read_text(encoding="utf-8")).render(
         verdict=verdict,

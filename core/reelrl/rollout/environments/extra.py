@@ -1,12 +1,10 @@
 """What has to be done before `openenv` is imported."""
 
 import os
-from importlib.util import find_spec
 
-from reelrl.errors import InputError
+from reelrl.errors import require_extra
 
 
 def require_openenv() -> None:
-    if not find_spec("openenv"):
-        raise InputError("environments need openenv; in reelrl's source folder, run: pip install '.[openenv]'")
+    require_extra("openenv", "an environment", "openenv")
     os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")  # it imports Gradio, which would report its use

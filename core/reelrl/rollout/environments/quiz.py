@@ -39,7 +39,7 @@ class Quiz:
         self.settings = settings
         splits: list[Split] = ["val"] if settings.data.val else []
         splits += ["train"] if settings.data.train or not splits else []
-        self.sets = {split: Dataset(settings.data, split) for split in sorted(splits)}
+        self.sets: dict[str, Dataset] = {split: Dataset(settings.data, split) for split in sorted(splits)}
         self.scorer = stack.enter_context(closing(Scorer(settings.reward)))
         self.toolbox = Toolbox(stack.enter_context(open_tools(settings)), "", settings)
         for dataset in self.sets.values():
@@ -52,12 +52,11 @@ class Quiz:
         self.toolbox.offer(question)
 
     def question(self, split: str | None, number: int) -> Question:
-        sets = {str(name): dataset for name, dataset in self.sets.items()}
-        if (split := split or next(iter(sets))) not in sets:
-            raise InputError(f"there is no split {split!r:.60}; {suggest(str(split), sets)}")
+        if (split := split or next(iter(self.sets))) not in self.sets:
+            raise InputError(f"there is no split {split!r:.60}; {suggest(str(split), self.sets)}")
         try:
             with self._reading:
-                return self._read(sets[split], number % len(sets[split]))
+                return self._read(self.sets[split], number % len(self.sets[split]))
         except ReelError as error:
             raise _private("the question can't be read", error) from None
 

@@ -23,9 +23,10 @@ ESCAPE = "or set run.skip_checks=release"
 
 def integrity(subject: Subject) -> str:
     used, found, doubts = _used_paths(subject.settings), [], []
+    hashed = subject.inputs.model.files if subject.inputs else {}  # for the run's record
     for root in _roots(subject.settings):
         try:
-            found.append(_check(root, [path for path in used if root in path.parents]))
+            found.append(_check(root, [path for path in used if root in path.parents], hashed))
         except Doubt as doubt:  # another may be worse
             doubts.append(doubt)
     if doubts:
@@ -33,13 +34,15 @@ def integrity(subject: Subject) -> str:
     return "; ".join(found) or "this run draws on no release"
 
 
-def _check(root: Path, used: list[Path]) -> str:
+def _check(root: Path, used: list[Path], hashed: dict[Path, str]) -> str:
     """Hashing all of a large release would take longer than a minute, and the rows have their manifest's digests."""
 
     def is_used(path: str) -> bool:
         return any((root / path).is_relative_to(p if p.is_dir() else p.parent) for p in used)
 
     def worth_hashing(file: Expected) -> bool:
+        if hashed.get(root / file.path) == file.sha256:
+            return False
         if file.path.startswith("data/"):
             return file.path.endswith(".json")
         return is_used(file.path) or (file.size or 0) <= SMALL_BYTES
