@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import typer
+from typer.testing import CliRunner
 
 from reelrl.cli import app
 from releases import commands_in, git, run, write_tree
@@ -57,6 +58,12 @@ def test_each_link_leads_to_a_file_and_a_heading():
 def leaves(command, path=()):
     for name, inner in getattr(command, "commands", {}).items():
         yield from leaves(inner, (*path, name)) if hasattr(inner, "commands") else [((*path, name), inner)]
+
+
+@pytest.mark.parametrize("group", [[], ["data"], ["release"], ["fixes"]])
+def test_no_summary_is_cut_off(group):
+    listed = CliRunner().invoke(app, [*group, "--help"]).output.partition("Commands:")[2]
+    assert listed and "..." not in listed
 
 
 def test_each_commands_help_has_an_example_of_itself():

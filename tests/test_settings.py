@@ -51,12 +51,24 @@ def test_files_as_windows_saves_them(file, encoding):
         ("objective.loss=ppo", "'clipped' or 'gspo'"),
         ("train.mini_batch_prompts=3", "must divide train.prompts_per_step"),
         ("absent.yaml", "absent.yaml: No such file"),
+        ("actor_rollout_ref.rollout.n=4", "`reelrl from-verl` translates"),
+        ("num_generations=4", "docs/coming-from.md has TRL's"),
+        ("train.xyzzy_qqq_www_jjj=4", "docs/settings.md lists those of train"),
+        ("val.parquet", "val.parquet is data"),
+        ("train.lr", "write train.lr=VALUE"),
     ],
 )
 def test_a_bad_argument_is_named(argument, message):
     with pytest.raises(InputError) as caught:
         load_settings([argument])
     assert message in str(caught.value)
+
+
+def test_a_run_folder_stands_for_its_settings(file, tmp_path):
+    file("train.steps: 7", "config.yaml")
+    assert load_settings([str(tmp_path)]).train.steps == 7
+    with pytest.raises(InputError, match=r"did you mean .*config\.yaml"):
+        load_settings([str(tmp_path / "config.yml")])
 
 
 @pytest.mark.parametrize(

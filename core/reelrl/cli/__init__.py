@@ -33,6 +33,8 @@ app.command()(evidence.backfill)
 app.add_typer(data.app, name="data")
 app.add_typer(release.app, name="release")
 app.add_typer(fixes.app, name="fixes")
+for command in (command for group in (app, data.app, release.app, fixes.app) for command in group.registered_commands):
+    command.short_help = (command.callback.__doc__ or "").partition("\n")[0]  # or a list cuts it off at one line
 
 
 def main() -> None:

@@ -15,14 +15,17 @@ Data = Annotated[
     str, typer.Argument(metavar="PATH", help="A Parquet, JSON or CSV file, a folder, a glob or a manifest.")
 ]
 OneSplit = Annotated[Literal["train", "val"] | None, typer.Option(help="Only this split of a manifest or folder.")]
+Model = Annotated[str | None, typer.Option(help="Also count tokens for this model: model.path.")]
 Workers = Annotated[int | None, typer.Option(min=1, help="Threads; by default one for each core, up to 16.")]
 
 
-def _inspection(path: str, arguments: list[str] | None, split: Literal["train", "val"] | None) -> "Inspection":
+def _inspection(
+    path: str, arguments: list[str] | None, model: str | None, split: Literal["train", "val"] | None
+) -> "Inspection":
     from reelrl.config import load_settings
     from reelrl.train.inspection import Inspection
 
-    if (settings := load_settings(arguments or [])).model.path:
+    if (settings := load_settings([*(arguments or []), *[f"model.path={model}"] * bool(model)])).model.path:
         prepare_libraries()
     return Inspection(path, settings, split)
 
@@ -31,12 +34,12 @@ def _inspection(path: str, arguments: list[str] | None, split: Literal["train", 
 def check(
     path: Data,
     arguments: Arguments = None,
-    model: Annotated[str | None, typer.Option(help="Also count tokens for this model: model.path.")] = None,
+    model: Model = None,
     split: OneSplit = None,
     workers: Workers = None,
     as_json: AsJson = False,
 ) -> None:
-    """Read every row and decode every medium, and list each row that training would stop at.
+    """Read every row and decode every medium, and list each bad row.
 
     Example: reelrl data check train.jsonl model.path=Qwen/Qwen3-VL-2B-Instruct rollout.context=8192
     """
@@ -44,9 +47,7 @@ def check(
     from reelrl.cli.display import progress
 
     with progress() as show:
-        found = _inspection(path, [*(arguments or []), *[f"model.path={model}"] * bool(model)], split).check(
-            workers, show
-        )
+        found = _inspection(path, arguments, model, split).check(workers, show)
     print_json(vars(found)) if as_json else print_findings(found)
     raise typer.Exit(1 if found.problems else 0)
 
@@ -60,6 +61,7 @@ def show(
     save: Annotated[
         Path | None, typer.Option(help="Folder for the images and frames, as PNG.", file_okay=False)
     ] = None,
+    model: Model = None,
     split: OneSplit = None,
     as_json: AsJson = False,
 ) -> None:
@@ -71,7 +73,7 @@ def show(
     from reelrl.cli.display import progress
 
     with progress():
-        shown = _inspection(path, arguments, split).show(row, pair, save)
+        shown = _inspection(path, arguments, model, split).show(row, pair, save)
     print_json(shown) if as_json else print_question(shown)
 
 

@@ -83,9 +83,9 @@ def report(
 def bundle(
     runs: Runs,
     criteria: CriteriaFile = None,
-    out: Annotated[Path, typer.Option(help="`release pack` includes the source's evidence/.", file_okay=False)] = Path(
-        "evidence"
-    ),
+    out: Annotated[
+        Path, typer.Option(help="A folder at the top of the source. `release pack` takes evidence/.", file_okay=False)
+    ] = Path("evidence"),
 ) -> None:
     """Gather runs' metrics, traces, verdict and report, for a release to carry.
 

@@ -66,7 +66,10 @@ def verify(
     for line in report.lines()[:MAX_LINES]:
         print(line)
     if report.not_fetched:
-        print(f"Pinned or skipped files not here: {len(report.not_fetched):,}. `reelrl release fetch` brings them.")
+        print(
+            f"Pinned or skipped files not here: {len(report.not_fetched):,}. That is no fault; "
+            f"`reelrl release fetch --out {folder}` brings them."
+        )
     if not report.ok:
         counts = ", ".join(
             f"{len(getattr(report, kind)):,} {kind}" for kind in ("changed", "missing", "extra", "malformed")

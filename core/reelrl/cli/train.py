@@ -107,7 +107,7 @@ def export(
 def evaluate(arguments: Arguments = None, as_json: AsJson = False) -> None:
     """Score a run's newest checkpoint, or a model, on data.val.
 
-    Example: reelrl eval runs/demo/config.yaml eval.samples=4 eval.temperature=0.6
+    Example: reelrl eval runs/reelrl/demo eval.samples=4 eval.temperature=0.6
     """
     from reelrl.cli.display import progress, speaks
     from reelrl.cli.tables import print_accuracy

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -27,12 +28,13 @@ def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Fie
 FIELDS = dict(_fields(Settings))
 _SECTIONS = {key.rsplit(".", up)[0] for key in FIELDS for up in (1, 2)}
 _MAPS = [key for key, info in FIELDS.items() if get_origin(info.annotation) is dict]
+_DATA_SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".csv", ".tsv")
 
 
 def load_settings(arguments: Sequence[str] = ()) -> Settings:
     """Settings from YAML files in order, then from `key=value` arguments in order."""
     files = [argument for argument in arguments if "=" not in argument or _is_file(argument)]
-    layers = [(name, read_yaml(Path(name))) for name in files]
+    layers = [(name, read_yaml(_settings_file(name))) for name in files]
     layers += [("the command line", _read_argument(argument)) for argument in arguments if argument not in files]
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
@@ -65,6 +67,26 @@ def flat_settings(settings: Settings) -> dict[str, Any]:
 
 def settings_in(path: Path) -> list[str]:
     return [key for key, _ in _flatten(read_yaml(path), str(path))]
+
+
+def _settings_file(argument: str) -> Path:
+    """A run folder stands for its settings. Any other word without `=` is a file, or else a slip."""
+    path = Path(argument)
+    if _is_file(str(path / "config.yaml")):
+        return path / "config.yaml"
+    if path.suffix.lower() in _DATA_SUFFIXES:
+        raise InputError(
+            f"{path} is data, and stands where settings go; give several files as one folder or quoted glob, "
+            "and a run's as data.train=PATH"
+        )
+    if not _is_file(argument):
+        if argument in FIELDS:
+            raise InputError(f"{argument} has no value; write {argument}=VALUE, with no spaces")
+        if other := next(
+            (o for o in (f"{path.parent / path.stem}.{end}" for end in ("yaml", "yml")) if _is_file(o)), ""
+        ):
+            raise InputError(f"{path} does not exist; did you mean {other}?")
+    return path
 
 
 def _is_file(argument: str) -> bool:
@@ -170,7 +192,15 @@ def _nearest(key: str) -> str:
     misplaced = [known for known in FIELDS if known.rpartition(".")[2] == key.rpartition(".")[2]]
     if misplaced:
         return f"did you mean {' or '.join(misplaced)}?"
-    return suggest(key, FIELDS if "." in key else [section for section in _SECTIONS if "." not in section])
+    sections = sorted(section for section in _SECTIONS if "." not in section)
+    if close := get_close_matches(key, FIELDS if "." in key else sections, n=1):
+        return f"did you mean {close[0]}?"
+    if (section := key.partition(".")[0]) in sections:
+        return f"docs/settings.md lists those of {section}"
+    return (
+        f"a setting starts with one of {', '.join(sections)}. `reelrl from-verl` translates verl's keys, "
+        "and docs/coming-from.md has TRL's and EasyR1's"
+    )
 
 
 def nest(values: dict[str, Any]) -> dict[str, Any]:

@@ -51,7 +51,7 @@ class Dataset:
         self.rows_by_source = Counter({name: sum(b.questions for b in blocks) for name, blocks in self.blocks.items()})
         if not self.blocks:
             raise InputError(
-                f"{self._label}{', '.join(names)} has no {f'{split} ' if split else ''}rows; give data that has"
+                f"{self._label}{', '.join(names)} has no {f'{split} ' if split else ''}rows; give a file that has some"
             )
         _warn_of_twin_sources(self.blocks)
         if split != "val":  # which may be in another layout

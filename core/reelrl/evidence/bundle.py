@@ -73,7 +73,10 @@ def _inputs_and_outputs(run: Recorded, root: Path) -> Iterator[dict[str, str]]:
         is_here = all(Path(name).exists() and Path(name).absolute().is_relative_to(root) for name in names)
         state = PRESENT if is_here else PINNED if key == "model" and pinned_files(names[0]) else REPORTS_ONLY
         if not is_here and any(Path(name).exists() for name in names):
-            log.warning(f"{run.name} can't be reproduced from the release: its {key} is outside {root}")
+            log.warning(
+                f"{run.name} can't be reproduced from the release: its {key} is outside {root.resolve()}, "
+                "the folder above --out; put the bundle beside it, or train from a copy in that folder"
+            )
         yield _artifact(f"{key}: {_from_root(', '.join(names), root)}", digests[key], state)
     for state_file in sorted(run.path.glob("checkpoints/global_step_*/state.json")):
         for name, digest in read_json(state_file)["files"].items():

@@ -58,7 +58,9 @@ class Scorer:
                 if name in RULES:
                     (RULES["exact"] if name == "math" else RULES[name])("", question.answer, question.extra)
         except (ValueError, TypeError) as error:
-            raise InputError(f"{question.origin}: {error}; correct the row, or set reward.routes") from error
+            has_truth = question.answer is not None and str(question.answer).strip()
+            remedy = "set reward.routes" if has_truth else "name its column in data.columns.answer"
+            raise InputError(f"{question.origin}: {error}; correct the row, or {remedy}") from error
 
     def score(self, replies: Sequence[tuple[Question, str] | tuple[Question, str, str]]) -> list[Reward]:
         """A third item is the whole episode, tools' results included, for the user's function. Rules get the reply."""
