@@ -33,7 +33,11 @@ def test_each_bad_row_is_found_in_one_pass(folder):
         ({"video": "empty.mp4"}, "empty"),
         ({"video": {"video": "a.mp4", "video_start": 50}}, "video_start"),
         ({"problem": "<image><image>", "image": "a.png"}, "2 <image> markers"),
-        ({"answer": None}, "or an empty one; correct the row, or name its column in data.columns.answer"),
+        (
+            {"answer": None},
+            "no ground truth (reward_model.ground_truth, answer, solution), or an empty one; "
+            "correct the row, or name its column in data.columns.answer",
+        ),
         ({"problem_type": "regression"}, "not a number"),
     ]
     path = save(folder / "rows.jsonl", [good | change for change, _ in changes])

@@ -46,12 +46,12 @@ def require_extra(extra: str, needer: str, *modules: str) -> None:
         raise InputError(f"{needer} needs {module}; in reelrl's source folder, run: pip install '.[{extra}]'")
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, or else a list of them."""
+def suggest(name: str, known: Iterable[str], otherwise: str = "") -> str:
+    """The end of a message about an unknown name: the nearest known one, or else `otherwise` or a list of them."""
     names = sorted(known)
     if close := difflib.get_close_matches(name, names, n=1):
         return f"did you mean {close[0]}?"
-    return "choose from " + ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    return otherwise or "choose from " + ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
 
 
 def count(number: int, noun: str) -> str:

@@ -30,11 +30,12 @@ app.command()(evidence.report)
 app.command()(evidence.bundle)
 app.command()(evidence.reproduce)
 app.command()(evidence.backfill)
-app.add_typer(data.app, name="data")
-app.add_typer(release.app, name="release")
-app.add_typer(fixes.app, name="fixes")
-for command in (command for group in (app, data.app, release.app, fixes.app) for command in group.registered_commands):
-    command.short_help = (command.callback.__doc__ or "").partition("\n")[0]  # or a list cuts it off at one line
+_GROUPS = {"data": data.app, "release": release.app, "fixes": fixes.app}
+for name, group in _GROUPS.items():
+    app.add_typer(group, name=name)
+for group in (app, *_GROUPS.values()):
+    for command in group.registered_commands:  # without a short help, a list cuts the summary off at one line
+        command.short_help = (command.callback.__doc__ or "").partition("\n")[0]
 
 
 def main() -> None:

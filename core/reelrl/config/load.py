@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -79,12 +78,12 @@ def _settings_file(argument: str) -> Path:
             f"{path} is data, and stands where settings go; give several files as one folder or quoted glob, "
             "and a run's as data.train=PATH"
         )
-    if not _is_file(argument):
-        if argument in FIELDS:
-            raise InputError(f"{argument} has no value; write {argument}=VALUE, with no spaces")
-        if other := next(
-            (o for o in (f"{path.parent / path.stem}.{end}" for end in ("yaml", "yml")) if _is_file(o)), ""
-        ):
+    if _is_file(argument):
+        return path
+    if argument in FIELDS:
+        raise InputError(f"{argument} has no value; write {argument}=VALUE, with no spaces")
+    for ending in ("yaml", "yml"):
+        if _is_file(other := f"{path.parent / path.stem}.{ending}"):
             raise InputError(f"{path} does not exist; did you mean {other}?")
     return path
 
@@ -193,14 +192,14 @@ def _nearest(key: str) -> str:
     if misplaced:
         return f"did you mean {' or '.join(misplaced)}?"
     sections = sorted(section for section in _SECTIONS if "." not in section)
-    if close := get_close_matches(key, FIELDS if "." in key else sections, n=1):
-        return f"did you mean {close[0]}?"
     if (section := key.partition(".")[0]) in sections:
-        return f"docs/settings.md lists those of {section}"
-    return (
-        f"a setting starts with one of {', '.join(sections)}. `reelrl from-verl` translates verl's keys, "
-        "and docs/coming-from.md has TRL's and EasyR1's"
-    )
+        otherwise = f"docs/settings.md lists those of {section}"
+    else:
+        otherwise = (
+            f"a setting starts with one of {', '.join(sections)}. `reelrl from-verl` translates verl's keys, "
+            "and docs/coming-from.md has TRL's and EasyR1's"
+        )
+    return suggest(key, FIELDS if "." in key else sections, otherwise)
 
 
 def nest(values: dict[str, Any]) -> dict[str, Any]:

@@ -20,9 +20,13 @@ _FORMAT = re.compile(r"\s*(?:<think>)?(?P<thought>.*?)</think>\s*<answer>(?P<ans
 DEFAULT_LETTERS = 10
 
 
+def has_truth(truth: Any) -> bool:
+    return truth is not None and bool(str(truth).strip())
+
+
 def _truth(truth: Any) -> str:
     """The truth as text, out of its `<answer>` tags or box if it has them."""
-    if truth is None or not str(truth).strip():
+    if not has_truth(truth):
         raise ValueError("it has no ground truth (reward_model.ground_truth, answer, solution), or an empty one")
     return final_answers(str(truth))[-1]
 

@@ -10,7 +10,7 @@ from reelrl.config.schema import RewardSettings
 from reelrl.errors import InputError, suggest
 from reelrl.rewards.custom import KEYWORDS, call_function, check_function
 from reelrl.rewards.judge import judge
-from reelrl.rewards.rules import RULES, infer_rule, maths
+from reelrl.rewards.rules import RULES, has_truth, infer_rule, maths
 from reelrl.types import Question, Reward
 from reelrl.workers import START_TIMEOUT_S, CallFailed, WorkerPool, describe
 
@@ -58,8 +58,7 @@ class Scorer:
                 if name in RULES:
                     (RULES["exact"] if name == "math" else RULES[name])("", question.answer, question.extra)
         except (ValueError, TypeError) as error:
-            has_truth = question.answer is not None and str(question.answer).strip()
-            remedy = "set reward.routes" if has_truth else "name its column in data.columns.answer"
+            remedy = "set reward.routes" if has_truth(question.answer) else "name its column in data.columns.answer"
             raise InputError(f"{question.origin}: {error}; correct the row, or {remedy}") from error
 
     def score(self, replies: Sequence[tuple[Question, str] | tuple[Question, str, str]]) -> list[Reward]:
