@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
-# Tiny models gain nothing from threads, so the tests use processes.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
-ONE_BY_ONE := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
+# Tiny models gain nothing from threads, so the tests use processes. They start hundreds, which share cached bytecode.
+ONE_BY_ONE := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q
+PYTEST := $(ONE_BY_ONE) --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo release test test-all test-engines test-engines-all test-ranks test-learning test-release test-verl soak lint bench payload
+.PHONY: demo release test test-all test-engines test-engines-all test-installs test-ranks test-learning test-release test-verl soak lint bench payload
 
 demo: .venv/.train  ## What a recipient does: verify, apply fixes, convert, train with compressed sync, and report
 	$(BIN)/reelrl release verify .
@@ -22,7 +22,7 @@ release: .venv/.dev  ## SFT, export and pack
 test: .venv/.dev  ## The quick suite
 	$(PYTEST) -m "not slow and not learning and not exhaustive and not engines"
 
-test-all: .venv/.dev .venv/.deepspeed .venv/verl/.ready  ## Also the tests that install, and that follow a packed release's TRANSFER.md
+test-all: .venv/.dev .venv/.deepspeed .venv/verl/.ready  ## Also the slow tests
 	$(PYTEST) -m "not learning and not exhaustive and not engines"
 
 test-engines: .venv/.dev .venv/engines/sglang/.ready  ## Train against real SGLang servers
@@ -32,7 +32,10 @@ test-engines-all: .venv/engines/sglang/.ready .venv/engines/vllm/.ready  ## Also
 	$(ONE_BY_ONE) -m engines
 
 test-ranks: .venv/.dev .venv/.deepspeed  ## The other combinations of back end, model and kill
-	$(PYTEST) -m "exhaustive and not engines"
+	$(PYTEST) -m "exhaustive and not engines and not real_model"
+
+test-installs: .venv/.dev  ## New environments with torch: from a wheel, from git, and by a packed release's TRANSFER.md
+	$(PYTEST) -m "exhaustive and real_model"
 
 test-learning: .venv/.dev  ## The real model learns, on three seeds of the sample
 	$(BIN)/pytest -q -m learning

@@ -80,6 +80,7 @@ def test_train_then_eval(run_arguments, mixed_shard, tmp_path):
     assert (scored["step"], scored["val/accuracy"]) == (2, again["val/accuracy"])
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar(run_arguments, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     ours, theirs = pty.openpty()

@@ -58,6 +58,7 @@ def test_variables_switch_to_servers_and_split_the_gpus():
     assert (found["server"]["name"], found["server"]["gpus"]) == ("m", [6, 7])
 
 
+@pytest.mark.slow
 def test_a_command_runs_its_preflight_with_its_ranks(model_folder):
     command = ("bash", ROOT / "commands/1_dense.sh", "--preflight", "--json", f"model.path={model_folder('smolvlm')}")
     result = subprocess.run(command, env=ENVIRONMENT | {"GEN_TP": "3"}, capture_output=True, text=True)

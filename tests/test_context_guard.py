@@ -168,6 +168,7 @@ def overlong_rows(folder):
     return [f"data.train={shard}", f"data.val={shard}", "data.image.max_pixels=500000", "rollout.context=120"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", ["train", "sft"])
 def test_a_run_shrinks_skips_and_resumes_exactly(run_arguments, tmp_path, job):
     data = [*overlong_rows(tmp_path), "train.prompts_per_step=3", "train.test_freq=1"]

@@ -116,6 +116,7 @@ def test_training_holds_a_mirrors_main_to_the_pinned_digests(hub, mixed_shard, t
     assert f"this is not the pinned {name}" in message and "model.revision=main" in message
 
 
+@pytest.mark.slow
 def test_publish_sends_the_manifests_last_and_a_fix_sends_no_archive(hub, release, tmp_path):
     def changes():
         history = list(hub.repos["dataset", NAME].values())

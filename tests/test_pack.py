@@ -245,6 +245,7 @@ def test_an_environment_has_exact_versions_and_no_local_package(source, tmp_path
     assert json.loads((release / "environments/trainer/environment.json").read_text())["cuda"] == torch.version.cuda
 
 
+@pytest.mark.slow
 def test_an_environment_is_restored_offline_from_its_wheels(source, tmp_path):
     wheel = tmp_path / "toy-1.2-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as archive:

@@ -57,6 +57,7 @@ def test_advantages_are_whitened_over_the_step(run_arguments, tmp_path):
     assert best["advantage"] > 0 > worst["advantage"]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_bit_for_bit(run_arguments, tmp_path):
     settings = [*PPO, "train.steps=3", "train.save_freq=1", "compress.gradients.method=powersgd", "model.lora.rank=4"]
     train(run_arguments("whole", *settings))

@@ -203,6 +203,7 @@ def smoked(meeting, arguments):
     return {check.name: (check.ok, check.message) for check in smoke(load_settings([*arguments, meeting]))}
 
 
+@pytest.mark.slow
 def test_smoke_passes_on_two_shards_and_leaves_nothing(run_arguments, tmp_path):
     found, _ = on_ranks(2, smoked, run_arguments("run", *SMOKE, "parallel.replicas=1", model="qwen3_5"))
     assert [ok for ok, _ in found.values()] == [True] * 3 and not list(tmp_path.iterdir())

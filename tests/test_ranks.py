@@ -91,12 +91,13 @@ def test_the_activation_method_is_the_same_under_sharding(run_arguments):
     assert_close(on_two(run_arguments("two", *settings, SHARDED)), train(run_arguments("one", *settings)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arm", "count", "layout"),
     [
-        *((pytest.param if arm[0] == "4" else slow)(arm, 2, "parallel.replicas=2") for arm in ARMS),
+        *((arm, 2, "parallel.replicas=2") for arm in ARMS),
         pytest.param("4_signed_ema_b50_lookahead", 4, "parallel.replicas=2", marks=pytest.mark.exhaustive),
-        slow("1_dense", 2, "model.dtype=bfloat16 parallel.replicas=1"),
+        ("1_dense", 2, "model.dtype=bfloat16 parallel.replicas=1"),
         *(zero(stage, "1_dense", 2) for stage in (1, 2, 3)),
     ],
 )

@@ -36,11 +36,13 @@ def three_epochs(run_arguments, mixed_shard, tmp_path, unbroken):
     "kills",
     [
         [("os.rename /.run.json", 1)],
-        [("forward", 3), ("backward", 2)],
+        pytest.param([("forward", 3), ("backward", 2)], marks=pytest.mark.slow),
         [("global_step_4.partial/.state.json", 1)],
         [("open /metrics.jsonl", 4)],
-        [("train_000004", 1), ("train_000005", 1), ("adam", 3)],
-        [("os.rename /checkpoints/global_step_2", 1), ("val_000006", 1), ("val_000009", 1)],
+        pytest.param([("train_000004", 1), ("train_000005", 1), ("adam", 3)], marks=pytest.mark.slow),
+        pytest.param(
+            [("os.rename /checkpoints/global_step_2", 1), ("val_000006", 1), ("val_000009", 1)], marks=pytest.mark.slow
+        ),
     ],
     ids=["first write", "mid-step", "mid-save", "epoch's end", "thrice in an epoch", "pruning and validating"],
 )
@@ -80,6 +82,7 @@ def test_sigterm_saves_the_last_whole_step(three_epochs, tmp_path):
     assert outcome(folder) == expected
 
 
+@pytest.mark.slow
 def test_half_a_metrics_line_is_dropped(three_epochs, tmp_path):
     arguments, expected = three_epochs
     signalled(arguments, SIGKILL, "open /metrics.jsonl", 3)

@@ -80,6 +80,7 @@ def test_groups_are_spread_over_servers_and_stay_on_one(given, model_folder):
     assert history[0]["comm/weight_bytes"] > 2 * 4 * first.model.num_parameters()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["parallel.replicas=2", "parallel.replicas=1"])
 def test_two_ranks_keep_a_server_current_and_outlast_its_restart(given, server, layout):
     server.meddle = after(11, "/generate", server.restart)

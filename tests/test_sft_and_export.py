@@ -57,6 +57,7 @@ def test_the_loss_is_on_assistant_tokens_only(run_arguments, make_policy, conver
     assert before["val/accuracy"] is None and step["val/loss"] < before["val/loss"]
 
 
+@pytest.mark.slow
 def test_ground_truths_are_learned_and_a_kill_changes_nothing(run_arguments, mixed_shard, tmp_path):
     settings = [f"data.val={mixed_shard}", "reward.function=", "sft.reply=The answer is {answer}", "train.lr=2e-2"]
     settings += ["train.steps=40", "train.schedule=linear", "train.prompts_per_step=3", "train.test_freq=40"]
@@ -87,11 +88,11 @@ def test_a_row_with_nothing_to_learn_is_refused(run_arguments, tmp_path):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        ("smolvlm", ["model.lora.rank=2", "model.freeze_vision=false"]),
-        ("qwen2_5_vl", [r"model.trainable=layers\.1"]),
+        pytest.param("smolvlm", ["model.lora.rank=2", "model.freeze_vision=false"], marks=pytest.mark.slow),
+        pytest.param("qwen2_5_vl", [r"model.trainable=layers\.1"], marks=pytest.mark.slow),
         ("qwen3_vl", ["model.freeze_vision=false"]),
         ("qwen3_5", ["model.lora.rank=2"]),
-        ("gemma3", []),
+        pytest.param("gemma3", [], marks=pytest.mark.slow),
     ],
 )
 def test_an_export_is_the_trained_model(run_arguments, mixed_shard, tmp_path, name, settings):

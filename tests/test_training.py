@@ -29,8 +29,12 @@ from tiny import FAMILIES
         ("smolvlm", []),
         ("qwen2_5_vl", ["objective.advantage=rloo", "objective.loss=gspo", "train.mini_batch_prompts=2"]),
         ("qwen3_vl", ["model.freeze_vision=false", "objective.advantage=dr_grpo"]),
-        ("qwen3_5", ["model.dtype=bfloat16", "model.activation_checkpointing=true", "train.lr=4e-2"]),
-        ("llava", ["objective.kl_coef=0.01", "objective.entropy_coef=0.001"]),
+        pytest.param(
+            "qwen3_5",
+            ["model.dtype=bfloat16", "model.activation_checkpointing=true", "train.lr=4e-2"],
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("llava", ["objective.kl_coef=0.01", "objective.entropy_coef=0.001"], marks=pytest.mark.slow),
     ],
 )
 def test_a_toy_task_is_learned(run_arguments, model, settings):

@@ -44,7 +44,7 @@ def test_the_pinned_model_is_fetched_from_the_hub(scratch):
     assert checked(release).ok and not checked(release).not_fetched
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.real_model
 def test_a_recipient_follows_the_transfer_as_written(scratch):
     source, release = scratch / "source", scratch / "source/dist/release"

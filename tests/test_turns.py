@@ -159,6 +159,7 @@ def test_a_run_with_tools_resumes_exactly_and_records_its_calls(run_arguments, t
         assert episode["mask"] == [i not in unmasked for i in range(len(episode["ids"]))]
 
 
+@pytest.mark.slow
 def test_two_shards_train_on_episodes_as_one_process_does(run_arguments, tmp_path):
     settings = [*TOOLS, "model.freeze_vision=false", "train.steps=1"]
     (alone,) = train(run_arguments("one", *settings, model="qwen3_vl+tools"))
