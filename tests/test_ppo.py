@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from cluster import on_ranks, train_rank
+from marks import slow
 from oracle import encode, episodes
 from reelrl.errors import InputError
 from reelrl.objectives.values import gae
@@ -82,7 +83,7 @@ def test_it_branches_from_a_run_without_a_critic_and_refuses_the_anchor(run_argu
 @pytest.mark.parametrize(
     "layout",
     [
-        pytest.param("parallel.replicas=1", marks=pytest.mark.slow),
+        slow("parallel.replicas=1"),
         pytest.param("parallel.replicas=2", marks=pytest.mark.exhaustive),
         zero(2),
         zero(3),

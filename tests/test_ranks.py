@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from cluster import launch, on_ranks, signalled_rank, train_rank
+from marks import slow
 from reelrl.config import load_settings
 from reelrl.errors import InputError
 from reelrl.train.export import export
@@ -29,10 +30,6 @@ ARMS = {
     "4_signed_ema_b50_lookahead": [*METHOD, "compress.anchor.beta=0.5", "compress.anchor.lookahead=fixed_linear"],
     "5_signed_ema_b00": [*METHOD, "compress.anchor.beta=0"],
 }
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def on_two(arguments, job="train"):

@@ -10,6 +10,7 @@ from signal import SIGKILL, SIGTERM
 
 import pytest
 
+from marks import slow
 from reelrl.errors import InputError
 from reelrl.evidence import RunFolder
 from runs import distance, lines, outcome, signalled, status, train, weights
@@ -36,13 +37,11 @@ def three_epochs(run_arguments, mixed_shard, tmp_path, unbroken):
     "kills",
     [
         [("os.rename /.run.json", 1)],
-        pytest.param([("forward", 3), ("backward", 2)], marks=pytest.mark.slow),
+        slow([("forward", 3), ("backward", 2)]),
         [("global_step_4.partial/.state.json", 1)],
         [("open /metrics.jsonl", 4)],
-        pytest.param([("train_000004", 1), ("train_000005", 1), ("adam", 3)], marks=pytest.mark.slow),
-        pytest.param(
-            [("os.rename /checkpoints/global_step_2", 1), ("val_000006", 1), ("val_000009", 1)], marks=pytest.mark.slow
-        ),
+        slow([("train_000004", 1), ("train_000005", 1), ("adam", 3)]),
+        slow([("os.rename /checkpoints/global_step_2", 1), ("val_000006", 1), ("val_000009", 1)]),
     ],
     ids=["first write", "mid-step", "mid-save", "epoch's end", "thrice in an epoch", "pruning and validating"],
 )

@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
+from marks import slow
 from oracle import encode, load_plain, plain_logprobs
 from reelrl.config import load_settings
 from reelrl.errors import InputError, ReelError
@@ -88,11 +89,11 @@ def test_a_row_with_nothing_to_learn_is_refused(run_arguments, tmp_path):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        pytest.param("smolvlm", ["model.lora.rank=2", "model.freeze_vision=false"], marks=pytest.mark.slow),
-        pytest.param("qwen2_5_vl", [r"model.trainable=layers\.1"], marks=pytest.mark.slow),
+        slow("smolvlm", ["model.lora.rank=2", "model.freeze_vision=false"]),
+        slow("qwen2_5_vl", [r"model.trainable=layers\.1"]),
         ("qwen3_vl", ["model.freeze_vision=false"]),
         ("qwen3_5", ["model.lora.rank=2"]),
-        pytest.param("gemma3", [], marks=pytest.mark.slow),
+        slow("gemma3", []),
     ],
 )
 def test_an_export_is_the_trained_model(run_arguments, mixed_shard, tmp_path, name, settings):

@@ -10,6 +10,7 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+from marks import slow
 from oracle import encode, episodes, load_plain, plain_logprobs
 from reelrl.config import load_settings
 from reelrl.errors import Diverged, InputError, ReelError
@@ -29,12 +30,8 @@ from tiny import FAMILIES
         ("smolvlm", []),
         ("qwen2_5_vl", ["objective.advantage=rloo", "objective.loss=gspo", "train.mini_batch_prompts=2"]),
         ("qwen3_vl", ["model.freeze_vision=false", "objective.advantage=dr_grpo"]),
-        pytest.param(
-            "qwen3_5",
-            ["model.dtype=bfloat16", "model.activation_checkpointing=true", "train.lr=4e-2"],
-            marks=pytest.mark.slow,
-        ),
-        pytest.param("llava", ["objective.kl_coef=0.01", "objective.entropy_coef=0.001"], marks=pytest.mark.slow),
+        slow("qwen3_5", ["model.dtype=bfloat16", "model.activation_checkpointing=true", "train.lr=4e-2"]),
+        slow("llava", ["objective.kl_coef=0.01", "objective.entropy_coef=0.001"]),
     ],
 )
 def test_a_toy_task_is_learned(run_arguments, model, settings):
