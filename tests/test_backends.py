@@ -7,6 +7,7 @@ import torch
 
 from cluster import joined, on_ranks
 from conftest import SMALL_MEDIA
+from marks import slow
 from oracle import encode, episodes
 from reelrl.config import load_settings
 from reelrl.parallel.balance import assign, rebalance
@@ -76,7 +77,7 @@ MODELS = (("qwen3_vl", "train.seed=0"), ("qwen3_5", "model.activation_checkpoint
     ("name", "setting", "backend"),
     [
         (*MODELS[0], "parallel.replicas=2"),
-        (*MODELS[1], "parallel.replicas=1"),
+        slow(*MODELS[1], "parallel.replicas=1"),
         *(zero(stage, *MODELS[1], mark=pytest.mark.slow) for stage in (1, 2, 3)),
         *(zero(stage, *MODELS[0]) for stage in (1, 2, 3)),
     ],
@@ -85,6 +86,7 @@ def test_two_ranks(model_folder, questions, name, setting, backend):
     assert_as_one_process(2, model_folder(name), questions, backend, setting)
 
 
+@pytest.mark.slow
 def test_two_replicas_of_two_shards(model_folder, questions):
     assert_as_one_process(4, model_folder("qwen3_vl"), questions, "parallel.replicas=2")
 

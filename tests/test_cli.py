@@ -69,6 +69,7 @@ def test_without_the_train_extra():
     assert result.returncode == 2 and "pip install '.[train]'" in result.stderr
 
 
+@pytest.mark.slow
 def test_train_then_eval(run_arguments, mixed_shard, tmp_path):
     arguments = run_arguments("run", f"data.val={mixed_shard}")
     first = reelrl("train", *arguments)

@@ -135,6 +135,7 @@ def test_a_bad_row_stops_the_import_unless_it_may_be_left_out(source, tmp_path):
     assert "23 training and 6 validation" in output and "1 row unreadable" in output and "3.png" in output
 
 
+@pytest.mark.slow
 def test_from_the_hub(source, tmp_path):
     with Hub() as hub:
         files = {path.name: path.read_bytes() for path in source.iterdir()}

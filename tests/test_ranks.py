@@ -68,6 +68,7 @@ def test_sft_on_two_shards(run_arguments, mixed_shard):
     assert_close(on_two(run_arguments("two", *settings, SHARDED), "sft"), train(run_arguments("one", *settings), "sft"))
 
 
+@pytest.mark.slow
 def test_bf16_sync_halves_the_bytes(run_arguments):
     history = on_two(run_arguments("two", "compress.gradients.method=bf16", "train.steps=1"))
     assert 2 * history[0]["comm/bytes_sent"] == history[0]["comm/bytes_dense"]

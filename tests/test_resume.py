@@ -39,7 +39,7 @@ def three_epochs(run_arguments, mixed_shard, tmp_path, unbroken):
         [("os.rename /.run.json", 1)],
         slow([("forward", 3), ("backward", 2)]),
         [("global_step_4.partial/.state.json", 1)],
-        [("open /metrics.jsonl", 4)],
+        slow([("open /metrics.jsonl", 4)]),
         slow([("train_000004", 1), ("train_000005", 1), ("adam", 3)]),
         slow([("os.rename /checkpoints/global_step_2", 1), ("val_000006", 1), ("val_000009", 1)]),
     ],
@@ -69,6 +69,7 @@ def test_killed_before_each_write(run_arguments, mixed_shard, tmp_path):
     assert number > 30
 
 
+@pytest.mark.slow
 def test_sigterm_saves_the_last_whole_step(three_epochs, tmp_path):
     arguments, expected = three_epochs
     folder = tmp_path / "run"
@@ -102,7 +103,7 @@ def test_each_epoch_holds_each_row_once(three_epochs):
     "settings",
     [
         ["model.lora.rank=2", "objective.kl_coef=0.1"],
-        ["model.dtype=bfloat16", "model.freeze_vision=false", "objective.kl_coef=0.1"],
+        slow(["model.dtype=bfloat16", "model.freeze_vision=false", "objective.kl_coef=0.1"]),
         ["model.offload_optimizer=true", "train.refill_rounds=1", "reward.function=toy_rewards:flat_on_text"],
     ],
     ids=["lora", "bfloat16", "refills"],

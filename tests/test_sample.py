@@ -34,6 +34,7 @@ def sample():
     return {split: read(ROOT / "data", split) for split in ("train", "val")}
 
 
+@pytest.mark.slow
 def test_answers_are_true_and_need_place_or_time(sample):
     for question, medium in sample["train"] + sample["val"]:
         deciding = medium.frames[-1] if medium.kind == "video" else medium.frames[0].crop((128, 128, 256, 256))

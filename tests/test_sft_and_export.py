@@ -92,7 +92,7 @@ def test_a_row_with_nothing_to_learn_is_refused(run_arguments, tmp_path):
         slow("smolvlm", ["model.lora.rank=2", "model.freeze_vision=false"]),
         slow("qwen2_5_vl", [r"model.trainable=layers\.1"]),
         ("qwen3_vl", ["model.freeze_vision=false"]),
-        ("qwen3_5", ["model.lora.rank=2"]),
+        slow("qwen3_5", ["model.lora.rank=2"]),
         slow("gemma3", []),
     ],
 )
