@@ -50,7 +50,7 @@ test-verl: .venv/.dev .venv/verl/.ready  ## Compare with the published verl: its
 soak: .venv/.dev  ## 500 steps on two ranks with damaged media, kills and a full disk, which is a tmpfs in a namespace
 	mkdir -p runs/soak
 	SOAK_DISK=$(CURDIR)/runs/soak unshare --map-root-user --mount \
-		sh -c 'mount -t tmpfs -o size=64m soak "$$SOAK_DISK" && $(ONE_BY_ONE) -s tests/test_soak.py'
+		sh -c 'mount -t tmpfs -o size=64m soak "$$SOAK_DISK" && $(ONE_BY_ONE) -s tests/jobs/test_soak.py'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -79,7 +79,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 # SGLang's own requirements are those of a GPU. It borrows torch from .venv, and gets the rest from the list.
-.venv/engines/sglang/.ready: tests/engines/sglang.txt | .venv/.dev
+.venv/engines/sglang/.ready: tests/support/servers/sglang.txt | .venv/.dev
 	$(PYTHON) -m venv --clear --without-pip $(@D)
 	echo $(CURDIR)/.venv/lib/python*/site-packages > "$$(echo $(@D)/lib/python*/site-packages)/borrowed.pth"
 	$(@D)/bin/python -m pip install --quiet --requirement $<

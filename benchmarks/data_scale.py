@@ -21,7 +21,7 @@ import json, resource, sys, time
 from pathlib import Path
 from reelrl.config import load_settings
 from reelrl.media import load_media
-from reelrl.train.checks import checked_inputs
+from reelrl.checks.startup import checked_inputs
 
 folder, started = Path(sys.argv[1]), float(sys.argv[2])
 settings = load_settings([f"data.train={folder}", f"model.path={folder / 'model'}"])

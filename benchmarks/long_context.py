@@ -15,7 +15,7 @@ from measure import run_python, run_reelrl
 
 VOCABULARY = 151_936
 TEMPLATE_TOKENS = 19  # that the chat template adds; the tiny tokenizer has one token for each byte
-TESTS = Path(__file__).parents[1] / "tests"
+TESTS = Path(__file__).parents[1] / "tests/support"
 
 
 def main(folder: Path, family: str, tokens: int, samples: int) -> None:

@@ -91,7 +91,7 @@ if __name__ == "__main__":
         compare(options.rates, 1 + options.timed_steps)
     else:
         from reelrl.config.schema import ModelSettings
-        from reelrl.policy.source import find_model
+        from reelrl.models.source import find_model
 
         os.environ["MODEL_PATH"] = str(find_model(ModelSettings(path=MODEL)).folder)  # the nodes can't reach the Hub
         os.execvp("unshare", ["unshare", "--map-root-user", "--net", sys.executable, *sys.argv, INSIDE])

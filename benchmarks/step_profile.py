@@ -24,17 +24,17 @@ import torch  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from reelrl.config import load_settings  # noqa: E402
-from reelrl.policy.cpu import product  # noqa: E402
-from reelrl.train import jobs  # noqa: E402
+from reelrl.jobs import jobs  # noqa: E402
+from reelrl.models.cpu import product  # noqa: E402
 
 PHASES = {
-    "tower": "reelrl.policy.model.Policy.features",
-    "prompt": "reelrl.policy.model.Policy.prefill",
-    "decoding": "reelrl.rollout.embedded.EmbeddedEngine._sample_shared",
-    "replies": "reelrl.policy.scoring.backward",
+    "tower": "reelrl.models.model.Policy.features",
+    "prompt": "reelrl.models.model.Policy.prefill",
+    "decoding": "reelrl.engines.embedded.EmbeddedEngine._sample_shared",
+    "replies": "reelrl.models.scoring.backward",
     "backward": "torch.Tensor.backward",
-    "Adam": "reelrl.train.optimizer.Optimizer.step",
-    "rest": "reelrl.train.trainer.Trainer._step",
+    "Adam": "reelrl.jobs.optimizer.Optimizer.step",
+    "rest": "reelrl.jobs.trainer.Trainer._step",
 }
 
 

@@ -6,12 +6,10 @@ import pytest
 
 from hub_server import Hub
 from reelrl.config import load_settings
-from samples import mixed_rows, noise, noise_video, question, write_rows
+from samples import SMALL_MEDIA, mixed_rows, noise, noise_video, question, write_rows
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-
-SMALL_MEDIA = ["data.image.max_pixels=16384", "data.video.max_pixels=4096", "data.video.max_frames=8"]
 
 
 @pytest.fixture(scope="session")
@@ -25,9 +23,9 @@ def model_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def make_policy(model_folder):
     """From a tiny model's name, or a model's path, and settings to (Policy, Settings). On the CPU unless told."""
-    from reelrl.policy.families import load_family
-    from reelrl.policy.model import Policy
-    from reelrl.policy.source import find_model
+    from reelrl.models.families import load_family
+    from reelrl.models.model import Policy
+    from reelrl.models.source import find_model
 
     def make(name, *arguments):
         path = name if "/" in str(name) else model_folder(name)

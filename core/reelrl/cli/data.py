@@ -8,7 +8,7 @@ import typer
 from reelrl.cli.options import Arguments, AsJson, prepare_libraries, print_json
 
 if TYPE_CHECKING:
-    from reelrl.train.inspection import Inspection
+    from reelrl.checks.inspection import Inspection
 
 app = typer.Typer(help="Check, look at, import and convert data.", no_args_is_help=True, rich_markup_mode=None)
 Data = Annotated[
@@ -22,8 +22,8 @@ Workers = Annotated[int | None, typer.Option(min=1, help="Threads; by default on
 def _inspection(
     path: str, arguments: list[str] | None, model: str | None, split: Literal["train", "val"] | None
 ) -> "Inspection":
+    from reelrl.checks.inspection import Inspection
     from reelrl.config import load_settings
-    from reelrl.train.inspection import Inspection
 
     if (settings := load_settings([*(arguments or []), *[f"model.path={model}"] * bool(model)])).model.path:
         prepare_libraries()

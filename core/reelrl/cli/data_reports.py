@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from reelrl.errors import count
 
 if TYPE_CHECKING:
+    from reelrl.checks.inspection import Findings
     from reelrl.data.conversion import Report
-    from reelrl.train.inspection import Findings
 
 EXAMPLES = 3
 _REPEATS = {

@@ -26,7 +26,7 @@ def serve(
 
     settings = load_settings(arguments or [])
     prepare_libraries()
-    from reelrl.rollout.servers.serving import serve
+    from reelrl.engines.servers.serving import serve
 
     def announce(urls: list[str]) -> None:
         name = socket.gethostname() if host == "0.0.0.0" else host

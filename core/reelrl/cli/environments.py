@@ -23,7 +23,7 @@ def serve_env(
     """
     from reelrl.cli.display import progress
     from reelrl.config import load_settings
-    from reelrl.rollout.environments.serving import serve, write_package
+    from reelrl.envs.openenv.serving import serve, write_package
 
     settings = load_settings(arguments or [])
     with progress(), suppress(KeyboardInterrupt):

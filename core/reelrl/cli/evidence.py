@@ -150,8 +150,8 @@ def backfill(
     """
     from reelrl.cli.display import progress
     from reelrl.config import load_settings
-    from reelrl.evidence import RunFolder
-    from reelrl.train.followers import backfill
+    from reelrl.runs.folder import RunFolder
+    from reelrl.runs.uploads import backfill
 
     if not (run / "config.yaml").is_file() or not (history := RunFolder(run).metrics()):
         raise InputError(f"{run} lacks config.yaml, or a step in metrics.jsonl; give a run's folder")

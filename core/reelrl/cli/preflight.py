@@ -51,7 +51,7 @@ def preflight(
 def _checks(arguments: list[str], nodes: int, ranks: int, smoke: bool) -> Iterator[tuple[str, str, str]]:
     """Each one's name, mark and message."""
     from reelrl.config import load_settings
-    from reelrl.parallel.layout import Launch
+    from reelrl.distributed.layout import Launch
 
     try:
         settings = load_settings(arguments)
@@ -60,7 +60,7 @@ def _checks(arguments: list[str], nodes: int, ranks: int, smoke: bool) -> Iterat
     except ReelError as error:
         yield "settings", "FAIL", str(error)
         return
-    from reelrl.train.preflight import preflight
+    from reelrl.checks.preflight import preflight
 
     can_run = True
     for check in preflight(settings, launch):
@@ -69,7 +69,7 @@ def _checks(arguments: list[str], nodes: int, ranks: int, smoke: bool) -> Iterat
     if smoke and not can_run:
         yield "smoke", "-", "not run; mend the failures above first"
     elif smoke:
-        from reelrl.train.preflight.smoke import smoke as two_steps
+        from reelrl.jobs.smoke import smoke as two_steps
 
         try:
             yield from ((check.name, check.mark, check.message) for check in two_steps(settings))

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from reelrl.evidence.run_folder import ACCURACY
+from reelrl.runs.folder import ACCURACY
 
 
 def print_run(history: list[dict[str, Any]], folder: Path) -> None:

@@ -71,10 +71,10 @@ def _run(job: Literal["train", "sft"], arguments: list[str] | None, dry_run: boo
         print(json.dumps(settings.model_dump(mode="json"), indent=2, ensure_ascii=False))
         return
     prepare_libraries()
-    from reelrl.train import jobs
+    from reelrl.jobs import launch
 
     with progress() as show:
-        history = jobs.train(settings, show, job)
+        history = launch.train(settings, show, job)
     if not speaks():
         return
     if as_json:
@@ -95,7 +95,7 @@ def export(
     Example: reelrl export runs/reelrl/sft --out checkpoints/sft
     """
     prepare_libraries()
-    from reelrl.train.export import export
+    from reelrl.jobs.export import export
 
     record = export(checkpoint, out, model, dtype, shard_mb * 10**6)
     print(
@@ -115,10 +115,10 @@ def evaluate(arguments: Arguments = None, as_json: AsJson = False) -> None:
 
     settings = load_settings(arguments or [])
     prepare_libraries()
-    from reelrl.train import jobs
+    from reelrl.jobs import launch
 
     with progress() as show:
-        metrics, path = jobs.evaluate(settings, show)
+        metrics, path = launch.evaluate(settings, show)
     if not speaks():
         return
     if as_json:

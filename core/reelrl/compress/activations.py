@@ -14,7 +14,7 @@ from reelrl.compress.mask import Mask
 from reelrl.compress.projector import Projector
 from reelrl.config.schema import ActivationSettings
 from reelrl.errors import InputError
-from reelrl.policy.model import Policy
+from reelrl.models.model import Policy
 
 DEFAULT_SHARE = 0.05
 

@@ -12,10 +12,10 @@ import torch
 from reelrl.compress.saved import Piece, Share
 from reelrl.compress.schedule import Fire, Schedule
 from reelrl.config.schema import AnchorSettings
+from reelrl.distributed.checkpoint_shards import Pieces
+from reelrl.models.work import Work, restore_works, save_works
 from reelrl.parallel.backend import Tensors
 from reelrl.parallel.masters import Masters
-from reelrl.parallel.pieces import Pieces
-from reelrl.policy.work import Work, restore_works, save_works
 
 
 class Anchor:

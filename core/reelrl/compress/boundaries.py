@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from reelrl.policy.tokens import Tokens
+from reelrl.models.tokens import Tokens
 
 
 def boundaries(blocks: int, stages: int) -> list[int]:

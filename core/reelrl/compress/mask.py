@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from reelrl.config.schema import ActivationSettings
-from reelrl.policy.tokens import Tokens, signed
+from reelrl.models.tokens import Tokens, signed
 
 
 def _shift(value: Tensor, bits: int) -> Tensor:

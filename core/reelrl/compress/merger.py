@@ -5,8 +5,8 @@ G ← alpha G + (1 - alpha) |G| sign(M)
 
 import torch
 
+from reelrl.distributed.group import Group
 from reelrl.parallel.backend import Tensors
-from reelrl.parallel.group import Group
 
 MIN_NORM = 1e-12
 

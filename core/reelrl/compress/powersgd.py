@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from reelrl.compress.saved import Piece, Share
+from reelrl.distributed.checkpoint_shards import Pieces
 from reelrl.parallel.backend import Tensors
-from reelrl.parallel.pieces import Pieces
 from reelrl.types import derive_seed
 
 MIN_SAVING = 2  # a matrix that would shrink by less goes dense, as in PyTorch's hook

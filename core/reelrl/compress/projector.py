@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from reelrl.compress.powersgd import orthonormal
-from reelrl.parallel.group import Group
-from reelrl.policy.tokens import Tokens
+from reelrl.distributed.group import Group
+from reelrl.models.tokens import Tokens
 from reelrl.types import derive_seed
 
 

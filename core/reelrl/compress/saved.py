@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from reelrl.distributed.checkpoint_shards import Pieces
+from reelrl.distributed.ranks import Ranks
 from reelrl.parallel.backend import Tensors
-from reelrl.parallel.pieces import Pieces
-from reelrl.parallel.ranks import Ranks
 
 Piece = tuple[str, Tensor, int]  # a name, some rows, and the number of the first
 

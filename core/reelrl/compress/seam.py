@@ -14,13 +14,13 @@ from reelrl.compress.merger import merge
 from reelrl.compress.powersgd import PowerSgd
 from reelrl.compress.saved import Piece, Share
 from reelrl.config import Settings
+from reelrl.distributed.checkpoint_shards import Pieces
+from reelrl.distributed.ranks import Ranks
 from reelrl.errors import InputError
+from reelrl.models.model import Policy
+from reelrl.models.work import Work
 from reelrl.parallel.backend import Backend, Tensors
 from reelrl.parallel.masters import Masters
-from reelrl.parallel.pieces import Pieces
-from reelrl.parallel.ranks import Ranks
-from reelrl.policy.model import Policy
-from reelrl.policy.work import Work
 
 
 class Compression:

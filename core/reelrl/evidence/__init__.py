@@ -1,5 +1,1 @@
-"""What a run leaves behind."""
-
-from reelrl.evidence.run_folder import Metrics, RunFolder
-
-__all__ = ["Metrics", "RunFolder"]
+"""Judge runs: the verdict, the report, the evidence bundle and reproduction."""

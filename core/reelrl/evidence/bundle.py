@@ -11,11 +11,11 @@ from reelrl.errors import InputError
 from reelrl.evidence.criteria import Criteria
 from reelrl.evidence.recorded import Arm, Recorded
 from reelrl.evidence.report import report
-from reelrl.evidence.run_folder import MIRRORED, trajectory_file
 from reelrl.evidence.verdict import judge
 from reelrl.evidence.verdict_text import markdown
 from reelrl.files import atomic, file_digest, read_json, remove_folder, write_json, write_text
 from reelrl.release.pins import pinned_files
+from reelrl.runs.folder import MIRRORED, trajectory_file
 
 INDEX = "index.json"
 PRESENT, PINNED, REPORTS_ONLY = "present", "pinned upstream", "reports only"

@@ -12,7 +12,7 @@ from reelrl.config.load import read_document
 from reelrl.evidence import intervals
 from reelrl.evidence.intervals import Interval
 from reelrl.evidence.recorded import Arm, Recorded
-from reelrl.evidence.run_folder import ACCURACY
+from reelrl.runs.folder import ACCURACY
 
 Outcome = Literal["PASS", "FAIL", "INCONCLUSIVE"]
 Point = tuple[Recorded, int]  # a run at a step

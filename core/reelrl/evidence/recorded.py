@@ -17,8 +17,8 @@ from reelrl.config import Settings
 from reelrl.config.load import FIELDS, flat_settings
 from reelrl.config.schema import OPERATIONAL
 from reelrl.errors import InputError, brief
-from reelrl.evidence.run_folder import ACCURACY, MIRRORED, VALIDATED, Metrics, RunFolder, has_trained, trajectory_file
 from reelrl.files import read_json
+from reelrl.runs.folder import ACCURACY, MIRRORED, VALIDATED, Metrics, RunFolder, has_trained, trajectory_file
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from reelrl.distributed.group import Group
 from reelrl.parallel.backend import AdamW, ReadRows, Tensors
-from reelrl.parallel.group import Group
 from reelrl.parallel.masters import Masters
 from reelrl.parallel.split import Split
 

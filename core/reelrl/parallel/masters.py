@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from reelrl.distributed.group import Group
+from reelrl.distributed.layout import row_span
 from reelrl.parallel.backend import STATE, AdamW, ReadRows, Tensors
-from reelrl.parallel.group import Group
-from reelrl.parallel.layout import row_span
 
 # Set on a weight whose `.grad` no engine watches, so that a layer may add to it directly.
 ADDS_IN_PLACE = "adds_in_place"

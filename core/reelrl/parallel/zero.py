@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from reelrl.distributed.group import Group
+from reelrl.distributed.layout import row_span
 from reelrl.parallel.backend import STATE, AdamW, ReadRows, Tensors
-from reelrl.parallel.group import Group
-from reelrl.parallel.layout import row_span
 from reelrl.parallel.split import Split
 
 BUCKET_ELEMENTS = 50_000_000

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from reelrl.config import Settings
+from reelrl.distributed.ranks import Ranks
+from reelrl.engines.base import Engine, Sampling
+from reelrl.envs.openenv.client import Environment
+from reelrl.envs.openenv.seeds import SOURCE
 from reelrl.errors import ReelError
-from reelrl.parallel.ranks import Ranks
 from reelrl.rewards import Scorer
-from reelrl.rollout.engine import Engine, Sampling
-from reelrl.rollout.environments.client import Environment
-from reelrl.rollout.environments.player import Player
-from reelrl.rollout.environments.seeds import SOURCE
+from reelrl.rollout.player import Player
 from reelrl.rollout.prompts import Opening, Prompter
 from reelrl.rollout.sharing import holders_of, make_groups
 from reelrl.rollout.turns import play

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from reelrl.config.schema import RolloutSettings
+from reelrl.engines.limits import Limit
 from reelrl.errors import InputError, Unusable, count
 from reelrl.media.shrinking import smaller_versions
-from reelrl.rollout.limits import Limit
 from reelrl.types import Medium, Note, Prompt, Question
 
 Encode = Callable[[Sequence[Medium]], Prompt]

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from reelrl.config import Settings
+from reelrl.engines.limits import RULES, Limit
+from reelrl.envs.tools import Tool, Toolbox
 from reelrl.errors import InputError, Unusable
 from reelrl.media.recovery import Recovery
-from reelrl.policy.families import Family
+from reelrl.models.families import Family
 from reelrl.rollout.guard import Guard
-from reelrl.rollout.limits import RULES, Limit
 from reelrl.rollout.loading import Loader
-from reelrl.rollout.tools import Tool, Toolbox
 from reelrl.types import Group, Medium, Note, Prompt, Question, Skip, recoveries
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from reelrl.config.schema import DataSettings
+from reelrl.distributed.ranks import Ranks
 from reelrl.parallel.balance import assign
-from reelrl.parallel.ranks import Ranks
 from reelrl.types import Batch, Episode, Group, Prompt, Question, Skip
 
 PIXELS_A_TOKEN, CHARACTERS_A_TOKEN = 1024, 4

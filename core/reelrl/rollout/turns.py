@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
-from reelrl.rollout.engine import Engine, Request, Sampling
+from reelrl.engines.base import Engine, Request, Sampling
+from reelrl.envs.tools import Scene, ToolWorld
+from reelrl.envs.world import Result, Turn, World
 from reelrl.rollout.guard import Guard
 from reelrl.rollout.prompts import Opening, Prompter
-from reelrl.rollout.tools import Scene, ToolWorld
-from reelrl.rollout.world import Result, Turn, World
 from reelrl.threads import in_threads
 from reelrl.types import Episode, Group, Medium, Note, Prompt, StopReason, derive_seed, recoveries
 

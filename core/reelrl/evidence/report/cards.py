@@ -10,7 +10,7 @@ from typing import Any
 
 from reelrl.evidence.recorded import Arm, Recorded, trajectories
 from reelrl.evidence.report.pictures import Picture, Pictures
-from reelrl.evidence.run_folder import trajectory_file
+from reelrl.runs.folder import trajectory_file
 
 Line = dict[str, Any]
 LONGEST_TEXT = 3000

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from reelrl.evidence.recorded import Arm, trajectories
-from reelrl.evidence.run_folder import trajectory_file
 from reelrl.evidence.verdict_text import Table
+from reelrl.runs.folder import trajectory_file
 
 ACTIONS = ("skipped", "recovered", "shrunk")
 MOST_FILES, MOST_ROWS = 20, 50  # read for each run, and listed in all

@@ -1,0 +1,196 @@
+"""`data check` and `data show`: put rows through all that training would, without loading any weights."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from reelrl.config import Settings
+from reelrl.data.columns import by_plain_name
+from reelrl.data.dataset import Dataset, check_files
+from reelrl.data.doubts import doubts
+from reelrl.data.manifest import Split, changed
+from reelrl.data.shards import Shard
+from reelrl.data.tables.table import Record
+from reelrl.data.video_facts import Probe
+from reelrl.envs.tools import open_tools
+from reelrl.errors import InputError
+from reelrl.files import atomic, writer_lock
+from reelrl.media import load_media
+from reelrl.media.recovery import Recovery
+from reelrl.models.source import find_model
+from reelrl.rewards import Scorer
+from reelrl.threads import in_threads
+from reelrl.types import Medium, Question, ShowProgress, no_progress
+
+if TYPE_CHECKING:
+    from reelrl.rollout.prompts import Prompter
+
+PERCENTILES = (50, 90, 99, 100)
+
+
+@dataclass
+class Findings:
+    rows: int = 0
+    questions: int = 0  # in the good rows
+    problems: list[dict[str, Any]] = field(default_factory=list)
+    sources: Counter[str] = field(default_factory=Counter)
+    modalities: Counter[str] = field(default_factory=Counter)
+    columns: Counter[str] = field(default_factory=Counter)  # how many good rows were read from which
+    notes: dict[str, list[int]] = field(default_factory=dict)  # from a doubt to its rows
+    tokens: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class _Row:
+    index: int  # over all the files
+    shard: Shard
+    number: int
+    record: Record
+
+
+class Inspection:
+    def __init__(self, path: str, settings: Settings, split: Split | None = None) -> None:
+        self._path, self._settings, self._dataset = path, settings, Dataset(settings.data, split, [path])
+        self._problems: dict[Path, str | None] = {}  # of the videos
+
+    @cached_property
+    def _prompter(self) -> "Prompter | None":
+        with open_tools(self._settings) as tools:  # they are checked and described, and not called
+            if not self._settings.model.path:
+                return None
+            source = find_model(self._settings.model, weights=False)
+            from reelrl.models.families import load_family
+            from reelrl.rollout.prompts import Prompter
+
+            return Prompter(load_family(source), tools, self._settings)
+
+    def _rows(self, only: int | None = None) -> Iterator[_Row]:
+        first = 0
+        for shard in self._dataset.shards:
+            for group in shard.table.groups:
+                if only is None or only - first in group.rows:
+                    records = shard.records(group, group.rows if only is None else [only - first])
+                    yield from (_Row(first + number, shard, number, record) for number, record in records)
+            first += shard.rows
+
+    def check(self, workers: int | None = None, show: ShowProgress = no_progress) -> Findings:
+        found, prompter = Findings(rows=sum(shard.rows for shard in self._dataset.shards)), self._prompter
+        lengths: list[int] = []
+        with closing(Scorer(self._settings.reward)) as scorer:
+            scorer.check_sources(self._dataset.rows_by_source)
+            loaded = in_threads(
+                lambda r: (r, self._load(r, scorer.check)), self._rows(), workers, "rows", show, found.rows
+            )
+            for row, outcome in loaded:
+                try:
+                    if isinstance(outcome, InputError):
+                        raise outcome
+                    for question, media in outcome:
+                        if prompter:
+                            self._measure(prompter, question, media, lengths)
+                        _count(found, question, row.index)
+                    found.columns[_columns_taken(row)] += 1
+                except InputError as error:
+                    found.problems.append({"row": row.index, "message": str(error)})
+        if prompter and lengths:
+            context, room = prompter.guard.limit.context, self._settings.rollout.max_new_tokens
+            percentiles = np.percentile(lengths, PERCENTILES, method="inverted_cdf").tolist()
+            over = sum(length + room > context for length in lengths) if context else 0
+            found.tokens = dict(zip(("p50", "p90", "p99", "max"), percentiles, strict=True))
+            found.tokens |= {"context": context, "max_new_tokens": room, "over_context": over}
+        return found
+
+    def _measure(self, prompter: "Prompter", question: Question, media: list[Medium], lengths: list[int]) -> None:
+        lengths.append(len(prompter.encode(question, media)))
+        if prompter.guard.limit.room(lengths[-1]) < (room := self._settings.rollout.max_new_tokens):
+            raise InputError(prompter.guard.too_long(question, lengths[-1], room))
+
+    def _load(self, row: _Row, check: Callable[[Question], None]) -> list[tuple[Question, list[Medium]]] | InputError:
+        try:
+            if not row.number:
+                row.shard.verify()
+            loaded = []
+            for question in row.shard.questions(row.number, row.record):
+                check_files(question)
+                if question.answer is not None or not question.reply:  # a reply is enough for SFT
+                    check(question)
+                for ref in question.media:
+                    if ref.kind == "video" and isinstance(ref.source, Path) and (problem := self._damage(ref.source)):
+                        raise InputError(f"{question.origin}: {problem}")
+                media = load_media(question, self._settings.data)
+                loaded.append((question, media if self._prompter else []))
+        except InputError as error:
+            return InputError(str(error))  # without the frames of its traceback, which hold pixels
+        return loaded
+
+    def _damage(self, path: Path) -> str | None:
+        """Sampling might miss it, so each video is decoded whole, once."""
+        with writer_lock(path):
+            if path not in self._problems:
+                probe = self._dataset.known_probe(path) or Probe.take(path, self._settings.data.video)
+                differs = (entry := self._dataset.videos.get(path)) and entry.sha256 != probe.sha256
+                self._problems[path] = probe.problem or (str(changed(path)) if differs else None)
+        return self._problems[path]
+
+    def show(self, index: int, pair: int = 0, save: Path | None = None) -> dict[str, Any]:
+        if not (row := next(self._rows(index), None)):
+            last = sum(shard.rows for shard in self._dataset.shards) - 1
+            raise InputError(f"{self._path} has no row {index}; give a --row from 0 to {last}")
+        questions = row.shard.questions(row.number, row.record)
+        if pair >= len(questions):
+            raise InputError(f"{questions[0].origin} has no pair {pair}; give a --pair from 0 to {len(questions) - 1}")
+        check_files(question := questions[pair])
+        media = load_media(question, self._settings.data, Recovery(self._settings.data.bad_media == "recover"))
+        notes = [*doubts(question), *(f"a video that is recovered {m.recovered}" for m in media if m.recovered)]
+        if prompter := self._prompter:
+            reserve = prompter.guard.reserve(self._settings.rollout.max_new_tokens)
+            prompt, fitted = prompter.guard.fit_prompt(question, partial(prompter.encode, question), media, reserve)
+            media, notes = fitted.media, notes + [f"media that are {n.action} {n.reason}" for n in fitted.notes]
+        shown = {
+            "id": question.id,
+            "messages": question.conversation,
+            "answer": question.answer,
+            "media": [
+                _describe(medium, save and save / f"row{index}-{medium.kind}{i}") | {"from": list(map(str, ref.files))}
+                for i, (medium, ref) in enumerate(zip(media, question.media, strict=True))
+            ],
+            "notes": notes,
+            "source": question.source,
+            "origin": question.origin,
+            "pairs": len(questions),
+        }
+        if prompter:
+            ids = prompt.ids
+            shown |= {"tokens": len(ids), "prompt": prompter.family.tokenizer.decode(ids)}
+        return shown
+
+
+def _count(found: Findings, question: Question, row: int) -> None:
+    found.questions += 1
+    found.sources[question.source] += 1
+    found.modalities[question.modality] += 1
+    for doubt in doubts(question):
+        found.notes.setdefault(doubt, []).append(row)
+
+
+def _columns_taken(row: _Row) -> str:
+    values, columns = by_plain_name(row.record.values), row.shard.reader.columns
+    has_reward_model = values.get("reward_model") and "answer" not in columns.mapped
+    truths = (
+        ["reward_model"] if has_reward_model else [*columns.filled("answer", values), *columns.filled("reply", values)]
+    )
+    return f"question from {next(iter(columns.filled('prompt', values)))}, truth from {next(iter(truths), 'the turns')}"
+
+
+def _describe(medium: Medium, stem: Path | None) -> dict[str, Any]:
+    files = [stem.with_name(f"{stem.name}-{i:03d}.png") for i in range(len(medium.frames))] if stem else []
+    for path, frame in zip(files, medium.frames, strict=False):
+        with atomic(path) as scratch:
+            frame.save(scratch, "PNG")
+    return medium.describe() | {"files": list(map(str, files))}

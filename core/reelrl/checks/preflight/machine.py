@@ -1,0 +1,58 @@
+"""Checks on the ranks, the GPUs and the ports."""
+
+import os
+
+import torch
+
+from reelrl.checks.preflight.subject import Doubt, Subject
+from reelrl.engines.servers.processes import free_ports, gpu_sets
+from reelrl.errors import InputError, count
+from reelrl.models.weights import choose_device, choose_dtype
+
+
+def batch(subject: Subject) -> str:
+    launch, train = subject.launch, subject.settings.train
+    launch.check(subject.settings.parallel)
+    key = "mini_batch_prompts" if train.mini_batch < train.prompts_per_step else "prompts_per_step"
+    if (groups := getattr(train, key)) < launch.size:
+        raise Doubt(f"train.{key} is {groups}, so that some of the {launch.size} ranks have nothing to do; raise it")
+    return f"{count(groups, 'group')} an update, on {count(launch.size, 'rank')}"
+
+
+def devices(subject: Subject) -> str:
+    settings, ranks = subject.settings, subject.launch.local_size
+    if choose_device(settings.model).type != "cuda":
+        if settings.server.gpus:
+            raise InputError(
+                "server.gpus (SERVING_GPUS) names GPUs, and this run is on the CPU; unset it, or check the driver"
+            )
+        return f"CPU, {choose_dtype(settings.model)}"
+    if ranks > (found := torch.cuda.device_count()):
+        raise InputError(f"{ranks} ranks are to run on a node with {count(found, 'GPU')}; lower NGPUS_PER_NODE")
+    if choose_dtype(settings.model) == "bfloat16" and not torch.cuda.is_bf16_supported():
+        raise InputError(f"{torch.cuda.get_device_name()} has no bfloat16; set model.dtype=float32")
+    if _own_servers(subject) and min(settings.server.gpus, default=ranks) < ranks:
+        raise InputError(
+            f"server.gpus names GPU {min(settings.server.gpus)}, and the first {ranks} train; "
+            "name later ones, or none so that they take turns"
+        )
+    return f"{ranks} of {found} × {torch.cuda.get_device_name()} train, in {choose_dtype(settings.model)}"
+
+
+def ports(subject: Subject) -> str:
+    settings, launch, free = subject.settings, subject.launch, []
+    if (servers := _own_servers(subject)) and settings.server.port:
+        free += free_ports("127.0.0.1", settings.server.port, servers)
+    meets_here = launch.size > launch.local_size and os.environ.get("NODE_RANK", "0") == "0"
+    if meets_here and "RANK" not in os.environ:  # otherwise torchrun has it already
+        if not (port := os.environ.get("MASTER_PORT", "29500")).isdecimal() or not 0 < int(port) < 65536:
+            raise InputError(f"MASTER_PORT is {port!r}; give a number from 1 to 65535")
+        free += free_ports("127.0.0.1", int(port), 1, "MASTER_PORT")
+    return f"free: {', '.join(map(str, free))}" if free else "no fixed port is needed"
+
+
+def _own_servers(subject: Subject) -> int:
+    rollout = subject.settings.rollout
+    return (
+        0 if rollout.engine == "embedded" or rollout.url else len(gpu_sets(subject.settings, subject.launch.local_size))
+    )

@@ -1,0 +1,94 @@
+"""What the checks look at. Each part is made when it is first needed, so that one fault hides no other."""
+
+import copy
+import math
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from reelrl.checks.inputs import Data, Inputs
+from reelrl.checks.startup import open_data
+from reelrl.config import Settings
+from reelrl.distributed.layout import Launch
+from reelrl.errors import InputError, ReelError, brief
+from reelrl.media.recovery import Recovery
+from reelrl.models.families import Family, load_family
+from reelrl.models.source import ModelSource, find_model
+from reelrl.models.weights import make_trainable
+from reelrl.rollout.loading import Loader
+from reelrl.rollout.prompts import Opening, Prompter
+from reelrl.types import Medium, Question, Skip
+
+ROWS_A_SOURCE, ROWS_A_SPLIT = 3, 24
+
+
+class Doubt(ReelError):
+    """A failure that the user may have meant, or that only may stop the run. `train` warns of it, and goes on."""
+
+
+class Subject:
+    def __init__(self, settings: Settings, launch: Launch, stack: ExitStack, inputs: Inputs | None = None) -> None:
+        """`inputs` are those of a run that is starting. Without them, nothing is written."""
+        self.settings, self.launch, self.stack, self.inputs = settings, launch, stack, inputs
+        self.longest_prompt = 0  # until the prompts have been checked
+
+    @cached_property
+    def data(self) -> Data:
+        return self.inputs.data if self.inputs else open_data(self.stack, self.settings, "train")
+
+    @property
+    def has_data(self) -> bool:
+        """Whether it has been opened without a fault."""
+        return "data" in vars(self)
+
+    @cached_property
+    def model(self) -> ModelSource:
+        return self.inputs.model if self.inputs else find_model(self.settings.model)
+
+    @cached_property
+    def family(self) -> Family:
+        return self.inputs.family if self.inputs else load_family(self.model)
+
+    @cached_property
+    def skeleton(self) -> Any:
+        """The model, with shapes in place of weights."""
+        try:
+            with torch.device("meta"):
+                model = self.family.auto_class.from_config(copy.deepcopy(self.family.config)).requires_grad_(False)
+                make_trainable(model, self.settings.model, 0)
+        except (ValueError, TypeError, ImportError, RuntimeError, ZeroDivisionError) as error:
+            raise InputError(
+                f"model.path: {self.model.name} can't be built ({brief(error)}); check its config.json"
+            ) from error
+        return model
+
+    @cached_property
+    def prompter(self) -> Prompter:
+        return Prompter(self.family, self.data.tools, self.settings)
+
+    @cached_property
+    def rows(self) -> list[tuple[Question, int]]:
+        """Some of each source, each with the length of the reply that it is to get."""
+        rollout, rows = self.settings.rollout, list[tuple[Question, int]]()
+        if self.data.environment:
+            return [(self.data.environment.example, rollout.max_new_tokens)]
+        for split, dataset in self.data.sets.items():
+            wanted = (split == "val" and self.settings.eval.max_new_tokens) or rollout.max_new_tokens
+            share = min(ROWS_A_SOURCE, math.ceil(ROWS_A_SPLIT / len(dataset.blocks)))
+            rows += [(question, wanted) for question in dataset.examples(share)]
+        return rows
+
+    @cached_property
+    def media(self) -> list[list[Medium] | Skip]:
+        recovery = Recovery.of_run(self.settings)
+        recovery = recovery if self.inputs else replace(recovery, folder=None)
+        return list(Loader(self.settings.data, recovery).load([question for question, _ in self.rows]))
+
+    @cached_property
+    def openings(self) -> list[Opening | Skip]:
+        """Of the rows whose media decode."""
+        pairs = zip(self.rows, self.media, strict=True)
+        return [self.prompter.fit(q, media, wanted) for (q, wanted), media in pairs if not isinstance(media, Skip)]

@@ -1,0 +1,74 @@
+"""The ranks of a run, as a mesh of replicas and shards. One process alone is a mesh of one, and imports no torch."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
+
+from reelrl.errors import ReelError
+
+if TYPE_CHECKING:
+    from reelrl.distributed.group import Group
+
+_T = TypeVar("_T")
+
+
+class Ranks:
+    def __init__(self, groups: "tuple[Group, Group, Group] | None" = None) -> None:
+        """(all, those that share this rank's copy of the weights, those that hold its shard in each copy)"""
+        self._given = groups
+        self.rank, self.size = (groups[0].index, groups[0].size) if groups else (0, 1)
+        self.interruptible: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.on_abort: list[Callable[[str], None]] = []  # called, with the reason, before another rank's death ends us
+        self.explain: Callable[[BaseException], BaseException] = lambda error: error
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Pass an error on to the other ranks, and raise theirs in place of the broken connection that it caused."""
+        try:
+            yield
+        except BaseException as error:
+            if (explained := self.explain(error)) is not error:
+                raise explained from error
+            raise
+
+    @cached_property
+    def _groups(self) -> "tuple[Group, Group, Group]":
+        from reelrl.distributed.group import Group
+
+        return self._given or (Group(), Group(), Group())
+
+    @property
+    def world(self) -> "Group":
+        return self._groups[0]
+
+    @property
+    def shards(self) -> "Group":
+        return self._groups[1]
+
+    @property
+    def replicas(self) -> "Group":
+        return self._groups[2]
+
+    def together(self, work: Callable[[], _T], *, may_stop: bool = False) -> list[_T]:
+        """Each rank's result of work that makes no collective call.
+
+        If it fails on one rank, all raise that error, and so can still save a checkpoint together. With `may_stop`,
+        a signal counts as such a failure.
+        """
+        outcome: _T | ReelError
+        try:
+            with self.interruptible() if may_stop else nullcontext():
+                outcome = work()
+        except ReelError as error:
+            outcome = error
+        results = []
+        for found in self.world.gather(outcome) if self.size > 1 else [outcome]:
+            if isinstance(found, ReelError):
+                raise found
+            results.append(found)
+        return results
+
+    def first(self, work: Callable[[], _T]) -> _T:
+        """Work for rank 0 alone, such as writing. All get its result."""
+        return self.together(lambda: [] if self.rank else [work()])[0][0]

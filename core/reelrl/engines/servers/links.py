@@ -1,0 +1,85 @@
+"""The trainer's end of each engine's broadcast. It is rank 0 of a group with one server's workers."""
+
+import socket
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from datetime import timedelta
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from reelrl.engines.servers.http import ServerLost, all_of, in_daemon
+from reelrl.errors import brief
+
+
+class Link:
+    def __init__(self, url: str, device: torch.device) -> None:
+        self._url, self.device = url, device
+
+    async def alongside(self, request: Any, collective: Callable[[], None]) -> None:
+        """The server answers the request only when it has done its part of the collective."""
+
+        def run() -> None:
+            try:
+                with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+                    collective()
+                    if self.device.type == "cuda":
+                        torch.cuda.synchronize()
+            except RuntimeError as error:
+                raise ServerLost(f"{self._url} broke off the broadcast of the weights ({brief(error)})") from error
+
+        await all_of([request, in_daemon(run)])
+
+
+class StoreLink(Link):
+    """SGLang's: a torch process group, which meets at a store."""
+
+    def __init__(self, url: str, device: torch.device, size: int, name: str, timeout_s: float) -> None:
+        super().__init__(url, device)
+        self.backend, self.size, self.name = "nccl" if device.type == "cuda" else "gloo", size, name
+        self._timeout = timedelta(seconds=timeout_s)
+        # The store listens only on the address that leads to the server.
+        family, *_, remote = socket.getaddrinfo(urlsplit(url).hostname, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as route:
+            route.connect(remote)
+            listener = socket.create_server((route.getsockname()[0], 0), family=family)
+        self.address, self.port = listener.getsockname()[:2]
+        self._store = dist.TCPStore(
+            self.address, self.port, size, True, self._timeout, False, master_listen_fd=listener.detach()
+        )
+
+    def join(self) -> None:
+        store: Any = self._store
+        for prefix in (self.name, f"{self.name}/", f"{self.device.type}/"):  # as SGLang and torch nest them
+            store = dist.PrefixStore(prefix, store)
+        kind: Any = dist.ProcessGroupNCCL if self.backend == "nccl" else dist.ProcessGroupGloo
+        if self.backend == "nccl":
+            self._group = kind(store, 0, self.size, self._timeout)
+        else:
+            options = kind._Options()
+            options._devices, options._timeout = [kind.create_device(self.address)], self._timeout
+            self._group = kind(store, 0, self.size, options)
+
+    def send(self, tensors: Iterable[Tensor]) -> None:
+        for work in [self._group.broadcast(tensor, 0) for tensor in tensors]:
+            work.wait()
+
+
+class NcclLink(Link):
+    """vLLM's: a bare NCCL communicator, which meets by its id."""
+
+    def __init__(self, url: str, device: torch.device, size: int) -> None:
+        super().__init__(url, device)
+        self.size, self.id = size, torch.cuda.nccl.unique_id()
+
+    def join(self) -> None:
+        self._communicators = [torch.cuda.nccl.init_rank(self.size, self.id, 0)]
+        # vLLM's workers try a new communicator with this.
+        torch.cuda.nccl.all_reduce([torch.zeros(1, device=self.device)], comms=self._communicators)
+
+    def send(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            torch.cuda.nccl.broadcast([tensor], 0, comms=self._communicators)

@@ -1,0 +1,156 @@
+"""Start a node's servers, in the engine's own environment, and end them."""
+
+import os
+import re
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from reelrl.config import Settings
+from reelrl.distributed.layout import Launch
+from reelrl.engines.servers.http import given_key
+from reelrl.engines.servers.server import Server, Start
+from reelrl.errors import InputError
+from reelrl.models.weights import choose_device, choose_dtype
+
+KEEPER = Path(__file__).with_name("keeper.py")
+# An engine would take torchrun's variables for its own, and its sleep mode can't use torch's allocator settings.
+_TRAINERS_OWN = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_\w+|TORCHELASTIC_\w+|PYTORCH_\w*ALLOC_CONF"
+)
+_PRIVATE = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Of the servers that one node starts."""
+
+    host: str
+    gpus: int  # how many serve, from the first on, unless `server.gpus` names them
+    takes_turns: bool  # with a trainer on the same GPUs
+
+    @classmethod
+    def beside(cls, launch: Launch, settings: Settings) -> "Placement":
+        shares = not settings.rollout.url and not settings.server.gpus and choose_device(settings.model).type == "cuda"
+        return cls("127.0.0.1", launch.local_size, shares)
+
+
+def interpreter(settings: Settings) -> str:
+    named = os.path.expanduser(settings.server.python or sys.executable)  # noqa: PTH111
+    if not (found := shutil.which(named) or shutil.which(f"{named}/bin/python")):
+        raise InputError(f"server.python: {named} is neither a python nor an environment with one; give the engine's")
+    return os.path.abspath(found)  # noqa: PTH100 (resolving the link would leave the environment)
+
+
+def gpu_sets(settings: Settings, default: int) -> list[list[int]]:
+    """For each server of a node, its GPUs: those named, or else the first `default`. On CPU, one server has none."""
+    if choose_device(settings.model).type != "cuda":
+        return [[]]
+    gpus, size, found = (
+        settings.server.gpus or list(range(default)),
+        settings.rollout.tensor_parallel,
+        torch.cuda.device_count(),
+    )
+    if max(gpus) >= found:
+        raise InputError(f"server.gpus names GPU {max(gpus)}, and this node has {found}; count them from 0")
+    if len(gpus) % size:
+        raise InputError(
+            f"rollout.tensor_parallel (GEN_TP) is {size}, which does not divide the {len(gpus)} serving GPUs; "
+            "change one of them"
+        )
+    return [gpus[start : start + size] for start in range(0, len(gpus), size)]
+
+
+class Process:
+    def __init__(self, kind: type[Server], settings: Settings, start: Start, gpus: list[int], log: Path) -> None:
+        self._kind, self._settings, self._start, self._gpus, self.log = kind, settings, start, gpus, log
+        self.url, self.key = f"http://{start.host.replace('0.0.0.0', '127.0.0.1')}:{start.port}", start.key
+        self._keeper: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        self.stop()
+        start = replace(self._start, scratch=Path(tempfile.mkdtemp(dir=self._start.scratch)))
+        arguments, added = self._kind.command(start, self._settings)
+        python = interpreter(self._settings)
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        with self.log.open("ab") as log:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-I", KEEPER, python, *arguments, *self._settings.server.args],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=self._environment(added | {"PATH": str(Path(python).parent)}),
+                start_new_session=True,  # Ctrl-C is for the trainer, which still has to save
+            )
+
+    def _environment(self, added: dict[str, str]) -> dict[str, str]:
+        given = {name: value for name, value in os.environ.items() if not _TRAINERS_OWN.fullmatch(name)}
+        for name in {"PATH", "PYTHONPATH"} & added.keys() & given.keys():
+            added[name] += os.pathsep + given[name]
+        if self._gpus:
+            visible = given.get("CUDA_VISIBLE_DEVICES", "").split(",")
+            added["CUDA_VISIBLE_DEVICES"] = ",".join(visible[i] if any(visible) else str(i) for i in self._gpus)
+        loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" and self._start.host == "127.0.0.1" else {}
+        return given | loopback | _PRIVATE | added
+
+    @property
+    def has_ended(self) -> bool:
+        return self._keeper is None or self._keeper.poll() is not None
+
+    def last_words(self) -> str:
+        lines = [line.strip() for line in self.log.read_bytes()[-20_000:].decode(errors="replace").splitlines()]
+        errors = [line for line in lines if re.search(r"\w*(Error|Exception): |error: |No module named", line)]
+        return (errors or list(filter(None, lines)) or ["it wrote nothing"])[-1][-300:]
+
+    def let_go(self) -> None:
+        if self._keeper and self._keeper.stdin:
+            self._keeper.stdin.close()
+
+    def stop(self) -> None:
+        self.let_go()
+        if self._keeper:
+            self._keeper.wait()
+
+
+def start_servers(
+    stack: ExitStack, kind: type[Server], settings: Settings, model: Path, placement: Placement, name: str
+) -> list[Process]:
+    """They are not ready yet. They end with the stack, and at the latest with this process."""
+    sets, host, sleeps = gpu_sets(settings, placement.gpus), placement.host, placement.takes_turns
+    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="reelrl-")))
+    key, processes = given_key(settings.server) or secrets.token_hex(16), []
+    for number, (gpus, port) in enumerate(zip(sets, free_ports(host, settings.server.port, len(sets)), strict=True)):
+        start = Start(model.absolute(), host, port, choose_dtype(settings.model), bool(gpus), sleeps, scratch, key)
+        log = settings.run.folder / "servers" / f"{settings.rollout.engine}-{name}-{number}.log"
+        processes.append(process := Process(kind, settings, start, gpus, log))
+        stack.callback(process.stop)
+        process.start()
+    for process in processes:  # so that they end at the same time
+        stack.callback(process.let_go)
+    return processes
+
+
+def free_ports(host: str, first: int, count: int, setting: str = "server.port") -> list[int]:
+    """From `first` on, or any if that is 0."""
+    with ExitStack() as stack:
+        ports = []
+        for port in range(first, first + count) if first else [0] * count:
+            try:
+                ports.append(stack.enter_context(socket.create_server((host, port))).getsockname()[1])
+            except socket.gaierror as error:
+                raise InputError(
+                    f"--host {host} is no address; give one without a port, which is server.port"
+                ) from error
+            except OSError as error:
+                raise InputError(
+                    f"port {port} on {host} can't be used ({os.strerror(error.errno or 0)}); change {setting}"
+                ) from error
+        return ports

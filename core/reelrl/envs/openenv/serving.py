@@ -1,0 +1,69 @@
+"""`serve-env`: listen, or write a folder that OpenEnv's own tools can run."""
+
+import atexit
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from reelrl.config import Settings, load_settings
+from reelrl.envs.openenv.extra import require_openenv
+from reelrl.envs.openenv.quiz import Quiz
+from reelrl.errors import InputError
+from reelrl.files import write_text
+
+SETTINGS = "settings.yaml"
+_APP = f'''"""Run from where the settings' relative paths start: uvicorn --app-dir THIS_FOLDER app:app"""
+
+from pathlib import Path
+
+from reelrl.envs.openenv.serving import packaged
+
+app = packaged(Path(__file__).with_name("{SETTINGS}"))
+'''
+
+
+def serve(settings: Settings, host: str, port: int, announce: Callable[[str], None]) -> None:
+    require_openenv()
+    with ExitStack() as stack:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            listener = stack.enter_context(socket.create_server((host, port), family=family))
+        except OSError as error:
+            raise InputError(f"can't listen on {host}:{port} ({error.strerror}); change --port or --host") from error
+        quiz, port = Quiz(stack, settings), listener.getsockname()[1]
+
+        import uvicorn
+
+        from reelrl.envs.openenv.server import application
+
+        server = uvicorn.Server(uvicorn.Config(application(quiz, port), log_level="warning"))
+        announce(f"http://{f'[{host}]' if ':' in host else host}:{port}")
+        server.run([listener])
+
+
+def write_package(settings: Settings, port: int, out: Path) -> None:
+    require_openenv()
+    if out.exists() and {path.name for path in out.iterdir()} - {"openenv.yaml", "app.py", SETTINGS, "__pycache__"}:
+        raise InputError(f"{out} holds other files; choose a new folder")
+    with ExitStack() as stack:
+        Quiz(stack, settings)
+    from reelrl.envs.openenv.server import manifest
+
+    kept = settings.model_dump(mode="json", include={"data", "reward", "tools", "rollout", "env"}, exclude_unset=True)
+    write_text(out / SETTINGS, yaml.safe_dump(kept, sort_keys=False, allow_unicode=True))
+    write_text(out / "app.py", _APP)
+    write_text(out / "openenv.yaml", manifest(settings, port))
+
+
+def packaged(path: Path) -> Any:
+    """The application of a folder from `write_package`. Such folders import it by this name."""
+    require_openenv()
+    from reelrl.envs.openenv.server import application
+
+    atexit.register((stack := ExitStack()).close)
+    port = yaml.safe_load(path.with_name("openenv.yaml").read_bytes())["port"]
+    return application(Quiz(stack, load_settings([str(path)])), port)

@@ -1,0 +1,50 @@
+"""`export` from start to end."""
+
+from pathlib import Path
+
+from reelrl.config import Settings
+from reelrl.errors import InputError
+from reelrl.files import atomic, check_space, read_json, remove_folder, write_json
+from reelrl.models.source import find_model
+from reelrl.runs.checkpoint import STATE, Checkpoint, newest_checkpoint
+
+RECORD = "reelrl_export.json"
+
+
+def export(path: Path, out: Path, model: str | None, dtype: str | None, shard_bytes: int) -> dict[str, object]:
+    """Export a checkpoint, or a run's newest. `model` says where its starting model lies now. Returns the record."""
+    checkpoint = (None if (path / STATE).exists() else newest_checkpoint(path / "checkpoints")) or Checkpoint.read(path)
+    on_cpu = {"device": "cpu", "dtype": "float32", "attention": "sdpa", "activation_checkpointing": False}
+    changes = {"model": checkpoint.settings["model"] | on_cpu | ({"path": model} if model else {})}
+    settings = Settings.model_validate(changes | {"train": {"shared_prefix": False}})
+    _check_replaceable(out)
+    source = find_model(settings.model)
+    checkpoint.check_model(source.digest, source.name)
+    check_space(out, sum(file.stat().st_size for file in source.folder.glob("*.safetensors")))
+
+    import torch
+
+    from reelrl.jobs.optimizer import load_trained
+    from reelrl.models.export import write_export
+    from reelrl.models.families import load_family
+    from reelrl.models.model import Policy
+
+    family = load_family(source)
+    stored = family.config.dtype or family.config.get_text_config().dtype or torch.float32
+    dtype = dtype or str(stored).removeprefix("torch.")
+    policy = Policy(source, family, settings)
+    load_trained(checkpoint, policy.trainable_weights())
+    with atomic(out) as scratch:
+        gap = write_export(policy, settings, scratch, getattr(torch, dtype), shard_bytes)
+        record = {"step": checkpoint.progress.step, "dtype": dtype, "logprob_gap": gap, "digests": checkpoint.digests}
+        write_json(scratch / RECORD, record | {"files": sorted(file.name for file in scratch.iterdir())})
+        if out.exists():
+            remove_folder(out)
+    return record
+
+
+def _check_replaceable(out: Path) -> None:
+    """An earlier export gives way. Anything else does not."""
+    ours = {RECORD, *read_json(out / RECORD).get("files", ())} if (out / RECORD).is_file() else set()
+    if out.is_file() or (out.exists() and {file.name for file in out.iterdir()} - ours):
+        raise InputError(f"{out} holds other files than an export's; choose a new folder")

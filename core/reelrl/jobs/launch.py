@@ -1,0 +1,100 @@
+"""`train`, `sft` and `eval` from start to end. torch is imported only once the inputs have passed their checks."""
+
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+
+from reelrl.checks.inputs import Inputs, Job
+from reelrl.config import Settings
+from reelrl.distributed.ranks import Ranks
+from reelrl.errors import InputError
+from reelrl.files import joint_digest, write_text
+from reelrl.jobs.meeting import check_shared, meet
+from reelrl.jobs.resume import Start, find_start, is_finished
+from reelrl.jobs.stop import StopSignal
+from reelrl.runs.checkpoint import Checkpoint, newest_checkpoint
+from reelrl.runs.folder import Metrics, RunFolder, has_trained
+from reelrl.runs.mirror import Mirror
+from reelrl.runs.uploads import follow
+from reelrl.types import ShowProgress, no_progress
+
+REWARD = "reward.function"
+log = logging.getLogger(__name__)
+
+
+def train(settings: Settings, show: ShowProgress = no_progress, job: Job = "train") -> list[Metrics]:
+    """Train, or go on training, in the run's folder. Returns its metrics, a mapping for each step."""
+    folder, stop = RunFolder(settings.run.folder), StopSignal()
+    with meet(settings, job) as (inputs, ranks), ExitStack() as stack:
+        ranks.interruptible = stop.interruptible
+        ranks.first(lambda: stack.enter_context(folder.locked()))
+        ranks.first(lambda: Mirror(folder, settings).restore() if settings.mirror.url else None)
+        start = ranks.first(lambda: find_start(folder, inputs))
+        if not (start.keeps_history and ranks.first(lambda: is_finished(folder, inputs))):
+            stack.enter_context(stop.watching())
+            ranks.first(lambda: _begin(stack, folder, inputs, start, ranks))
+            with ranks.explaining():
+                check_shared(folder.path, ranks)
+                with stop.interruptible():
+                    from reelrl.checks.preflight import require
+                    from reelrl.jobs.trainer import Trainer
+
+                    if job == "train":
+                        require(inputs, ranks)
+                    trainer = Trainer(inputs, folder, start, ranks, show)
+                trainer.run()
+        return ranks.first(folder.metrics)
+
+
+def _begin(stack: ExitStack, folder: RunFolder, inputs: Inputs, start: Start, ranks: Ranks) -> None:
+    settings = inputs.settings
+    # The record comes second: it must not vouch for the lines of an earlier experiment.
+    if earlier := folder.record():
+        folder.rewind(start.progress.step if start.keeps_history else -1)
+    reward = {REWARD: inputs.data.scorer.function_digest} if settings.reward.function else {}
+    followers = stack.enter_context(ExitStack())  # they end last, and so see the final status
+    stack.enter_context(folder.running(inputs.job, settings, inputs.digests | reward))
+    follow(followers, folder, settings)
+    ranks.on_abort.append(lambda reason: folder.set_status("failed", reason))
+    # Not refused: a run that stopped on a failing reward has to be able to go on with a mended one.
+    if earlier and start.progress.step and earlier["digests"].get(REWARD) != reward.get(REWARD):
+        log.warning(f"the file of {settings.reward.function} has changed since step {start.progress.step}")
+
+
+def evaluate(settings: Settings, show: ShowProgress = no_progress) -> tuple[Metrics, Path]:
+    """Score a checkpoint, or the model itself, on `data.val`. Returns the metrics and the file of trajectories."""
+    checkpoint = _checkpoint_to_score(settings)
+    if checkpoint:  # it knows best which weights it trained
+        trained = {key: checkpoint.settings["model"][key] for key in ("freeze_vision", "trainable", "lora")}
+        model = settings.model.model_dump() | trained
+        model["path"] = model["path"] or checkpoint.settings["model"]["path"]
+        settings = Settings.model_validate(settings.model_dump() | {"model": model})
+    with meet(settings, "eval") as (inputs, ranks):
+        if checkpoint:
+            checkpoint.check_model(inputs.model.digest, inputs.model.name)
+        from reelrl.jobs.actor import Actor
+        from reelrl.jobs.optimizer import load_trained
+
+        actor = Actor(inputs, ranks)
+        if checkpoint:
+            load_trained(checkpoint, actor.policy.trainable_weights())
+        metrics, lines = actor.validate(show)
+    step = checkpoint.progress.step if checkpoint else 0
+    path = settings.run.folder / "eval" / f"step_{step:06d}_{joint_digest(lines)[:8]}.jsonl"
+    if not ranks.rank:
+        write_text(path, "".join(lines))
+    return {"step": step} | metrics, path
+
+
+def _checkpoint_to_score(settings: Settings) -> Checkpoint | None:
+    named, folder = settings.eval.checkpoint, RunFolder(settings.run.folder)
+    if named:
+        return None if named == "start" else Checkpoint.read(Path(named).expanduser())
+    newest = newest_checkpoint(folder.checkpoints)
+    if not newest and any(map(has_trained, folder.metrics())):
+        raise InputError(
+            f"{folder.path} has no checkpoint; name one in eval.checkpoint, or `start` for the model itself"
+        )
+    if not newest:
+        log.warning(f"nothing has trained in {folder.path}, so the model itself is scored")
+    return newest

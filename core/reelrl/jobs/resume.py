@@ -1,0 +1,60 @@
+"""Decide where a run starts, and refuse to go on with a different experiment."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from reelrl.checks.inputs import Inputs
+from reelrl.config import experiment_changes
+from reelrl.errors import InputError
+from reelrl.runs.checkpoint import Checkpoint, Progress, newest_checkpoint
+from reelrl.runs.folder import VALIDATED, RunFolder, has_trained
+
+_ORDER_SETTINGS = ("data.weights", "data.shuffle_blocks", "train.seed")
+
+
+@dataclass(frozen=True)
+class Start:
+    progress: Progress
+    checkpoint: Checkpoint | None = None
+    keeps_history: bool = True  # false where the folder holds only another experiment's false start
+
+
+def find_start(folder: RunFolder, inputs: Inputs) -> Start:
+    record, own = folder.record(), newest_checkpoint(folder.checkpoints)
+    changes = _changes(record["settings"], record["digests"], inputs) if record else []
+    if record and record["job"] != inputs.job:
+        changes = [f"it is a run of `reelrl {record['job']}`"]
+    if changes and (own or any(map(has_trained, folder.metrics()))):
+        branch = f", with run.branch_from={own.path} to go on from its checkpoint" if own else ""
+        raise InputError(
+            f"{folder.path} holds a different experiment: {', '.join(changes)}; "
+            f"undo that, or set another run.dir{branch}"
+        )
+    if own:
+        return Start(own.progress, own)
+    if inputs.settings.run.branch_from:
+        parent = Checkpoint.read(Path(inputs.settings.run.branch_from).expanduser())
+        return Start(_branch(parent, inputs), parent, not changes)
+    return Start(Progress(0, {}, {"step": 0}), None, not changes)
+
+
+def is_finished(folder: RunFolder, inputs: Inputs) -> bool:
+    """Whether the same command has already run to its end here, so that there is nothing to load."""
+    record, history = folder.record(), folder.metrics()
+    done = bool(record and history and record["status"] == "finished")
+    return done and history[-1]["step"] >= inputs.settings.train.steps and (not inputs.val or VALIDATED in history[-1])
+
+
+def _changes(settings: dict[str, Any], digests: dict[str, str], inputs: Inputs) -> list[str]:
+    content = [f"the content of {key}" for key, digest in inputs.digests.items() if digests.get(key, digest) != digest]
+    return experiment_changes(settings, inputs.settings) + content
+
+
+def _branch(parent: Checkpoint, inputs: Inputs) -> Progress:
+    """A branch keeps its parent's place in the data only while the order is the same."""
+    parent.check_model(inputs.model.digest, inputs.model.name)
+    changes = _changes(parent.settings, parent.digests, inputs)
+    reordered = any(change.startswith(_ORDER_SETTINGS) or change.endswith("data.train") for change in changes)
+    position = {} if reordered else parent.progress.position
+    return replace(parent.progress, position=position, metrics={"step": parent.progress.step})

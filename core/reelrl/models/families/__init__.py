@@ -1,0 +1,46 @@
+"""What differs between models: how a question is encoded, and how the tower and positions are computed."""
+
+from jinja2 import TemplateError
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoProcessor,
+    AutoTokenizer,
+)
+
+from reelrl.errors import InputError, brief
+from reelrl.models.families.base import Family
+from reelrl.models.families.qwen import Qwen3VL, Qwen25VL
+from reelrl.models.families.smolvlm import SmolVLM
+from reelrl.models.families.text import TextOnly
+from reelrl.models.source import ModelSource
+
+__all__ = ["Family", "load_family"]
+
+_BY_MODEL_TYPE: dict[str, type[Family]] = {
+    "smolvlm": SmolVLM,
+    "qwen2_5_vl": Qwen25VL,
+    "qwen3_vl": Qwen3VL,
+    "qwen3_5": Qwen3VL,
+}
+
+
+def load_family(source: ModelSource) -> Family:
+    """Everything about a model but its weights."""
+    try:
+        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+        if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
+            processor = AutoProcessor.from_pretrained(source.folder, trust_remote_code=False)
+            if not hasattr(processor, "image_processor"):
+                raise ValueError("it has no image processor")
+            family = _BY_MODEL_TYPE.get(config.model_type, Family)(config, processor)
+        elif type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder:
+            family = TextOnly(config, AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False))
+        else:
+            raise ValueError(f"{config.model_type} is not a decoder-only text or image-text model")
+    except (OSError, ValueError, KeyError, TypeError, ImportError, TemplateError) as error:
+        raise InputError(f"model.path: {source.name} can't be used ({brief(error)}); check its files") from error
+    if not family.processor.chat_template:
+        raise InputError(f"model.path: {source.name} has no chat template; add a chat_template.jinja to its folder")
+    return family

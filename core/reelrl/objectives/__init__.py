@@ -1,6 +1,0 @@
-"""Advantages and losses, as pure functions. Shapes: B sequences, T tokens."""
-
-from reelrl.objectives.advantages import group_advantages
-from reelrl.objectives.losses import LossInputs, policy_loss, sequence_weights
-
-__all__ = ["LossInputs", "group_advantages", "policy_loss", "sequence_weights"]

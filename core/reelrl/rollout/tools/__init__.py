@@ -1,6 +1,0 @@
-"""What a model may call between its turns. Nothing here imports torch."""
-
-from reelrl.rollout.tools.tool import Scene, Tool
-from reelrl.rollout.tools.toolbox import Toolbox, ToolWorld, open_tools
-
-__all__ = ["Scene", "Tool", "ToolWorld", "Toolbox", "open_tools"]

@@ -1,0 +1,108 @@
+"""Checkpoint folders: what one says of itself, which is the newest, and how many stay."""
+
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from reelrl.distributed.ranks import Ranks
+from reelrl.errors import InputError
+from reelrl.files import atomic, file_digests, read_json, remove_folder, write_json
+
+STATE, NAME = "state.json", r"global_step_\d+"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """With the weights and Adam's moments, all that the next step depends on. Randomness is keyed, so has no state."""
+
+    step: int
+    position: dict[str, int]  # in the data
+    metrics: dict[str, Any]  # of that step
+    updates: int = 0  # that Adam has made
+    nonfinite_streak: int = 0
+    critic_updates: int = 0
+    critic_nonfinite_streak: int = 0
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    progress: Progress
+    settings: dict[str, Any]
+    digests: dict[str, str]
+    files: dict[str, str]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        if not (path / STATE).is_file():
+            raise InputError(f"{path} is not a checkpoint: it has no {STATE}; give a checkpoints/global_step_N folder")
+        state = read_json(path / STATE)
+        try:
+            return cls(path, Progress(**state["progress"]), state["settings"], state["digests"], state["files"])
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{path / STATE} is incomplete; remove {path} to use an earlier checkpoint") from error
+
+    def paths(self, kind: str) -> list[Path]:
+        """The files of one kind: `weights.safetensors`, or one with a number for each rank that wrote."""
+        return [self.path / name for name in sorted(self.files) if re.fullmatch(rf"{kind}(-\d+)?\.safetensors", name)]
+
+    def verify(self, names: list[str]) -> None:
+        present = [name for name in names if (self.path / name).is_file()]
+        found = dict(zip(present, file_digests(self.path / name for name in present), strict=True))
+        for name in (name for name in names if found.get(name) != self.files[name]):
+            raise InputError(
+                f"{self.path / name} is missing or damaged; copy it again, or remove {self.path} to use an earlier one"
+            )
+
+    def check_model(self, digest: str, name: str) -> None:
+        """A checkpoint holds only what was trained. The rest comes from the model that it started from."""
+        if self.digests["model"] != digest:
+            started = self.settings["model"]["path"]
+            raise InputError(f"{self.path} started from other model files than {name}'s; set model.path to {started}")
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first. A folder has its name only once it is whole."""
+    return sorted((path for path in folder.glob("global_step_*") if re.fullmatch(NAME, path.name)), key=step_of)
+
+
+def step_of(checkpoint: Path | str) -> int:
+    return int(str(checkpoint).rpartition("_")[2])
+
+
+def newest_checkpoint(folder: Path) -> Checkpoint | None:
+    paths = list_checkpoints(folder)
+    return Checkpoint.read(paths[-1]) if paths else None
+
+
+def save_checkpoint(
+    folder: Path,
+    progress: Progress,
+    settings: dict[str, Any],
+    digests: dict[str, str],
+    ranks: Ranks,
+    write_tensors: Callable[[Path], list[Path]],
+) -> Path:
+    """All ranks write into one hidden folder, and rank 0 gives it its name."""
+    path = folder / f"global_step_{progress.step}"
+    with ExitStack() as stack:
+
+        def begin() -> Path:
+            (scratch := stack.enter_context(atomic(path))).mkdir()
+            return scratch
+
+        written = write_tensors(scratch := ranks.first(begin))
+        found = ranks.together(lambda: list(zip((file.name for file in written), file_digests(written), strict=True)))
+        files = dict(sorted(pair for pairs in found for pair in pairs))
+        state = {"progress": asdict(progress), "settings": settings, "digests": digests, "files": files}
+        ranks.first(lambda: write_json(scratch / STATE, state))
+        ranks.first(stack.close)
+    return path
+
+
+def prune_checkpoints(folder: Path, keep: int) -> None:
+    for path in list_checkpoints(folder)[:-keep] if keep else []:
+        remove_folder(path)

@@ -1,0 +1,155 @@
+"""The run folder: its status, settings, metrics, log and trajectories."""
+
+import errno
+import fcntl
+import json
+import logging
+import math
+import os
+import shlex
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from reelrl.config import Settings
+from reelrl.errors import InputError, Interrupted, brief
+from reelrl.files import read_json, sweep_partials, write_json, write_text
+from reelrl.runs.provenance import included_fixes, machine, source_digest, versions
+
+Metrics = dict[str, Any]
+ACCURACY = "val/accuracy"
+VALIDATED = "val/questions"  # a key of every line that has a validation
+MIRRORED = "mirror.json"
+_CONTENTS = ("config.yaml", "metrics.jsonl", "train.log", "trajectories", "checkpoints")
+
+
+def has_trained(line: Metrics) -> bool:
+    """Whether it is of a step, and not only of a validation."""
+    return any(key != "step" and not key.startswith(("val/", "time/val")) for key in line)
+
+
+def trajectory_file(split: str, step: int) -> str:
+    return f"trajectories/{split}_{step:06d}.jsonl"
+
+
+class _Log(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk stops the run at its next write, with one message."""
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self._record = path / "run.json"
+        self._metrics = path / "metrics.jsonl"
+        self._trajectories = path / "trajectories"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep a second process out. The kernel drops the lock however its holder ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError as error:
+                raise InputError(f"another process is training in {self.path}; stop it, or change run.dir") from error
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # some cluster file systems
+                    raise
+            for folder in (self.path, self.checkpoints, self._trajectories):
+                sweep_partials(folder)
+            yield
+
+    def record(self) -> dict[str, Any] | None:
+        """`run.json`, or None if no run has started here."""
+        if self._record.exists():
+            return read_json(self._record)
+        if taken := [name for name in _CONTENTS if (self.path / name).exists()]:
+            raise InputError(f"{self.path} holds {taken[0]} but no run.json, so it is not a run; change run.dir")
+        return None
+
+    @contextmanager
+    def running(self, job: str, settings: Settings, digests: dict[str, str]) -> Iterator[None]:
+        """Log to `train.log`, and keep `run.json` true to how the block ends."""
+        resolved = settings.model_dump(mode="json")
+        self._running = record = {
+            "job": job,
+            "command": sys.argv,
+            "launch": shlex.split(os.environ.get("REELRL_LAUNCH", "")),  # from a launch command
+            "versions": versions(),
+            "machine": machine(),
+            "digests": {"source": source_digest(), **digests},
+            "fixes": included_fixes(),
+            "settings": resolved,
+        }
+        write_json(self._record, {"status": "running", **record})
+        write_text(self.path / "config.yaml", yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
+        log, handler = logging.getLogger("reelrl"), _Log(self.path / "train.log", encoding="utf-8")
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        log.setLevel(logging.INFO)
+        log.addHandler(handler)
+        try:
+            yield
+        except BaseException as error:
+            status = "interrupted" if isinstance(error, Interrupted | KeyboardInterrupt) else "failed"
+            self.set_status(status, brief(error))
+            raise
+        else:
+            write_json(self._record, {"status": "finished", **record})
+        finally:
+            log.removeHandler(handler)
+            with suppress(OSError):
+                handler.close()
+
+    def set_status(self, status: str, reason: str) -> None:
+        """On a full disk it stays `running`, as after a kill, so that the first error is the one that is reported."""
+        with suppress(OSError):
+            with (self.path / "train.log").open("a", encoding="utf-8") as file:
+                file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {status}: {reason}\n")
+            write_json(self._record, {"status": status, "reason": reason, **self._running})
+
+    def metrics(self) -> list[Metrics]:
+        """The whole lines of `metrics.jsonl`: a kill can leave half of a last one."""
+        lines = self._metrics.read_bytes().split(b"\n")[:-1] if self._metrics.exists() else []
+        found: list[Metrics] = []
+        try:
+            found.extend(map(json.loads, lines))
+        except ValueError as error:
+            raise InputError(f"{self._metrics} line {len(found) + 1} is not JSON; remove that line") from error
+        return found
+
+    def metrics_stamp(self) -> tuple[int, int]:
+        """Changes whenever `metrics.jsonl` does."""
+        facts = self._metrics.stat() if self._metrics.exists() else None
+        return (facts.st_size, facts.st_mtime_ns) if facts else (0, 0)
+
+    def append_metrics(self, metrics: Metrics) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(_line(metrics))
+            file.flush()
+            os.fsync(file.fileno())
+
+    def write_trajectories(self, split: str, step: int, lines: Iterable[str]) -> None:
+        write_text(self.path / trajectory_file(split, step), "".join(lines))
+
+    def rewind(self, step: int) -> None:
+        """Forget all that was recorded after `step`, which is about to be done again."""
+        write_text(self._metrics, "".join(_line(metrics) for metrics in self.metrics() if metrics["step"] <= step))
+        for path in self._trajectories.glob("*_" + "[0-9]" * 6 + "*.jsonl"):
+            if int(path.stem.rpartition("_")[2]) > step:
+                path.unlink()
+
+    def replace_last_metrics(self, metrics: Metrics) -> None:
+        write_text(self._metrics, "".join(map(_line, [*self.metrics()[:-1], metrics])))
+
+
+def _line(metrics: Metrics) -> str:
+    """JSON has no NaN, so a value that is not finite is written as null."""
+    finite = {key: value if value is not None and math.isfinite(value) else None for key, value in metrics.items()}
+    return json.dumps(finite, ensure_ascii=False) + "\n"

@@ -1,5 +1,0 @@
-"""Find out in the first minute what would stop a run later."""
-
-from reelrl.train.preflight.runner import Check, preflight, require
-
-__all__ = ["Check", "preflight", "require"]

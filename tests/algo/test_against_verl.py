@@ -1,0 +1,144 @@
+"""Our formulas, keys and defaults against those of the published verl, which `make test-verl` installs alone."""
+
+import importlib.util
+import sys
+from pathlib import Path
+from unittest.mock import MagicMock, patch
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+from reelrl.algo import LossInputs, group_advantages, policy_loss, sequence_weights
+from reelrl.algo.values import gae, mean_and_deviation, moments, value_loss
+from reelrl.config.schema import ObjectiveSettings
+from reelrl.from_verl.keys import COMM
+from reelrl.from_verl.translate import translate
+
+VERL = Path(__file__).parents[2] / ".venv/verl/verl"
+pytestmark = [pytest.mark.verl, pytest.mark.skipif(not VERL.is_dir(), reason="run `make test-verl`")]
+AGGREGATIONS = ["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
+ROWS, TOKENS = 12, 9
+
+
+class ActorConfig(dict):
+    __getattr__ = dict.__getitem__
+
+
+@pytest.fixture(scope="module")
+def verl():
+    """Its two files of formulas, as they are. What they import beside torch is a stand-in."""
+
+    def load(name):
+        spec = importlib.util.spec_from_file_location("verl_formulas", VERL / name)
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return module
+
+    names = "verl verl.utils verl.utils.device verl.utils.import_utils verl.trainer verl.trainer.config verl.workers"
+    names += " verl.workers.config verl.utils.torch_functional tensordict omegaconf transformers"
+    with patch.dict(sys.modules, {name: MagicMock() for name in names.split()}):
+        sys.modules["verl.workers.config"].ActorConfig = ActorConfig
+        sys.modules["verl.trainer.config"].AlgoConfig = type("AlgoConfig", (), {})
+        sys.modules["verl"].utils.torch_functional = load("utils/torch_functional.py")
+        return load("trainer/ppo/core_algos.py")
+
+
+def random(seed):
+    """A mask with padding and with observations, and three tensors of its shape."""
+    generator = torch.Generator().manual_seed(seed)
+    last = torch.randint(TOKENS, (ROWS, 1), generator=generator)
+    places = torch.arange(TOKENS)
+    mask = (places == last) | ((places < last) & (torch.rand(ROWS, TOKENS, generator=generator) < 0.8))
+    return mask, places == last, *torch.randn(3, ROWS, TOKENS, generator=generator, dtype=torch.float64)
+
+
+def weights(mask, aggregation):
+    return torch.tensor(sequence_weights(mask.sum(-1).tolist(), aggregation, TOKENS), dtype=torch.float64)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("estimator", ["grpo", "dr_grpo", "rloo"])
+def test_group_advantages(verl, estimator, seed):
+    mask, is_last, rewards, *_ = random(seed)
+    rewards, index = (rewards > 0).double() * is_last if seed % 2 else rewards * is_last, np.arange(ROWS) // 4
+    if estimator == "rloo":
+        theirs, _ = verl.compute_rloo_outcome_advantage(rewards, mask, index)
+    else:
+        theirs, _ = verl.compute_grpo_outcome_advantage(rewards, mask, index, 1e-6, estimator == "grpo")
+    ours = [value for group in rewards.sum(-1).view(-1, 4).tolist() for value in group_advantages(group, estimator)]
+    assert ours == pytest.approx(theirs[is_last].tolist(), abs=1e-9)
+
+
+@pytest.mark.parametrize(("seed", "gamma", "lam"), [(0, 1, 1), (1, 0.9, 0.95), (2, 1, 0), (3, 0.5, 0.5)])
+def test_gae(verl, seed, gamma, lam):
+    mask, is_last, rewards, values, _ = random(seed)
+    theirs, returns = verl.compute_gae_advantage_return(rewards * is_last, values, mask.double(), gamma, lam)
+    raw = torch.stack([gae(*row, gamma, lam) for row in zip(values, mask, rewards[is_last].tolist(), strict=True)])
+    mean, deviation = mean_and_deviation([moments([raw[:5][mask[:5]]]), moments([raw[5:][mask[5:]]])])
+    torch.testing.assert_close(((raw - mean) / deviation)[mask], theirs[mask])
+    torch.testing.assert_close((raw + values)[mask], returns[mask])
+
+
+def assert_same_loss(ours, theirs, inputs):
+    torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-8)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, inputs)[0] for loss in (ours, theirs)), rtol=1e-6, atol=1e-8)
+
+
+@pytest.mark.parametrize("aggregation", AGGREGATIONS)
+@pytest.mark.parametrize(
+    ("loss", "by_token", "cap"), [("clipped", False, None), ("clipped", True, 2), ("gspo", False, 2)]
+)
+def test_policy_losses(verl, loss, by_token, cap, aggregation):
+    mask, _, old, new, advantages = random(len(aggregation))
+    _, _, reference, sampled, entropy = random(99)
+    advantages, logprobs = advantages if by_token else advantages[:, :1], new.requires_grad_()
+    settings = ObjectiveSettings(loss=loss, clip_high=0.28, kl_coef=0.3, entropy_coef=0.1, importance_cap=cap)
+    inputs = LossInputs(logprobs, old, advantages, mask, weights(mask, aggregation), reference * 2, entropy, sampled)
+    config = ActorConfig(clip_ratio=0.2, clip_ratio_low=0.2, clip_ratio_high=0.28, global_batch_info={})
+    theirs, _ = verl.get_policy_loss_fn("gspo" if loss == "gspo" else "vanilla")(
+        old, logprobs, advantages, mask, aggregation, config, cap and (old - sampled).exp().clamp(max=cap)
+    )
+    others = 0.3 * verl.kl_penalty(logprobs, reference * 2, "low_var_kl") - 0.1 * entropy
+    assert_same_loss(policy_loss(inputs, settings).loss, theirs + verl.agg_loss(others, mask, aggregation), logprobs)
+
+
+@pytest.mark.parametrize("aggregation", AGGREGATIONS)
+def test_the_value_loss(verl, aggregation):
+    mask, _, values, old, returns = random(0)
+    theirs, _ = verl.compute_value_loss(values.requires_grad_(), returns, old, mask, 0.5, aggregation)
+    assert_same_loss(value_loss(values, old, returns, mask, weights(mask, aggregation), 0.5), theirs, values)
+
+
+def flat(tree, prefix=""):
+    for name, value in tree.items():
+        yield from flat(value, f"{prefix}{name}.") if isinstance(value, dict) and value else [(prefix + name, value)]
+
+
+@pytest.fixture(scope="module")
+def defaults():
+    return dict(flat(yaml.safe_load((VERL / "trainer/config/_generated_ppo_trainer.yaml").read_text())))
+
+
+def test_each_key_that_we_read_is_verls_and_has_its_default(defaults):
+    actor, read = "actor_rollout_ref.actor", {}
+    switches = {f"{actor}.use_kl_loss": True, f"{actor}.use_dynamic_bsz": True, f"{actor}.clip_ratio_low": None}
+    switches |= {"algorithm.rollout_correction.rollout_is": "token", "algorithm.filter_groups.enable": True}
+    switches |= {"actor_rollout_ref.model.lora_rank": 1, f"{actor}.optim.lr_scheduler_type": "cosine"}
+    switches |= {"actor_rollout_ref.rollout.name": "vllm", "algorithm.adv_estimator": "grpo"}
+    switches |= {"custom_reward_function.path": "a.py", "reward.custom_reward_function.path": "a.py"}
+    for given in (switches, {}):
+        read |= translate(given).defaults
+    del read[f"{COMM}.enabled"]
+    assert len(read) > 70 and read.keys() <= defaults.keys()
+    differing = {key for key, value in read.items() if value not in (defaults[key], [defaults[key]])}
+    assert differing == {"actor_rollout_ref.rollout.name"}  # which verl requires
+
+
+@pytest.mark.parametrize("estimator", ["gae", "grpo"])
+def test_all_of_verls_keys_are_accounted_for(defaults, estimator):
+    given = {key: value for key, value in defaults.items() if "${" not in str(value) and value != "???"}
+    given = {key: value for key, value in given.items() if not key.endswith("_target_")}
+    account = translate(given | (chosen := {"algorithm.adv_estimator": estimator}))
+    assert len(given) > 600 and account.unsupported == {} and not account.open_keys
+    assert account.settings == translate(chosen).settings

@@ -1,0 +1,85 @@
+"""From an author's run, through the bundle and a packed release, to a recipient's `reelrl reproduce`."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from made_up_runs import answers, made_up
+from reelrl.evidence.comparison import compare
+from reelrl.evidence.recorded import Recorded
+from releases import edit_json, reelrl, run, write_tree
+from samples import mixed_rows, write_rows
+
+ROOT = Path(__file__).parents[2]
+SETTINGS = """
+data: {image: {max_pixels: 16384}, video: {max_pixels: 4096}}
+reward: {function: "rewards.py:letters", workers: 1}
+rollout: {samples: 4, max_new_tokens: 6}
+train: {steps: 2, prompts_per_step: 4, lr: 1e-3}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.repository
+def test_a_packed_release_repeats_its_run_and_notices_a_change(model_folder, hub, tmp_path):
+    author = write_tree(
+        tmp_path / "author",
+        {
+            "commands/tiny.yaml": SETTINGS,
+            "release.yaml": "checkpoints: [checkpoints/sft]",
+            ".gitignore": "runs/\n",
+            "Makefile": "test-release:\n\ttouch tested\n",
+        },
+    )
+    for name in ("core/reelrl", "commands", "tools"):
+        shutil.copytree(ROOT / name, author / name, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "tests/support/toy_rewards.py", author / "rewards.py")
+    shutil.copytree(model_folder("qwen3_vl"), author / "checkpoints/sft")
+    rows = write_rows(tmp_path / "rows/rows.parquet", mixed_rows(tmp_path / "rows"))
+    reelrl("data", "import", rows, "--out", author / "data/own")
+    variables = {"TRAIN_INDEX": "data/own", "NGPUS_PER_NODE": "1"}
+    variables["VAL_INDEX"] = str(next((author / "data/own").rglob("*.parquet")).relative_to(author))
+    environment = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+    run("bash", "commands/1_dense.sh", "commands/tiny.yaml", cwd=author, env=environment | variables)
+    reelrl("bundle", "runs/reelrl/1_dense", cwd=author)
+    shutil.rmtree(author / "runs")
+    reelrl("release", "pack", author, "--out", release := tmp_path / "release")
+    shutil.rmtree(author)
+
+    index = json.loads((release / "evidence/index.json").read_text())
+    states = {artifact["name"]: artifact["availability"] for artifact in index["artifacts"]}
+    assert states["evidence/report.html"] == states["model: checkpoints/sft"] == "present"
+    assert states["1_dense: global_step_2/weights.safetensors"] == "reports only"
+    assert not [path for path in release.glob("evidence/**/*.*") if f"{author}/" in path.read_text()]
+
+    reelrl("release", "publish", release, "team/shapes", env=os.environ | {"HF_TOKEN": "made-up"})
+    shutil.rmtree(release)
+
+    def reproduce(*more, code=0):
+        return reelrl(
+            "reproduce", "team/shapes", "--out", tmp_path / "work", *more, code=code, env=environment, input=""
+        )
+
+    assert "did you mean train.steps" in reproduce("train.stpes=2", code=2) and "--run x" in reproduce("x", code=2)
+    assert "holds other files" in reelrl("reproduce", "team/shapes", "--out", tmp_path, code=2)
+    assert "bash commands/1_dense.sh commands/tiny.yaml" in reproduce(code=2) and not (tmp_path / "work/runs").exists()
+    assert "1_dense: identical" in reproduce("--yes") and (tmp_path / "work/tested").exists()
+    output = reproduce("--yes", "train.lr=2e-3", code=1)
+    assert "run the tests: done before" in output and "1_dense: different\n  train.lr: 0.001 -> 0.002" in output
+
+
+@pytest.mark.parametrize(("loss", "result"), [(0, "within noise"), (0.1, "different")])
+def test_a_run_on_another_machine_is_judged_by_its_interval(tmp_path, loss, result):
+    random = np.random.default_rng(0)
+    hard = random.random(500)
+    first, second = (
+        made_up(tmp_path / name, {4: answers(random, hard, 0.8 - less)}) for name, less in (("a", 0), ("b", loss))
+    )
+    edit_json(second / "run.json", lambda record: record.update(versions={"torch": "3.0"}))
+    found = compare(Recorded(first), Recorded(second))
+    assert (found.result, found.environment) == (result, ["torch: None -> 3.0"])

@@ -1,0 +1,44 @@
+"""SmolVLM2-256M itself."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from oracle import both_ways, encode, gradient_error, load_plain
+from reelrl.data.dataset import Dataset
+from reelrl.data.sample import draw_sample
+from reelrl.engines.base import Request, Sampling
+from reelrl.engines.embedded import EmbeddedEngine
+from reelrl.models import scoring
+from runs import train
+
+pytestmark = pytest.mark.real_model
+ROOT = Path(__file__).parents[2]
+MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+
+
+def test_sampler_trainer_and_plain_transformers_agree(make_policy):
+    budgets = ["data.image.max_pixels=65536", "data.video.max_pixels=16384", "data.video.max_frames=4"]
+    policy, settings = make_policy(MODEL, f"data.val={ROOT / 'data'}", *budgets)
+    plain = load_plain(MODEL, policy)
+    for question in Dataset(settings.data, "val").examples():
+        prompt = encode(policy, settings, question)
+        assert prompt.ids.count(policy.model.config.image_token_id) == 16
+        (replies,) = EmbeddedEngine(policy, 65536).generate([Request(prompt, [0, 1])], Sampling(5, 5, 0.6))
+        for reply, values in zip(replies, scoring.logprobs(policy, prompt, replies, 0.6), strict=True):
+            torch.testing.assert_close(torch.tensor(reply.logprobs), values, atol=1e-4, rtol=0)
+        assert both_ways(policy, settings, plain, question, replies, 0.6) < 1e-4
+    assert gradient_error(policy, plain) < 1e-4
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize(
+    ("seed", "more"), [(0, []), (1, []), (2, []), (0, ["objective.advantage=ppo", "critic.lr=3e-5"])]
+)
+def test_the_base_settings_learn(tmp_path, seed, more):
+    draw_sample(tmp_path / "data", seed)
+    places = [f"data.train={tmp_path / 'data'}", f"data.val={tmp_path / 'data'}", f"run.dir={tmp_path / 'run'}"]
+    before, *_, after = train([str(ROOT / "commands/base.yaml"), *places, *more, "train.save_freq=0"])
+    for key in ("val/accuracy/image", "val/accuracy/video"):
+        assert after[key] >= max(0.65, before[key] + 0.15)

@@ -1,0 +1,61 @@
+"""Compare the gradients of several ranks with those of one process."""
+
+import pytest
+import torch
+
+from cluster import joined, on_ranks
+from oracle import encode, episodes
+from reelrl.config import load_settings
+from reelrl.distributed.ranks import Ranks
+from reelrl.jobs import passes
+from reelrl.jobs.optimizer import Optimizer
+from reelrl.models.families import load_family
+from reelrl.models.model import Policy
+from reelrl.models.source import find_model
+from reelrl.models.work import Work
+from samples import SMALL_MEDIA
+
+# For each of two ranks, its questions and their replies' lengths. A micro-batch holds 40 tokens.
+CASES = {
+    "alike": ([("image", [3, 5])], [("image", [4, 2])]),
+    "only text": ([("both", [3, 5])], [("text", [4, 2])]),
+    "only video": ([("image", [3, 5]), ("both", [2])], [("video", [4, 2])]),
+    "fewer micro-batches": ([("image", [1]), ("text", [30, 29, 28])], [("video", [1, 1])]),
+    "nothing": ([], [("video", [30, 29]), ("image", [3])]),
+    "nothing at all": ([], []),
+}
+
+
+def gradients(ranks, arguments, questions):
+    """This rank's rows of each case's gradient, as Adam got it: its first moment tells. The weights stay still."""
+    settings = load_settings(arguments)
+    source = find_model(settings.model)
+    policy = Policy(source, load_family(source), settings)
+    optimizer, found = Optimizer(policy, ranks, settings), {}
+    for case, parts in CASES.items():
+        own = [item for place, part in enumerate(parts) if place * (ranks.size - 1) == ranks.rank for item in part]
+        works = [Work(encode(policy, settings, questions[kind]), episodes(lengths), []) for kind, lengths in own]
+        with optimizer.backend.training():
+            passes.backward(policy, optimizer.backend, ranks, works, lambda work, scores: scores.logprobs.sum(), 1.0)
+            norm = optimizer.step(0.0)
+        found[case] = norm, {name: rows.clone() for name, rows in optimizer.backend.state("exp_avg")}
+    return ranks.replicas.index, found
+
+
+def rank_gradients(meeting, arguments, questions):
+    with joined(meeting, *arguments) as ranks:
+        return gradients(ranks, arguments, questions)
+
+
+def assert_as_one_process(count, model, questions, *settings, tolerance=1e-5):
+    arguments = [f"model.path={model}", "model.device=cpu", *SMALL_MEDIA, "train.micro_batch_tokens=40"]
+    arguments += ["model.freeze_vision=false", "train.betas=[0, 0.9]", "train.max_grad_norm=1e9", *settings]
+    _, expected = gradients(Ranks(), [a for a in arguments if not a.startswith("parallel.")], questions)
+    results = on_ranks(count, rank_gradients, arguments, questions, limit_s=240)
+    for replica in {replica for replica, _ in results}:
+        shards = [found for index, found in results if index == replica]
+        for case, (norm, whole) in expected.items():
+            assert shards[0][case][0] == pytest.approx(norm, rel=tolerance), case
+            for name, gradient in whole.items():
+                error = (torch.cat([shard[case][1][name] for shard in shards]) - gradient).norm()
+                assert error <= tolerance * max(gradient.norm(), 0.01 * norm), (case, name)

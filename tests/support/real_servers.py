@@ -1,0 +1,65 @@
+"""Real vLLM and SGLang servers on this CPU, from the environments that `make test-engines` installs."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import tiny
+
+ROOT = Path(__file__).parents[2]
+CONTEXT = 512
+ARGUMENTS = {
+    "sglang": "--device cpu --attention-backend torch_native --sampling-backend pytorch --max-total-tokens 4096 "
+    "--disable-overlap-schedule --skip-server-warmup",
+    "vllm": "--max-num-seqs 8 --enforce-eager",
+}
+ENVIRONMENTS = {
+    "sglang": {
+        "TORCHDYNAMO_DISABLE": "1",
+        "PYTHONPATH": os.pathsep.join([str(ROOT / "tests/support/servers/stand_in"), str(ROOT / "core")]),
+    },
+    "vllm": {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"},
+}
+
+
+def build(name, folder):
+    """A tiny model with the sizes that the engines' CPU kernels need."""
+    text, vision = {"hidden_size": 128, "intermediate_size": 64}, {"hidden_size": 64, "intermediate_size": 64}
+    if name.startswith("qwen"):
+        rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
+        text["rope_parameters"] = rope | ({} if name.startswith("qwen2") else {"mrope_interleaved": True})
+        vision["out_hidden_size"] = 128
+    if name.startswith("qwen3"):
+        text["head_dim"] = 32
+    return tiny.build(name, folder, None if name in tiny.TEXT_MODELS else vision, **text)
+
+
+def settings_for(engine):
+    """With which the trainer, or `reelrl serve`, starts one."""
+    python = ROOT / ".venv/engines" / engine
+    return [
+        f"rollout.engine={engine}",
+        f"server.python={python}",
+        f"server.args={ARGUMENTS[engine]}",
+        f"rollout.context={CONTEXT}",
+    ]
+
+
+@contextmanager
+def serving(engine, model, folder, *settings):
+    """(the process of `reelrl serve`, the settings that lead a trainer to its server)"""
+    command = [sys.executable, "-m", "reelrl", "serve", f"model.path={model}", "model.device=cpu", f"run.dir={folder}"]
+    command += [*settings_for(engine), *settings]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | ENVIRONMENTS[engine]) as process:
+        try:
+            url = process.stdout.readline().strip()
+            assert url, f"no server started; see {folder}"
+            yield process, [f"rollout.engine={engine}", url, "server.wait_s=5"]
+        finally:
+            process.terminate()
+
+
+def children(pid):
+    return [int(child) for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()]
