@@ -24,7 +24,7 @@ def model_folder(tmp_path_factory):
 def make_policy(model_folder):
     """From a tiny model's name, or a model's path, and settings to (Policy, Settings). On the CPU unless told."""
     from reelrl.models.families import load_family
-    from reelrl.models.model import Policy
+    from reelrl.models.policy import Policy
     from reelrl.models.source import find_model
 
     def make(name, *arguments):

@@ -1,10 +1,11 @@
-"""The vocabulary that the stages pass to each other."""
+"""The immutable values that pass from the data to the trainer: questions, spans, episodes and groups."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
+from array import array
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
@@ -21,12 +22,12 @@ ShowProgress = Callable[[str, int, int], None]  # (task, done, total)
 
 
 def no_progress(task: str, done: int, total: int) -> None:
-    pass
+    """Ignore a progress report."""
 
 
 @dataclass(frozen=True)
 class MediaOptions:
-    """What a row may say about one medium, under qwen-vl-utils' names."""
+    """These are the options that a row may set for one medium, under qwen-vl-utils' names."""
 
     min_pixels: int | None = None
     max_pixels: int | None = None
@@ -44,7 +45,7 @@ class MediaOptions:
 
 @dataclass(frozen=True)
 class MediaRef:
-    """A medium before decoding: a file or its bytes, or one for each frame of a video given as a frame list."""
+    """A MediaRef points at a medium before decoding: a file or its bytes, or one for each frame of a frame list."""
 
     kind: MediaKind
     source: Path | bytes | tuple[Path | bytes, ...]
@@ -58,7 +59,7 @@ class MediaRef:
 
 @dataclass(frozen=True)
 class Medium:
-    """Upright RGB pixels, and the range of pixels a frame that the model may resize them to."""
+    """A Medium holds decoded, upright RGB frames, and the range of pixels that the model may resize a frame to."""
 
     kind: MediaKind
     frames: tuple[Image, ...]
@@ -72,10 +73,11 @@ class Medium:
     box: tuple[float, ...] = ()  # of a zoom: left, top, right and bottom, as shares of that image
 
     def caption(self, frame: int) -> str:
-        """What stands before a frame of a video that is shown as images."""
+        """Return the text that precedes a frame when a video is shown as images."""
         return "\n" * bool(frame) + f"Frame from {round(self.timestamps[frame], 2):g}s:"
 
     def describe(self) -> dict[str, Any]:
+        """Return what a trajectory records of the medium."""
         width, height = self.frames[0].size
         found = {"kind": self.kind, "width": width, "height": height, "timestamps": list(self.timestamps)}
         return found | ({} if self.taken_from is None else {"of": self.taken_from, "box": list(self.box)})
@@ -83,12 +85,16 @@ class Medium:
 
 @dataclass(frozen=True)
 class Message:
+    """A Message is one turn of a question's conversation."""
+
     role: str
     parts: tuple[str | int, ...]  # text, or an index into the question's media
 
 
 @dataclass(frozen=True)
 class Question:
+    """A Question is one row of a data set, in the same shape whatever its file's layout was."""
+
     id: str
     source: str
     messages: tuple[Message, ...]
@@ -107,7 +113,7 @@ class Question:
 
     @property
     def text(self) -> str:
-        """The user's words, without the media."""
+        """Return the user's words, without the media."""
         turns = (message.parts for message in self.messages if message.role == "user")
         return "\n".join("".join(part for part in parts if isinstance(part, str)) for parts in turns).strip()
 
@@ -116,7 +122,7 @@ class Question:
 
     @property
     def conversation(self) -> list[dict[str, str]]:
-        """The messages as verl writes them, with a marker for each medium."""
+        """Return the messages as verl writes them, with a marker for each medium."""
         return [
             {
                 "role": m.role,
@@ -126,30 +132,73 @@ class Question:
         ]
 
 
-@dataclass
-class Prompt:
-    """A question encoded for one model. Tensors stay on the CPU between uses."""
+@dataclass(frozen=True)
+class EncodedMedia:
+    """The processor's output for the media in one span. Two are equal when their pixels are."""
 
-    inputs: dict[str, Tensor]  # the processor's output, a batch of one
-    features: dict[str, Any] | None = None  # a frozen tower's output, which then stands in for the pixels
-    key: int | None = None  # from its question's id
+    digest: bytes
+    descriptions: tuple[dict[str, Any], ...] = field(compare=False)  # from `Medium.describe`
+    position_count: int = field(compare=False)  # under Qwen's M-RoPE, fewer than the span's tokens
+    positions: Tensor | None = field(default=None, compare=False)  # [axes, tokens], counted from the span's start
+    inputs: Mapping[str, Tensor] = field(default_factory=dict, compare=False)  # all but `input_ids`, on the CPU
+    features: Mapping[str, Any] | None = field(default=None, compare=False)  # an old checkpoint's, in place of pixels
 
-    def __len__(self) -> int:
-        return self.inputs["input_ids"].shape[1]
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        """Leave the tensors out of a pickle, so that pixels never travel between ranks."""
+        return type(self), (self.digest, self.descriptions, self.position_count)
+
+
+@dataclass(frozen=True)
+class Span:
+    """A Span is a run of tokens that follows its parent: a prompt, a reply, or an observation between two replies.
+
+    Spans form a tree whose root is the prompt. They compare by `key`, a hash of everything from the root on, so that
+    equal prefixes are found, computed and cached once.
+    """
+
+    parent: Span | None = field(compare=False, repr=False)
+    tokens: tuple[int, ...] = field(compare=False)
+    media: EncodedMedia | None = field(default=None, compare=False, repr=False)
+    key: bytes = field(init=False, repr=False)
+    start: int = field(init=False, compare=False)  # the number of tokens before it
+    first_position: int = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        parent = self.parent
+        key = hashlib.sha256(parent.key if parent else bytes(32))
+        key.update(self.media.digest if self.media else bytes(32))
+        key.update(array("q", self.tokens))
+        object.__setattr__(self, "key", key.digest())
+        object.__setattr__(self, "start", parent.end if parent else 0)
+        object.__setattr__(self, "first_position", parent.next_position if parent else 0)
 
     @property
-    def ids(self) -> list[int]:
-        return self.inputs["input_ids"][0].tolist()
+    def end(self) -> int:
+        """Return the length of the whole sequence up to this span's last token."""
+        return self.start + len(self.tokens)
 
     @property
-    def has_media(self) -> bool:
-        return bool(self.features) or len(self.inputs) > 1
+    def next_position(self) -> int:
+        """Return the position id of the token that follows this span."""
+        return self.first_position + (self.media.position_count if self.media else len(self.tokens))
 
-    def ids_only(self) -> Prompt:
-        return Prompt({"input_ids": self.inputs["input_ids"]})
+    @property
+    def path(self) -> list[Span]:
+        """Return the spans from the prompt to this one."""
+        spans = [self]
+        while parent := spans[-1].parent:
+            spans.append(parent)
+        return spans[::-1]
+
+    @property
+    def all_tokens(self) -> list[int]:
+        """Return the token ids from the prompt's first to this span's last."""
+        return [token for span in self.path for token in span.tokens]
 
 
 class StopReason(StrEnum):
+    """A StopReason says why a reply or an episode ended."""
+
     END = "end"  # the model ended its turn
     LENGTH = "length"  # it used up its new tokens
     TURNS = "turns"  # its last turn called a tool, or left its environment unfinished
@@ -159,8 +208,19 @@ class StopReason(StrEnum):
 
 
 @dataclass(frozen=True)
+class Completion:
+    """A Completion is one reply exactly as it was sampled. The ancestors of its span are its context."""
+
+    span: Span
+    logprobs: tuple[float, ...]  # as the engine gave them, one for each token
+    stop_reason: StopReason = StopReason.END
+    entropy: float = 0.0  # of the sampling distribution, averaged over the tokens
+    version: int = 0  # of the weights that sampled it
+
+
+@dataclass(frozen=True)
 class Reward:
-    """A score, or the reason why there is none. An error is never a wrong answer."""
+    """A Reward is a score, or the reason why there is none. An error never counts as a wrong answer."""
 
     value: float | None = None
     accuracy: float | None = None
@@ -169,20 +229,21 @@ class Reward:
 
 
 @dataclass(frozen=True)
-class Note:
-    """Something that was done to a row or an episode so that the run could go on."""
+class Event:
+    """An Event records something that was done to a row or an episode so that the run could go on."""
 
     action: Literal["shrunk", "lowered", "left_out", "recovered", "unreadable", "replayed"]
     reason: str
 
 
-def recoveries(media: Iterable[Medium]) -> list[Note]:
-    return [Note("recovered", medium.recovered) for medium in media if medium.recovered]
+def recovery_events(media: Iterable[Medium]) -> list[Event]:
+    """Return an event for each medium that only a fallback decoder could read."""
+    return [Event("recovered", medium.recovered) for medium in media if medium.recovered]
 
 
 @dataclass(frozen=True)
-class Call:
-    """A tool call. One that failed has the error that the model was shown."""
+class ToolCall:
+    """A ToolCall is a call that the model wrote. One that failed has the error that the model was shown."""
 
     turn: int  # from 0
     name: str | None
@@ -191,120 +252,75 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Observation:
-    """All that stands between two of the model's turns: the tools' results, and the chat template's text."""
-
-    start: int  # in the episode's ids
-    encoded: Prompt
-    media: tuple[dict[str, Any], ...] = ()  # as `Medium.describe` gives them
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.encoded)
-
-
-@dataclass
 class Episode:
-    """All that follows the prompt in one sample. `ids`, `mask` and `logprobs` are aligned."""
+    """An Episode is one sample for a question: the model's replies, each following the last, and their reward."""
 
-    ids: list[int]
-    mask: list[bool]  # true where the policy chose the token, so that it carries loss
-    logprobs: list[float]  # as the sampler recorded them
-    entropy: float  # of the sampling distribution, averaged over the tokens
-    stop_reason: StopReason
-    text: str = ""
-    reward: Reward = field(default_factory=Reward)
-    advantage: float = 0.0
-    calls: list[Call] = field(default_factory=list)
-    observations: list[Observation] = field(default_factory=list)
-    notes: list[Note] = field(default_factory=list)
-    prompt: Prompt | None = None  # its own, where an environment opened it otherwise than the group's first
+    completions: tuple[Completion, ...]
+    reward: Reward = Reward()
+    stop_reason: StopReason = StopReason.END
+    text: str = ""  # all that follows the prompt, decoded
+    calls: tuple[ToolCall, ...] = ()
+    events: tuple[Event, ...] = ()
 
     @property
-    def shown(self) -> list[Observation]:
-        """The observations that have media."""
-        return [observation for observation in self.observations if observation.encoded.has_media]
+    def spans(self) -> list[Span]:
+        """Return the prompt, and then the replies with the observations between them."""
+        return self.completions[-1].span.path if self.completions else []
 
     @property
-    def last_turn(self) -> list[int]:
-        return self.ids[self.observations[-1].end if self.observations else 0 :]
+    def observations(self) -> list[Span]:
+        """Return the spans between the replies: the environment's answers, in the chat template's text."""
+        return self.spans[2::2]
 
-    def after(self, start: int) -> Episode:
-        """Its tokens from the start of a turn on."""
-        later = [replace(seen, start=seen.start - start) for seen in self.observations if seen.start >= start]
-        tokens = self.ids[start:], self.mask[start:], self.logprobs[start:]
-        return Episode(*tokens, self.entropy, self.stop_reason, observations=later)
+    @property
+    def response_length(self) -> int:
+        """Return the number of tokens that the model sampled."""
+        return sum(len(completion.span.tokens) for completion in self.completions)
 
-    def observe(self, encoded: Prompt, media: tuple[dict[str, Any], ...] = ()) -> None:
-        self.observations.append(Observation(len(self.ids), encoded, media))
-        self.ids += encoded.ids
-        self.mask += [False] * len(encoded)
-        self.logprobs += [0.0] * len(encoded)
-
-    def earn(self, reward: Reward) -> None:
-        self.reward = reward if self.ids else Reward(error="the engine gave no tokens")
-
-    def forget_observation(self) -> None:
-        """Take back the one that ends the episode."""
-        start = self.observations.pop().start
-        del self.ids[start:], self.mask[start:], self.logprobs[start:]
-
-    def add_turn(self, turn: Episode) -> None:
-        before, count = sum(self.mask), len(turn.ids)
-        self.entropy = (self.entropy * before + turn.entropy * count) / (before + count) if before else turn.entropy
-        self.ids += turn.ids
-        self.mask += turn.mask
-        self.logprobs += turn.logprobs
-        self.stop_reason = turn.stop_reason
+    @property
+    def entropy(self) -> float:
+        """Return the mean entropy over the sampled tokens."""
+        total = sum(completion.entropy * len(completion.span.tokens) for completion in self.completions)
+        return total / max(1, self.response_length)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Group:
-    """The samples for one question."""
+    """A Group holds the episodes that were sampled for one question."""
 
     question: Question
-    prompt: Prompt
-    episodes: list[Episode]
-    holder: int = 0  # the rank that made it; on the others, the prompt has only its ids
-    notes: list[Note] = field(default_factory=list)
-    is_observed: bool = False  # whether an environment gave the question its words and media
+    prompt: Span  # the first episode's; an environment may open the others differently
+    episodes: tuple[Episode, ...]
+    events: tuple[Event, ...] = ()
+    owner: int = 0  # the rank that sampled it, which alone has its pixels
+    from_env: bool = False  # whether an environment gave the question its words and media
 
     @property
-    def movable(self) -> bool:
-        """Whether another rank can make its pixels again from the question."""
-        seen = any(observation.media for episode in self.episodes for observation in episode.observations)
-        return not (self.notes or self.is_observed or seen)
-
-    @property
-    def scored(self) -> list[Episode]:
-        return [episode for episode in self.episodes if episode.reward.value is not None]
-
-    @property
-    def flat(self) -> bool:
-        """Whether the rewards are all equal, so that the group says nothing about which sample was better."""
-        return len({episode.reward.value for episode in self.scored}) <= 1
+    def has_zero_variance(self) -> bool:
+        """Return whether all rewards are equal, so that the group says nothing about which sample was better."""
+        return len({episode.reward.value for episode in self.episodes} - {None}) <= 1
 
 
 @dataclass(frozen=True)
 class Skip:
+    """A Skip is a question that could not be used."""
+
     question: Question
     reason: str  # names the row
 
 
-@dataclass
-class Batch:
-    """What became of some questions: each gave groups, or was skipped."""
+@dataclass(frozen=True)
+class RolloutBatch:
+    """A RolloutBatch holds what became of some questions: each gave groups, or was skipped."""
 
-    groups: list[Group] = field(default_factory=list)
-    skips: list[Skip] = field(default_factory=list)
+    groups: tuple[Group, ...] = ()
+    skips: tuple[Skip, ...] = ()
     questions: int = 0
 
-    def add(self, other: Batch) -> None:
-        self.groups += other.groups
-        self.skips += other.skips
-        self.questions += other.questions
+    def __add__(self, other: RolloutBatch) -> RolloutBatch:
+        return RolloutBatch(self.groups + other.groups, self.skips + other.skips, self.questions + other.questions)
 
 
 def derive_seed(*key: int | str) -> int:
-    """A 64-bit seed that depends on the key alone, so that no random state has to be saved or shared."""
+    """Return a 64-bit seed that depends on the key alone, so that no random state has to be saved or shared."""
     return int.from_bytes(hashlib.sha256(json.dumps(key).encode()).digest()[:8], "big")

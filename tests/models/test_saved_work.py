@@ -16,7 +16,7 @@ from reelrl.models import history, scoring
 from reelrl.models.cache import Prefix
 from reelrl.models.cpu import LARGE_WEIGHT, tune_for_cpu
 from reelrl.models.features import ENTRY_BYTES, FeatureCache
-from reelrl.models.model import Policy
+from reelrl.models.policy import Policy
 from reelrl.models.reuse import KeptPasses
 from reelrl.parallel.masters import ADDS_IN_PLACE
 from reelrl.rollout import loading

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from oracle import both_ways, encode, episodes, gradient_error, load_plain, plain_logprobs
 from reelrl.models import attention, scoring
-from reelrl.models.weights import tower_names
+from reelrl.models.loading import tower_names
 from tiny import FAMILIES, OTHER_MODELS, TEXT_MODELS, build
 
 TOLERANCE = 1e-4

@@ -10,7 +10,7 @@ from reelrl.distributed.ranks import Ranks
 from reelrl.jobs import passes
 from reelrl.jobs.optimizer import Optimizer
 from reelrl.models.families import load_family
-from reelrl.models.model import Policy
+from reelrl.models.policy import Policy
 from reelrl.models.source import find_model
 from reelrl.models.work import Work
 from samples import SMALL_MEDIA

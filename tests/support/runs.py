@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from reelrl.config import load_settings
-from reelrl.distributed.checkpoint_shards import Pieces
+from reelrl.distributed.checkpoint_shards import ShardReader
 from reelrl.errors import ReelError
 from reelrl.jobs import launch
 from reelrl.runs.checkpoint import list_checkpoints, newest_checkpoint
@@ -44,8 +44,8 @@ def weights(folder):
 
 def saved(folder, kind):
     """The whole tensors of one kind in the newest checkpoint, of any number of ranks."""
-    with Pieces(newest_checkpoint(folder / "checkpoints").paths(kind)) as pieces:
-        return {name: pieces.read(name) for name in pieces.names}
+    with ShardReader(newest_checkpoint(folder / "checkpoints").paths(kind)) as shards:
+        return {name: shards.read(name) for name in shards.names}
 
 
 def distance(first, second):

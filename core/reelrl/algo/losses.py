@@ -1,6 +1,10 @@
-"""The policy loss, written as a weighted sum over sequences, so that it adds up over any split into micro-batches."""
+"""Loss functions. Each maps log-probs [L] to a loss for each of the L sampled tokens in a micro-batch.
 
-from collections.abc import Sequence
+The trainer multiplies those losses by weights from `token_weights` and sums them, so the gradient does not depend on
+how a mini-batch is split into micro-batches or over ranks.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,25 +17,31 @@ MAX_LOG_RATIO = 20.0
 
 @dataclass(frozen=True)
 class LossInputs:
-    logprobs: Tensor  # [B, T], with gradients
-    old_logprobs: Tensor  # [B, T], under the weights that sampled
-    advantages: Tensor  # [B], or from a critic [B, T]
-    mask: Tensor  # [B, T], true where a token carries loss
-    weights: Tensor  # [B], from `sequence_weights`
-    reference_logprobs: Tensor | None = None  # [B, T]
-    entropy: Tensor | None = None  # [B, T], with gradients
-    sampled_logprobs: Tensor | None = None  # [B, T], as the engine gave them
+    """These are the tensors that a loss may use beside the log-probs. Each is flat, [L], with no padding or mask."""
+
+    episode: Tensor  # which of the micro-batch's episodes the token belongs to, from 0
+    advantages: Tensor
+    rollout_logprobs: Tensor  # as the engine gave them
+    old_logprobs: Tensor  # as the trainer computes them, under the weights that sampled
+    ref_logprobs: Tensor | None = None  # where `objective.kl_coef` is set
+    entropy: Tensor | None = None  # with gradients, where `objective.entropy_coef` is set
+    old_values: Tensor | None = None  # from PPO's critic
+    returns: Tensor | None = None
+
+    def episode_mean(self, values: Tensor) -> Tensor:
+        """Give each token the mean of `values` over its episode."""
+        sums = torch.zeros_like(values).index_add(0, self.episode, values)
+        counts = torch.zeros_like(values).index_add(0, self.episode, torch.ones_like(values))
+        return sums[self.episode] / counts[self.episode]
 
 
-@dataclass(frozen=True)
-class LossOutputs:
-    loss: Tensor
-    clipped_tokens: int
-    kl_sum: float
+# The loss of each token, and metrics of each token, whose means over the step are logged.
+LossOutputs = tuple[Tensor, Mapping[str, Tensor]]
+LossFn = Callable[[Tensor, LossInputs], LossOutputs]
 
 
-def sequence_weights(lengths: Sequence[int], aggregation: Aggregation, max_length: int) -> list[float]:
-    """The weight of each token of each sequence. `lengths` covers the whole mini-batch, skipped groups included."""
+def token_weights(lengths: Sequence[int], aggregation: Aggregation, max_length: int) -> list[float]:
+    """Return the weight of a token in each episode. `lengths` covers the whole mini-batch, on all ranks."""
     count, tokens = len(lengths), max(1, sum(lengths))
     match aggregation:
         case "token-mean":
@@ -44,38 +54,65 @@ def sequence_weights(lengths: Sequence[int], aggregation: Aggregation, max_lengt
             return [1 / (count * max_length) for _ in lengths]
 
 
-def policy_loss(inputs: LossInputs, settings: ObjectiveSettings) -> LossOutputs:
-    """-min(rA, clip(r)A) + kl_coef * KL - entropy_coef * H, for each token (arXiv 1707.06347)."""
-    advantages = inputs.advantages.view(len(inputs.mask), -1)
-    ratio = _ratio(inputs, per_sequence=settings.loss == "gspo")
+def clipped(logprobs: Tensor, inputs: LossInputs, settings: ObjectiveSettings) -> LossOutputs:
+    """Return PPO's -min(rA, clip(r)A), with a ratio r for each token (arXiv 1707.06347)."""
+    return _surrogate(logprobs - inputs.old_logprobs, inputs.advantages, settings, settings.dual_clip)
+
+
+def gspo(logprobs: Tensor, inputs: LossInputs, settings: ObjectiveSettings) -> LossOutputs:
+    """Return the clipped loss with each episode's geometric-mean ratio, and each token's gradient (arXiv 2507.18071)."""
+    log_ratio = logprobs - inputs.old_logprobs
+    log_ratio = log_ratio - log_ratio.detach() + inputs.episode_mean(log_ratio.detach())
+    return _surrogate(log_ratio, inputs.advantages, settings, None)
+
+
+POLICY_LOSSES = {"clipped": clipped, "gspo": gspo}
+
+
+def _surrogate(log_ratio: Tensor, advantages: Tensor, settings: ObjectiveSettings, dual: float | None) -> LossOutputs:
+    ratio = log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
     unclipped = -advantages * ratio
     losses = torch.maximum(unclipped, -advantages * ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high))
-    if settings.dual_clip and settings.loss == "clipped":  # arXiv 1912.09729
-        losses = torch.where(advantages < 0, torch.minimum(losses, -advantages * settings.dual_clip), losses)
-    clipped = int(((losses != unclipped) & inputs.mask).sum())
-    if settings.importance_cap and inputs.sampled_logprobs is not None:  # truncated importance weights
-        losses = losses * (inputs.old_logprobs - inputs.sampled_logprobs).exp().clamp(max=settings.importance_cap)
-    kl_sum = 0.0
-    if inputs.reference_logprobs is not None:
-        kl = low_var_kl(inputs.logprobs, inputs.reference_logprobs)
-        losses = losses + settings.kl_coef * kl
-        kl_sum = float(kl.detach()[inputs.mask].sum())
-    if inputs.entropy is not None:
-        losses = losses - settings.entropy_coef * inputs.entropy
-    loss = (torch.where(inputs.mask, losses, 0).sum(-1) * inputs.weights).sum()
-    return LossOutputs(loss, clipped, kl_sum)
+    if dual:  # dual clip, arXiv 1912.09729
+        losses = torch.where(advantages < 0, torch.minimum(losses, -advantages * dual), losses)
+    return losses, {"clip_fraction": losses != unclipped}
 
 
-def _ratio(inputs: LossInputs, per_sequence: bool) -> Tensor:
-    log_ratio = torch.where(inputs.mask, inputs.logprobs - inputs.old_logprobs, 0)
-    if per_sequence:
-        # GSPO (arXiv 2507.18071): each token has the sequence's geometric-mean ratio, and its own gradient.
-        mean = log_ratio.sum(-1, keepdim=True) / inputs.mask.sum(-1, keepdim=True).clamp(min=1)
-        log_ratio = log_ratio - log_ratio.detach() + mean.detach()
-    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+def regularized(policy_loss: LossFn, settings: ObjectiveSettings) -> LossFn:
+    """Wrap a policy loss with the truncated importance weights, KL term and entropy bonus that the settings ask for."""
+
+    def loss(logprobs: Tensor, inputs: LossInputs) -> LossOutputs:
+        losses, metrics = policy_loss(logprobs, inputs)
+        if settings.importance_cap:
+            losses = losses * (inputs.old_logprobs - inputs.rollout_logprobs).exp().clamp(max=settings.importance_cap)
+        if inputs.ref_logprobs is not None:
+            kl = low_var_kl(logprobs, inputs.ref_logprobs)
+            losses, metrics = losses + settings.kl_coef * kl, {**metrics, "kl": kl}
+        if inputs.entropy is not None:
+            losses = losses - settings.entropy_coef * inputs.entropy
+        return losses, metrics
+
+    return loss
 
 
-def low_var_kl(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
-    """The k3 estimate of KL(policy || reference): exp(d) - d - 1 with d = ref - logp, capped at 10 as in verl."""
-    difference = (reference_logprobs - logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+def low_var_kl(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
+    """Return the k3 estimate of KL(policy || reference): exp(d) - d - 1 with d = ref - logp, capped at 10 as in verl."""
+    difference = (ref_logprobs - logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     return (difference.expm1() - difference).clamp(max=10)
+
+
+def policy_gradient(logprobs: Tensor, inputs: LossInputs) -> LossOutputs:
+    """Return -A log π, with no ratio and no clipping."""
+    return -inputs.advantages * logprobs, {}
+
+
+def cross_entropy(logprobs: Tensor, inputs: LossInputs) -> LossOutputs:
+    """Return the supervised loss, -log π."""
+    return -logprobs, {}
+
+
+def value_loss(values: Tensor, inputs: LossInputs, clip: float) -> LossOutputs:
+    """Return half the larger squared error of the value, and of the value held within `clip` of the old one."""
+    old, returns = inputs.old_values, inputs.returns
+    assert old is not None and returns is not None
+    return torch.maximum((values - returns).square(), (values.clamp(old - clip, old + clip) - returns).square()) / 2, {}

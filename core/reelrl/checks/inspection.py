@@ -29,7 +29,7 @@ from reelrl.threads import in_threads
 from reelrl.types import Medium, Question, ShowProgress, no_progress
 
 if TYPE_CHECKING:
-    from reelrl.rollout.prompts import Prompter
+    from reelrl.rollout.encoding import Encoder
 
 PERCENTILES = (50, 90, 99, 100)
 
@@ -60,15 +60,15 @@ class Inspection:
         self._problems: dict[Path, str | None] = {}  # of the videos
 
     @cached_property
-    def _prompter(self) -> "Prompter | None":
+    def _encoder(self) -> "Encoder | None":
         with open_tools(self._settings) as tools:  # they are checked and described, and not called
             if not self._settings.model.path:
                 return None
             source = find_model(self._settings.model, weights=False)
             from reelrl.models.families import load_family
-            from reelrl.rollout.prompts import Prompter
+            from reelrl.rollout.encoding import Encoder
 
-            return Prompter(load_family(source), tools, self._settings)
+            return Encoder(load_family(source), tools, self._settings)
 
     def _rows(self, only: int | None = None) -> Iterator[_Row]:
         first = 0
@@ -80,7 +80,7 @@ class Inspection:
             first += shard.rows
 
     def check(self, workers: int | None = None, show: ShowProgress = no_progress) -> Findings:
-        found, prompter = Findings(rows=sum(shard.rows for shard in self._dataset.shards)), self._prompter
+        found, encoder = Findings(rows=sum(shard.rows for shard in self._dataset.shards)), self._encoder
         lengths: list[int] = []
         with closing(Scorer(self._settings.reward)) as scorer:
             scorer.check_sources(self._dataset.rows_by_source)
@@ -92,24 +92,24 @@ class Inspection:
                     if isinstance(outcome, InputError):
                         raise outcome
                     for question, media in outcome:
-                        if prompter:
-                            self._measure(prompter, question, media, lengths)
+                        if encoder:
+                            self._measure(encoder, question, media, lengths)
                         _count(found, question, row.index)
                     found.columns[_columns_taken(row)] += 1
                 except InputError as error:
                     found.problems.append({"row": row.index, "message": str(error)})
-        if prompter and lengths:
-            context, room = prompter.guard.limit.context, self._settings.rollout.max_new_tokens
+        if encoder and lengths:
+            context, room = encoder.guard.limit.context, self._settings.rollout.max_new_tokens
             percentiles = np.percentile(lengths, PERCENTILES, method="inverted_cdf").tolist()
             over = sum(length + room > context for length in lengths) if context else 0
             found.tokens = dict(zip(("p50", "p90", "p99", "max"), percentiles, strict=True))
             found.tokens |= {"context": context, "max_new_tokens": room, "over_context": over}
         return found
 
-    def _measure(self, prompter: "Prompter", question: Question, media: list[Medium], lengths: list[int]) -> None:
-        lengths.append(len(prompter.encode(question, media)))
-        if prompter.guard.limit.room(lengths[-1]) < (room := self._settings.rollout.max_new_tokens):
-            raise InputError(prompter.guard.too_long(question, lengths[-1], room))
+    def _measure(self, encoder: "Encoder", question: Question, media: list[Medium], lengths: list[int]) -> None:
+        lengths.append(encoder.encode_unguarded(question, media).end)
+        if encoder.guard.limit.room(lengths[-1]) < (room := self._settings.rollout.max_new_tokens):
+            raise InputError(encoder.guard.too_long(question, lengths[-1], room))
 
     def _load(self, row: _Row, check: Callable[[Question], None]) -> list[tuple[Question, list[Medium]]] | InputError:
         try:
@@ -124,7 +124,7 @@ class Inspection:
                     if ref.kind == "video" and isinstance(ref.source, Path) and (problem := self._damage(ref.source)):
                         raise InputError(f"{question.origin}: {problem}")
                 media = load_media(question, self._settings.data)
-                loaded.append((question, media if self._prompter else []))
+                loaded.append((question, media if self._encoder else []))
         except InputError as error:
             return InputError(str(error))  # without the frames of its traceback, which hold pixels
         return loaded
@@ -148,10 +148,10 @@ class Inspection:
         check_files(question := questions[pair])
         media = load_media(question, self._settings.data, Recovery(self._settings.data.bad_media == "recover"))
         notes = [*doubts(question), *(f"a video that is recovered {m.recovered}" for m in media if m.recovered)]
-        if prompter := self._prompter:
-            reserve = prompter.guard.reserve(self._settings.rollout.max_new_tokens)
-            prompt, fitted = prompter.guard.fit_prompt(question, partial(prompter.encode, question), media, reserve)
-            media, notes = fitted.media, notes + [f"media that are {n.action} {n.reason}" for n in fitted.notes]
+        if encoder := self._encoder:
+            reserve = encoder.guard.reserve(self._settings.rollout.max_new_tokens)
+            prompt, fitted = encoder.guard.fit_prompt(question, partial(encoder.encode_unguarded, question), media, reserve)
+            media, notes = fitted.media, notes + [f"media that are {n.action} {n.reason}" for n in fitted.events]
         shown = {
             "id": question.id,
             "messages": question.conversation,
@@ -165,9 +165,9 @@ class Inspection:
             "origin": question.origin,
             "pairs": len(questions),
         }
-        if prompter:
-            ids = prompt.ids
-            shown |= {"tokens": len(ids), "prompt": prompter.family.tokenizer.decode(ids)}
+        if encoder:
+            ids = prompt.all_tokens
+            shown |= {"tokens": len(ids), "prompt": encoder.family.tokenizer.decode(ids)}
         return shown
 
 

@@ -1,10 +1,11 @@
-"""Everything that can be checked before the model loads."""
+"""Check everything that can be checked before the model loads."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache, partial
 
+from reelrl.algo.plugins import load_plugins
 from reelrl.checks.inputs import Data, Inputs, Job
 from reelrl.config import Settings
 from reelrl.config.schema import CriticSettings, RewardSettings
@@ -13,7 +14,7 @@ from reelrl.data.doubts import doubts
 from reelrl.data.manifest import Split
 from reelrl.data.stream import Stream
 from reelrl.data.turns import assistant_turns
-from reelrl.envs.openenv.client import Environment
+from reelrl.envs.openenv.connection import OpenEnvServer
 from reelrl.envs.tools import open_tools
 from reelrl.errors import InputError, count
 from reelrl.models.source import find_model
@@ -25,18 +26,20 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def checked_inputs(settings: Settings, job: Job) -> Iterator[Inputs]:
+    """Yield the job's inputs, or raise the first problem with them."""
     check_settings(settings, job)
+    plugins = load_plugins(settings.objective) if job == "train" else {}
     with ExitStack() as stack:
         data = open_data(stack, settings, job)
         model = find_model(settings.model)
         for split, dataset in data.sets.items():
             if (checked := data.checked[split]) < len(dataset):
                 log.info(f"checked {checked:,} of {len(dataset):,} {split} rows; the rest are checked when drawn")
-        yield Inputs(job, settings if job == "eval" else with_steps(settings, data), data, model, stack)
+        yield Inputs(job, settings if job == "eval" else with_steps(settings, data), data, model, stack, plugins)
 
 
 def with_steps(settings: Settings, data: Data) -> Settings:
-    """With `train.data_epochs` turned into steps."""
+    """Return the settings with `train.data_epochs` turned into steps."""
     train = settings.train
     if not train.data_epochs:
         return settings
@@ -66,14 +69,14 @@ def check_settings(settings: Settings, job: Job) -> None:
         raise InputError("the activation codecs and the anchor are for RL; turn them off for `reelrl sft`")
     if job == "train" and settings.compress.anchor.enabled:
         train = settings.train
-        ticks = train.steps * train.epochs_per_step * train.prompts_per_step // train.mini_batch
-        if settings.compress.anchor.cadence > ticks and not train.data_epochs:
-            log.warning(f"compress.anchor.cadence is over the run's {count(ticks, 'update')}, so the anchor never runs")
+        updates = train.steps * train.epochs_per_step * train.prompts_per_step // train.mini_batch
+        if settings.compress.anchor.cadence > updates and not train.data_epochs:
+            log.warning(f"compress.anchor.cadence is over the run's {count(updates, 'optimizer step')}, so the anchor never runs")
 
 
 def open_data(stack: ExitStack, settings: Settings, job: Job) -> Data:
     if settings.env.url:
-        environment, scorer = Environment(settings), stack.enter_context(closing(Scorer(RewardSettings())))
+        environment, scorer = OpenEnvServer(settings), stack.enter_context(closing(Scorer(RewardSettings())))
         return Data({}, scorer, [], {"image"} if environment.fields.images else set(), {}, environment)
     training = job != "eval"
     wanted: dict[Split, bool] = {

@@ -1,1 +1,1 @@
-"""Compressed gradient sync, and the activation method: codecs, anchor, lookahead and merger."""
+"""Compress gradients between replicas and activations between stages, through the trainer's hooks."""

@@ -1,14 +1,14 @@
-"""The mask for activations: drop channels by a hash of the token, so that both sides of a link know which."""
+"""Drop channels of the activations by a hash of the token, so that both sides of a link know which."""
 
 import torch
 from torch import Tensor
 
 from reelrl.config.schema import ActivationSettings
-from reelrl.models.tokens import Tokens, signed
+from reelrl.compress.token_info import TokenInfo, signed
 
 
 def _shift(value: Tensor, bits: int) -> Tensor:
-    """Right, without the sign: torch has no arithmetic on unsigned 64-bit numbers."""
+    """Shift right without the sign, since torch has no arithmetic on unsigned 64-bit numbers."""
     return (value >> bits) & ((1 << (64 - bits)) - 1)
 
 
@@ -20,22 +20,24 @@ def splitmix64(value: Tensor) -> Tensor:
 
 
 class Mask:
+    """The Mask codec keeps a random share of each token's channels."""
+
     def __init__(self, settings: ActivationSettings, width: int) -> None:
         self._settings = settings
-        self.kept = round((1 - settings.drop) * width)
+        self.sent_per_token = round((1 - settings.drop) * width)
 
-    def draws(self, block: int, tokens: Tokens, step: int, width: int) -> Tensor:
-        """u in [0, 1) for each token and channel, [B, T, H]."""
-        state = tokens.samples.new_zeros(())
+    def draws(self, block: int, tokens: TokenInfo, step: int, width: int) -> Tensor:
+        """Return a uniform number in [0, 1) for each token and channel, [T, H]."""
+        state = tokens.seeds.new_zeros(())
         channels = torch.arange(width, device=state.device)
-        for key in (self._settings.seed, block, step, tokens.samples[..., None], tokens.indices[..., None], channels):
+        for key in (self._settings.seed, block, step, tokens.seeds[..., None], tokens.offsets[..., None], channels):
             state = splitmix64(state ^ key)
         return _shift(state, 11).double() / 2**53
 
-    def __call__(self, block: int, hidden: Tensor, tokens: Tokens, step: int) -> Tensor:
+    def __call__(self, block: int, hidden: Tensor, tokens: TokenInfo, step: int) -> Tensor:
         settings, draws = self._settings, self.draws(block, tokens, step, hidden.shape[-1])
         if settings.exact_k:
-            keep = torch.zeros_like(draws, dtype=torch.bool).scatter_(-1, draws.topk(self.kept).indices, True)
+            keep = torch.zeros_like(draws, dtype=torch.bool).scatter_(-1, draws.topk(self.sent_per_token).indices, True)
         else:
             keep = draws >= settings.drop
         return hidden * keep / (1 - settings.drop) if settings.rescale else hidden * keep

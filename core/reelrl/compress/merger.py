@@ -1,18 +1,18 @@
-"""The signed-EMA merger, which keeps a gradient's sizes and leans to the anchor's signs.
+"""The signed-EMA merger keeps a gradient's sizes and leans to the anchor's signs.
 
 G ← alpha G + (1 - alpha) |G| sign(M)
 """
 
 import torch
 
-from reelrl.distributed.group import Group
-from reelrl.parallel.backend import Tensors
+from reelrl.distributed.group import RankGroup
+from reelrl.trainer.backend import Tensors
 
 MIN_NORM = 1e-12
 
 
-def merge(gradients: Tensors, memory: Tensors, names: list[str], alpha: float, shards: Group) -> int:
-    """In place. Returns how many tensors passed unchanged, because their M is still 0."""
+def merge(gradients: Tensors, memory: Tensors, names: list[str], alpha: float, shards: RankGroup) -> int:
+    """Correct the gradients in place, and return how many passed unchanged because their M is still 0."""
     squares = [float(memory[name].norm()) ** 2 if name in memory else 0.0 for name in names]
     norms = torch.tensor(shards.gather(squares), dtype=torch.float64).sum(0).sqrt()
     merged = [name for name, norm in zip(names, norms.tolist(), strict=True) if norm > MIN_NORM]

@@ -1,4 +1,4 @@
-"""PowerSGD (Vogels et al., arXiv 1905.13727), with error feedback and a warm start, across the replicas.
+"""Sum gradients over the replicas with PowerSGD (arXiv 1905.13727), with error feedback and a warm start.
 
     A = G + E;  P = orth(sum(A Q));  Q = mean(AᵀP);  Ĝ = P Qᵀ;  E = A - Ĝ
 
@@ -10,35 +10,37 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from reelrl.compress.saved import Piece, Share
-from reelrl.distributed.checkpoint_shards import Pieces
-from reelrl.parallel.backend import Tensors
+from reelrl.compress.sharding import RowSharding
+from reelrl.distributed.checkpoint_shards import Shard, ShardReader
+from reelrl.trainer.backend import Tensors
 from reelrl.types import derive_seed
 
 MIN_SAVING = 2  # a matrix that would shrink by less goes dense, as in PyTorch's hook
 
 
 def orthonormal(matrix: Tensor) -> Tensor:
-    """Householder QR gives a whole basis even for zeros, where Gram-Schmidt would give NaN."""
+    """Orthonormalise the columns. Householder QR gives a basis even for zeros, where Gram-Schmidt gives NaN."""
     return torch.linalg.qr(matrix).Q
 
 
 class PowerSgd:
-    def __init__(self, shapes: dict[str, torch.Size], share: Share, rank: int, seed: int) -> None:
-        self._share, self._rank, self._seed = share, rank, seed
+    """PowerSgd keeps each matrix's error feedback and basis from one optimizer step to the next."""
+
+    def __init__(self, shapes: dict[str, torch.Size], sharding: RowSharding, rank: int, seed: int) -> None:
+        self._sharding, self._rank, self._seed = sharding, rank, seed
         self._names = [
             name
             for name, shape in shapes.items()
             if len(shape) > 1
             and MIN_SAVING * rank * (shape[0] + shape[1:].numel()) < shape.numel()
-            and share.spans[name]
+            and sharding.spans[name]
         ]
         self.errors: Tensors = {}
         self.bases: Tensors = {}  # Q
 
     def sync(self, gradients: Tensors) -> None:
         """Replace each replica's part of the gradient by an estimate of their sum."""
-        replicas = self._share.ranks.replicas
+        replicas = self._sharding.ranks.replicas
         matrices = {name: gradients[name].view(len(gradients[name]), -1) for name in self._names}
         for name, matrix in matrices.items():
             matrix.mul_(replicas.size)  # so that the sum is a mean, as in the paper
@@ -48,7 +50,7 @@ class PowerSgd:
         sent = [*left.values(), *(gradient for name, gradient in gradients.items() if name not in matrices)]
         replicas.sum(sent)
         is_finite = bool(torch.stack([tensor.isfinite().all() for tensor in sent]).all())
-        if not all(self._share.ranks.shards.gather(is_finite)):  # the step is dropped, and must leave no trace
+        if not all(self._sharding.ranks.shards.gather(is_finite)):  # the step is dropped, and must leave no trace
             for gradient in gradients.values():
                 gradient.fill_(torch.nan)
             return
@@ -70,19 +72,19 @@ class PowerSgd:
         self.bases[name] = self.bases[name].to(matrix.device)
         return self.bases[name]
 
-    def save(self) -> Iterator[Piece]:
-        ranks = self._share.ranks
-        yield from self._share.pieces(f"error/{ranks.replicas.index}", self.errors, same_in_replicas=False)
+    def save(self) -> Iterator[Shard]:
+        ranks = self._sharding.ranks
+        yield from self._sharding.shards(f"error/{ranks.replicas.index}", self.errors, same_in_replicas=False)
         if not ranks.replicas.index:
             yield from ((f"basis/{ranks.shards.index}/{name}", basis, 0) for name, basis in self.bases.items())
 
-    def restore(self, pieces: Pieces, replicas: int, shards: int) -> None:
-        """From a run on that many. Only the errors' mean reaches the weights, so another count shares it."""
-        ranks = self._share.ranks
+    def restore(self, reader: ShardReader, replicas: int, shards: int) -> None:
+        """Load the state of a run on that many ranks. Another number of replicas all get the errors' mean."""
+        ranks = self._sharding.ranks
         sources = [ranks.replicas.index] if replicas == ranks.replicas.size else range(replicas)
         for source in sources:
-            for name, error in self._share.read(pieces, f"error/{source}").items():
+            for name, error in self._sharding.read(reader, f"error/{source}").items():
                 self.errors[name] = self.errors[name].add_(error) if name in self.errors else error
         self.errors = {name: error.div_(len(sources)) for name, error in self.errors.items() if name in self._names}
         prefix = f"basis/{ranks.shards.index * shards // ranks.shards.size}/"
-        self.bases = {name.removeprefix(prefix): pieces.read(name) for name in pieces.names if name.startswith(prefix)}
+        self.bases = {name.removeprefix(prefix): reader.read(name) for name in reader.names if name.startswith(prefix)}

@@ -1,24 +1,26 @@
-"""The PowerSGD projector for activations: X̂ = (X Q) Qᵀ, with an orthonormal Q [H, r] at each boundary."""
+"""Project activations as PowerSGD does: X̂ = (X Q) Qᵀ, with an orthonormal Q [H, r] at each boundary."""
 
 import torch
 from torch import Tensor
 
 from reelrl.compress.powersgd import orthonormal
-from reelrl.distributed.group import Group
-from reelrl.models.tokens import Tokens
+from reelrl.distributed.group import RankGroup
+from reelrl.compress.token_info import TokenInfo
 from reelrl.types import derive_seed
 
 
 class Projector:
+    """The Projector codec sends each hidden state's coordinates in a basis that follows the data."""
+
     def __init__(self, blocks: list[int], width: int, rank: int, seed: int, device: torch.device) -> None:
-        self.kept, self.is_fitted = rank, False
+        self.sent_per_token, self.is_fitted = rank, False
         self.bases = {}
         for block in blocks:
             generator = torch.Generator().manual_seed(derive_seed(seed, "projector", block))
             self.bases[block] = orthonormal(torch.randn(width, rank, generator=generator)).to(device)
         self._seen: dict[int, Tensor] = {}
 
-    def __call__(self, block: int, hidden: Tensor, tokens: Tokens, step: int) -> Tensor:
+    def __call__(self, block: int, hidden: Tensor, tokens: TokenInfo, step: int) -> Tensor:
         basis = self.bases[block]
         return (hidden.float() @ basis @ basis.T).to(hidden.dtype)
 
@@ -30,8 +32,11 @@ class Projector:
         width, rank = (basis := self.bases[block]).shape
         return self._seen[block] if block in self._seen else basis.new_zeros(width, rank if self.is_fitted else width)
 
-    def refit(self, world: Group) -> bool:
-        """Q ← orth(Σ XᵀX Q) over all ranks. The first fit is exact: a random Q would lose nearly all of the signal."""
+    def refit(self, world: RankGroup) -> bool:
+        """Set Q to orth(Σ XᵀX Q) over all ranks, and return whether there was data. The first fit is exact.
+
+        It has to be, since a random Q would lose nearly all of the signal.
+        """
         totals = [self._total(block) for block in self.bases]
         self._seen = {}
         world.sum(totals)
@@ -39,7 +44,7 @@ class Projector:
             return False
         for block, total in zip(self.bases, totals, strict=True):
             basis = (
-                orthonormal(total) if self.is_fitted else torch.linalg.eigh(total.double())[1][:, -self.kept :].flip(1)
+                orthonormal(total) if self.is_fitted else torch.linalg.eigh(total.double())[1][:, -self.sent_per_token :].flip(1)
             )
             self.bases[block] = basis.float().contiguous()
         self.is_fitted = True

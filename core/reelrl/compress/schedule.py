@@ -1,4 +1,4 @@
-"""When the anchor fires, and on what. Ticks count from 1."""
+"""Decide when the anchor runs, and on which mini-batch and weights. Time is counted in optimizer steps, from 1."""
 
 from dataclasses import dataclass, field
 
@@ -6,42 +6,47 @@ from reelrl.config.schema import AnchorSettings
 
 
 @dataclass(frozen=True)
-class Fire:
-    batch: int  # the tick whose mini-batch is run
-    snapshot: int  # the tick at which the weights were taken
-    earlier: int | None = None  # with lookahead: the weights are snapshot + reach * (snapshot - earlier)
-    reach: float = 0.0
+class Replay:
+    """A Replay is one dense pass of the anchor."""
+
+    batch: int  # the optimizer step whose mini-batch is run
+    snapshot: int  # the optimizer step before which the weights were copied
+    earlier: int | None = None  # with lookahead, the weights are snapshot + extrapolation * (snapshot - earlier)
+    extrapolation: float = 0.0
 
 
 @dataclass
-class Schedule:
+class AnchorSchedule:
+    """The AnchorSchedule tracks which mini-batches and snapshots later replays will need."""
+
     settings: AnchorSettings
-    kept: dict[int, int] = field(default_factory=dict)  # from each kept mini-batch's tick to its snapshot's
-    used: list[int] = field(default_factory=list)  # the newest distinct snapshots that have fired, for lookahead
+    pending: dict[int, int] = field(default_factory=dict)  # from each stored mini-batch's time to its snapshot's
+    used: list[int] = field(default_factory=list)  # the newest distinct snapshots that were replayed, for lookahead
 
-    def is_replayed(self, tick: int) -> bool:
-        return (tick + self.settings.delay) % self.settings.cadence == 0
+    def is_replayed(self, now: int) -> bool:
+        """Return whether this optimizer step's mini-batch will be replayed."""
+        return (now + self.settings.delay) % self.settings.cadence == 0
 
-    def advance(self, tick: int, step_start: int) -> Fire | None:
-        """`step_start` is the first tick of this one's step."""
+    def advance(self, now: int, step_start: int) -> Replay | None:
+        """Return the replay that is due, if any. `step_start` is the first optimizer step on the current rollouts."""
         settings = self.settings
-        if self.is_replayed(tick):
-            self.kept[tick] = step_start
-        if tick % settings.cadence:
+        if self.is_replayed(now):
+            self.pending[now] = step_start
+        if now % settings.cadence:
             return None
-        batch = tick - settings.delay if tick - settings.delay in self.kept else min(self.kept, default=tick)
-        snapshot = self.kept.get(batch, step_start)
-        self.kept.pop(tick - settings.delay, None)
+        batch = now - settings.delay if now - settings.delay in self.pending else min(self.pending, default=now)
+        snapshot = self.pending.get(batch, step_start)
+        self.pending.pop(now - settings.delay, None)
         if settings.lookahead == "none":
-            return Fire(batch, snapshot)
+            return Replay(batch, snapshot)
         self.used = sorted({*self.used, snapshot})[-2:]
         if len(self.used) < 2:
-            return Fire(batch, snapshot)
+            return Replay(batch, snapshot)
         earlier, snapshot = self.used
-        return Fire(tick, snapshot, earlier, settings.strength * (step_start - snapshot) / (snapshot - earlier))
+        return Replay(now, snapshot, earlier, settings.strength * (step_start - snapshot) / (snapshot - earlier))
 
     @property
     def snapshots(self) -> set[int]:
-        """Those that a later fire needs. The older of two used ones is needed only if the newer may fire again."""
-        waiting, newest = set(self.kept.values()), set(self.used[-1:])
+        """Return those that a later replay needs. The older used one is needed only if the newer may be used again."""
+        waiting, newest = set(self.pending.values()), set(self.used[-1:])
         return waiting | (set(self.used) if newest & waiting else newest)

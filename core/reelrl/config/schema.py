@@ -67,6 +67,15 @@ def _is_environment(url: str) -> str:
     return _address(re.sub(r"^ws(s?)://", r"http\1://", url), "/ws", "http://127.0.0.1:8000")
 
 
+def _name_or_function(*names: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if value not in names and ":" not in value:
+            raise ValueError(f"not built in; give {', '.join(names)}, or your own function as file.py:name")
+        return value
+
+    return AfterValidator(check)
+
+
 def _split_at_commas(value: object) -> object:
     return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value or []
 
@@ -88,7 +97,6 @@ Route = Annotated[
 ]
 Aggregation = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
 SkippableCheck = Literal["release", "versions", "memory", "disk"]
-Estimator = Literal["grpo", "dr_grpo", "rloo", "ppo"]
 
 
 class Section(BaseModel):
@@ -121,7 +129,7 @@ class ModelSettings(Section):
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], OPERATIONAL] = "auto"
     """Precision of the passes; `auto` is bfloat16 on CUDA, float32 on CPU. The optimizer always works in float32."""
     attention: Annotated[str, OPERATIONAL] = "sdpa"
-    """Attention kernel, by its transformers name: `sdpa`, `eager`, `flash_attention_2`, ..."""
+    """Kernel of the tower and the plain path, by its transformers name. `eager` also turns FlexAttention off."""
     activation_checkpointing: Annotated[bool, OPERATIONAL] = False
     """Recompute each layer in the backward pass, to save memory."""
     feature_cache_mb: Annotated[NonNegativeInt, OPERATIONAL] = 2000
@@ -271,6 +279,8 @@ class RolloutSettings(Section):
     """For a prompt that does not fit. `shrink` takes fewer pixels and frames, and skips the row if need be."""
     batch_tokens: Annotated[PositiveInt, OPERATIONAL] = 65536
     """Most tokens (prompts and replies, over all samples) in one sampling batch."""
+    repeatable: Annotated[bool, OPERATIONAL] = True
+    """Keep the embedded engine's batches repeatable. `false` does not [wait for slow tools](tools.md#slow-tools)."""
 
     @model_validator(mode="after")
     def _lengths_are_ordered(self) -> Self:
@@ -385,10 +395,10 @@ class EnvSettings(Section):
 
 
 class ObjectiveSettings(Section):
-    advantage: Estimator = "grpo"
-    """How a group's rewards become advantages. `ppo` is GAE, from a critic."""
-    loss: Literal["clipped", "gspo"] = "clipped"
-    """PPO's ratio for each token, or GSPO's for each sequence."""
+    advantage: Annotated[str, _name_or_function("grpo", "dr_grpo", "rloo", "ppo")] = "grpo"
+    """`grpo`, `dr_grpo`, `rloo`, `ppo` (GAE from a critic), or [your own](objectives.md#your-own-advantage-or-loss)."""
+    loss: Annotated[str, _name_or_function("clipped", "gspo")] = "clipped"
+    """`clipped` (a ratio for each token), `gspo`, or [your own](objectives.md#your-own-advantage-or-loss)."""
     clip_low: Fraction = 0.2
     """The ratio is clipped below at 1 - clip_low."""
     clip_high: NonNegativeFloat = 0.2
@@ -454,9 +464,9 @@ class TrainSettings(Section):
     shared_prefix: Annotated[bool, OPERATIONAL] = True
     """Run the tower and the prompt once for a group. `false` runs each sample whole."""
     reuse_mb: Annotated[NonNegativeInt, OPERATIONAL] = 1000
-    """Memory in which prompts' forward passes are [kept](models.md#work-that-is-saved) from sampling for the update."""
+    """Has no effect. It is accepted so that older settings still load."""
     micro_batch_tokens: Annotated[PositiveInt, OPERATIONAL] = 8192
-    """Most tokens in one forward and backward pass. A longer sample runs alone."""
+    """Tokens in one forward and backward pass. A long prompt's tree [may exceed it](models.md#the-shared-prefix-path)."""
     logprob_chunk: Annotated[PositiveInt, OPERATIONAL] = 256
     """Tokens whose logits exist at one time."""
     save_freq: Annotated[NonNegativeInt, OPERATIONAL] = 10
@@ -520,9 +530,9 @@ class AnchorSettings(Section):
     enabled: bool = False
     """Keep a moving average of dense gradients, from earlier mini-batches and weights."""
     cadence: PositiveInt = 20
-    """Ticks between its passes. A tick is one optimizer update."""
+    """Optimizer steps between its passes."""
     delay: NonNegativeInt = 20
-    """How many ticks old its mini-batch is."""
+    """How many optimizer steps old its mini-batch is."""
     beta: Beta = 0.5
     """The weight of the old average."""
     owns_q: bool = True
@@ -539,7 +549,7 @@ class MergerSettings(Section):
     alpha: Fraction = 0.25
     """The weight of the gradient's own sign."""
     cadence: PositiveInt = 20
-    """Ticks between corrections."""
+    """Optimizer steps between corrections."""
 
 
 class CompressSettings(Section):

@@ -1,4 +1,4 @@
-"""Tensors in safetensors files, each rank's rows in a file of its own, to be read back in any other split."""
+"""Store each rank's rows of the tensors in a file of its own, and read them back in any other split."""
 
 import json
 from collections import defaultdict
@@ -15,11 +15,13 @@ from torch import Tensor
 from reelrl.errors import ReelError, brief
 from reelrl.files import sync
 
+Shard = tuple[str, Tensor, int]  # a tensor's name, some of its rows, and the number of the first
 
-def write_pieces(path: Path, pieces: Iterable[tuple[str, Tensor, int]]) -> None:
-    """Each is (name, some rows, the number of the first)."""
+
+def write_shards(path: Path, shards: Iterable[Shard]) -> None:
+    """Write one rank's shards to a safetensors file."""
     tensors, starts = {}, {}
-    for name, rows, start in pieces:
+    for name, rows, start in shards:
         tensors[name] = rows.detach().contiguous()
         if start:
             starts[name] = start
@@ -30,32 +32,34 @@ def write_pieces(path: Path, pieces: Iterable[tuple[str, Tensor, int]]) -> None:
         raise ReelError(f"can't write {path.name} in {path.parents[1]} ({brief(error)}); free some space") from error
 
 
-class Pieces(ExitStack):
+class ShardReader(ExitStack):
+    """A ShardReader reads any rows of a tensor, whichever files they were written to."""
+
     def __init__(self, paths: Iterable[Path]) -> None:
         super().__init__()
-        self._pieces: dict[str, list[tuple[int, Any]]] = defaultdict(list)
+        self._shards: dict[str, list[tuple[int, Any]]] = defaultdict(list)
         for path in paths:
             file = self.enter_context(safe_open(path, "pt"))
             starts = json.loads((file.metadata() or {}).get("starts", "{}"))
             for name in file.keys():  # noqa: SIM118
-                self._pieces[name].append((starts.get(name, 0), file.get_slice(name)))
+                self._shards[name].append((starts.get(name, 0), file.get_slice(name)))
 
     def __enter__(self) -> Self:
         return self
 
     @property
     def names(self) -> list[str]:
-        return list(self._pieces)
+        return list(self._shards)
 
     def shape(self, name: str) -> tuple[int, ...]:
-        shapes = [piece.get_shape() for _, piece in self._pieces[name]]
+        shapes = [shard.get_shape() for _, shard in self._shards[name]]
         return (sum(shape[0] for shape in shapes), *shapes[0][1:])
 
     def read(self, name: str, rows: range | None = None) -> Tensor:
         rows = range(self.shape(name)[0]) if rows is None else rows
         parts = [
-            piece[first:last]
-            for start, piece in sorted(self._pieces[name], key=lambda pair: pair[0])
-            if (first := max(0, rows.start - start)) < (last := min(piece.get_shape()[0], rows.stop - start))
+            shard[first:last]
+            for start, shard in sorted(self._shards[name], key=lambda pair: pair[0])
+            if (first := max(0, rows.start - start)) < (last := min(shard.get_shape()[0], rows.stop - start))
         ]
         return torch.cat(parts) if parts else torch.zeros(0, *self.shape(name)[1:])

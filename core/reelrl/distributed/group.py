@@ -1,4 +1,4 @@
-"""Some ranks, and the collectives among them. A group of one needs no process group."""
+"""Run collectives among some of the ranks."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -11,16 +11,18 @@ BUCKET_ELEMENTS = 1 << 24
 _T = TypeVar("_T")
 
 
-class Group:
+class RankGroup:
+    """A RankGroup is a set of ranks with its collectives. A group of one needs no process group."""
+
     def __init__(self, tensors: Any = None, objects: Any = None) -> None:
-        """Its process groups. Objects go over gloo, which keeps them off the GPUs."""
+        """Take the process groups for tensors and for objects, which go over gloo to keep them off the GPUs."""
         self.tensors, self._objects = tensors, objects
         self.size = dist.get_world_size(tensors) if tensors else 1
         self.index = dist.get_rank(tensors) if tensors else 0
         self.bytes_summed = 0  # all that this rank has handed to `sum`
 
     def gather(self, value: _T) -> list[_T]:
-        """Each rank's value. This rank's own is not copied."""
+        """Return each rank's value. This rank's own is not copied."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self._objects)
@@ -28,7 +30,7 @@ class Group:
         return values
 
     def sum(self, tensors: Sequence[Tensor], wire: torch.dtype | None = None) -> None:
-        """In place, in few collectives. The numbers travel as `wire`."""
+        """All-reduce the tensors in place, in few collectives. The numbers travel as the dtype `wire`."""
         for bucket in _buckets(tensors) if self.size > 1 or wire else ():
             is_direct = len(bucket) == 1 and bucket[0].is_contiguous()
             flat = (bucket[0].view(-1) if is_direct else torch.cat([t.flatten() for t in bucket])).to(dtype=wire)

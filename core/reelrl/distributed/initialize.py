@@ -1,4 +1,4 @@
-"""Bring the ranks together, and part them again however the run ends."""
+"""Initialise torch.distributed, and shut it down however the run ends."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from reelrl.config.schema import ParallelSettings
-from reelrl.distributed.group import Group
+from reelrl.distributed.group import RankGroup
 from reelrl.distributed.layout import Launch
 from reelrl.distributed.ranks import Ranks
 from reelrl.distributed.watchdog import JOIN_S, LOST, Watchdog
@@ -20,7 +20,8 @@ COLLECTIVE_TIMEOUT = timedelta(hours=12)  # a rank may wait that long for anothe
 
 
 @contextmanager
-def join(launch: Launch, settings: ParallelSettings, on_gpu: bool) -> Iterator[Ranks]:
+def init_distributed(launch: Launch, settings: ParallelSettings, on_gpu: bool) -> Iterator[Ranks]:
+    """Set up the process groups and the watchdog, and yield this process's view of the ranks."""
     if on_gpu:
         if launch.local_rank >= torch.cuda.device_count():
             found = torch.cuda.device_count()
@@ -32,7 +33,7 @@ def join(launch: Launch, settings: ParallelSettings, on_gpu: bool) -> Iterator[R
         )
     except (RuntimeError, ValueError) as error:
         raise ReelError(
-            f"the ranks did not meet ({brief(error)}); check MASTER_ADDR, MASTER_PORT and NNODES"
+            f"the ranks could not connect ({brief(error)}); check MASTER_ADDR, MASTER_PORT and NNODES"
         ) from error
     store = dist.PrefixStore(f"reelrl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     on_abort: list[Callable[[str], None]] = []
@@ -57,14 +58,14 @@ def join(launch: Launch, settings: ParallelSettings, on_gpu: bool) -> Iterator[R
     dist.destroy_process_group()
 
 
-def _group(partition: list[list[int]], on_gpu: bool) -> Group:
+def _group(partition: list[list[int]], on_gpu: bool) -> RankGroup:
     def make(backend: str) -> Any:
         return dist.new_subgroups_by_enumeration(partition, COLLECTIVE_TIMEOUT, backend)[0]
 
     if len(partition[0]) == 1:
-        return Group()
+        return RankGroup()
     objects = make("gloo")
-    return Group(make("nccl") if on_gpu else objects, objects)
+    return RankGroup(make("nccl") if on_gpu else objects, objects)
 
 
 def _explained(error: BaseException, watchdog: Watchdog, rank: int) -> BaseException:

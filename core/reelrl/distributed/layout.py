@@ -1,4 +1,4 @@
-"""Where this process stands among the ranks, from what torchrun puts in the environment. No torch is needed."""
+"""Read this process's place among the ranks from torchrun's variables, without importing torch."""
 
 import os
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from reelrl.errors import InputError, require_extra
 
 @dataclass(frozen=True)
 class Launch:
+    """A Launch holds this process's rank and the world size, overall and on its node."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -43,6 +45,6 @@ class Launch:
 
 
 def row_span(rows: int, shard: int, shards: int) -> range:
-    """The rows of a tensor that a shard holds, as `torch.chunk` and FSDP2 split them."""
+    """Return the rows of a tensor that a shard holds, as `torch.chunk` and FSDP2 split them."""
     size = -(-rows // shards)
     return range(min(rows, shard * size), min(rows, (shard + 1) * size))

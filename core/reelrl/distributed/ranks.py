@@ -1,4 +1,4 @@
-"""The ranks of a run, as a mesh of replicas and shards. One process alone is a mesh of one, and imports no torch."""
+"""A run's ranks form a mesh of replicas and shards. One process alone is a mesh of one, and imports no torch."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, TypeVar
 from reelrl.errors import ReelError
 
 if TYPE_CHECKING:
-    from reelrl.distributed.group import Group
+    from reelrl.distributed.group import RankGroup
 
 _T = TypeVar("_T")
 
 
 class Ranks:
-    def __init__(self, groups: "tuple[Group, Group, Group] | None" = None) -> None:
-        """(all, those that share this rank's copy of the weights, those that hold its shard in each copy)"""
+    """Ranks holds this process's groups, and makes a failure on one rank a failure on all."""
+
+    def __init__(self, groups: "tuple[RankGroup, RankGroup, RankGroup] | None" = None) -> None:
+        """Take the groups of all ranks, of those that share this rank's replica, and of those that hold its shard."""
         self._given = groups
         self.rank, self.size = (groups[0].index, groups[0].size) if groups else (0, 1)
         self.interruptible: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -33,25 +35,25 @@ class Ranks:
             raise
 
     @cached_property
-    def _groups(self) -> "tuple[Group, Group, Group]":
-        from reelrl.distributed.group import Group
+    def _groups(self) -> "tuple[RankGroup, RankGroup, RankGroup]":
+        from reelrl.distributed.group import RankGroup
 
-        return self._given or (Group(), Group(), Group())
+        return self._given or (RankGroup(), RankGroup(), RankGroup())
 
     @property
-    def world(self) -> "Group":
+    def world(self) -> "RankGroup":
         return self._groups[0]
 
     @property
-    def shards(self) -> "Group":
+    def shards(self) -> "RankGroup":
         return self._groups[1]
 
     @property
-    def replicas(self) -> "Group":
+    def replicas(self) -> "RankGroup":
         return self._groups[2]
 
     def together(self, work: Callable[[], _T], *, may_stop: bool = False) -> list[_T]:
-        """Each rank's result of work that makes no collective call.
+        """Run work that makes no collective call on every rank, and return each rank's result.
 
         If it fails on one rank, all raise that error, and so can still save a checkpoint together. With `may_stop`,
         a signal counts as such a failure.
@@ -70,5 +72,5 @@ class Ranks:
         return results
 
     def first(self, work: Callable[[], _T]) -> _T:
-        """Work for rank 0 alone, such as writing. All get its result."""
+        """Run work on rank 0 alone, such as writing, and return its result on all ranks."""
         return self.together(lambda: [] if self.rank else [work()])[0][0]

@@ -26,7 +26,7 @@ class Watchdog:
         self._thread.start()
 
     def report(self, reason: str) -> str:
-        """Returns the first reason that any rank has given."""
+        """Tell all ranks to stop, and return the first reason that any rank has given."""
         with suppress(RuntimeError):  # the store has gone with its host
             return str(self._store.compare_set("failure", "", reason).decode())
         return reason

@@ -1,18 +1,24 @@
-"""What the loop asks of whatever samples for it."""
+"""The Engine protocol is all that rollouts know of whatever generates their tokens."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol
 
-from reelrl.types import Episode, Modality, Prompt
+from reelrl.errors import ReelError
+from reelrl.types import Completion, Span
 
-GAP = "logprob_gap/"  # with a modality, the metric of how far the sampler and the trainer are apart
-_T = TypeVar("_T")
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class EngineLost(ReelError):
+    """A server is down, or has lost the trainer's weights. Sampling can start again once it is back."""
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
+    """SamplingParams say how to sample one reply."""
+
     max_new_tokens: int
     min_new_tokens: int = 0
     temperature: float = 1.0  # 0 takes the likeliest token
@@ -22,34 +28,38 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Request:
-    prompt: Prompt
-    seeds: Sequence[int]  # one for each sample
-    history: Episode | None = None  # what follows the prompt so far; it ends in an observation, and has one seed
-    budget: int | None = None  # new tokens, where the context leaves fewer than `Sampling.max_new_tokens`
-    modality: Modality = "text"  # of its question
+class WeightUpdate:
+    """A WeightUpdate streams the trainer's current weights, whole.
 
-    def __len__(self) -> int:
-        return len(self.prompt) + (len(self.history.ids) if self.history else 0)
+    A sharded trainer gathers each tensor as it is read, so all ranks have to read a stream together, to its end.
+    """
+
+    version: int  # the number of optimizer steps that the weights have had
+    # All weights under the trainer's names, with LoRA adapters as they are.
+    parameters: Callable[[], Iterator[tuple[str, "Tensor"]]]
+    # Buckets under a checkpoint's names, with adapters merged. With False, only what training changes.
+    merged_buckets: Callable[[bool], Iterator[dict[str, "Tensor"]]]
 
 
 class Engine(Protocol):
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Episode]]:
-        """For each request, one turn for each seed: ids as sampled, and no placeholder among them.
+    """An Engine generates tokens from weights of its own.
 
-        Log-probs are taken after the temperature, and before top-k, top-p and the minimum length cut anything,
-        as the trainer takes them.
+    For each batch of rollouts, all ranks call `load_weights`, then their episodes call `generate` concurrently, and
+    then all ranks call `sleep`.
+    """
+
+    def load_weights(self, update: WeightUpdate) -> None:
+        """Wake up, and sample from these weights from now on."""
+
+    async def generate(self, context: Span, params: SamplingParams, seed: int) -> Completion:
+        """Sample one reply, as a span whose parent is `context`.
+
+        Log-probs are taken as the trainer takes them: after the temperature, and before top-k, top-p and the minimum
+        length cut anything.
         """
-        ...
 
-    def keeping_prompts(self) -> AbstractContextManager[None]:
-        """Within this, the weights stay as they are, and later requests may repeat a prompt."""
-        ...
+    def count_episodes(self, change: int) -> None:
+        """Track how many episodes may call `generate` next, for an engine that waits to batch them all."""
 
-    def run(self, work: Callable[[], _T]) -> _T:
-        """All ranks call this around a batch's sampling. `work` may be started again, so it must change nothing."""
-        ...
-
-    def report(self, measured: dict[str, float]) -> dict[str, float]:
-        """A step's metrics, with the engine's own since the last report. All ranks call it."""
-        ...
+    def sleep(self) -> None:
+        """Give up the device memory that the trainer needs."""

@@ -1,139 +1,166 @@
-"""Sample in the training process, from the weights that are being trained."""
+"""The embedded engine samples in the training process, and batches the requests of concurrent episodes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from itertools import islice
-from typing import TypeVar
+import asyncio
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from statistics import fmean
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from reelrl.engines.base import Request, Sampling
-from reelrl.engines.sampler import Sampler
-from reelrl.models import history
-from reelrl.models.cache import Prefix
-from reelrl.models.decoding import Decoder
-from reelrl.models.model import Policy
-from reelrl.models.scoring import split_by_tokens
-from reelrl.types import Episode, Prompt
+from reelrl.batching.packing import split_by_tokens
+from reelrl.config.schema import RolloutSettings
+from reelrl.engines.base import SamplingParams, WeightUpdate
+from reelrl.engines.decoding import Decoder
+from reelrl.engines.prefix_cache import PrefixCache
+from reelrl.engines.sampler import SampledSequence, Sampler
+from reelrl.event_loop import EventLoop
+from reelrl.models.policy import Policy
+from reelrl.models.unshared import unshared_inputs
+from reelrl.types import Completion, Span
 
-_T = TypeVar("_T")
+# Tokens between reads from the device. On a CPU a read is free, and lets a finished sample leave the batch at once.
+SYNC_INTERVAL = {"cpu": 1, "cuda": 16}
+
+
+@dataclass(frozen=True)
+class _Request:
+    context: Span
+    params: SamplingParams
+    sequence: SampledSequence
+    result: Future[Completion]
 
 
 class EmbeddedEngine:
-    def __init__(self, policy: Policy, batch_tokens: int) -> None:
-        self._policy = policy
-        self._batch_tokens = batch_tokens
-        self._kept: dict[int, tuple[Prompt, Prefix]] | None = None  # by the prompt's identity
-        self._reached: dict[int, tuple[Episode, Prefix]] = {}  # where each episode's last turn began, by its identity
+    """The EmbeddedEngine decodes all waiting requests together, and hands each reply back as soon as it ends.
 
-    @contextmanager
-    def keeping_prompts(self) -> Iterator[None]:
-        self._kept = {}
+    Which requests share a batch changes the rounding. So with `rollout.repeatable`, the next batch starts only when
+    every episode is waiting for the engine, and no timing of a tool or a reward can change a result.
+    """
+
+    def __init__(self, policy: Policy, settings: RolloutSettings, loop: EventLoop, owns_weights: bool = False) -> None:
+        """Sample from `policy`: the trainer's own, or with `owns_weights` a copy that `load_weights` fills."""
+        self._policy, self._settings, self._loop, self._owns_weights = policy, settings, loop, owns_weights
+        self._prefixes = PrefixCache(policy, settings.batch_tokens if settings.max_turns > 1 else 0)
+        self._version = self._episodes = 0
+        self._waiting: list[_Request] = []
+        self._decoding: asyncio.Task[None] | None = None
+        self.sleep()
+
+    def load_weights(self, update: WeightUpdate) -> None:
+        self._version = update.version
+        self._prefixes.clear()
+        for name, weight in update.parameters() if self._owns_weights else ():
+            self._policy.model.get_parameter(name).data = weight.to(self._policy.dtype, copy=True)
+
+    def sleep(self) -> None:
+        self._prefixes.clear()
+        for weight in self._policy.parameters() if self._owns_weights else ():
+            weight.data = weight.new_empty(0)
+
+    async def generate(self, context: Span, params: SamplingParams, seed: int) -> Completion:
+        request = _Request(context, params, SampledSequence(seed, params.max_new_tokens), Future())
+        self._waiting.append(request)
+        self._schedule()
+        return await asyncio.wrap_future(request.result)
+
+    def count_episodes(self, change: int) -> None:
+        self._episodes += change
+        self._schedule()
+
+    def _schedule(self) -> None:
+        is_ready = len(self._waiting) >= self._episodes or not self._settings.repeatable
+        if self._waiting and is_ready and not self._decoding:
+            self._decoding = asyncio.create_task(self._decode_waiting())
+
+    async def _decode_waiting(self) -> None:
+        requests = [request for request in self._waiting if request.result.set_running_or_notify_cancel()]
+        self._waiting = []
         try:
-            yield
-        finally:
-            self._kept, self._reached = None, {}
-
-    def run(self, work: Callable[[], _T]) -> _T:
-        return work()
-
-    def report(self, measured: dict[str, float]) -> dict[str, float]:
-        return measured
+            await self._loop.compute(partial(self._decode, requests))
+        except Exception as error:
+            for request in (request for request in requests if not request.result.done()):
+                request.result.set_exception(error)
+        self._decoding = None
+        self._schedule()
 
     @torch.no_grad()
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Episode]]:
-        sample = self._sample_shared if self._policy.shared_prefix else self._sample_whole
-        going_on = {id(request.history) for request in requests}
-        self._reached = {key: found for key, found in self._reached.items() if key in going_on}
-        episodes: list[list[Episode]] = [[] for _ in requests]
-        for batch in self._batches(requests, sampling):
-            parts = list(batch.values())
-            seeds = [seed for part in parts for seed in part.seeds]
-            budgets = [part.budget or sampling.max_new_tokens for part in parts for _ in part.seeds]
-            sampler = Sampler(
-                self._policy.head, self._policy.stop_ids, seeds, sampling, self._policy.family.tokenizer.decode, budgets
-            )
-            sample(parts, sampler, sampling)
-            sampled = iter(sampler.episodes)
-            for index, part in batch.items():
-                episodes[index] += islice(sampled, len(part.seeds))
-        return episodes
+    def _decode(self, requests: list[_Request]) -> None:
+        policy, contexts = self._policy, {request.context for request in requests}
+        for batch in self._batches(requests):
+            interval = SYNC_INTERVAL[policy.device.type] if policy.shared_prefix else 1
+            sequences, params, tokenizer = [r.sequence for r in batch], batch[0].params, policy.family.tokenizer
+            sampler = Sampler(policy.head, policy.stop_ids, sequences, params, tokenizer.decode, policy.device, interval)
+            if policy.shared_prefix:
+                self._decode_shared(batch, sampler, contexts)
+            else:
+                self._decode_unshared(batch, sampler)
 
-    def _batches(self, requests: Sequence[Request], sampling: Sampling) -> list[dict[int, Request]]:
-        """Parts of requests, by index. A group is split, and its prompt run again, only if it can't fit whole."""
-        lengths = [len(request) + (request.budget or sampling.max_new_tokens) for request in requests]
-        size = max((len(request.seeds) for request in requests), default=1)
-        budget = self._batch_tokens // size if self._policy.shared_prefix else 0
-        batches = []
-        for indices in split_by_tokens(lengths, 0, budget):
-            rows = max(1, self._batch_tokens // lengths[indices[0]])
-            for start in range(0, max(len(requests[i].seeds) for i in indices), rows):
-                batches.append(
-                    {i: replace(requests[i], seeds=requests[i].seeds[start : start + rows]) for i in indices}
-                )
-        return batches
+    def _batches(self, requests: list[_Request]) -> Iterator[list[_Request]]:
+        """Batch the requests in an order that does not depend on their arrival.
 
-    def _prefixes(self, requests: list[Request]) -> list[Prefix]:
-        """Up to `batch_tokens` of prompts are kept for later turns. The others run once in each batch."""
-        known, prefixes = dict(self._kept or {}), []
-        for request in requests:
-            if (key := id(request.prompt)) not in known:
-                known[key] = request.prompt, self._policy.kept.run(request.prompt, self._policy.prefill)
-                if self._kept is not None and sum(len(prompt) for prompt, _ in known.values()) <= self._batch_tokens:
-                    self._kept[key] = known[key]
-            prefix = known[key][1]
-            prefixes.append(self._extended(prefix, request.history) if request.history else prefix)
-        return prefixes
+        The samples of one context stay together, unless they alone exceed `rollout.batch_tokens`.
+        """
+        budget = self._settings.batch_tokens
+        by_params: dict[SamplingParams, dict[Span, list[_Request]]] = {}
+        for request in sorted(requests, key=lambda request: (request.context.key, request.sequence.seed)):
+            by_context = by_params.setdefault(replace(request.params, max_new_tokens=0), {})
+            by_context.setdefault(request.context, []).append(request)
+        for groups in (list(by_context.values()) for by_context in by_params.values()):
+            lengths = [group[0].context.end + group[0].params.max_new_tokens for group in groups]
+            size = max(map(len, groups))
+            for indices in split_by_tokens(lengths, budget // size if self._policy.shared_prefix else 0):
+                rows = max(1, budget // lengths[indices[0]])
+                for start in range(0, max(len(groups[index]) for index in indices), rows):
+                    yield [request for index in indices for request in groups[index][start : start + rows]]
 
-    def _extended(self, prompt: Prefix, episode: Episode) -> Prefix:
-        """Up to `batch_tokens` of episodes are kept too, so that their earlier turns don't run again."""
-        _, earlier = self._reached.pop(id(episode), (episode, prompt))
-        prefix = history.extend(self._policy, earlier, episode.after(earlier.length - prompt.length))
-        held = prefix.length + sum(other.length for _, other in self._reached.values())
-        if self._kept is not None and held <= self._batch_tokens:
-            self._reached[id(episode)] = episode, prefix
-        return prefix
-
-    def _sample_shared(self, requests: list[Request], sampler: Sampler, sampling: Sampling) -> None:
-        """Run each prompt once, then decode all groups together, dropping samples as they end."""
-        decoder = Decoder(self._policy, self._prefixes(requests), [len(request.seeds) for request in requests])
+    def _decode_shared(self, batch: list[_Request], sampler: Sampler, in_use: set[Span]) -> None:
+        """Run each context once, then decode all samples together, and drop them as they end."""
+        copies = {context: len(list(same)) for context, same in groupby(request.context for request in batch)}
+        decoder = Decoder(self._policy, [self._prefixes.get(c, in_use) for c in copies], list(copies.values()))
         while True:
-            rows = sampler.unfinished
-            tokens = sampler.advance(decoder.logits)
-            if not sampler.unfinished:
-                return
-            if len(sampler.unfinished) < len(rows):
-                decoder.keep(kept := torch.searchsorted(tokens.new_tensor(rows), tokens.new_tensor(sampler.unfinished)))
-                tokens = tokens[kept]
+            tokens = sampler.step(decoder.logits)
+            if sampler.needs_sync and len(rows := sampler.sync()) < len(tokens):
+                self._deliver(batch)
+                if not rows:
+                    return
+                tokens = tokens[decoder.keep(rows)]
             decoder.advance(tokens)
 
-    def _sample_whole(self, requests: list[Request], sampler: Sampler, sampling: Sampling) -> None:
-        """Let transformers' `generate`, which knows every model, run one group, while our sampler picks the tokens."""
-        (request,), policy = requests, self._policy
+    def _decode_unshared(self, batch: list[_Request], sampler: Sampler) -> None:
+        """Let transformers' `generate`, which knows every model, run one context, while our sampler picks the tokens."""
+        policy, context, running = self._policy, batch[0].context, list(range(len(batch)))
 
         def pick(ids: Tensor, logits: Tensor) -> Tensor:
-            rows, forced = sampler.unfinished, torch.full_like(logits, -torch.inf)
-            forced[rows, sampler.advance(logits[rows])] = 0
-            forced[sorted(set(rows) - set(sampler.unfinished))] = -torch.inf  # however they ended, `generate` must know
-            forced[forced.isinf().all(-1), policy.stop_ids[0]] = 0
-            return forced
+            tokens, going_on = sampler.step(logits[running]), sampler.sync()
+            running[:] = [running[row] for row in going_on]
+            chosen = tokens.new_full((len(batch),), policy.stop_ids[0])  # however a sample ended, `generate` must know
+            chosen[running] = tokens[going_on]
+            self._deliver(batch)
+            return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0)
 
-        if request.history:
-            ids, shown = history.padded(policy, [request.history] * len(request.seeds))[0], request.history.shown
-        else:
-            ids, shown = torch.zeros(len(request.seeds), 0, dtype=torch.long, device=policy.device), []
+        ids = torch.tensor([context.all_tokens] * len(batch), device=policy.device)
         # The model's own defaults, such as a repetition penalty, would change the logits before `pick` saw them.
         original = policy.model.generation_config
         policy.model.generation_config = GenerationConfig(
-            max_new_tokens=request.budget or sampling.max_new_tokens,
+            max_new_tokens=max(request.params.max_new_tokens for request in batch),
             eos_token_id=policy.stop_ids,
             pad_token_id=policy.stop_ids[0],
             use_cache=True,
         )
         try:
-            policy.model.generate(**history.whole_inputs(policy, request.prompt, ids, shown), logits_processor=[pick])
+            policy.model.generate(**unshared_inputs(policy, context.path, ids), logits_processor=[pick])
         finally:
             policy.model.generation_config = original
+
+    def _deliver(self, batch: list[_Request]) -> None:
+        for request in batch:
+            if (sequence := request.sequence).stop_reason and not request.result.done():
+                span, entropy = Span(request.context, tuple(sequence.tokens)), fmean(sequence.entropies)
+                request.result.set_result(
+                    Completion(span, tuple(sequence.logprobs), sequence.stop_reason, entropy, self._version)
+                )

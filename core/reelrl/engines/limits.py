@@ -1,4 +1,4 @@
-"""How many tokens an engine lets a request ask for."""
+"""Work out how many tokens an engine lets a request ask for."""
 
 import sys
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Rule:
-    """With P prompt tokens (media expanded), N new ones and a context of C: P <= C - prompt and P + N <= C - total."""
+    """With P prompt tokens, N new ones and a context of C, an engine needs P <= C - prompt and P + N <= C - total."""
 
     prompt: int
     total: int
@@ -22,17 +22,19 @@ RULES = {
 
 @dataclass(frozen=True)
 class Limit:
+    """A Limit is an engine's context length, with its rule for how much of that a request may use."""
+
     context: int | None
     rule: Rule
 
     def room(self, length: int) -> int:
-        """The most new tokens after this many; 0 if no request can be made."""
+        """Return the most new tokens that may follow this many, or 0 if no request can be made."""
         if self.context is None:
             return sys.maxsize
         return 0 if length > self.context - self.rule.prompt else self.context - self.rule.total - length
 
     def within(self, context: int | None) -> "Limit":
-        """This limit and the user's context at once."""
+        """Return a limit that keeps both this one and the user's context."""
         if context is None or self.context is None:
             return Limit(context or self.context, self.rule)
         longest, most = min(self.context - self.rule.prompt, context - 1), min(self.context - self.rule.total, context)

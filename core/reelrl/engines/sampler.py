@@ -1,101 +1,137 @@
 """Choose tokens for a batch of samples. A sample's draws depend on its seed alone, not on its place in the batch."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from reelrl.engines.base import Sampling
+from reelrl.engines.base import SamplingParams
 from reelrl.errors import Diverged
 from reelrl.models.head import Head, entropy
-from reelrl.types import Episode, StopReason
+from reelrl.types import StopReason
 
-BLOCK = 256  # tokens
+BLOCK = 256  # tokens of the vocabulary
+
+
+@dataclass
+class SampledSequence:
+    """A SampledSequence is a reply while it grows."""
+
+    seed: int
+    max_new_tokens: int
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
+    stop_reason: StopReason | None = None
 
 
 class Sampler:
+    """The Sampler draws tokens on the device, and reads them back only once in every `sync_interval` steps.
+
+    Until then a sample that has ended keeps its row, and what it draws is thrown away.
+    """
+
     def __init__(
         self,
         head: Head,
         stop_ids: list[int],
-        seeds: Sequence[int],
-        sampling: Sampling,
-        decode: Callable[[list[int]], str] = str,
-        budgets: Sequence[int] = (),
+        sequences: Sequence[SampledSequence],
+        params: SamplingParams,
+        detokenize: Callable[[list[int]], str],
+        device: torch.device,
+        sync_interval: int,
     ) -> None:
-        self.episodes = [Episode([], [], [], 0.0, StopReason.LENGTH) for _ in seeds]
-        self.unfinished = list(range(len(seeds)))
-        self._head, self._stop_ids, self._sampling = head, stop_ids, sampling
-        self._generators = [np.random.default_rng(seed) for seed in seeds]
-        self._length, self._decode = 0, decode
-        self._budgets = budgets or [sampling.max_new_tokens] * len(seeds)
+        self._head, self._params, self._detokenize, self._sync_interval = head, params, detokenize, sync_interval
+        self._stop_ids, self._stop_index = stop_ids, torch.tensor(stop_ids).to(device, non_blocking=True)
+        self.running = list(sequences)  # one for each row of the logits
+        self._generators = [np.random.default_rng(sequence.seed) for sequence in sequences]
+        self._length = 0
+        self._unread: list[Tensor] = []
+        self._draw_uniforms()
 
-    def advance(self, logits: Tensor) -> Tensor:
-        """Give each unfinished sample its next token, from logits [len(unfinished), V]. Returns those tokens."""
-        logprobs = self._head.distribution(logits, self._sampling.temperature or 1.0)
-        entropies = entropy(logprobs)
-        if not entropies.isfinite().all():
-            raise Diverged("the model's logits are not finite, so it has diverged; lower train.lr and start again")
-        tokens = self._choose(logprobs)
+    def step(self, logits: Tensor) -> Tensor:
+        """Return the next token of each running sample, from logits [len(running), V]."""
+        logprobs = self._head.distribution(logits, self._params.temperature or 1.0)
+        tokens = self._choose(logprobs, self._uniforms[:, len(self._unread), None])
         chosen = logprobs.gather(-1, tokens[:, None])[:, 0]
+        self._unread.append(torch.stack([tokens.double(), chosen.double(), entropy(logprobs).double()], dim=1))
         self._length += 1
-        going_on = []
-        for row, token, logprob, spread in zip(
-            self.unfinished, tokens.tolist(), chosen.tolist(), entropies.tolist(), strict=True
-        ):
-            episode = self.episodes[row]
-            episode.ids.append(token)
-            episode.mask.append(True)
-            episode.logprobs.append(logprob)
-            episode.entropy += (spread - episode.entropy) / self._length
-            if token in self._stop_ids or self._wrote_stop_text(episode.ids):
-                episode.stop_reason = StopReason.END
-            elif self._length < self._budgets[row]:
-                going_on.append(row)
-        self.unfinished = going_on
         return tokens
 
-    def _wrote_stop_text(self, ids: list[int]) -> bool:
-        text = self._sampling.stop_text
-        return text is not None and text in self._decode(ids[-len(text) :])
+    @property
+    def needs_sync(self) -> bool:
+        """Return whether `sync` has to come before the next step."""
+        return len(self._unread) == self._uniforms.shape[1]
 
-    def _choose(self, logprobs: Tensor) -> Tensor:
-        sampling = self._sampling
-        if self._length < sampling.min_new_tokens:
-            logprobs = logprobs.index_fill(-1, torch.tensor(self._stop_ids, device=logprobs.device), -torch.inf)
-        if sampling.temperature == 0:
+    def sync(self) -> list[int]:
+        """Add the new tokens to their sequences, and return the rows of the samples that go on."""
+        for sequence, steps in zip(self.running, torch.stack(self._unread, dim=1).tolist(), strict=True):
+            for token, logprob, spread in steps:
+                if sequence.stop_reason is None:
+                    self._append(sequence, int(token), logprob, spread)
+        rows = [row for row, sequence in enumerate(self.running) if sequence.stop_reason is None]
+        self.running, self._generators = [self.running[row] for row in rows], [self._generators[row] for row in rows]
+        self._unread = []
+        if rows:
+            self._draw_uniforms()
+        return rows
+
+    def _draw_uniforms(self) -> None:
+        """Draw the random numbers for the steps up to the next sync, which comes before any budget is exceeded."""
+        steps = min(self._sync_interval, *(sequence.max_new_tokens - self._length for sequence in self.running))
+        uniforms = np.stack([1 - generator.random(steps) for generator in self._generators])
+        self._uniforms = torch.from_numpy(uniforms).to(self._stop_index.device, non_blocking=True)
+
+    def _append(self, sequence: SampledSequence, token: int, logprob: float, spread: float) -> None:
+        if not math.isfinite(spread):
+            raise Diverged("the model's logits are not finite, so it has diverged; lower train.lr and start again")
+        sequence.tokens.append(token)
+        sequence.logprobs.append(logprob)
+        sequence.entropies.append(spread)
+        text = self._params.stop_text
+        if token in self._stop_ids or (text and text in self._detokenize(sequence.tokens[-len(text) :])):
+            sequence.stop_reason = StopReason.END
+        elif len(sequence.tokens) == sequence.max_new_tokens:
+            sequence.stop_reason = StopReason.LENGTH
+
+    def _choose(self, logprobs: Tensor, uniforms: Tensor) -> Tensor:
+        params = self._params
+        if self._length < params.min_new_tokens:
+            logprobs = logprobs.index_fill(-1, self._stop_index, -torch.inf)
+        if params.temperature == 0:
             return logprobs.argmax(-1)
-        weights = _truncate(logprobs.softmax(-1), sampling.top_k, sampling.top_p)
-        shares = [[1 - self._generators[row].random()] for row in self.unfinished]
-        return reach(weights, weights.new_tensor(shares, dtype=torch.float64))
+        probs = logprobs.softmax(-1).nan_to_num_(1.0)  # a diverged model must give valid ids until `sync` reports it
+        return sample_inverse_cdf(_truncate(probs, params.top_k, params.top_p), uniforms)
 
 
-def reach(weights: Tensor, shares: Tensor) -> Tensor:
-    """In each row of weights [N, V], the first token at which the running sum reaches its share [N, 1] of the total.
+def sample_inverse_cdf(probs: Tensor, uniforms: Tensor) -> Tensor:
+    """Return, for each row of probs [B, V], the first token at which the CDF reaches that row's uniform [B, 1].
 
-    A share lies in (0, 1], so that token's weight is above 0. The block is found first, and then the token in it,
-    which spares a running sum of the whole vocabulary in float64.
+    The probs need not sum to 1. A uniform lies in (0, 1], so the token's probability is above 0. The block is found
+    first, and then the token in it, which spares a cumulative sum of the whole vocabulary in float64.
     """
-    blocks = pad(weights, (0, -weights.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
-    block, left = _first_to_reach(blocks.sum(-1), shares)
-    token, _ = _first_to_reach(blocks[torch.arange(len(blocks), device=blocks.device), block], left)
+    blocks = pad(probs, (0, -probs.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
+    block, remainder = _invert_cdf(blocks.sum(-1), uniforms)
+    token, _ = _invert_cdf(blocks[torch.arange(len(blocks), device=blocks.device), block], remainder)
     return block * BLOCK + token
 
 
-def _first_to_reach(weights: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-    """Its index [N], and the share [N, 1] of its own weight that was needed."""
-    sums = pad(weights.cumsum(-1, dtype=torch.float64), (1, 0))
-    end = torch.searchsorted(sums, wanted := shares * sums[:, -1:])
+def _invert_cdf(probs: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the index [B] that each uniform falls on, and how far into that index it falls [B, 1]."""
+    sums = pad(probs.cumsum(-1, dtype=torch.float64), (1, 0))
+    end = torch.searchsorted(sums, wanted := uniforms * sums[:, -1:])
     before, after = sums.gather(-1, end - 1), sums.gather(-1, end)
     return end[:, 0] - 1, (wanted - before) / (after - before)
 
 
-def _truncate(weights: Tensor, top_k: int, top_p: float) -> Tensor:
+def _truncate(probs: Tensor, top_k: int, top_p: float) -> Tensor:
     if not top_k and top_p == 1:
-        return weights
-    ranked = weights.topk(min(top_k or weights.shape[-1], weights.shape[-1])).values
+        return probs
+    ranked = probs.topk(min(top_k or probs.shape[-1], probs.shape[-1])).values
     cumulative = ranked.cumsum(-1, dtype=torch.float64)
     last = torch.searchsorted(cumulative, top_p * cumulative[:, -1:])
-    return weights.masked_fill(weights < ranked.gather(-1, last), 0)
+    return probs.masked_fill(probs < ranked.gather(-1, last), 0)

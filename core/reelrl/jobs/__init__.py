@@ -1,1 +1,1 @@
-"""The RL loop, evaluation and checkpoints. `checks` and `resume` import no torch, so that bad input fails at once."""
+"""Assemble the parts into the jobs `train`, `sft`, `eval` and `export`. The training loop is in `loop.py`."""

@@ -1,70 +1,115 @@
-"""The loaded model with its sampler: what training and evaluation have in common."""
+"""Build the policy with its engine and environment. Training and evaluation both sample through this."""
 
 import logging
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 
 import torch
 
 from reelrl.checks.inputs import Inputs
 from reelrl.distributed.ranks import Ranks
-from reelrl.engines.base import Engine, Sampling
+from reelrl.engines.base import Engine, SamplingParams
 from reelrl.engines.embedded import EmbeddedEngine
 from reelrl.engines.servers.engine import ServerEngine
-from reelrl.engines.servers.pool import Pool
+from reelrl.engines.servers.pool import ServerPool
+from reelrl.envs.base import Env
+from reelrl.envs.dataset import DatasetEnv
+from reelrl.envs.openenv.env import OpenEnv
 from reelrl.errors import count
-from reelrl.jobs.metrics import ToolCounts, mean_accuracy, validation_metrics
-from reelrl.jobs.skips import Incidents, check_skips
-from reelrl.models.model import Policy
-from reelrl.rollout.collector import Collector, check_error_rate
-from reelrl.rollout.prompts import Prompter
+from reelrl.event_loop import EventLoop
+from reelrl.jobs.agreement import check_agreement
+from reelrl.jobs.algorithm import StepRecord
+from reelrl.jobs.incidents import Incidents, check_error_rate, check_skips
+from reelrl.jobs.metrics import GAP, ToolCounts, mean_accuracy, validation_metrics
+from reelrl.models.policy import Policy
+from reelrl.rollout.encoding import Encoder
+from reelrl.rollout.manager import RolloutManager
 from reelrl.runs.folder import Metrics
 from reelrl.runs.trajectories import skipped_trajectory, trajectory
-from reelrl.types import Question, Reward, ShowProgress
+from reelrl.trainer.runner import ModelRunner
+from reelrl.types import Question, Reward, RolloutBatch, ShowProgress
 
 VALIDATION_BATCH = 32  # questions whose media a rank holds at one time
 log = logging.getLogger(__name__)
 
 
 class Actor:
+    """The Actor holds the policy, and samples rollouts from its current weights."""
+
     def __init__(self, inputs: Inputs, ranks: Ranks) -> None:
-        self.ranks = ranks
-        self._inputs, settings = inputs, inputs.settings
+        self.ranks, self._inputs, settings, family = ranks, inputs, inputs.settings, inputs.family
         rollout, val = settings.rollout, settings.eval
-        self.sampling = Sampling(
+        self.params = SamplingParams(
             rollout.max_new_tokens, rollout.min_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k
         )
-        self._val_sampling = Sampling(val.max_new_tokens or rollout.max_new_tokens, 0, val.temperature, val.top_p)
-        family, data = inputs.family, inputs.data
-        self.prompter = Prompter(family, data.tools, settings)
-        inputs.resources.callback(self.prompter.loader.close)
+        self._val_params = SamplingParams(val.max_new_tokens or rollout.max_new_tokens, 0, val.temperature, val.top_p)
+        self.encoder = Encoder(family, inputs.data.tools, settings)
+        inputs.resources.callback(self.encoder.loader.close)
         if inputs.job != "train":  # whose preflight has tried each source, while a mistake still costs only seconds
-            for dataset in data.sets.values():
-                self.prompter.open(dataset.examples(), 0 if inputs.job == "sft" else self._val_sampling.max_new_tokens)
+            for dataset in inputs.data.sets.values():
+                self.encoder.encode_prompts(dataset.examples(), self._val_params.max_new_tokens * (inputs.job != "sft"))
         _make_repeatable()
         pool = None
         if inputs.job != "sft" and rollout.engine != "embedded":  # first, while the GPUs are free
-            pool = Pool(inputs.resources, inputs.model.folder, family, data.media, ranks, settings)
-            self.prompter.guard.limit = pool.limit.within(rollout.context)
-        self.policy = policy = Policy(inputs.model, family, settings)
-        self.engine: Engine = (
-            ServerEngine(policy, pool, ranks, settings) if pool else EmbeddedEngine(policy, rollout.batch_tokens)
-        )
-        self.collector = Collector(self.prompter, self.engine, data.scorer, ranks, settings, data.environment)
-        trained = sum(weight.numel() for weight in policy.trainable_weights().values())
-        log.info(
-            f"{inputs.model.name}: {policy.model.num_parameters():,} weights, {trained:,} trainable; "
-            f"{str(policy.model.dtype).removeprefix('torch.')} on {policy.device}; "
-            f"{'shared-prefix' if policy.shared_prefix else 'plain'} path"
-            + (
-                f"; {count(ranks.replicas.size, 'replica')} × {count(ranks.shards.size, 'shard')}"
-                if ranks.size > 1
-                else ""
-            )
-        )
+            pool = ServerPool(inputs.resources, inputs.model.folder, family, inputs.data.media, ranks, settings)
+            self.encoder.guard.limit = pool.limit.within(rollout.context)
+        loop = pool.loop if pool else EventLoop(inputs.resources)
+        self.policy, self.engine = self._load_policy(pool, loop)
+        self.rollouts = RolloutManager(self.engine, self._make_env(), self.encoder, loop, ranks, settings)
+        # What runs the policy comes first. A training job puts its trainer there, and adds its other models.
+        self.runners = [ModelRunner(self.policy, settings)]
+        self._gaps: list[tuple[str, float]] = []
+        log.info(_describe(self.policy, ranks))
 
-    def validate(self, show: ShowProgress) -> tuple[Metrics, list[str]]:
-        """The metrics, and a trajectory for each question. Every validation draws the same random numbers."""
+    def _load_policy(self, pool: ServerPool | None, loop: EventLoop) -> tuple[Policy, Engine]:
+        inputs, settings = self._inputs, self._inputs.settings
+        policy = Policy(inputs.model, inputs.family, settings)
+        if pool:
+            return policy, ServerEngine(pool, self.ranks, settings, policy.stop_ids, self._offloaded)
+        if self.ranks.shards.size == 1 or inputs.job == "eval":
+            return policy, EmbeddedEngine(policy, settings.rollout, loop)
+        # Ranks decode for different lengths, so they can't share sharded weights. The engine frees its copy at once.
+        engine = EmbeddedEngine(policy, settings.rollout, loop, owns_weights=True)
+        return Policy(inputs.model, inputs.family, settings, feature_cache=policy.feature_cache), engine
+
+    def _make_env(self) -> Env:
+        data, family = self._inputs.data, self._inputs.family
+        if data.environment:
+            return OpenEnv(data.environment, family.escape_special_tokens, self.ranks.size)
+        return DatasetEnv(self._inputs.resources, self.encoder.toolbox, data.scorer, family.view_size)
+
+    @contextmanager
+    def _offloaded(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for runner in self.runners:
+                stack.enter_context(runner.offloaded())
+            yield
+
+    def sample(self, questions: Sequence[Question], params: SamplingParams, samples: int, key: int | str) -> RolloutBatch:
+        """Return scored groups from the current weights. Some of a server's replies are checked against the policy."""
+        rollouts = self.rollouts.collect(questions, self.runners[0].weights(), params, samples, key)
+        if isinstance(self.engine, ServerEngine):
+            self._gaps += check_agreement(self.engine.served, self.runners[0], self.ranks)
+        return rollouts
+
+    def engine_metrics(self, trained_gaps: list[tuple[str, float]]) -> Metrics:
+        """Return the engine's metrics since the last call, with the largest log-prob gap for each modality.
+
+        `trained_gaps` come from the update. They mean nothing where a server gives raw log-probs.
+        """
+        gaps, metrics, self._gaps = self._gaps + trained_gaps, {}, []
+        if isinstance(engine := self.engine, ServerEngine):
+            gaps = gaps[: len(gaps) - len(trained_gaps)] if engine.pool.raw_logprobs else gaps
+            sent = sum(self.ranks.world.gather(engine.weight_sync.bytes_sent))
+            metrics = {"comm/weight_bytes": sent, "time/weight_sync_s": engine.sync_seconds}
+            metrics["engine/restarts"] = self.rollouts.restarts
+            engine.weight_sync.bytes_sent, engine.sync_seconds, self.rollouts.restarts = 0, 0.0, 0
+        return {GAP + modality: gap for modality, gap in sorted(gaps)} | metrics
+
+    def validate(self, show: ShowProgress) -> StepRecord:
+        """Sample and score each question in `data.val`. Every validation draws the same random numbers."""
         dataset, settings = self._inputs.val, self._inputs.settings
         assert dataset is not None
         scores: list[tuple[Question, list[Reward]]] = []
@@ -74,9 +119,9 @@ class Actor:
         questions = (q for q in dataset if self._inputs.job != "sft" or q.answer is not None)
         show("validation", 0, len(dataset))
         while batch := list(islice(questions, VALIDATION_BATCH * self.ranks.size)):
-            made = self.collector.collect(batch, self._val_sampling, settings.eval.samples, "val")
-            incidents.add(made)
-            for group in made.groups:
+            rollouts = self.sample(batch, self._val_params, settings.eval.samples, "val")
+            incidents.add(rollouts)
+            for group in rollouts.groups:
                 tools.add(group.episodes)
                 rewards = [episode.reward for episode in group.episodes]
                 scores.append((group.question.without_pixels(), rewards))
@@ -86,7 +131,17 @@ class Actor:
         check_error_rate([(q, reward) for q, rewards in scores for reward in rewards], settings.reward.max_error_rate)
         check_skips(incidents.skips, len(scores) + len(incidents.skips), settings.data)
         metrics = validation_metrics(scores) | tools.metrics(settings, "val/") | incidents.report("val/")
-        return metrics, [*lines, *map(skipped_trajectory, incidents.skips)]
+        return StepRecord(metrics, [*lines, *map(skipped_trajectory, incidents.skips)])
+
+
+def _describe(policy: Policy, ranks: Ranks) -> str:
+    trained = sum(weight.numel() for weight in policy.trainable_weights().values())
+    mesh = f"; {count(ranks.replicas.size, 'replica')} × {count(ranks.shards.size, 'shard')}"
+    return (
+        f"{policy.source.name}: {policy.model.num_parameters():,} weights, {trained:,} trainable; "
+        f"{str(policy.dtype).removeprefix('torch.')} on {policy.device}; "
+        f"{'shared-prefix' if policy.shared_prefix else 'plain'} path{mesh if ranks.size > 1 else ''}"
+    )
 
 
 def _make_repeatable() -> None:

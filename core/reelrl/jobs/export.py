@@ -1,4 +1,4 @@
-"""`export` from start to end."""
+"""Run `export` from start to end."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ RECORD = "reelrl_export.json"
 
 
 def export(path: Path, out: Path, model: str | None, dtype: str | None, shard_bytes: int) -> dict[str, object]:
-    """Export a checkpoint, or a run's newest. `model` says where its starting model lies now. Returns the record."""
+    """Export a checkpoint, or a run's newest, and return its record. `model` is where its starting model is now."""
     checkpoint = (None if (path / STATE).exists() else newest_checkpoint(path / "checkpoints")) or Checkpoint.read(path)
     on_cpu = {"device": "cpu", "dtype": "float32", "attention": "sdpa", "activation_checkpointing": False}
     changes = {"model": checkpoint.settings["model"] | on_cpu | ({"path": model} if model else {})}
@@ -24,16 +24,16 @@ def export(path: Path, out: Path, model: str | None, dtype: str | None, shard_by
 
     import torch
 
-    from reelrl.jobs.optimizer import load_trained
+    from reelrl.trainer.checkpointing import load_trained_weights
     from reelrl.models.export import write_export
     from reelrl.models.families import load_family
-    from reelrl.models.model import Policy
+    from reelrl.models.policy import Policy
 
     family = load_family(source)
     stored = family.config.dtype or family.config.get_text_config().dtype or torch.float32
     dtype = dtype or str(stored).removeprefix("torch.")
     policy = Policy(source, family, settings)
-    load_trained(checkpoint, policy.trainable_weights())
+    load_trained_weights(checkpoint, policy.trainable_weights())
     with atomic(out) as scratch:
         gap = write_export(policy, settings, scratch, getattr(torch, dtype), shard_bytes)
         record = {"step": checkpoint.progress.step, "dtype": dtype, "logprob_gap": gap, "digests": checkpoint.digests}
@@ -44,7 +44,7 @@ def export(path: Path, out: Path, model: str | None, dtype: str | None, shard_by
 
 
 def _check_replaceable(out: Path) -> None:
-    """An earlier export gives way. Anything else does not."""
+    """Refuse to replace a folder that holds anything but an earlier export."""
     ours = {RECORD, *read_json(out / RECORD).get("files", ())} if (out / RECORD).is_file() else set()
     if out.is_file() or (out.exists() and {file.name for file in out.iterdir()} - ours):
         raise InputError(f"{out} holds other files than an export's; choose a new folder")

@@ -1,4 +1,4 @@
-"""`train`, `sft` and `eval` from start to end. torch is imported only once the inputs have passed their checks."""
+"""Run `train`, `sft` and `eval` from start to end. torch is imported only once the inputs have passed their checks."""
 
 import logging
 from contextlib import ExitStack
@@ -9,7 +9,7 @@ from reelrl.config import Settings
 from reelrl.distributed.ranks import Ranks
 from reelrl.errors import InputError
 from reelrl.files import joint_digest, write_text
-from reelrl.jobs.meeting import check_shared, meet
+from reelrl.jobs.rank_setup import check_shared, start_ranks
 from reelrl.jobs.resume import Start, find_start, is_finished
 from reelrl.jobs.stop import StopSignal
 from reelrl.runs.checkpoint import Checkpoint, newest_checkpoint
@@ -23,9 +23,9 @@ log = logging.getLogger(__name__)
 
 
 def train(settings: Settings, show: ShowProgress = no_progress, job: Job = "train") -> list[Metrics]:
-    """Train, or go on training, in the run's folder. Returns its metrics, a mapping for each step."""
+    """Train, or go on training, in the run's folder, and return the metrics of each step."""
     folder, stop = RunFolder(settings.run.folder), StopSignal()
-    with meet(settings, job) as (inputs, ranks), ExitStack() as stack:
+    with start_ranks(settings, job) as (inputs, ranks), ExitStack() as stack:
         ranks.interruptible = stop.interruptible
         ranks.first(lambda: stack.enter_context(folder.locked()))
         ranks.first(lambda: Mirror(folder, settings).restore() if settings.mirror.url else None)
@@ -37,12 +37,17 @@ def train(settings: Settings, show: ShowProgress = no_progress, job: Job = "trai
                 check_shared(folder.path, ranks)
                 with stop.interruptible():
                     from reelrl.checks.preflight import require
-                    from reelrl.jobs.trainer import Trainer
+                    from reelrl.jobs.actor import Actor
+                    from reelrl.jobs.loop import train_loop
+                    from reelrl.jobs.rl import Reinforcement
+                    from reelrl.jobs.run import Run
+                    from reelrl.jobs.sft import Supervised
 
                     if job == "train":
                         require(inputs, ranks)
-                    trainer = Trainer(inputs, folder, start, ranks, show)
-                trainer.run()
+                    algorithm = (Supervised if job == "sft" else Reinforcement)(inputs, Actor(inputs, ranks))
+                    run = Run(inputs, algorithm, folder, start, show)
+                train_loop(run, algorithm)
         return ranks.first(folder.metrics)
 
 
@@ -56,34 +61,34 @@ def _begin(stack: ExitStack, folder: RunFolder, inputs: Inputs, start: Start, ra
     stack.enter_context(folder.running(inputs.job, settings, inputs.digests | reward))
     follow(followers, folder, settings)
     ranks.on_abort.append(lambda reason: folder.set_status("failed", reason))
-    # Not refused: a run that stopped on a failing reward has to be able to go on with a mended one.
+    # Not refused: a run that stopped on a failing reward has to be able to go on with a corrected one.
     if earlier and start.progress.step and earlier["digests"].get(REWARD) != reward.get(REWARD):
         log.warning(f"the file of {settings.reward.function} has changed since step {start.progress.step}")
 
 
 def evaluate(settings: Settings, show: ShowProgress = no_progress) -> tuple[Metrics, Path]:
-    """Score a checkpoint, or the model itself, on `data.val`. Returns the metrics and the file of trajectories."""
+    """Score a checkpoint, or the model itself, on `data.val`, and return the metrics and the trajectories' file."""
     checkpoint = _checkpoint_to_score(settings)
     if checkpoint:  # it knows best which weights it trained
         trained = {key: checkpoint.settings["model"][key] for key in ("freeze_vision", "trainable", "lora")}
         model = settings.model.model_dump() | trained
         model["path"] = model["path"] or checkpoint.settings["model"]["path"]
         settings = Settings.model_validate(settings.model_dump() | {"model": model})
-    with meet(settings, "eval") as (inputs, ranks):
+    with start_ranks(settings, "eval") as (inputs, ranks):
         if checkpoint:
             checkpoint.check_model(inputs.model.digest, inputs.model.name)
         from reelrl.jobs.actor import Actor
-        from reelrl.jobs.optimizer import load_trained
+        from reelrl.trainer.checkpointing import load_trained_weights
 
         actor = Actor(inputs, ranks)
         if checkpoint:
-            load_trained(checkpoint, actor.policy.trainable_weights())
-        metrics, lines = actor.validate(show)
+            load_trained_weights(checkpoint, actor.policy.trainable_weights())
+        record = actor.validate(show)
     step = checkpoint.progress.step if checkpoint else 0
-    path = settings.run.folder / "eval" / f"step_{step:06d}_{joint_digest(lines)[:8]}.jsonl"
+    path = settings.run.folder / "eval" / f"step_{step:06d}_{joint_digest(record.trajectories)[:8]}.jsonl"
     if not ranks.rank:
-        write_text(path, "".join(lines))
-    return {"step": step} | metrics, path
+        write_text(path, "".join(record.trajectories))
+    return {"step": step} | record.metrics, path
 
 
 def _checkpoint_to_score(settings: Settings) -> Checkpoint | None:

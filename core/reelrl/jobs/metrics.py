@@ -1,4 +1,4 @@
-"""Summaries of a step's groups, and of a validation's scores."""
+"""Summarise a step's groups, and a validation's scores, as metrics."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -8,6 +8,8 @@ from statistics import fmean
 from reelrl.config import Settings
 from reelrl.runs.folder import Metrics
 from reelrl.types import Episode, Group, Question, Reward, StopReason
+
+GAP = "logprob_gap/"  # with a modality, the metric of how far the sampler and the trainer are apart
 
 
 def _means(pairs: Iterable[tuple[str, float | None]]) -> Metrics:
@@ -19,9 +21,9 @@ def _means(pairs: Iterable[tuple[str, float | None]]) -> Metrics:
 
 
 def rollout_metrics(groups: Sequence[Group]) -> Metrics:
-    """Over all that was sampled: leaving out the groups that a refill replaced would hide progress."""
+    """Summarise all that was sampled, since leaving out the groups that a refill replaced would hide progress."""
     episodes = [episode for group in groups for episode in group.episodes]
-    tokens = sum(sum(episode.mask) for episode in episodes)
+    tokens = sum(episode.response_length for episode in episodes)
     rewards: list[tuple[str, float | None]] = []
     for group in groups:
         for reward in (episode.reward for episode in group.episodes):
@@ -31,16 +33,18 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
         "reward/mean": None,
         **_means(rewards),
         "reward/errors": sum(episode.reward.error is not None for episode in episodes),
-        "entropy": sum(episode.entropy * sum(episode.mask) for episode in episodes) / max(1, tokens),
+        "entropy": sum(episode.entropy * episode.response_length for episode in episodes) / max(1, tokens),
         "response_length": tokens / len(episodes),
         "response_cut": fmean(episode.stop_reason in (StopReason.LENGTH, StopReason.CONTEXT) for episode in episodes),
-        "prompt_length": fmean(len(group.prompt) for group in groups),
+        "prompt_length": fmean(group.prompt.end for group in groups),
         "groups/sampled": len(groups),
     }
 
 
 @dataclass
 class ToolCounts:
+    """ToolCounts adds up the turns and tool calls of episodes."""
+
     episodes: int = 0
     turns: int = 0
     calls: int = 0
@@ -64,7 +68,7 @@ class ToolCounts:
 
 
 def validation_metrics(scores: Sequence[tuple[Question, list[Reward]]]) -> Metrics:
-    """mean@k: each question's mean over its k samples, then the mean over questions."""
+    """Return mean@k: each question's mean over its k samples, and then the mean over the questions."""
     pairs: list[tuple[str, float | None]] = []
     for question, rewards in scores:
         accuracy = mean_accuracy(rewards)

@@ -15,12 +15,15 @@ _ORDER_SETTINGS = ("data.weights", "data.shuffle_blocks", "train.seed")
 
 @dataclass(frozen=True)
 class Start:
+    """A Start is the point that a run goes on from."""
+
     progress: Progress
     checkpoint: Checkpoint | None = None
     keeps_history: bool = True  # false where the folder holds only another experiment's false start
 
 
 def find_start(folder: RunFolder, inputs: Inputs) -> Start:
+    """Return the run's newest checkpoint, the one that it branches from, or its very beginning."""
     record, own = folder.record(), newest_checkpoint(folder.checkpoints)
     changes = _changes(record["settings"], record["digests"], inputs) if record else []
     if record and record["job"] != inputs.job:
@@ -40,7 +43,7 @@ def find_start(folder: RunFolder, inputs: Inputs) -> Start:
 
 
 def is_finished(folder: RunFolder, inputs: Inputs) -> bool:
-    """Whether the same command has already run to its end here, so that there is nothing to load."""
+    """Return whether the same command has already run to its end here, so that there is nothing to load."""
     record, history = folder.record(), folder.metrics()
     done = bool(record and history and record["status"] == "finished")
     return done and history[-1]["step"] >= inputs.settings.train.steps and (not inputs.val or VALIDATED in history[-1])
@@ -52,7 +55,7 @@ def _changes(settings: dict[str, Any], digests: dict[str, str], inputs: Inputs) 
 
 
 def _branch(parent: Checkpoint, inputs: Inputs) -> Progress:
-    """A branch keeps its parent's place in the data only while the order is the same."""
+    """Return a branch's progress. It keeps its parent's place in the data only if the order is the same."""
     parent.check_model(inputs.model.digest, inputs.model.name)
     changes = _changes(parent.settings, parent.digests, inputs)
     reordered = any(change.startswith(_ORDER_SETTINGS) or change.endswith("data.train") for change in changes)

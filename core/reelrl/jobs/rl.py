@@ -1,61 +1,126 @@
-"""An RL step: sample and score groups, then update on their advantages."""
+"""RL samples and scores groups of episodes, and trains on their advantages."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
+from reelrl.algo.advantages import ESTIMATORS
+from reelrl.algo.losses import POLICY_LOSSES, regularized
+from reelrl.batching.examples import build_examples, compute_advantages
+from reelrl.batching.micro_batch import LogprobOptions, MiniBatch, flatten, split_by_example, with_values
 from reelrl.checks.inputs import Inputs
 from reelrl.data.stream import Order
 from reelrl.jobs.actor import Actor
+from reelrl.jobs.algorithm import StepRecord, TrainingBatch, make_trainer
 from reelrl.jobs.critic import Critic
+from reelrl.jobs.incidents import check_error_rate, draw_usable
 from reelrl.jobs.metrics import ToolCounts, number_text, rollout_metrics
-from reelrl.jobs.optimizer import Optimizer
-from reelrl.jobs.skips import draw
-from reelrl.jobs.update import Updater
-from reelrl.models.reference import Reference
-from reelrl.rollout.collector import check_error_rate
+from reelrl.jobs.placement import local_examples
 from reelrl.runs.folder import Metrics
 from reelrl.runs.trajectories import trajectory
-from reelrl.types import Batch, Group, ShowProgress
+from reelrl.trainer.reference import Reference
+from reelrl.trainer.schedule import learning_rate
+from reelrl.types import Group, RolloutBatch, ShowProgress
+
+_NO_UPDATE: Metrics = {"loss": 0.0, "grad_norm": 0.0, "lr": 0.0, "comm/bytes_sent": 0, "comm/bytes_dense": 0}
 
 
 class Reinforcement:
-    def __init__(self, inputs: Inputs, actor: Actor, optimizer: Optimizer) -> None:
-        self._actor, self._settings = actor, inputs.settings
-        reference = (
-            Reference(actor.policy, inputs.model, inputs.settings) if inputs.settings.objective.kl_coef else None
-        )
-        critic = Critic(inputs, actor.ranks) if inputs.settings.objective.advantage == "ppo" else None
-        # Sharded blocks are not those that sampling ran.
-        differs = optimizer.backend.lockstep or optimizer.compression.changes_passes
-        self._reuse_bytes = 0 if differs else inputs.settings.train.reuse_mb * 10**6
-        self.optimizers = [optimizer, *([critic.optimizer] if critic else [])]
-        self._updater = Updater(actor.policy, actor.prompter, reference, optimizer, inputs.settings, critic)
+    """Reinforcement is the Algorithm of `reelrl train`: GRPO and its relatives, or PPO with a critic."""
 
-    def collect(self, stream: Order, step: int) -> Batch:
-        """The groups to train on, then those with equal rewards that refills replaced (DAPO, arXiv 2503.14476)."""
-        settings, wanted, batch = self._settings, self._settings.train.prompts_per_step, Batch()
-        make = partial(
-            self._actor.collector.collect, sampling=self._actor.sampling, samples=settings.rollout.samples, step=step
-        )
-        self._actor.policy.kept.clear()
-        with self._actor.policy.kept.keeping(self._reuse_bytes):
-            for _ in range(1 + settings.train.refill_rounds):
-                draw(batch, stream, wanted - sum(not group.flat for group in batch.groups), make, settings.data)
-        rewards = [(group.question, episode.reward) for group in batch.groups for episode in group.episodes]
+    def __init__(self, inputs: Inputs, actor: Actor) -> None:
+        self._actor, self._settings, objective = actor, inputs.settings, inputs.settings.objective
+        advantage, loss = (inputs.plugins.get(f"objective.{key}") for key in ("advantage", "loss"))
+        self._advantage_fn = advantage.advantage if advantage else ESTIMATORS[objective.advantage]
+        policy_loss = loss.loss if loss else partial(POLICY_LOSSES[objective.loss], settings=objective)
+        self.loss_fn = regularized(policy_loss, objective)
+        self.trainer = make_trainer(actor.policy, actor.ranks, inputs.settings)
+        self._reference = Reference(self.trainer) if objective.kl_coef else None
+        self._critic = Critic(self.trainer) if objective.advantage == "ppo" else None
+        self.trainers = [self.trainer, *([self._critic.trainer] if self._critic else [])]
+        actor.runners = [*self.trainers, *([self._reference.copy] if self._reference and self._reference.copy else [])]
+        # Otherwise an episode without an advantage has no gradient, and needs no pass.
+        self._needs_all_episodes = bool(objective.kl_coef or objective.entropy_coef or self._critic or loss)
+
+    def collect(self, data: Order, step: int) -> RolloutBatch:
+        """Return the groups to train on, then the zero-variance groups that refills replaced (arXiv 2503.14476)."""
+        settings, actor, rollouts = self._settings, self._actor, RolloutBatch()
+        wanted, samples = settings.train.prompts_per_step, settings.rollout.samples
+        sample = partial(actor.sample, params=actor.params, samples=samples, key=step)
+        for _ in range(1 + settings.train.refill_rounds):
+            missing = wanted - sum(not group.has_zero_variance for group in rollouts.groups)
+            rollouts = draw_usable(rollouts, data, missing, sample, settings.data)
+        rewards = [(group.question, episode.reward) for group in rollouts.groups for episode in group.episodes]
         check_error_rate(rewards, settings.reward.max_error_rate)
-        if len(batch.groups) > wanted:
-            batch.groups.sort(key=lambda group: group.flat)
+        if len(rollouts.groups) > wanted:
+            rollouts = replace(rollouts, groups=tuple(sorted(rollouts.groups, key=lambda g: g.has_zero_variance)))
         if step < settings.train.steps:
-            self._actor.collector.expect(stream.peek(wanted), self._actor.sampling, settings.rollout.samples)
-        return batch
+            actor.rollouts.prefetch(data.peek(wanted), actor.params, samples)
+        return rollouts
 
-    def update(self, groups: list[Group], step: int) -> tuple[Metrics, list[str]]:
-        wanted = self._settings.train.prompts_per_step
-        metrics = rollout_metrics(groups) | self._updater.update(groups[:wanted], step)
-        metrics = self._actor.engine.report(metrics)
+    def prepare(self, groups: Sequence[Group], step: int) -> TrainingBatch:
+        """Compute advantages, pack the mini-batches, and add the log-probs that the loss compares with."""
+        train, rollout, objective = self._settings.train, self._settings.rollout, self._settings.objective
+        groups, ranks = groups[: train.prompts_per_step], self._actor.ranks
+        advantages = ranks.first(lambda: compute_advantages(groups, self._advantage_fn))
+        options = LogprobOptions(rollout.temperature, with_entropy=objective.entropy_coef > 0)
+        mini_batches, trained_groups = [], set()
+        for start in range(0, len(groups), train.mini_batch):
+            chosen = {index: value for index, value in advantages.items() if 0 <= index[0] - start < train.mini_batch}
+            max_length = rollout.max_new_tokens * rollout.max_turns
+            examples = build_examples(groups, chosen, objective.aggregation, max_length, not self._needs_all_episodes)
+            trained_groups |= {example.index[0] for example in examples}
+            local = local_examples(examples, groups, self._actor.encoder, ranks, self.trainer.policy.shared_prefix)
+            mini_batches.append(self.trainer.pack(local, options))
+        metrics: Metrics = {"groups/skipped": len(groups) - len(trained_groups)}
+        if self._critic:
+            mini_batches, advantages, critic_metrics = self._critic.update(mini_batches, groups, step)
+            metrics |= critic_metrics
+            if metrics["critic/warming_up"]:
+                return TrainingBatch([], 0, 0.0, advantages, metrics)
+        self.trainer.hooks.begin_step(step, mini_batches, train.epochs_per_step)
+        mini_batches = self._add_logprobs(mini_batches)
+        return TrainingBatch(mini_batches, train.epochs_per_step, learning_rate(train, step), advantages, metrics)
+
+    def _add_logprobs(self, mini_batches: list[MiniBatch]) -> list[MiniBatch]:
+        """Add old and reference log-probs. The first mini-batch gets its old ones from its own first pass."""
+        trainer, hooks = self.trainer, self.trainer.hooks
+        on_policy = 1 if hooks.scores_like_training else 0
+        with hooks.scoring(trainer.policy):
+            old = trainer.compute_logprobs(flatten(mini_batches[on_policy:]))
+        mini_batches = mini_batches[:on_policy] + with_values(mini_batches[on_policy:], old_logprobs=old)
+        if not self._reference:
+            return mini_batches
+        with self._reference.active() as reference, hooks.scoring(reference.policy):
+            return with_values(mini_batches, ref_logprobs=reference.compute_logprobs(flatten(mini_batches)))
+
+    def summarize(self, groups: Sequence[Group], batch: TrainingBatch, step: int) -> StepRecord:
+        metrics = rollout_metrics(groups)
+        if batch.mini_batches:
+            metrics |= {"lr": batch.lr, "clip_fraction": 0.0} | ({"kl": 0.0} if self._reference else {})
+            metrics |= self.trainer.end_step(step)
+        else:
+            metrics |= _NO_UPDATE
+        metrics |= batch.metrics | self._actor.engine_metrics(self._logprob_gaps(groups, batch))
         metrics |= ToolCounts().add(episode for group in groups for episode in group.episodes).metrics(self._settings)
-        return metrics, [trajectory(group, trained=i < wanted) for i, group in enumerate(groups)]
+        lines = []
+        for number, group in enumerate(groups):
+            advantages = [batch.advantages.get((number, sample), 0.0) for sample in range(len(group.episodes))]
+            lines.append(trajectory(group, advantages, trained=number < self._settings.train.prompts_per_step))
+        return StepRecord(metrics, lines)
 
-    def validate(self, show: ShowProgress) -> tuple[Metrics, list[str]]:
+    def _logprob_gaps(self, groups: Sequence[Group], batch: TrainingBatch) -> list[tuple[str, float]]:
+        """Return each episode's modality, and the largest gap between a log-prob as sampled and as trained on."""
+        batches = flatten(batch.mini_batches)
+        gaps = [(each.old_logprobs - each.rollout_logprobs).abs() for each in batches if each.old_logprobs is not None]
+        local = [
+            (str(groups[example.index[0]].question.modality), float(own.max()))
+            for example, own in split_by_example(batches, gaps)
+            if len(own)
+        ]
+        return [gap for own in self._actor.ranks.world.gather(local) for gap in own]
+
+    def validate(self, show: ShowProgress) -> StepRecord:
         return self._actor.validate(show)
 
     def describe(self, metrics: Metrics) -> tuple[str, float]:

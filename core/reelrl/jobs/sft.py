@@ -1,112 +1,126 @@
-"""A supervised step. Each assistant turn is a group of one: the prompt that the model would get there, and the reply.
+"""SFT trains on the rows' own replies, with cross-entropy.
 
-That keeps the loss on assistant tokens only, also under templates that rewrite earlier turns, as Qwen3.5's does.
+Each assistant turn is a group of one: the prompt that the model would get there, and the reply. That keeps the loss
+on assistant tokens only, also under chat templates that rewrite earlier turns, as Qwen3.5's does.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from statistics import fmean
 
-from torch import Tensor
-
+from reelrl.algo.losses import LossFn, cross_entropy
+from reelrl.batching.examples import Example
+from reelrl.batching.micro_batch import LogprobOptions, MiniBatch, split_by_example
 from reelrl.checks.inputs import Inputs
 from reelrl.data.stream import Order
 from reelrl.data.turns import assistant_turns
 from reelrl.errors import Unusable
-from reelrl.jobs import passes
-from reelrl.jobs.actor import Actor
-from reelrl.jobs.optimizer import Optimizer, learning_rate
-from reelrl.jobs.skips import check_skips, draw
-from reelrl.models import scoring
-from reelrl.models.work import Work
-from reelrl.rollout.sharing import make_groups
+from reelrl.jobs.actor import VALIDATION_BATCH, Actor
+from reelrl.jobs.algorithm import StepRecord, TrainingBatch, make_trainer
+from reelrl.jobs.incidents import check_skips, draw_usable
+from reelrl.rollout.exchange import assign_owners, make_groups
 from reelrl.runs.folder import Metrics
 from reelrl.runs.trajectories import skipped_trajectory, trajectory
-from reelrl.types import Batch, Episode, Group, Medium, Question, ShowProgress, Skip, StopReason, recoveries
+from reelrl.trainer.schedule import learning_rate
+from reelrl.types import (
+    Completion,
+    Episode,
+    Group,
+    Medium,
+    Question,
+    RolloutBatch,
+    ShowProgress,
+    Skip,
+    Span,
+    recovery_events,
+)
 
 
 class Supervised:
-    def __init__(self, inputs: Inputs, actor: Actor, optimizer: Optimizer) -> None:
-        self._inputs, self._settings, self._actor, self._optimizer = inputs, inputs.settings, actor, optimizer
-        self.optimizers = [optimizer]
+    """Supervised is the Algorithm of `reelrl sft`."""
 
-    def collect(self, stream: Order, step: int) -> Batch:
-        def groups(own: list[Question]) -> list[list[Group] | Skip]:
-            return list(map(self._groups, own, self._actor.prompter.loader.load(own)))
+    def __init__(self, inputs: Inputs, actor: Actor) -> None:
+        self._inputs, self._settings, self._actor = inputs, inputs.settings, actor
+        self.trainer = make_trainer(actor.policy, actor.ranks, inputs.settings)
+        self.trainers, actor.runners = [self.trainer], [self.trainer]
+        self.loss_fn: LossFn = cross_entropy
 
-        def make(questions: list[Question]) -> Batch:
-            return make_groups(self._actor.ranks, questions, data, 0, groups)
+    def collect(self, data: Order, step: int) -> RolloutBatch:
+        settings = self._settings
+        return draw_usable(RolloutBatch(), data, settings.train.prompts_per_step, self._encode, settings.data)
 
-        data = self._settings.data
-        draw(batch := Batch(), stream, self._settings.train.prompts_per_step, make, data)
-        return batch
+    def _encode(self, questions: list[Question]) -> RolloutBatch:
+        def encode(own: list[Question]) -> list[list[Group] | Skip]:
+            return list(map(self._encode_turns, own, self._actor.encoder.loader.load(own)))
 
-    def _groups(self, question: Question, media: list[Medium] | Skip) -> list[Group] | Skip:
-        """A reply is never cut: the prompt has to leave room for all of it."""
-        policy, prompter, groups, notes = self._actor.policy, self._actor.prompter, [], []
+        ranks = self._actor.ranks
+        return make_groups(ranks, questions, assign_owners(questions, self._settings.data, 0, ranks.size), encode)
+
+    def _encode_turns(self, question: Question, media: list[Medium] | Skip) -> list[Group] | Skip:
+        """Return a group for each assistant turn. A reply is never cut, so its prompt has to leave room for it."""
         if isinstance(media, Skip):
             return media
+        encoder, family, groups, events = self._actor.encoder, self._inputs.family, [], recovery_events(media)
         try:
-            for asked, text in assistant_turns(prompter.toolbox.offer(question), self._settings.sft.reply):
+            for asked, text in assistant_turns(encoder.toolbox.offer(question), self._settings.sft.reply):
                 shown = media[: len(asked.media)]
-                ids = policy.family.encode_reply(asked, shown, text, policy.stop_ids)
-                prompt, fitted = prompter.guard.fit_prompt(asked, partial(policy.family.encode, asked), shown, len(ids))
-                notes += fitted.notes
-                groups.append(Group(question, prompt, [Episode(ids, [True] * len(ids), [], 0.0, StopReason.END, text)]))
+                ids = tuple(family.encode_reply(asked, shown, text, self._actor.policy.stop_ids))
+                prompt, fitted = encoder.guard.fit_prompt(asked, partial(family.encode, asked), shown, len(ids))
+                events += fitted.events
+                reply = Completion(Span(prompt, ids), (0.0,) * len(ids))
+                groups.append(Group(question, prompt, (Episode((reply,), text=text),)))
         except Unusable as error:
             return Skip(question, str(error))
-        groups[0].notes = recoveries(media) + notes  # on one, so that the row is counted once
-        return groups
+        return [replace(groups[0], events=tuple(events)), *groups[1:]]  # on one, so that the row is counted once
 
-    def update(self, groups: list[Group], step: int) -> tuple[Metrics, list[str]]:
-        tokens, lr = sum(len(group.episodes[0].ids) for group in groups), learning_rate(self._settings.train, step)
-        optimizer, ranks = self._optimizer, self._actor.ranks
-        own = [Work(group.prompt, group.episodes, [1 / tokens]) for group in groups if group.holder == ranks.rank]
-        optimizer.compression.begin_step(step, 1, list)
-        with optimizer.backend.training():
-            passes.backward(self._actor.policy, optimizer.backend, ranks, own, partial(_loss, tokens), temperature=1.0)
-            optimizer.step(lr)
-        found = list(map(iter, ranks.world.gather([work.episodes[0].logprobs for work in own])))
-        for group in groups:
-            group.episodes[0].logprobs = next(found[group.holder])
+    def prepare(self, groups: Sequence[Group], step: int) -> TrainingBatch:
+        mini_batches = [self._pack(groups)]
+        self.trainer.hooks.begin_step(step, mini_batches, epochs=1)
+        return TrainingBatch(mini_batches, 1, learning_rate(self._settings.train, step))
+
+    def _pack(self, groups: Sequence[Group]) -> MiniBatch:
+        weight, rank = 1 / max(1, _reply_tokens(groups)), self._actor.ranks.rank
+        local = [Example.of(g.episodes[0], (number, 0), weight) for number, g in enumerate(groups) if g.owner == rank]
+        return self.trainer.pack(local, LogprobOptions())
+
+    def summarize(self, groups: Sequence[Group], batch: TrainingBatch, step: int) -> StepRecord:
+        batches = batch.mini_batches[0].micro_batches
+        split = split_by_example(batches, [each.old_logprobs for each in batches if each.old_logprobs is not None])
+        by_rank = self._actor.ranks.world.gather({example.index[0]: tuple(own.tolist()) for example, own in split})
+        lines = []
+        for number, group in enumerate(groups):
+            (episode,) = group.episodes
+            scored = replace(episode.completions[0], logprobs=by_rank[group.owner][number])
+            lines.append(trajectory(replace(group, episodes=(replace(episode, completions=(scored,)),))))
         metrics = {
-            "loss": -sum(sum(group.episodes[0].logprobs) for group in groups) / tokens,
-            "lr": lr,
+            "lr": batch.lr,
             "turns": len(groups),
-            "prompt_length": fmean(len(group.prompt) for group in groups),
-            "response_length": tokens / len(groups),
+            "prompt_length": fmean(group.prompt.end for group in groups),
+            "response_length": _reply_tokens(groups) / len(groups),
         }
-        return metrics | optimizer.report(step), list(map(trajectory, groups))
+        return StepRecord(metrics | self.trainer.end_step(step), lines)
 
-    def validate(self, show: ShowProgress) -> tuple[Metrics, list[str]]:
-        """The loss on every row, and the accuracy on those that have a ground truth."""
+    def validate(self, show: ShowProgress) -> StepRecord:
+        """Compute the loss on every row, and the accuracy on those that have a ground truth."""
         dataset, ranks = self._inputs.val, self._actor.ranks
         assert dataset is not None
-
-        def own_loss() -> tuple[float, int, list[Skip]]:
-            total, tokens, skips = 0.0, 0, []
-            for done, question in islice(enumerate(dataset, 1), ranks.rank, None, ranks.size):
-                if isinstance(groups := self._groups(question, *self._actor.prompter.loader.load([question])), Skip):
-                    skips.append(groups)
-                    continue
-                for group in groups:
-                    (values,) = scoring.logprobs(self._actor.policy, group.prompt, group.episodes, temperature=1.0)
-                    total, tokens = total - float(values.sum()), tokens + len(values)
-                show("loss", done, len(dataset))
-            show("loss", len(dataset), len(dataset))
-            return total, tokens, skips
-
-        totals, counts, by_rank = zip(*ranks.together(own_loss, may_stop=True), strict=True)
-        skips = [skip for found in by_rank for skip in found]
+        questions, total, tokens, done, skips = iter(dataset), 0.0, 0, 0, list[Skip]()
+        while batch := list(islice(questions, VALIDATION_BATCH * ranks.size)):
+            encoded = self._encode(batch)
+            logprobs = self.trainer.compute_logprobs(self._pack(encoded.groups).micro_batches)
+            total -= sum(ranks.world.gather(float(sum(own.double().sum() for own in logprobs))))
+            tokens, skips = tokens + _reply_tokens(encoded.groups), [*skips, *encoded.skips]
+            show("loss", done := done + len(batch), len(dataset))
         check_skips(skips, len(dataset), self._settings.data)
-        metrics, lines = self._actor.validate(show)
-        metrics |= {"val/loss": sum(totals) / sum(counts), "val/loss_skipped": len(skips)}
-        return metrics, lines + sorted(set(map(skipped_trajectory, skips)) - set(lines))
+        sampled = self._actor.validate(show)
+        lines = sampled.trajectories + sorted(set(map(skipped_trajectory, skips)) - set(sampled.trajectories))
+        return StepRecord(sampled.metrics | {"val/loss": total / tokens, "val/loss_skipped": len(skips)}, lines)
 
     def describe(self, metrics: Metrics) -> tuple[str, float]:
         return f"loss {metrics['loss']:.3f}", metrics["turns"] * (metrics["prompt_length"] + metrics["response_length"])
 
 
-def _loss(tokens: int, work: Work, scores: scoring.Scores) -> Tensor:
-    work.episodes[0].logprobs = scores.logprobs[0].tolist()
-    return -scores.logprobs.sum() / tokens
+def _reply_tokens(groups: Sequence[Group]) -> int:
+    return sum(group.episodes[0].response_length for group in groups)

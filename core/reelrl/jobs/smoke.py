@@ -1,30 +1,32 @@
-"""Two steps with the real model, on all the ranks, that test what the docs claim. Nothing of them is kept."""
+"""Run two steps with the real model, on all the ranks, to test what the docs claim. Nothing of them is kept."""
 
 import resource
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 import torch
 
+from reelrl.batching.examples import Example
+from reelrl.batching.micro_batch import LogprobOptions
 from reelrl.checks.inputs import Inputs
 from reelrl.checks.preflight.runner import Check
 from reelrl.config import Settings
-from reelrl.engines.base import GAP
 from reelrl.errors import ReelError
 from reelrl.jobs.actor import Actor
-from reelrl.jobs.meeting import meet
-from reelrl.jobs.optimizer import Optimizer
+from reelrl.jobs.loop import train_step
+from reelrl.jobs.metrics import GAP
+from reelrl.jobs.rank_setup import start_ranks
 from reelrl.jobs.rl import Reinforcement
 from reelrl.jobs.stop import StopSignal
-from reelrl.models import scoring
-from reelrl.models.attention import PREFIX_SDPA
-from reelrl.models.model import Policy
-from reelrl.rollout.prompts import Opening
+from reelrl.models.attention import SHARED_PREFIX_ATTENTION
+from reelrl.models.policy import Policy
+from reelrl.rollout.encoding import EncodedPrompt
 from reelrl.runs.folder import Metrics
-from reelrl.types import Episode, Group, Question, Reward, StopReason
+from reelrl.types import Completion, Episode, Group, Question, Reward, RolloutBatch, Span, StopReason
+from rich.filesize import decimal
 
 # For float32, and for less: the gradients' relative error, and the largest gap in a log-prob.
 GRADIENT_ERROR, LOGPROB_GAP = (1e-3, 0.2), (1e-3, 1.0)
@@ -32,20 +34,19 @@ TEXT = "The quick brown fox jumps over the lazy dog, and then it runs home."
 
 
 def smoke(settings: Settings) -> Iterator[Check]:
-    """Its folder stays only after an error, for the servers' logs."""
+    """Yield the checks of `preflight --smoke`. Its folder stays only after an error, for the servers' logs."""
     folder = settings.run.folder.with_name(f".{settings.run.folder.name}.smoke")
     stop = StopSignal()
     settings = settings.model_copy(update={"run": settings.run.model_copy(update={"dir": str(folder)})})
     settings = settings.model_copy(update={"critic": settings.critic.model_copy(update={"warmup_steps": 0})})
-    with meet(settings, "train") as (inputs, ranks), ranks.explaining(), stop.watching(), stop.interruptible():
+    with start_ranks(settings, "train") as (inputs, ranks), ranks.explaining(), stop.watching(), stop.interruptible():
         actor = Actor(inputs, ranks)
         yield Check.of("smoke: gradients", lambda: ranks.first(partial(_gradients, actor, inputs)))
-        method = Reinforcement(inputs, actor, Optimizer(actor.policy, ranks, settings))
-        stream = inputs.data.order(settings)
-        first, _ = method.update(groups := method.collect(stream, 1).groups, 1)
+        algorithm, data = Reinforcement(inputs, actor), inputs.data.order(settings)
+        first = train_step(algorithm, rollouts := algorithm.collect(data, 1), 1).metrics
         # Between the two, since its rewards differ, so that the second step is sure to see other weights.
-        yield Check("smoke: memory", _longest_update(actor, method, groups, settings))
-        second, _ = method.update(method.collect(stream, 2).groups, 2)
+        yield Check("smoke: memory", _longest_update(actor, algorithm, rollouts.groups, settings))
+        second = train_step(algorithm, algorithm.collect(data, 2), 2).metrics
         yield Check.of("smoke: log-probs", partial(_logprobs, actor.policy, settings, first, second))
     shutil.rmtree(folder, ignore_errors=True)
 
@@ -65,7 +66,7 @@ def _gradients(actor: Actor, inputs: Inputs) -> str:
             ]
             errors[modality] = (sum(error for error, _ in squares) / (sum(size for _, size in squares) or 1)) ** 0.5
     found = ", ".join(f"{modality} {error:.1e}" for modality, error in errors.items())
-    limit = GRADIENT_ERROR[policy.model.dtype != torch.float32]
+    limit = GRADIENT_ERROR[policy.dtype != torch.float32]
     if not errors:
         raise ReelError("no row that was tried reaches a trained weight; check the media and model.trainable")
     if not all(error <= limit for error in errors.values()):
@@ -74,10 +75,12 @@ def _gradients(actor: Actor, inputs: Inputs) -> str:
 
 
 def _gradient(actor: Actor, question: Question) -> dict[str, torch.Tensor]:
-    (opening,), policy = actor.prompter.open([question], 1), actor.policy
-    if isinstance(opening, Opening):
-        episodes = [_episode(policy, length, 0) for length in (3, 8)]
-        scoring.backward(policy, opening.prompt, episodes, lambda scores: scores.logprobs.sum(), 1.0)
+    (prompt,), policy = actor.encoder.encode_prompts([question], 1), actor.policy
+    if isinstance(prompt, EncodedPrompt):
+        examples = [Example.of(_episode(policy, prompt.span, length, 0)) for length in (3, 8)]
+        for batch in actor.runners[0].pack(examples, LogprobOptions()).micro_batches:
+            if (loss := policy(batch)[0].sum()).requires_grad:
+                loss.backward()
     found = {name: w.grad.cpu() for name, w in policy.trainable_weights().items() if w.grad is not None}
     policy.model.zero_grad()
     return found
@@ -86,35 +89,37 @@ def _gradient(actor: Actor, question: Question) -> dict[str, torch.Tensor]:
 @contextmanager
 def _plain_path(policy: Policy) -> Iterator[None]:
     decoder = policy.model.get_decoder()
-    attention, policy.shared_prefix = decoder.config._attn_implementation, False
-    decoder.set_attn_implementation("sdpa" if attention == PREFIX_SDPA else attention)
+    policy.shared_prefix = False
+    decoder.set_attn_implementation("sdpa")
     try:
         yield
     finally:
-        decoder.set_attn_implementation(attention)
+        decoder.set_attn_implementation(SHARED_PREFIX_ATTENTION)
         policy.shared_prefix = True
 
 
-def _episode(policy: Policy, length: int, reward: float) -> Episode:
+def _episode(policy: Policy, prompt: Span, length: int, reward: float, shift: int = 0) -> Episode:
     words = policy.family.tokenizer.encode(TEXT, add_special_tokens=False)
-    ids = [words[(length + round(reward) + i) % len(words)] for i in range(length)]
-    return Episode(ids, [True] * length, [0.0] * length, 0.0, StopReason.LENGTH, reward=Reward(reward))
+    ids = tuple(words[(length + shift + i) % len(words)] for i in range(length))
+    return Episode((Completion(Span(prompt, ids), (0.0,) * length),), Reward(reward), StopReason.LENGTH)
 
 
-def _longest_update(actor: Actor, method: Reinforcement, groups: list[Group], settings: Settings) -> str:
-    """Each rank's longest prompt gets replies of the full length, and one of them fills `rollout.context`."""
-    policy, rollout, limit = actor.policy, settings.rollout, actor.prompter.guard.limit
+def _longest_update(actor: Actor, algorithm: Reinforcement, groups: Sequence[Group], settings: Settings) -> str:
+    """Measure an update in which each rank's longest prompt gets full replies, one of which fills the context."""
+    policy, rollout, limit = actor.policy, settings.rollout, actor.encoder.guard.limit
 
     def lengthened(group: Group) -> Group:
-        room = limit.room(len(group.prompt))
+        room = limit.room(group.prompt.end)
         lengths = [min(room, rollout.max_new_tokens * rollout.max_turns)] * rollout.samples
         lengths[0] = room if rollout.context else lengths[0]
-        return replace(group, episodes=[_episode(policy, n, float(not i)) for i, n in enumerate(lengths)])
+        # Each starts on another token, since equal replies would be computed only once.
+        episodes = [_episode(policy, group.prompt, n, float(not i), shift=i) for i, n in enumerate(lengths)]
+        return replace(group, episodes=tuple(episodes))
 
-    longest = [lengthened(g) for g in {g.holder: g for g in sorted(groups, key=lambda g: len(g.prompt))}.values()]
-    tokens = max(len(group.prompt) + len(group.episodes[0].ids) for group in longest)
+    longest = [lengthened(g) for g in {g.owner: g for g in sorted(groups, key=lambda g: g.prompt.end)}.values()]
+    tokens = max(group.prompt.end + group.episodes[0].response_length for group in longest)
     try:
-        method.update(longest, 1)
+        train_step(algorithm, RolloutBatch(tuple(longest)), 1)
     except torch.OutOfMemoryError as error:
         raise ReelError(
             f"an update on {tokens:,} tokens ran out of memory; set model.activation_checkpointing=true, "
@@ -122,7 +127,7 @@ def _longest_update(actor: Actor, method: Reinforcement, groups: list[Group], se
         ) from error
     on_gpu = policy.device.type == "cuda"
     peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return f"a rank's peak is {max(actor.ranks.world.gather(peak)) / 1e9:,.1f} GB, with episodes of {tokens:,} tokens"
+    return f"a rank's peak is {decimal(max(actor.ranks.world.gather(peak)))}, with episodes of {tokens:,} tokens"
 
 
 def _logprobs(policy: Policy, settings: Settings, *steps: Metrics) -> str:
@@ -130,10 +135,10 @@ def _logprobs(policy: Policy, settings: Settings, *steps: Metrics) -> str:
         sorted((key.removeprefix(GAP), gap) for step in steps for key, gap in step.items() if key.startswith(GAP))
     )
     found = ", ".join(f"{modality} {gap:.1e}" for modality, gap in gaps.items())
-    limit = LOGPROB_GAP[policy.model.dtype != torch.float32]
+    limit = LOGPROB_GAP[policy.dtype != torch.float32]
     if not gaps:
         raise ReelError(
-            "all groups were tied, so nothing was compared; raise train.prompts_per_step, or mend the reward"
+            "all groups were tied, so nothing was compared; raise train.prompts_per_step, or fix the reward"
         )
     if settings.compress.activations.method != "none":
         return f"the largest gap to the sampler, which does not use the activation codec: {found}"

@@ -10,13 +10,15 @@ from reelrl.errors import Interrupted
 
 
 class StopSignal:
+    """A StopSignal holds a signal back until the run reaches work that may be dropped."""
+
     def __init__(self) -> None:
         self._received: int | None = None
         self._at_once = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Inside, a signal waits for the next `interruptible` block. A second Ctrl-C does not wait."""
+        """Make a signal wait for the next `interruptible` block. A second Ctrl-C does not wait."""
         numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, self._handle) for number in numbers}
         try:
@@ -27,7 +29,7 @@ class StopSignal:
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """For work that changes no weights, and so can be dropped at any moment."""
+        """Let a signal raise at once, in work that changes no weights."""
         self._at_once = True
         try:
             if self._received:

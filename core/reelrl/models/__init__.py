@@ -1,4 +1,4 @@
-"""Model families, and their log-probs on the shared-prefix and plain paths.
+"""Load models, and turn micro-batches into log-probs.
 
-Shapes: B sequences, P prompt tokens, T reply tokens, N tokens in all, H hidden size, V vocabulary.
+Shapes: B rows, T tokens that the model runs, L tokens that carry a loss, H hidden size, V vocabulary.
 """

@@ -1,59 +1,58 @@
-"""SDPA for replies that attend to a cached prompt, without a [T, P + T] mask.
-
-transformers builds that mask whenever queries follow a cache. At 16k + 16k tokens it takes 2 GB for each row of
-each layer, and on CUDA it rules out the flash kernel. Here the mask is left out where it is only causal.
-"""
+"""The attention function that a language model gets on the shared-prefix path, registered with transformers."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.cache_utils import get_layer_types_and_kwargs
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-PREFIX_SDPA = "reelrl_sdpa"
-MASK_ELEMENTS = 1 << 24  # the CPU kernel needs a real mask; queries go in blocks that keep it this small
+SHARED_PREFIX_ATTENTION = "reelrl_sdpa"
+LINEAR, SLIDING = "linear_attention", "sliding_attention"
+MASK_ELEMENTS = 1 << 24  # queries go in blocks that keep a mask about this small
 
 
-def _mask(**arguments: Any) -> Tensor | None:
-    is_causal = arguments.get("mask_function") is causal_mask_function and arguments.get("attention_mask") is None
-    return None if is_causal and arguments.get("allow_is_causal_skip", True) else sdpa_mask(**arguments)
+def layer_types(config: Any) -> list[str]:
+    """Return the kind of attention in each of the language model's layers."""
+    return get_layer_types_and_kwargs(config.get_text_config(decoder=True))[0]
+
+
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """Run SDPA with an additive mask and grouped key heads."""
+    if query.is_cuda:  # its memory-efficient kernel takes a mask, but no grouped heads
+        key, value = (repeat_kv(states, query.shape[1] // states.shape[1]) for states in (key, value))
+    return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=not query.is_cuda)
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    if shared := options.get("shared_prompts"):
-        return shared.attend(module.layer_idx, query, key, value, options["scaling"]), None
+    """Hand over to the token tree's or the decoder's own attention, if the model was called with one."""
+    scale = options.get("scaling")
+    if custom := options.get("custom_attention"):
+        return custom.attend(module.layer_idx, query, key, value, scale), None
     queries, keys = query.shape[2], key.shape[2]
     if attention_mask is not None or queries in (1, keys):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    scale = options.get("scaling")
-    if query.is_cuda:
-        key, value = (repeat_kv(states, query.shape[1] // states.shape[1]) for states in (key, value))
-        output = scaled_dot_product_attention(query, key, value, causal_lower_right(queries, keys), scale=scale)
-    elif queries * keys <= MASK_ELEMENTS:
-        output = _block(query, key, value, keys - queries, scale)
-    else:
-        size = max(1, MASK_ELEMENTS // keys)
-        blocks = [
-            checkpoint(_block, block, key, value, keys - queries + i * size, scale, use_reentrant=False)
-            for i, block in enumerate(query.split(size, dim=2))
-        ]
-        output = torch.cat(blocks, dim=2)
-    return output.transpose(1, 2).contiguous(), None
+    # The queries follow a cache. transformers would build a whole [queries, keys] mask for that.
+    outputs, end = [], keys - queries
+    for block in query.split(max(1, MASK_ELEMENTS // keys), dim=2):
+        start, end = end, end + block.shape[2]
+        mask = query.new_full((end - start, end), -torch.inf).triu_(start + 1)
+        outputs.append(masked_attention(block, key[:, :, :end], value[:, :, :end], mask, scale))
+    return torch.cat(outputs, dim=2).transpose(1, 2).contiguous(), None
 
 
-def _block(query: Tensor, key: Tensor, value: Tensor, start: int, scale: float | None) -> Tensor:
-    """Causal attention for the queries whose first is token number `start`."""
-    end = start + query.shape[2]
-    mask = query.new_full((query.shape[2], end), -torch.inf).triu_(start + 1)
-    return scaled_dot_product_attention(query, key[:, :, :end], value[:, :, :end], mask, scale=scale, enable_gqa=True)
+def _mask(**arguments: Any) -> Tensor | None:
+    """Build no mask where it would only be causal, and never read a mask on the host to find that out."""
+    is_causal = arguments.get("mask_function") is causal_mask_function and arguments.get("attention_mask") is None
+    if is_causal and arguments.get("allow_is_causal_skip", True):
+        return None
+    return sdpa_mask(**arguments | {"allow_is_causal_skip": False})
 
 
-AttentionInterface.register(PREFIX_SDPA, _attention)
-AttentionMaskInterface.register(PREFIX_SDPA, _mask)
+AttentionInterface.register(SHARED_PREFIX_ATTENTION, _attention)
+AttentionMaskInterface.register(SHARED_PREFIX_ATTENTION, _mask)

@@ -1,4 +1,4 @@
-"""Faster passes on a CPU, for the same results up to rounding."""
+"""Speed up passes on a CPU, for the same results up to rounding."""
 
 from functools import partial
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, linear
 
-from reelrl.parallel.masters import ADDS_IN_PLACE
-
+# The trainer sets this attribute on a weight whose `.grad` no sharding engine watches, so that we may add to it.
+ADDS_IN_PLACE = "adds_in_place"
 FEW_ROWS = 4
 LARGE_WEIGHT = 1 << 16  # numbers; below it, a call of oneDNN costs more than it saves
 # torch's own float32 products go to MKL, which is slow for few rows, and on AMD's cores.
@@ -16,6 +16,7 @@ _ONEDNN = torch.backends.mkl.is_available() and getattr(torch.ops.mkldnn, "_line
 
 
 def tune_for_cpu(model: nn.Module) -> None:
+    """Replace the forward pass of the model's linear and embedding layers."""
     for module in model.modules():
         if type(module) is nn.Linear:
             module.forward = partial(_linear, module)  # type: ignore[method-assign]
@@ -31,7 +32,7 @@ def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `linear`, without a gradient."""
+    """Compute what `linear` does, without a gradient."""
     if inputs.dtype != torch.float32 or not inputs.numel():
         return linear(inputs, weight, bias)
     if inputs.numel() <= FEW_ROWS * weight.shape[1]:  # faster with the weight on the left
@@ -49,7 +50,7 @@ def _embedding(layer: nn.Embedding, ids: Tensor) -> Tensor:
 
 
 def _adds_in_place(weight: Tensor) -> bool:
-    """Autograd would make a new gradient of the weight's size in each pass, and then add it to the sum."""
+    """Return whether to add to `.grad` directly, where autograd would allocate a whole gradient in each pass."""
     return weight.requires_grad and getattr(weight, ADDS_IN_PLACE, False)
 
 

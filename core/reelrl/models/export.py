@@ -13,7 +13,7 @@ from torch import Tensor
 from reelrl.config import Settings
 from reelrl.errors import ReelError
 from reelrl.models.families import Family, load_family
-from reelrl.models.model import Policy
+from reelrl.models.policy import Policy
 from reelrl.models.source import ModelSource
 from reelrl.types import Medium, Message, Question
 
@@ -22,9 +22,10 @@ TOLERANCE = 1e-3  # in log-probs, between float32 passes that should differ only
 
 
 def write_export(policy: Policy, settings: Settings, folder: Path, dtype: torch.dtype, shard_bytes: int) -> float:
-    """Uses up a float32 policy. Returns how far the export's log-probs are from it: the cost of `dtype`."""
+    """Export a float32 policy, which is unusable afterwards. Return how far `dtype` has moved its log-probs."""
     trained = _outputs(policy)
-    policy.merge_adapters()
+    if policy.adapters:
+        policy.adapters.merge()
     _require_same(trained, _outputs(policy), "merging the adapters")
     for weight in policy.model.parameters():
         weight.data = weight.data.to(dtype).float()
@@ -45,7 +46,7 @@ def write_export(policy: Policy, settings: Settings, folder: Path, dtype: torch.
 
 
 def _probes(family: Family) -> list[tuple[Question, list[Medium]]]:
-    """A text question, and for a model that sees, an image and a video one."""
+    """Return a text question, and for a vision model also an image question and a video question."""
     frames = tuple(Image.radial_gradient("L").rotate(30 * i, translate=(20 * i, 0)).convert("RGB") for i in range(2))
     media = [Medium("image", frames[:1], (), 56**2, 256**2), Medium("video", frames, (0.0, 1.0), 56**2, 128**2)]
     probes = []
@@ -57,12 +58,13 @@ def _probes(family: Family) -> list[tuple[Question, list[Medium]]]:
 
 @torch.no_grad()
 def _outputs(policy: Policy) -> list[tuple[list[int], Tensor]]:
-    """For each probe, its ids and the log-probs of the next token, from the model's own forward pass."""
+    """Return each probe's ids and the next token's log-probs, from the model's own forward pass."""
     outputs = []
     for question, media in _probes(policy.family):
         prompt = policy.family.encode(question, media)
         policy.model.base_model.rope_deltas = None  # Qwen would reuse the last prompt's
-        outputs.append((prompt.ids, policy.model(**prompt.inputs, use_cache=False).logits[0, -1].log_softmax(-1)))
+        inputs = {"input_ids": torch.tensor([prompt.tokens]), **(prompt.media.inputs if prompt.media else {})}
+        outputs.append((prompt.all_tokens, policy.model(**inputs, use_cache=False).logits[0, -1].log_softmax(-1)))
     return outputs
 
 
@@ -78,7 +80,7 @@ def _require_same(first: Sequence[tuple[Any, Tensor]], second: Sequence[tuple[An
 
 
 def _complete_index(folder: Path) -> None:
-    """transformers writes no index for a single shard. With one, `release verify` can check every export alike."""
+    """Write the index that transformers leaves out for a single shard, so that `release verify` can check it."""
     if not (folder / INDEX).exists():
         with safe_open(folder / "model.safetensors", "pt") as file:
             names = dict.fromkeys(sorted(file.keys()), "model.safetensors")

@@ -15,23 +15,25 @@ from reelrl.release.pins import MODEL_FILES, pinned_files
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A ModelSource is the local folder of a model, under the name that the user gave."""
+
     name: str
     folder: Path
 
     @cached_property
     def files(self) -> dict[Path, str]:
-        """Each one's digest."""
+        """Return the digest of each of the model's files."""
         paths = sorted(path for pattern in MODEL_FILES for path in self.folder.absolute().glob(pattern))
         return dict(zip(paths, file_digests(paths), strict=True))
 
     @property
     def digest(self) -> str:
-        """Identifies the weights, configuration and tokenizer, wherever they lie."""
+        """Return a digest that identifies the weights, configuration and tokenizer, wherever they lie."""
         return joint_digest(f"{path.name} {digest}" for path, digest in self.files.items())
 
 
 def find_model(settings: ModelSettings, weights: bool = True) -> ModelSource:
-    """Without `weights`, only the configuration and the processor are needed, and downloaded."""
+    """Find or download the model. Without `weights`, only its configuration and processor are needed."""
     if not settings.path:
         raise InputError("model.path is not set; give a transformers folder or a Hub name")
     folder = Path(settings.path).expanduser()
@@ -48,7 +50,7 @@ def find_model(settings: ModelSettings, weights: bool = True) -> ModelSource:
 
 
 def _download_pinned(name: str) -> Path:
-    """A mirror may serve only `main`. The digests decide whether that is the pinned model."""
+    """Download a model and check it against its pins. A mirror may serve only `main`, so the digests decide."""
     files = [(entry, entry.upstream) for entry in pinned_files(name) if entry.upstream]
     try:
         folder = _download(name, files[0][1].revision if files else None)
@@ -83,6 +85,7 @@ def _download(name: str, revision: str | None, weights: bool = True) -> Path:
 
 
 def weight_files(folder: Path) -> list[str]:
+    """Return the names of the safetensors files that the folder should have."""
     index = folder / "model.safetensors.index.json"
     if not index.is_file():
         return ["model.safetensors"]

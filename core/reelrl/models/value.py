@@ -1,28 +1,24 @@
-"""The critic's model: a second copy of the policy's, whose output layer gives one number for each token."""
+"""The critic's model is a second copy of the policy's, whose output layer gives one number for each token."""
 
 import torch
 from torch import Tensor
 
+from reelrl.batching.micro_batch import MicroBatch
 from reelrl.config import Settings
-from reelrl.models.families import Family
-from reelrl.models.head import Head
-from reelrl.models.model import Policy
-from reelrl.models.source import ModelSource
+from reelrl.models.policy import Policy
 
 
-class _ValueHead(Head):
-    def score(self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> Tensor:
-        """The value of the state before each target stands where a policy gives its log-prob."""
-        return torch.nn.functional.pad(self._layer(hidden).float(), (0, 1))
+class ValueModel(Policy):
+    """A ValueModel trains the weights that the policy trains, and its output layer, which starts at 0."""
 
+    def __init__(self, policy: Policy, settings: Settings) -> None:
+        super().__init__(policy.source, policy.family, settings, feature_cache=policy.feature_cache)
+        layer = torch.nn.Linear(self.model.get_output_embeddings().in_features, 1, device=self.device, dtype=self.dtype)
+        for weight in layer.parameters():
+            torch.nn.init.zeros_(weight)
+        self.model.set_output_embeddings(layer)
+        del self.head  # which holds the language model's output layer
 
-def value_model(source: ModelSource, family: Family, settings: Settings) -> Policy:
-    """It trains the weights that the policy does, and its output layer, which starts at 0."""
-    critic = Policy(source, family, settings)
-    width = critic.model.get_output_embeddings().in_features
-    layer = torch.nn.Linear(width, 1, device=critic.device, dtype=critic.model.dtype)
-    for weight in layer.parameters():
-        torch.nn.init.zeros_(weight)
-    critic.model.set_output_embeddings(layer)
-    critic.head = _ValueHead(critic.model, [], 1)
-    return critic
+    def forward(self, batch: MicroBatch) -> tuple[Tensor, None]:
+        """Return the value [L] of the state before each sampled token."""
+        return self.model.get_output_embeddings()(self.hidden_states(batch)).float()[:, 0], None

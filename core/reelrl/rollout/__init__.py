@@ -1,1 +1,1 @@
-"""From questions to scored groups of episodes."""
+"""Run episodes concurrently against an engine and an environment, and collect them into groups."""

@@ -1,4 +1,4 @@
-"""The context guard: make each request fit the engine's limit. Nothing is cut, because a cut could split a medium."""
+"""Make each request fit the engine's limit. Nothing is cut, because a cut could split a medium."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,41 +7,47 @@ from reelrl.config.schema import RolloutSettings
 from reelrl.engines.limits import Limit
 from reelrl.errors import InputError, Unusable, count
 from reelrl.media.shrinking import smaller_versions
-from reelrl.types import Medium, Note, Prompt, Question
+from reelrl.types import Event, Medium, Question, Span
 
-Encode = Callable[[Sequence[Medium]], Prompt]
+Encode = Callable[[Sequence[Medium]], Span]
 
 
 @dataclass(frozen=True)
 class Fitted:
-    encoded: Prompt | None  # None if even the smallest version is too long
+    """A Fitted is a prompt or an observation at the largest size that leaves room for a reply."""
+
+    span: Span | None  # None if even the smallest version is too long
     media: list[Medium]
     full_length: int
-    notes: list[Note]
+    events: list[Event]
 
 
-class Guard:
+class ContextGuard:
+    """The ContextGuard shrinks media and lowers budgets, so that no request exceeds the engine's limit."""
+
     def __init__(self, limit: Limit, settings: RolloutSettings) -> None:
         self.limit, self._settings = limit, settings
 
     def budget(self, length: int, wanted: int) -> int:
+        """Return how many of the `wanted` new tokens fit after `length` tokens."""
         return min(wanted, self.limit.room(length))
 
     def reserve(self, wanted: int) -> int:
-        """The fewest new tokens that are worth a request."""
+        """Return the fewest new tokens that are worth a request."""
         return max(1, min(wanted, max(self._settings.min_room, self._settings.min_new_tokens)))
 
     def fit_prompt(
         self, question: Question, encode: Encode, media: Sequence[Medium], reserve: int
-    ) -> tuple[Prompt, Fitted]:
+    ) -> tuple[Span, Fitted]:
+        """Encode a prompt that leaves `reserve` tokens for the reply, or refuse it as `rollout.overlong` says."""
         policy = self._settings.overlong
         fitted = self._fit(encode, media, 0, reserve, may_shrink=policy == "shrink")
-        if fitted.encoded is None:
+        if fitted.span is None:
             raise (InputError if policy == "stop" else Unusable)(self.too_long(question, fitted.full_length, reserve))
-        return fitted.encoded, fitted
+        return fitted.span, fitted
 
     def fit_observation(self, encode: Encode, media: Sequence[Medium], before: int, wanted: int) -> Fitted:
-        """`before` is the number of tokens that it follows."""
+        """Encode an observation that follows `before` tokens, shrunk if need be."""
         return self._fit(encode, media, before, self.reserve(wanted), may_shrink=True)
 
     def too_long(self, question: Question, length: int, room: int) -> str:
@@ -55,12 +61,12 @@ class Guard:
         full = 0
         for version in smaller_versions(media) if may_shrink else [list(media)]:
             encoded = encode(version)
-            full = full or len(encoded)
-            if self.limit.room(before + len(encoded)) >= reserve:
+            full = full or len(encoded.tokens)
+            if self.limit.room(before + len(encoded.tokens)) >= reserve:
                 sizes = ", ".join(
                     f"{count(len(m.frames), 'frame')} of at most {m.max_pixels:,} pixels" for m in version
                 )
-                reason = f"from {full} to {len(encoded)} tokens ({sizes}), for a context of {self.limit.context}"
-                return Fitted(encoded, version, full, [Note("shrunk", reason)] if len(encoded) < full else [])
+                reason = f"from {full} to {len(encoded.tokens)} tokens ({sizes}), for a context of {self.limit.context}"
+                return Fitted(encoded, version, full, [Event("shrunk", reason)] if len(encoded.tokens) < full else [])
         reason = f"{full} tokens after {before} leave no room for {reserve} in a context of {self.limit.context}"
-        return Fitted(None, [], full, [Note("left_out", reason)])
+        return Fitted(None, [], full, [Event("left_out", reason)])

@@ -1,4 +1,4 @@
-"""Decode questions' media, on threads, and some ahead of their use."""
+"""Decode questions' media on threads, some of them ahead of their use."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,27 +11,32 @@ from reelrl.threads import in_threads
 from reelrl.types import Medium, Question, Skip
 
 DECODE_THREADS = 8
-MOST_AHEAD = 16  # questions whose frames are held during an update
+MAX_PREFETCHED = 16  # questions whose frames are held during an update
 
 
-class Loader:
+class MediaLoader:
+    """The MediaLoader gives a question's decoded media, or a Skip if they can't be read."""
+
     def __init__(self, settings: DataSettings, recovery: Recovery) -> None:
-        self._settings, self._recovery, self._ahead = settings, recovery, ThreadPoolExecutor(DECODE_THREADS)
-        self._expected: dict[int, tuple[Question, Future[list[Medium] | Skip]]] = {}  # by the question's identity
+        self._settings, self._recovery, self._threads = settings, recovery, ThreadPoolExecutor(DECODE_THREADS)
+        self._prefetched: dict[str, tuple[Question, Future[list[Medium] | Skip]]] = {}  # by the question's id
+
+    def submit(self, question: Question) -> Future[list[Medium] | Skip]:
+        """Start to decode the question's media, unless `prefetch` has done so."""
+        prefetched, future = self._prefetched.pop(question.id, (None, None))
+        return future if future and prefetched == question else self._threads.submit(self._decode, question)
 
     def load(self, questions: Sequence[Question]) -> Iterator[list[Medium] | Skip]:
-        def load(question: Question) -> list[Medium] | Skip:
-            expected = self._expected.pop(id(question), None)
-            return expected[1].result() if expected else self._decode(question)
+        """Yield each question's media in order, with only a few decoded ahead."""
+        return in_threads(self._decode, questions, DECODE_THREADS)
 
-        return in_threads(load, questions, DECODE_THREADS)
-
-    def expect(self, questions: Sequence[Question]) -> None:
-        first = [question for question in questions if question.media][:MOST_AHEAD]
-        self._expected = {id(question): (question, self._ahead.submit(self._decode, question)) for question in first}
+    def prefetch(self, questions: Sequence[Question]) -> None:
+        """Start to decode the first of the questions that will be submitted next."""
+        first = list({question.id: question for question in questions if question.media}.values())[:MAX_PREFETCHED]
+        self._prefetched = {question.id: (question, self._threads.submit(self._decode, question)) for question in first}
 
     def close(self) -> None:
-        self._ahead.shutdown(wait=False, cancel_futures=True)
+        self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _decode(self, question: Question) -> list[Medium] | Skip:
         try:

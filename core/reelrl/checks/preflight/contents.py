@@ -2,6 +2,7 @@
 
 from statistics import median
 
+from reelrl.algo.plugins import load_plugins
 from reelrl.checks.preflight.subject import Doubt, Subject
 from reelrl.checks.startup import check_settings, with_steps
 from reelrl.errors import InputError, count
@@ -13,6 +14,7 @@ from reelrl.types import Skip
 def settings(subject: Subject) -> str:
     if not subject.inputs:
         check_settings(subject.settings, "train")
+        load_plugins(subject.settings.objective)
     train = subject.settings.train
     length = f"{count(train.data_epochs, 'epoch')} in steps" if train.data_epochs else count(train.steps, "step")
     return f"{length} of {train.prompts_per_step} prompts × {subject.settings.rollout.samples} samples"
@@ -50,16 +52,16 @@ def media(subject: Subject) -> str:
 
 
 def prompts(subject: Subject) -> str:
-    fitted = [opening for opening in subject.openings if not isinstance(opening, Skip)]
-    subject.longest_prompt = max(lengths := [len(opening.prompt) for opening in fitted] or [0])
-    if skips := [opening for opening in subject.openings if isinstance(opening, Skip)]:
+    fitted = [prompt for prompt in subject.prompts if not isinstance(prompt, Skip)]
+    subject.longest_prompt = max(lengths := [prompt.span.end for prompt in fitted] or [0])
+    if skips := [prompt for prompt in subject.prompts if isinstance(prompt, Skip)]:
         raise Doubt(
-            f"{len(skips)} of {count(len(subject.openings), 'prompt')} tried would be skipped. First {skips[0].reason}"
+            f"{len(skips)} of {count(len(subject.prompts), 'prompt')} tried would be skipped. First {skips[0].reason}"
         )
     if not fitted:
         raise Doubt("no prompt could be tried; mend the media first")
-    shrunk = sum(any(note.action == "shrunk" for note in opening.notes) for opening in fitted)
-    context = subject.prompter.guard.limit.context
+    shrunk = sum(any(event.action == "shrunk" for event in prompt.events) for prompt in fitted)
+    context = subject.encoder.guard.limit.context
     return (
         f"{len(fitted)} tried: median {median(lengths):,.0f} tokens, longest {max(lengths):,}"
         + (f", in a context of {context:,}" if context else "")

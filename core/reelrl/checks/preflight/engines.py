@@ -4,7 +4,7 @@ import subprocess
 
 from reelrl.checks.preflight.subject import Doubt, Subject
 from reelrl.distributed.ranks import Ranks
-from reelrl.engines.servers.pool import KINDS, Pool, check_run
+from reelrl.engines.servers.pool import KINDS, ServerPool, check_run
 from reelrl.engines.servers.processes import Placement, interpreter
 from reelrl.errors import InputError, count
 
@@ -48,12 +48,12 @@ def engine(subject: Subject) -> str:
                 "or set rollout.engine=embedded"
             )
         return f"{title} is installed for {python}, and starts with the run"
-    pool = Pool(subject.stack, subject.model.folder, subject.family, media, Ranks(), settings)
+    pool = ServerPool(subject.stack, subject.model.folder, subject.family, media, Ranks(), settings)
     if subject.has_data:
-        subject.prompter.guard.limit = pool.limit.within(settings.rollout.context)
+        subject.encoder.guard.limit = pool.limit.within(settings.rollout.context)
     if (context := pool.limit.context or 0) < (settings.rollout.context or 0):
         raise Doubt(
             f"rollout.context is {settings.rollout.context}, and a server has only {context}; restart it with more"
         )
-    facts = pool.servers[0].facts
-    return f"{count(len(pool.servers), 'server')} of {title} {facts.release}, with a context of {context:,}"
+    info = pool.servers[0].info
+    return f"{count(len(pool.servers), 'server')} of {title} {info.release}, with a context of {context:,}"

@@ -7,7 +7,7 @@ import torch
 from reelrl.checks.preflight.subject import Doubt, Subject
 from reelrl.engines.servers.processes import free_ports, gpu_sets
 from reelrl.errors import InputError, count
-from reelrl.models.weights import choose_device, choose_dtype
+from reelrl.models.loading import choose_device, choose_dtype
 
 
 def batch(subject: Subject) -> str:

@@ -6,14 +6,15 @@ import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
+from rich.filesize import decimal
 
 from reelrl.checks.preflight.subject import Doubt, Subject
-from reelrl.engines.servers.weights import weights_folder
+from reelrl.engines.servers.weight_sync import weights_folder
 from reelrl.errors import ReelError
-from reelrl.models.reuse import token_bytes
-from reelrl.models.weights import choose_device, choose_dtype
+from reelrl.models.loading import choose_device, choose_dtype
 from reelrl.runs.checkpoint import list_checkpoints
 
 FLOAT32 = 4
@@ -50,15 +51,15 @@ def memory(subject: Subject) -> str:
     peak, there = held + max(update, _sampling_cache(subject, sizes.width)), available(subject, sizes.on_gpu)
     if held > there:
         raise ReelError(
-            f"a rank's weights and optimizer take {_gb(held)}, and it has {_gb(there)}; shard over more ranks, "
+            f"a rank's weights and optimizer take {_size(held)}, and it has {_size(there)}; shard over more ranks, "
             "or set model.lora.rank or model.offload_optimizer"
         )
     if peak > there:
         raise Doubt(
-            f"a rank may need about {_gb(peak)}, and has {_gb(there)}; set model.activation_checkpointing=true, lower "
+            f"a rank may need about {_size(peak)}, and has {_size(there)}; set model.activation_checkpointing=true, lower "
             "train.micro_batch_tokens and rollout.batch_tokens, or measure it with `reelrl preflight --smoke`"
         )
-    return f"about {_gb(peak)} of a rank's {_gb(there)}, of which {_gb(held)} are weights and optimizer"
+    return f"about {_size(peak)} of a rank's {_size(there)}, of which {_size(held)} are weights and optimizer"
 
 
 def _reply_tokens(subject: Subject) -> int:
@@ -68,11 +69,19 @@ def _reply_tokens(subject: Subject) -> int:
 def _activations(subject: Subject, width: int) -> float:
     settings, config = subject.settings, subject.family.config.get_text_config()
     reply = _reply_tokens(subject)
-    tokens = subject.longest_prompt + max(
-        reply, min(settings.train.micro_batch_tokens, settings.rollout.samples * reply)
-    )
-    kept = tokens * token_bytes(config, width, settings.model.activation_checkpointing)
+    prompt, budget = subject.longest_prompt, settings.train.micro_batch_tokens
+    one_tree = prompt + max(reply, min(max(budget, prompt), settings.rollout.samples * reply))
+    prompts = math.ceil(settings.train.mini_batch / subject.launch.size)
+    tokens = max(one_tree, min(budget, prompts * one_tree))
+    kept = tokens * _token_bytes(config, width, settings.model.activation_checkpointing)
     return kept + 4 * min(tokens, settings.train.logprob_chunk) * config.vocab_size * FLOAT32
+
+
+def _token_bytes(config: Any, width: int, checkpointing: bool) -> int:
+    """Estimate what the language model keeps of a token for the backward pass, in numbers of `width` bytes."""
+    hidden, layers = config.hidden_size, config.num_hidden_layers
+    block = 10 * hidden + 4 * (getattr(config, "intermediate_size", None) or 4 * hidden)
+    return width * (layers * hidden + block if checkpointing else layers * block)
 
 
 def _sampling_cache(subject: Subject, width: int) -> float:
@@ -119,10 +128,10 @@ def disk(subject: Subject) -> str:
         needed = by_disk[device] = by_disk.get(device, 0) + needed
         if needed > (free := shutil.disk_usage(existing).free):
             raise ReelError(
-                f"{folder} needs {_gb(needed)}, and has {_gb(free)} free; make room, change {key}, "
+                f"{folder} needs {_size(needed)}, and has {_size(free)} free; make room, change {key}, "
                 "or lower train.keep_checkpoints"
             )
-    return f"{_gb(each)} for each checkpoint, and room for {more} more"
+    return f"{_size(each)} for each checkpoint, and room for {more} more"
 
 
 def _probe(key: str, folder: Path) -> Path:
@@ -136,5 +145,5 @@ def _probe(key: str, folder: Path) -> Path:
     return existing
 
 
-def _gb(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:,.1f} MB"
+def _size(size: float) -> str:
+    return decimal(round(size))

@@ -17,9 +17,9 @@ from reelrl.errors import InputError, ReelError, brief
 from reelrl.media.recovery import Recovery
 from reelrl.models.families import Family, load_family
 from reelrl.models.source import ModelSource, find_model
-from reelrl.models.weights import make_trainable
-from reelrl.rollout.loading import Loader
-from reelrl.rollout.prompts import Opening, Prompter
+from reelrl.models.loading import make_trainable
+from reelrl.rollout.loading import MediaLoader
+from reelrl.rollout.encoding import EncodedPrompt, Encoder
 from reelrl.types import Medium, Question, Skip
 
 ROWS_A_SOURCE, ROWS_A_SPLIT = 3, 24
@@ -66,8 +66,8 @@ class Subject:
         return model
 
     @cached_property
-    def prompter(self) -> Prompter:
-        return Prompter(self.family, self.data.tools, self.settings)
+    def encoder(self) -> Encoder:
+        return Encoder(self.family, self.data.tools, self.settings)
 
     @cached_property
     def rows(self) -> list[tuple[Question, int]]:
@@ -85,10 +85,10 @@ class Subject:
     def media(self) -> list[list[Medium] | Skip]:
         recovery = Recovery.of_run(self.settings)
         recovery = recovery if self.inputs else replace(recovery, folder=None)
-        return list(Loader(self.settings.data, recovery).load([question for question, _ in self.rows]))
+        return list(MediaLoader(self.settings.data, recovery).load([question for question, _ in self.rows]))
 
     @cached_property
-    def openings(self) -> list[Opening | Skip]:
+    def prompts(self) -> list[EncodedPrompt | Skip]:
         """Of the rows whose media decode."""
         pairs = zip(self.rows, self.media, strict=True)
-        return [self.prompter.fit(q, media, wanted) for (q, wanted), media in pairs if not isinstance(media, Skip)]
+        return [self.encoder.encode_prompt(q, media, wanted) for (q, wanted), media in pairs if not isinstance(media, Skip)]

@@ -1,125 +1,149 @@
-"""Sample from a pool of servers, which are brought to the trainer's weights first."""
+"""The server engine samples from a pool of vLLM or SGLang servers."""
 
-import logging
+import asyncio
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any
 
 from reelrl.config import Settings
 from reelrl.distributed.ranks import Ranks
-from reelrl.engines.base import GAP, Request, Sampling
-from reelrl.engines.servers.agreement import Audit, check_replies
-from reelrl.engines.servers.http import ServerLost
-from reelrl.engines.servers.parking import parked
-from reelrl.engines.servers.pieces import Piece, cut
-from reelrl.engines.servers.pool import Pool
-from reelrl.engines.servers.server import Ask, Packed, Reply, Server
-from reelrl.engines.servers.weights import WeightSync
-from reelrl.errors import ReelError
-from reelrl.models.model import Policy
-from reelrl.types import Episode, Prompt, StopReason
+from reelrl.engines.base import EngineLost, SamplingParams, WeightUpdate
+from reelrl.engines.servers.media_items import MediaItem, media_items
+from reelrl.engines.servers.pool import ServerPool
+from reelrl.engines.servers.server import GenerateRequest, GenerateResponse, PackedMedia, Server
+from reelrl.engines.servers.weight_sync import WeightSync
+from reelrl.errors import Diverged, ReelError
+from reelrl.types import Completion, Span, StopReason
 
-_T = TypeVar("_T")
-log = logging.getLogger(__name__)
+NOT_FINITE = -9999.0  # how vLLM writes NaN
+
+
+@dataclass(frozen=True)
+class ServedReplies:
+    """ServedReplies are the completions of one request, kept so that the trainer can check their log-probs."""
+
+    server: Server
+    completions: list[Completion]
+    temperature: float
 
 
 class ServerEngine:
-    def __init__(self, policy: Policy, pool: Pool, ranks: Ranks, settings: Settings) -> None:
-        self._policy, self._pool, self._ranks, self._settings = policy, pool, ranks, settings
-        self._weights = WeightSync(policy, pool, ranks, settings)
-        self._gaps: list[tuple[str, float]] = []
-        self._sync_s, self._losses = 0.0, 0
-        self._begin_batch()
+    """The ServerEngine sends each request as soon as it is made, so no episode ever waits for another."""
 
-    def _begin_batch(self) -> None:
-        """Prompts are known by their identity, and kept here, so that no other can take it."""
-        self._homes: dict[int, Server] = {}
-        self._packed: dict[int, tuple[Prompt, list[tuple[Piece, Any]]]] = {}
-        servers, turn = self._pool.servers, self._ranks.rank % len(self._pool.servers)
-        self._load = dict.fromkeys(servers[turn:] + servers[:turn], 0)  # ranks begin at different ones
-        self._audit = Audit(self._policy, self._settings)
+    def __init__(
+        self,
+        pool: ServerPool,
+        ranks: Ranks,
+        settings: Settings,
+        stop_ids: list[int],
+        offload_trainer: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """Use the pool's servers. Where they share the trainer's GPUs, they run inside `offload_trainer`."""
+        self.pool, self._ranks, self._stop_ids, self._offload_trainer = pool, ranks, stop_ids, offload_trainer
+        self.weight_sync = WeightSync(pool, ranks, settings)
+        self.sync_seconds = 0.0
+        self.served: list[ServedReplies] = []  # since the last `load_weights`
+        self._awake, self._version = ExitStack(), 0
+        self._reset()
 
-    def keeping_prompts(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def _reset(self) -> None:
+        servers, first = self.pool.servers, self._ranks.rank % len(self.pool.servers)
+        self._load = dict.fromkeys(servers[first:] + servers[:first], 0)  # ranks begin at different servers
+        self._server_of: dict[Span, Server] = {}  # by prompt
+        self._packed: dict[Span, asyncio.Task[list[tuple[MediaItem, Any]]]] = {}
+        self._forming: dict[tuple[Span, SamplingParams], tuple[list[int], asyncio.Task[list[Completion]]]] = {}
 
-    def run(self, work: Callable[[], _T]) -> _T:
-        restarts = self._settings.server.restarts
-        for attempt in range(restarts + 1):
-            try:
-                with self._turn():
-                    result = work()
-                self._gaps += [(GAP + m, gap) for own in self._ranks.together(self._audit.gaps) for m, gap in own]
-                return result
-            except ServerLost as error:
-                lost = error
-                if attempt < restarts:
-                    log.warning(f"{error}; sampling this batch again ({attempt + 1} of {restarts})")
-                    self._losses += 1
-            finally:
-                self._begin_batch()
-        raise ReelError(f"{lost}, and server.restarts={restarts} is used up; see the server's log, and run this again")
+    def load_weights(self, update: WeightUpdate) -> None:
+        pool, ranks, started = self.pool, self._ranks, time.perf_counter()
+        self._version, self.served = update.version, []
+        with self.weight_sync.staged(update):
+            if pool.is_colocated:
+                self._awake.enter_context(self._offload_trainer())
+                self._awake.callback(ranks.together, pool.sleep)
+                ranks.world.gather(None)  # all ranks have made room
+            ranks.together(pool.revive, may_stop=True)
+            ranks.together(self.weight_sync.deliver)
+        self.sync_seconds += time.perf_counter() - started
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """The servers' turn, with the current weights."""
-        pool, ranks, started = self._pool, self._ranks, time.perf_counter()
-        with ExitStack() as stack:
-            with self._weights.offered():
-                if pool.takes_turns:
-                    stack.enter_context(parked(self._policy.device))
-                    stack.callback(ranks.together, pool.sleep)
-                    ranks.world.gather(None)  # all have made room
-                ranks.together(pool.revive, may_stop=True)
-                ranks.together(self._weights.deliver)
-            self._sync_s += time.perf_counter() - started
-            yield
+    def sleep(self) -> None:
+        self._reset()
+        self._awake.close()
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Episode]]:
-        asks = [self._ask(request, sampling) for request in requests]
-        replies = self._pool.loop.each(self._sample(server, ask) for server, ask in asks)
-        turns = [list(map(_turn, own)) for own in replies]
-        for (server, _), request, own in zip(asks, requests, turns, strict=True):
-            self._audit.add(server, request, own, sampling.temperature)
-        return turns
+    def count_episodes(self, change: int) -> None:
+        """Do nothing, since the servers form their own batches."""
 
-    def _ask(self, request: Request, sampling: Sampling) -> tuple[Server, Ask]:
-        """A group stays on one server through all its turns, for that server's prefix cache."""
-        prompt, history, budget = request.prompt, request.history, request.budget or sampling.max_new_tokens
-        if (server := self._homes.get(id(prompt))) is None:
-            server = self._homes[id(prompt)] = min(self._load, key=self._load.__getitem__)
-            self._load[server] += len(prompt) + len(request.seeds) * budget
-        parts = [
-            (0, prompt),
-            *((len(prompt) + seen.start, seen.encoded) for seen in (history.shown if history else ())),
+    async def generate(self, context: Span, params: SamplingParams, seed: int) -> Completion:
+        """Sample one reply. The first turns of a group, which are all asked for at once, go in one request."""
+        if context.parent:
+            return (await self._send(context, params, [seed]))[0]
+        if (key := (context, params)) not in self._forming:
+            self._forming[key] = [], asyncio.create_task(self._send_group(key))
+        seeds, sent = self._forming[key]
+        seeds.append(seed)
+        sample = len(seeds) - 1
+        return (await sent)[sample]
+
+    async def _send_group(self, key: tuple[Span, SamplingParams]) -> list[Completion]:
+        seeds, _ = self._forming.pop(key)
+        return await self._send(*key, seeds)
+
+    async def _send(self, context: Span, params: SamplingParams, seeds: list[int]) -> list[Completion]:
+        path = context.path
+        if (server := self._server_of.get(path[0])) is None:  # a group stays on one server, for its prefix cache
+            server = self._server_of[path[0]] = min(self._load, key=self._load.__getitem__)
+            self._load[server] += context.end + len(seeds) * params.max_new_tokens
+        media = [
+            PackedMedia(item, span.start + item.start, payload)
+            for span in path
+            if span.media
+            for item, payload in await self._pack(server, span)
         ]
-        for _, part in parts:
-            if id(part) not in self._packed:
-                self._packed[id(part)] = part, [(piece, server.pack(piece)) for piece in cut(self._policy.family, part)]
-        media = [Packed(p, at + p.start, payload) for at, part in parts for p, payload in self._packed[id(part)][1]]
-        ids = prompt.ids + (history.ids if history else [])
-        return server, Ask(ids, media, request.seeds, budget, sampling, self._policy.stop_ids)
-
-    async def _sample(self, server: Server, ask: Ask) -> list[Reply]:
+        request = GenerateRequest(context.all_tokens, media, seeds, params, self._stop_ids)
         try:
-            replies = await server.sample(ask)
+            responses = await server.sample(request)
         except (KeyError, TypeError, IndexError) as error:
             raise ReelError(f"{server.url} does not answer as {server.title} does; {server.missing_route}") from error
-        check_replies(server, ask, replies, self._weights.version)
-        return replies
+        _check_responses(server, request, responses, self.weight_sync.label)
+        completions = [self._completion(context, response) for response in responses]
+        self.served.append(ServedReplies(server, completions, params.temperature))
+        return completions
 
-    def report(self, measured: dict[str, float]) -> dict[str, float]:
-        """The update compares all tokens that it trains on. With raw log-probs, only the audit's gaps count."""
-        sent, self._weights.bytes_sent = sum(self._ranks.world.gather(self._weights.bytes_sent)), 0
-        own = {"comm/weight_bytes": sent, "time/weight_sync_s": self._sync_s, "engine/restarts": self._losses}
-        in_update = {key: gap for key, gap in measured.items() if key.startswith(GAP)}
-        gaps = dict(sorted(self._gaps + ([] if self._pool.raw else list(in_update.items()))))
-        self._gaps, self._sync_s, self._losses = [], 0.0, 0
-        return {key: value for key, value in measured.items() if key not in in_update} | gaps | own
+    def _pack(self, server: Server, span: Span) -> asyncio.Task[list[tuple[MediaItem, Any]]]:
+        """Serialise a span's media once, for all the turns that follow it."""
+        if span not in self._packed:
+            self._packed[span] = asyncio.create_task(
+                self.pool.loop.compute(lambda: [(item, server.pack(item)) for item in media_items(server.family, span)])
+            )
+        return self._packed[span]
+
+    def _completion(self, context: Span, response: GenerateResponse) -> Completion:
+        """Servers give no entropy. The mean of the sampled tokens' negative log-probs estimates it."""
+        reason = StopReason.END if response.finish == "stop" else StopReason.LENGTH
+        entropy = -fmean(response.logprobs or [0.0])
+        return Completion(Span(context, tuple(response.ids)), tuple(response.logprobs), reason, entropy, self._version)
 
 
-def _turn(reply: Reply) -> Episode:
-    """Servers give no entropy. The mean of the samples' negative log-probs estimates it."""
-    reason = StopReason.END if reply.finish == "stop" else StopReason.LENGTH
-    return Episode(reply.ids, [True] * len(reply.ids), reply.logprobs, -fmean(reply.logprobs or [0.0]), reason)
+def _check_responses(
+    server: Server, request: GenerateRequest, responses: Sequence[GenerateResponse], version: str
+) -> None:
+    """Make sure that the server answered the prompt that it was sent, from the current weights."""
+    for response in responses:
+        if response.finish not in ("stop", "length"):
+            raise EngineLost(f"{server.url} gave up a request ({response.finish})")
+        if other := response.versions - {version}:
+            raise EngineLost(f"{server.url} answered from the weights {min(other)}, and not from {version}")
+        if response.prompt_length != len(request.ids):
+            raise ReelError(
+                f"{server.url} made {response.prompt_length} tokens of a prompt that has {len(request.ids)} in the "
+                "trainer, so it resizes or expands media itself; start it with `reelrl serve`"
+            )
+        if response.prompt_ids not in (None, request.ids):
+            raise ReelError(f"{server.url} changed a prompt's ids by encoding them again; start it with `reelrl serve`")
+    fits = all(len(response.ids) == len(response.logprobs) <= request.params.max_new_tokens for response in responses)
+    if not fits or len(responses) != len(request.seeds):
+        raise ReelError(f"{server.url} gave other numbers of samples, ids or log-probs than asked; see its log")
+    if not all(value is not None and value > NOT_FINITE for response in responses for value in response.logprobs):
+        raise Diverged(f"{server.url} gives log-probs that are not finite; lower train.lr and start again")

@@ -1,4 +1,4 @@
-"""The servers of a run: those that this rank samples from, and those that it looks after."""
+"""Start, watch and restart the servers that a run samples from."""
 
 import asyncio
 import logging
@@ -11,14 +11,15 @@ from reelrl.config import Settings
 from reelrl.distributed.layout import Launch
 from reelrl.distributed.ranks import Ranks
 from reelrl.engines.limits import Limit
-from reelrl.engines.servers.http import Loop, ServerLost
+from reelrl.engines.base import EngineLost
+from reelrl.event_loop import EventLoop
 from reelrl.engines.servers.processes import Placement, Process, start_servers
 from reelrl.engines.servers.server import Server
 from reelrl.engines.servers.sglang import Sglang
 from reelrl.engines.servers.vllm import Vllm
 from reelrl.errors import InputError, ReelError, count
 from reelrl.models.families import Family
-from reelrl.models.weights import choose_device
+from reelrl.models.loading import choose_device
 
 KINDS: dict[str, type[Server]] = {"vllm": Vllm, "sglang": Sglang}
 POLL_S = 0.5
@@ -26,18 +27,18 @@ log = logging.getLogger(__name__)
 
 
 def check_run(family: Family, settings: Settings, media: set[str], placement: Placement) -> None:
-    """All that can be said without a server."""
-    if reason := KINDS[settings.rollout.engine].refusal(family, settings, media):
+    """Refuse a run that the engine can't take, as far as that can be known without a server."""
+    if reason := KINDS[settings.rollout.engine].unsupported_reason(family, settings, media):
         raise InputError(reason)
-    if settings.server.transport == "broadcast" and placement.takes_turns:
+    if settings.server.transport == "broadcast" and placement.is_colocated:
         raise InputError("NCCL can't broadcast to the sender's GPU; name server.gpus, or set server.transport=folder")
     on_cpu = choose_device(settings.model).type == "cpu"
     if settings.server.transport == "broadcast" and settings.rollout.engine == "vllm" and on_cpu:
         raise InputError("vLLM takes a broadcast only from a GPU; set server.transport=folder")
 
 
-class Pool:
-    """Running servers serve all ranks, and rank 0 looks after them. Otherwise each node's first rank starts its own."""
+class ServerPool:
+    """A ServerPool holds the servers in `rollout.url`, which rank 0 owns, or those that a node's first rank starts."""
 
     def __init__(
         self,
@@ -49,11 +50,12 @@ class Pool:
         settings: Settings,
         placement: Placement | None = None,
     ) -> None:
-        """Returns when all are ready. `media` are the kinds in the data."""
+        """Start or find the servers, and return when all are ready. `media` are the kinds in the data."""
         kind, launch = KINDS[settings.rollout.engine], Launch.from_environment() if ranks.size > 1 else Launch()
         place = placement or Placement.beside(launch, settings)
         check_run(family, settings, media, place)
-        self._family, self._media, self._settings, self.takes_turns = family, media, settings, place.takes_turns
+        self._media, self._settings, self.is_colocated = media, settings, place.is_colocated
+        self.loop, self.family = EventLoop(stack), family
         self._asleep: set[Server] = set()
         self._processes: dict[str, Process] = {}
         owner = 0 if settings.rollout.url else ranks.rank - launch.local_rank
@@ -67,14 +69,13 @@ class Pool:
 
         self.servers = [kind(url, family, settings, key) for url, key in ranks.together(start)[owner]]
         self.owned = self.servers if ranks.rank == owner else []
-        self.loop = Loop()
         stack.callback(self._close)
-        ranks.together(lambda: self.loop.each(self._wait_for(server, 0) for server in self.owned), may_stop=True)
-        ranks.together(lambda: self.loop.each(self._inspect(server) for server in self.servers))
-        facts = [found for own in ranks.together(lambda: [server.facts for server in self.servers]) for found in own]
-        self.raw = any(found.raw for found in facts)
+        ranks.together(lambda: self.loop.run_all(self._wait_for(server, 0) for server in self.owned), may_stop=True)
+        ranks.together(lambda: self.loop.run_all(self._inspect(server) for server in self.servers))
+        infos = [found for own in ranks.together(lambda: [server.info for server in self.servers]) for found in own]
+        self.raw_logprobs = any(found.raw_logprobs for found in infos)
         # All ranks must fit a prompt alike, since one may train on what another has sampled.
-        self.limit: Limit = min((found.limit for found in facts), key=lambda limit: limit.room(0))
+        self.limit: Limit = min((found.limit for found in infos), key=lambda limit: limit.room(0))
         ranks.together(self.sleep)
 
     @property
@@ -82,27 +83,29 @@ class Pool:
         return any(process.has_ended for process in self._processes.values())
 
     def revive(self) -> None:
-        """Have this rank's servers up and awake."""
-        self.loop.each(map(self._revive, self.owned))
+        """Wake this rank's servers, and restart or wait for any that are down."""
+        self.loop.run_all(map(self._revive, self.owned))
 
     def sleep(self) -> None:
-        async def lull(server: Server) -> None:
-            with suppress(ServerLost):  # it holds no memory then, and the next turn finds it out
+        """Have this rank's servers give up their GPU memory, if they share the trainer's GPUs."""
+
+        async def put_to_sleep(server: Server) -> None:
+            with suppress(EngineLost):  # it holds no memory then, and the next `revive` finds it out
                 await server.sleep()
                 self._asleep.add(server)
 
-        self.loop.each(lull(server) for server in self.owned if self.takes_turns and server not in self._asleep)
+        self.loop.run_all(put_to_sleep(server) for server in self.owned if self.is_colocated and server not in self._asleep)
 
     async def _revive(self, server: Server) -> None:
         process = self._processes.get(server.url)
         if server in self._asleep:
             self._asleep.remove(server)
-            with suppress(ServerLost):
+            with suppress(EngineLost):
                 await server.wake()
-        if not await server.client.fault(server.health):
+        if not await server.client.health_error(server.health):
             return
         if process:
-            log.warning(f"{server.url} is down ({process.last_words()}); starting it again")
+            log.warning(f"{server.url} is down ({process.last_error()}); starting it again")
             await asyncio.to_thread(process.start)
         else:
             log.warning(f"{server.url} is down; waiting up to {self._settings.server.wait_s:g} s for it")
@@ -110,14 +113,14 @@ class Pool:
         await self._inspect(server)
 
     async def _wait_for(self, server: Server, seconds: float) -> None:
-        """One that we started always gets its time."""
+        """Wait until the server answers. One that we started always gets `server.wait_s`."""
         process = self._processes.get(server.url)
         seconds = self._settings.server.wait_s if process else seconds
         deadline = time.monotonic() + seconds
-        while fault := await server.client.fault(server.health):
+        while fault := await server.client.health_error(server.health):
             if process and process.has_ended:
                 raise ReelError(
-                    f"{server.title} ended as it started ({process.last_words()}); "
+                    f"{server.title} ended as it started ({process.last_error()}); "
                     f"see {process.log}, and check server.python"
                 )
             if process and time.monotonic() > deadline:
@@ -131,24 +134,23 @@ class Pool:
 
     async def _inspect(self, server: Server) -> None:
         try:
-            server.facts = await server.read_facts()
+            server.info = await server.read_info()
         except (KeyError, TypeError, IndexError) as error:
             raise InputError(
                 f"{server.url} is not {server.title}; correct rollout.engine, or {server.missing_route}"
             ) from error
-        if (ours := self._family.config.architectures) and server.facts.architecture not in (None, *ours):
+        if (ours := self.family.config.architectures) and server.info.architecture not in (None, *ours):
             raise InputError(
-                f"{server.url} serves a {server.facts.architecture}, and model.path is a {ours[0]}; "
+                f"{server.url} serves a {server.info.architecture}, and model.path is a {ours[0]}; "
                 "start it on that model"
             )
-        if reason := server.unfit(self._media):
+        if reason := server.misconfiguration(self._media):
             raise InputError(f"{server.url} {reason}")
 
     def _close(self) -> None:
-        async def part(server: Server) -> None:
+        async def disconnect(server: Server) -> None:
             with suppress(ReelError, TimeoutError):
                 await asyncio.wait_for(server.leave(), 10)
             await server.client.close()
 
-        self.loop.each(map(part, self.servers))
-        self.loop.close()
+        self.loop.run_all(map(disconnect, self.servers))

@@ -17,11 +17,11 @@ import torch
 from reelrl.config import Settings
 from reelrl.distributed.layout import Launch
 from reelrl.engines.servers.http import given_key
-from reelrl.engines.servers.server import Server, Start
+from reelrl.engines.servers.server import Server, LaunchSpec
 from reelrl.errors import InputError
-from reelrl.models.weights import choose_device, choose_dtype
+from reelrl.models.loading import choose_device, choose_dtype
 
-KEEPER = Path(__file__).with_name("keeper.py")
+SUPERVISOR = Path(__file__).with_name("supervisor.py")
 # An engine would take torchrun's variables for its own, and its sleep mode can't use torch's allocator settings.
 _TRAINERS_OWN = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_\w+|TORCHELASTIC_\w+|PYTORCH_\w*ALLOC_CONF"
@@ -31,11 +31,11 @@ _PRIVATE = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLIN
 
 @dataclass(frozen=True)
 class Placement:
-    """Of the servers that one node starts."""
+    """A Placement says where one node's servers run."""
 
     host: str
     gpus: int  # how many serve, from the first on, unless `server.gpus` names them
-    takes_turns: bool  # with a trainer on the same GPUs
+    is_colocated: bool  # with a trainer on the same GPUs
 
     @classmethod
     def beside(cls, launch: Launch, settings: Settings) -> "Placement":
@@ -44,6 +44,7 @@ class Placement:
 
 
 def interpreter(settings: Settings) -> str:
+    """Return the Python that runs the engine."""
     named = os.path.expanduser(settings.server.python or sys.executable)  # noqa: PTH111
     if not (found := shutil.which(named) or shutil.which(f"{named}/bin/python")):
         raise InputError(f"server.python: {named} is neither a python nor an environment with one; give the engine's")
@@ -51,7 +52,7 @@ def interpreter(settings: Settings) -> str:
 
 
 def gpu_sets(settings: Settings, default: int) -> list[list[int]]:
-    """For each server of a node, its GPUs: those named, or else the first `default`. On CPU, one server has none."""
+    """Return each server's GPUs, out of those named or else the first `default`. On CPU, one server has none."""
     if choose_device(settings.model).type != "cuda":
         return [[]]
     gpus, size, found = (
@@ -70,10 +71,12 @@ def gpu_sets(settings: Settings, default: int) -> list[list[int]]:
 
 
 class Process:
-    def __init__(self, kind: type[Server], settings: Settings, start: Start, gpus: list[int], log: Path) -> None:
+    """A Process is one server, run under a supervisor that ends it when the trainer ends."""
+
+    def __init__(self, kind: type[Server], settings: Settings, start: LaunchSpec, gpus: list[int], log: Path) -> None:
         self._kind, self._settings, self._start, self._gpus, self.log = kind, settings, start, gpus, log
         self.url, self.key = f"http://{start.host.replace('0.0.0.0', '127.0.0.1')}:{start.port}", start.key
-        self._keeper: subprocess.Popen[bytes] | None = None
+        self._supervisor: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
         self.stop()
@@ -82,8 +85,8 @@ class Process:
         python = interpreter(self._settings)
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("ab") as log:
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-I", KEEPER, python, *arguments, *self._settings.server.args],
+            self._supervisor = subprocess.Popen(
+                [sys.executable, "-I", SUPERVISOR, python, *arguments, *self._settings.server.args],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -103,43 +106,43 @@ class Process:
 
     @property
     def has_ended(self) -> bool:
-        return self._keeper is None or self._keeper.poll() is not None
+        return self._supervisor is None or self._supervisor.poll() is not None
 
-    def last_words(self) -> str:
+    def last_error(self) -> str:
         lines = [line.strip() for line in self.log.read_bytes()[-20_000:].decode(errors="replace").splitlines()]
         errors = [line for line in lines if re.search(r"\w*(Error|Exception): |error: |No module named", line)]
         return (errors or list(filter(None, lines)) or ["it wrote nothing"])[-1][-300:]
 
-    def let_go(self) -> None:
-        if self._keeper and self._keeper.stdin:
-            self._keeper.stdin.close()
+    def request_stop(self) -> None:
+        if self._supervisor and self._supervisor.stdin:
+            self._supervisor.stdin.close()
 
     def stop(self) -> None:
-        self.let_go()
-        if self._keeper:
-            self._keeper.wait()
+        self.request_stop()
+        if self._supervisor:
+            self._supervisor.wait()
 
 
 def start_servers(
     stack: ExitStack, kind: type[Server], settings: Settings, model: Path, placement: Placement, name: str
 ) -> list[Process]:
-    """They are not ready yet. They end with the stack, and at the latest with this process."""
-    sets, host, sleeps = gpu_sets(settings, placement.gpus), placement.host, placement.takes_turns
+    """Start the servers without waiting for them. They end with the stack, and at the latest with this process."""
+    sets, host, sleeps = gpu_sets(settings, placement.gpus), placement.host, placement.is_colocated
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="reelrl-")))
     key, processes = given_key(settings.server) or secrets.token_hex(16), []
     for number, (gpus, port) in enumerate(zip(sets, free_ports(host, settings.server.port, len(sets)), strict=True)):
-        start = Start(model.absolute(), host, port, choose_dtype(settings.model), bool(gpus), sleeps, scratch, key)
+        start = LaunchSpec(model.absolute(), host, port, choose_dtype(settings.model), bool(gpus), sleeps, scratch, key)
         log = settings.run.folder / "servers" / f"{settings.rollout.engine}-{name}-{number}.log"
         processes.append(process := Process(kind, settings, start, gpus, log))
         stack.callback(process.stop)
         process.start()
     for process in processes:  # so that they end at the same time
-        stack.callback(process.let_go)
+        stack.callback(process.request_stop)
     return processes
 
 
 def free_ports(host: str, first: int, count: int, setting: str = "server.port") -> list[int]:
-    """From `first` on, or any if that is 0."""
+    """Return free ports from `first` on, or any free ports if that is 0."""
     with ExitStack() as stack:
         ports = []
         for port in range(first, first + count) if first else [0] * count:

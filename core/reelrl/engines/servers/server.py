@@ -1,4 +1,4 @@
-"""What the two engines' servers have in common."""
+"""Define what the clients for vLLM and SGLang have in common."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -12,46 +12,51 @@ import torch
 from torch import Tensor
 
 from reelrl.config import Settings
-from reelrl.engines.base import Sampling
+from reelrl.engines.base import SamplingParams
 from reelrl.engines.limits import Limit
 from reelrl.engines.servers.http import Client
-from reelrl.engines.servers.pieces import Piece
+from reelrl.engines.servers.media_items import MediaItem
 from reelrl.models.families import Family
 
 Buckets = Iterable[dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
-class Facts:
-    """What a running server says of itself."""
+class ServerInfo:
+    """ServerInfo is what a running server says of itself."""
 
     release: str
     architecture: str | None  # None where it runs several by one class
     limit: Limit
     dtype: str
     workers: int  # processes that hold its weights
-    raw: bool = False  # whether its log-probs are taken before the temperature, and before placeholders are blocked
+    raw_logprobs: bool = False  # whether its log-probs are taken before the temperature, and before placeholders are blocked
 
 
 @dataclass(frozen=True)
-class Packed:
-    piece: Piece
+class PackedMedia:
+    """PackedMedia is a media item in the form in which a server takes it."""
+
+    item: MediaItem
     start: int  # in the request's ids
     payload: Any
 
 
 @dataclass(frozen=True)
-class Ask:
+class GenerateRequest:
+    """A GenerateRequest asks for one reply for each of its seeds."""
+
     ids: list[int]  # with the placeholders expanded
-    media: list[Packed]
+    media: list[PackedMedia]
     seeds: Sequence[int]
-    budget: int
-    sampling: Sampling
+    params: SamplingParams
     stop_ids: list[int]
 
 
 @dataclass(frozen=True)
-class Reply:
+class GenerateResponse:
+    """A GenerateResponse is one reply, with what the server says of its prompt and its weights."""
+
     ids: list[int]
     logprobs: list[float]
     finish: str  # `stop`, `length`, or why it was given up
@@ -61,8 +66,8 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Start:
-    """How to start one server."""
+class LaunchSpec:
+    """A LaunchSpec says how to start one server."""
 
     model: Path
     host: str
@@ -75,12 +80,14 @@ class Start:
 
 
 class Server(ABC):
+    """A Server is the client for one running server. A subclass supplies its engine's routes and bodies."""
+
     title: ClassVar[str]
     health: ClassVar[str]  # a route that answers once it can sample
     missing_route: ClassVar[str]
     stale_features: ClassVar[str]  # the remedy
-    facts: Facts
-    _link: Any = None  # to its workers, for the broadcast
+    info: ServerInfo
+    _broadcaster: Any = None  # to its workers, for the broadcast
 
     def __init__(self, url: str, family: Family, settings: Settings, key: str | None = None) -> None:
         self.url, self.family, self.settings = url, family, settings
@@ -89,27 +96,27 @@ class Server(ABC):
 
     @staticmethod
     @abstractmethod
-    def command(start: Start, settings: Settings) -> tuple[list[str], dict[str, str]]:
-        """The interpreter's arguments, and what to add to the environment."""
+    def command(start: LaunchSpec, settings: Settings) -> tuple[list[str], dict[str, str]]:
+        """Return the interpreter's arguments, and the variables to add to its environment."""
 
     @staticmethod
     @abstractmethod
-    def refusal(family: Family, settings: Settings, kinds: set[str]) -> str | None:
-        """Why the engine can't take this run, with media of these kinds, and the remedy."""
+    def unsupported_reason(family: Family, settings: Settings, kinds: set[str]) -> str | None:
+        """Return why the engine can't take this run with media of these kinds, and the remedy, or None if it can."""
 
     @abstractmethod
-    async def read_facts(self) -> Facts: ...
+    async def read_info(self) -> ServerInfo: ...
 
     @abstractmethod
-    def unfit(self, kinds: set[str]) -> str | None:
-        """Why this server, as it was started, can't take the run, and the remedy."""
+    def misconfiguration(self, kinds: set[str]) -> str | None:
+        """Return why this server, as it was started, can't take the run, and the remedy, or None if it can."""
 
     @abstractmethod
-    def pack(self, piece: Piece) -> Any: ...
+    def pack(self, item: MediaItem) -> Any: ...
 
     @abstractmethod
-    async def sample(self, ask: Ask) -> list[Reply]:
-        """One for each seed."""
+    async def sample(self, request: GenerateRequest) -> list[GenerateResponse]:
+        """Return one response for each of the request's seeds."""
 
     @abstractmethod
     async def weight_version(self) -> str: ...
@@ -120,16 +127,16 @@ class Server(ABC):
 
     @abstractmethod
     async def receive(self, buckets: Buckets, version: str) -> None:
-        """The same, by the engine's broadcast."""
+        """Do as `load` does, but take the weights by the engine's broadcast."""
 
     async def _broadcast(self, buckets: Buckets, opening: str) -> None:
-        """`opening` is the route that readies the server, once the group has met."""
+        """Send the buckets. `opening` is the route that readies the server once the group is set up."""
         for number, bucket in enumerate(buckets):
-            self._link = link = self._link or await self._join(next(iter(bucket.values())).device)
+            self._broadcaster = broadcaster = self._broadcaster or await self._join(next(iter(bucket.values())).device)
             if not number:
                 await self.client.post(opening)
             described = list(bucket), list(map(dtype_name, bucket.values())), [list(t.shape) for t in bucket.values()]
-            await link.alongside(self._announce(*described), partial(link.send, bucket.values()))
+            await broadcaster.alongside(self._announce(*described), partial(broadcaster.send, bucket.values()))
 
     @abstractmethod
     async def _join(self, device: torch.device) -> Any: ...

@@ -1,4 +1,4 @@
-"""`reelrl serve`: a node that only serves, for trainers that name it in `rollout.url`."""
+"""`reelrl serve` runs a node that only serves, for trainers that name it in `rollout.url`."""
 
 import time
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import torch
 from reelrl.config import Settings
 from reelrl.distributed.ranks import Ranks
 from reelrl.engines.servers.http import given_key
-from reelrl.engines.servers.pool import Pool
+from reelrl.engines.servers.pool import ServerPool
 from reelrl.engines.servers.processes import Placement
 from reelrl.errors import InputError
 from reelrl.models.families import load_family
@@ -19,7 +19,7 @@ WATCH_S = 2
 
 
 def serve(settings: Settings, host: str, announce: Callable[[list[str]], None]) -> None:
-    """Until a signal. A server that ends is started again, and its trainer then sends it the weights."""
+    """Serve until a signal comes. A server that ends is started again, and its trainer then sends it the weights."""
     if settings.rollout.engine == "embedded" or settings.rollout.url:
         raise InputError("to serve, set rollout.engine to vllm or sglang, and leave rollout.url to the trainer")
     if settings.rollout.engine == "sglang" and not given_key(settings.server):
@@ -27,8 +27,8 @@ def serve(settings: Settings, host: str, announce: Callable[[list[str]], None]) 
         raise InputError(f"SGLang takes weights only with a key; set ${name} to the same secret here and for training")
     model = find_model(settings.model)
     with ExitStack() as stack:
-        placement = Placement(host, torch.cuda.device_count(), takes_turns=False)
-        pool = Pool(stack, model.folder, load_family(model), set(), Ranks(), settings, placement)
+        placement = Placement(host, torch.cuda.device_count(), is_colocated=False)
+        pool = ServerPool(stack, model.folder, load_family(model), set(), Ranks(), settings, placement)
         announce([server.url for server in pool.servers])
         while True:
             time.sleep(WATCH_S)

@@ -1,4 +1,4 @@
-"""SGLang, by its native route. With reelrl's plugin it takes the trainer's patches; without it, images as PNG."""
+"""Talk to SGLang by its native route. With reelrl's plugin it takes the trainer's patches; without it, images as PNG."""
 
 import base64
 import io
@@ -15,10 +15,12 @@ from torch import Tensor
 
 from reelrl.config import Settings
 from reelrl.engines.limits import RULES, Limit, Rule
-from reelrl.engines.servers.http import Refused, ServerLost, all_of
-from reelrl.engines.servers.links import StoreLink
-from reelrl.engines.servers.pieces import Piece, normalisation, unnormalised
-from reelrl.engines.servers.server import Ask, Buckets, Facts, Reply, Server, Start
+from reelrl.engines.base import EngineLost
+from reelrl.engines.servers.http import RequestRefused
+from reelrl.event_loop import gather
+from reelrl.engines.servers.broadcast import ProcessGroupBroadcast
+from reelrl.engines.servers.media_items import MediaItem, normalisation, unnormalised
+from reelrl.engines.servers.server import GenerateRequest, Buckets, ServerInfo, GenerateResponse, Server, LaunchSpec
 from reelrl.models.families import Family
 from reelrl.models.families.qwen import Qwen3VL
 
@@ -28,13 +30,15 @@ INPUT_MARGIN = 6  # between its context, or a smaller cache, and the `max_req_in
 
 
 class Sglang(Server):
+    """This client sends one request for each sample."""
+
     title, health = "SGLang", "/ready"
     missing_route = "give the address of an SGLang server of version 1.0 or later, or use `reelrl serve`"
     stale_features = "start it with SGLANG_VLM_CACHE_SIZE_MB=0"
     has_plugin = False
 
     @staticmethod
-    def command(start: Start, settings: Settings) -> tuple[list[str], dict[str, str]]:
+    def command(start: LaunchSpec, settings: Settings) -> tuple[list[str], dict[str, str]]:
         server, rollout = settings.server, settings.rollout
         arguments = ["-m", "sglang.launch_server", "--model-path", str(start.model), "--dtype", start.dtype]
         arguments += ["--host", start.host, "--port", str(start.port), "--served-model-name", server.name]
@@ -52,25 +56,25 @@ class Sglang(Server):
         }
 
     @staticmethod
-    def refusal(family: Family, settings: Settings, kinds: set[str]) -> str | None:
+    def unsupported_reason(family: Family, settings: Settings, kinds: set[str]) -> str | None:
         if settings.rollout.min_new_tokens:
             return "SGLang's log-probs are not the policy's under rollout.min_new_tokens; unset it, or use vLLM"
         if family.sees_media and not isinstance(family, Qwen3VL):
             return "SGLang serves only Qwen's vision models, and text models; set rollout.engine=embedded or vllm"
         return None
 
-    async def read_facts(self) -> Facts:
+    async def read_info(self) -> ServerInfo:
         server, model = await self.client.get("/server_info"), await self.client.get("/model_info")
         self._truncates = server["allow_auto_truncate"]
         self._takes_seeds = server["enable_deterministic_inference"]  # a seed needs that mode's kernels
-        with suppress(Refused):  # it wants the key before it reads the request, which is empty and so changes nothing
+        with suppress(RequestRefused):  # it wants the key before it reads the request, which is empty and so changes nothing
             await self.client.post("/update_weights_from_disk")
-        self.has_plugin = self.family.sees_media and await self._greets()
+        self.has_plugin = self.family.sees_media and await self._detect_plugin()
         context = server["max_req_input_len"] + INPUT_MARGIN
         # Where the cache is what ends the context, its scheduler keeps a page and a token of it back.
         kept = max(0, context + server["page_size"] + 1 - server["max_total_num_tokens"])
         rule = RULES["sglang"] if server["version"].startswith("0.") else Rule(INPUT_MARGIN, kept)
-        return Facts(
+        return ServerInfo(
             release=server["version"],
             architecture=model["architectures"][0],
             limit=Limit(context, rule),
@@ -78,15 +82,15 @@ class Sglang(Server):
             workers=server["tp_size"],
         )
 
-    async def _greets(self) -> bool:
+    async def _detect_plugin(self) -> bool:
         body = {"input_ids": [0], "image_data": [SCHEME], "sampling_params": {"max_new_tokens": 0}}
         try:
             await self.client.post("/generate", body)
-        except (Refused, ServerLost) as error:
+        except (RequestRefused, EngineLost) as error:
             return GREETING in str(error)
         return False
 
-    def unfit(self, kinds: set[str]) -> str | None:
+    def misconfiguration(self, kinds: set[str]) -> str | None:
         if self._truncates:
             return "cuts long prompts without a word; start it without --allow-auto-truncate"
         if "video" in kinds and not self.has_plugin:
@@ -96,29 +100,29 @@ class Sglang(Server):
             )
         return None
 
-    def pack(self, piece: Piece) -> str:
-        assert piece.grid is not None
-        if piece.kind == "video" and (reason := self.unfit({"video"})):
-            raise Refused(f"{self.url} {reason}")
-        values = unnormalised(piece, by := normalisation(self.family, piece.kind))
+    def pack(self, item: MediaItem) -> str:
+        assert item.grid is not None
+        if item.kind == "video" and (reason := self.misconfiguration({"video"})):
+            raise RequestRefused(f"{self.url} {reason}")
+        values = unnormalised(item, by := normalisation(self.family, item.kind))
         if not self.has_plugin:
             processor = self.family.processor.image_processor
-            return _png(values, piece.grid, processor.patch_size, processor.merge_size)
-        tensors = {piece.kind: values, "grid": torch.tensor([piece.grid])} | by
-        tensors |= {} if piece.seconds is None else {"seconds": torch.tensor([piece.seconds])}
+            return _png(values, item.grid, processor.patch_size, processor.merge_size)
+        tensors = {item.kind: values, "grid": torch.tensor([item.grid])} | by
+        tensors |= {} if item.seconds is None else {"seconds": torch.tensor([item.seconds])}
         return SCHEME + base64.b64encode(zlib.compress(safetensors.torch.save(tensors), 1)).decode()
 
-    async def sample(self, ask: Ask) -> list[Reply]:
-        return await all_of(self._sample(ask, seed) for seed in ask.seeds)
+    async def sample(self, request: GenerateRequest) -> list[GenerateResponse]:
+        return await gather(self._sample(request, seed) for seed in request.seeds)
 
-    async def _sample(self, ask: Ask, seed: int) -> Reply:
+    async def _sample(self, request: GenerateRequest, seed: int) -> GenerateResponse:
         async with self.slots:
-            found = await self.client.post("/generate", self.body(ask, seed), repeatable=True)
+            found = await self.client.post("/generate", self.body(request, seed), repeatable=True)
         meta = found["meta_info"]
         finish = meta["finish_reason"]
         if finish["type"] == "abort" and finish.get("status_code") == 400:
-            raise Refused(f"{self.url} refused a request ({finish['message']}); see its log")
-        return Reply(
+            raise RequestRefused(f"{self.url} refused a request ({finish['message']}); see its log")
+        return GenerateResponse(
             ids=found["output_ids"],
             logprobs=[entry[0] for entry in meta.get("output_token_logprobs") or ()],
             finish=finish["type"],
@@ -127,26 +131,26 @@ class Sglang(Server):
             versions={str(meta["weight_version"])},
         )
 
-    def body(self, ask: Ask, seed: int) -> dict[str, Any]:
-        sampling, ids = ask.sampling, list(ask.ids)
-        for medium in () if self.has_plugin else reversed(ask.media):  # it expands one placeholder for each image
-            del ids[medium.start + 1 : medium.start + medium.piece.length]
+    def body(self, request: GenerateRequest, seed: int) -> dict[str, Any]:
+        sampling, ids = request.params, list(request.ids)
+        for medium in () if self.has_plugin else reversed(request.media):  # it expands one placeholder for each image
+            del ids[medium.start + 1 : medium.start + medium.item.length]
         parameters = {
             "sampling_seed": seed % 2**31 if self._takes_seeds else None,
-            "max_new_tokens": ask.budget,
+            "max_new_tokens": request.params.max_new_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k or -1,
             "min_p": 0.0,
             "repetition_penalty": 1.0,
-            "stop_token_ids": ask.stop_ids,
+            "stop_token_ids": request.stop_ids,
             "stop": sampling.stop_text,
             "no_stop_trim": True,
             "skip_special_tokens": False,
             "logit_bias": {str(token): -100.0 for token in self.family.placeholder_ids} or None,
         }
         body = {"input_ids": ids, "sampling_params": parameters, "return_logprob": True}
-        media = {"image_data": [medium.payload for medium in ask.media]} if ask.media else {}
+        media = {"image_data": [medium.payload for medium in request.media]} if request.media else {}
         return body | media | {"return_prompt_token_ids": True}
 
     async def weight_version(self) -> str:
@@ -162,23 +166,23 @@ class Sglang(Server):
         await self.client.post("/update_weight_version", {"new_version": version})
 
     async def _announce(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> None:
-        body = {"names": names, "dtypes": dtypes, "shapes": shapes, "group_name": self._link.name}
+        body = {"names": names, "dtypes": dtypes, "shapes": shapes, "group_name": self._broadcaster.name}
         await self.client.post(
             "/update_weights_from_distributed", body | {"flush_cache": True, "abort_all_requests": True}
         )
 
-    async def _join(self, device: torch.device) -> StoreLink:
+    async def _join(self, device: torch.device) -> ProcessGroupBroadcast:
         name = f"reelrl-{uuid.uuid4().hex}"
-        link = StoreLink(self.url, device, 1 + self.facts.workers, name, self.settings.server.timeout_s)
-        group = {"master_address": link.address, "master_port": link.port, "backend": link.backend}
-        group |= {"rank_offset": 1, "world_size": link.size, "group_name": name}
-        await link.alongside(self.client.post("/init_weights_update_group", group), link.join)
-        return link
+        broadcaster = ProcessGroupBroadcast(self.url, device, 1 + self.info.workers, name, self.settings.server.timeout_s)
+        group = {"master_address": broadcaster.address, "master_port": broadcaster.port, "backend": broadcaster.backend}
+        group |= {"rank_offset": 1, "world_size": broadcaster.size, "group_name": name}
+        await broadcaster.alongside(self.client.post("/init_weights_update_group", group), broadcaster.join)
+        return broadcaster
 
     async def leave(self) -> None:
-        if link := self._link:
-            self._link = None
-            await self.client.post("/destroy_weights_update_group", {"group_name": link.name})
+        if broadcaster := self._broadcaster:
+            self._broadcaster = None
+            await self.client.post("/destroy_weights_update_group", {"group_name": broadcaster.name})
 
     async def sleep(self) -> None:
         await self.client.post("/release_memory_occupation")

@@ -1,4 +1,4 @@
-"""vLLM, by its token route. It gets the trainer's own pixel tensors, so that its processor never runs."""
+"""Talk to vLLM by its token route. It gets the trainer's own pixel tensors, so that its processor never runs."""
 
 import base64
 import hashlib
@@ -12,10 +12,10 @@ from torch import Tensor
 
 from reelrl.config import Settings
 from reelrl.engines.limits import RULES, Limit
-from reelrl.engines.servers.http import all_of
-from reelrl.engines.servers.links import NcclLink
-from reelrl.engines.servers.pieces import Piece, normalisation, unnormalised
-from reelrl.engines.servers.server import Ask, Buckets, Facts, Reply, Server, Start, dtype_name
+from reelrl.event_loop import gather
+from reelrl.engines.servers.broadcast import NcclBroadcast
+from reelrl.engines.servers.media_items import MediaItem, normalisation, unnormalised
+from reelrl.engines.servers.server import GenerateRequest, Buckets, ServerInfo, GenerateResponse, Server, LaunchSpec, dtype_name
 from reelrl.models.families import Family
 from reelrl.models.families.qwen import INPUTS, Qwen3VL
 from reelrl.models.families.smolvlm import SmolVLM
@@ -25,19 +25,21 @@ RAW_VIEW = 3  # the msgpack extension in which vLLM takes a tensor's bytes
 
 
 def _cuts_distribution(settings: Settings) -> bool:
-    """Its processed log-probs are normalised again after these, and the trainer's are not."""
+    """Return whether sampling cuts tokens, after which vLLM normalises its log-probs again and the trainer does not."""
     rollout, validation = settings.rollout, settings.eval
     cuts_validation = validation.top_p < 1 and validation.temperature > 0
     return bool(rollout.top_p < 1 or rollout.top_k or rollout.min_new_tokens or cuts_validation)
 
 
 class Vllm(Server):
+    """This client asks for all samples of a prompt in one request."""
+
     title, health = "vLLM", "/health"
     missing_route = "start vLLM 0.32 or later with VLLM_SERVER_DEV_MODE=1 and --enable-scale-out, or use `reelrl serve`"
     stale_features = "restart it, without a cache of encoder outputs that outlives a pause"
 
     @staticmethod
-    def command(start: Start, settings: Settings) -> tuple[list[str], dict[str, str]]:
+    def command(start: LaunchSpec, settings: Settings) -> tuple[list[str], dict[str, str]]:
         server, rollout = settings.server, settings.rollout
         arguments = ["-m", "vllm.entrypoints.openai.api_server", "--model", str(start.model), "--dtype", start.dtype]
         arguments += ["--host", start.host, "--port", str(start.port), "--served-model-name", server.name]
@@ -51,7 +53,7 @@ class Vllm(Server):
         return arguments, {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
     @staticmethod
-    def refusal(family: Family, settings: Settings, kinds: set[str]) -> str | None:
+    def unsupported_reason(family: Family, settings: Settings, kinds: set[str]) -> str | None:
         if _cuts_distribution(settings) and settings.objective.importance_cap and settings.rollout.temperature != 1:
             return (
                 "with top_p, top_k or min_new_tokens, vLLM gives log-probs only at temperature 1, so that "
@@ -65,7 +67,7 @@ class Vllm(Server):
                 return f"vLLM takes this model's tiles only at their full size; set data.{small[0]}.max_pixels={tile}"
         return None
 
-    async def read_facts(self) -> Facts:
+    async def read_info(self) -> ServerInfo:
         config = (await self.client.get("/server_info?config_format=json"))["vllm_config"]
         model, parallel = config["model_config"], config["parallel_config"]
         self._most_samples = config["scheduler_config"]["max_num_seqs"]
@@ -74,23 +76,23 @@ class Vllm(Server):
         layers = await self.client.post("/collective_rpc", {"method": "get_model_inspection"}, repeatable=True)
         name = layers["results"][0].partition("(")[0]
         is_generic = name.startswith("Transformers") or (name == "LlamaForCausalLM" and not self.family.sees_media)
-        return Facts(
+        return ServerInfo(
             release=(await self.client.get("/version"))["version"],
             architecture=None if is_generic else name,
             limit=Limit(model["max_model_len"], RULES["vllm"]),
             dtype=str(model["dtype"]).removeprefix("torch."),
             workers=parallel["world_size"] * parallel["data_parallel_size"],
-            raw=model["logprobs_mode"] != "processed_logprobs",
+            raw_logprobs=model["logprobs_mode"] != "processed_logprobs",
         )
 
-    def unfit(self, kinds: set[str]) -> str | None:
+    def misconfiguration(self, kinds: set[str]) -> str | None:
         settings = self.settings
-        if not self.facts.raw and _cuts_distribution(settings):
+        if not self.info.raw_logprobs and _cuts_distribution(settings):
             return (
                 "normalises its log-probs again after top_p, top_k and min_new_tokens, and the trainer does not; "
                 "unset those, or start it with --logprobs-mode raw_logprobs"
             )
-        if self.facts.raw and settings.objective.importance_cap and settings.rollout.temperature != 1:
+        if self.info.raw_logprobs and settings.objective.importance_cap and settings.rollout.temperature != 1:
             return (
                 "gives log-probs before the temperature, so that objective.importance_cap would weigh wrongly; "
                 "start it with --logprobs-mode processed_logprobs"
@@ -99,33 +101,33 @@ class Vllm(Server):
             return """takes no broadcast; start it with --weight-transfer-config '{"backend": "nccl"}'"""
         return None
 
-    def pack(self, piece: Piece) -> tuple[MediaKind, str, str]:
-        """Qwen3's pair of frames goes as an image: it has an image's positions, and the ids hold its time."""
-        kind: MediaKind = "video" if piece.seconds is not None else "image"
-        pixels = piece.pixels.to(getattr(torch, self.facts.dtype))
-        if piece.grid:
+    def pack(self, item: MediaItem) -> tuple[MediaKind, str, str]:
+        """Serialise an item. Qwen3's pair of frames goes as an image, since the ids hold its time."""
+        kind: MediaKind = "video" if item.seconds is not None else "image"
+        pixels = item.pixels.to(getattr(torch, self.info.dtype))
+        if item.grid:
             if self._normalises:  # videos too as it does images. Its batches take only one type.
                 image, video = (normalisation(self.family, medium) for medium in KINDS)
-                pixels = unnormalised(piece, image).flatten(1)
+                pixels = unnormalised(item, image).flatten(1)
                 pixels = pixels if all(torch.equal(image[key], video[key]) for key in image) else pixels.float()
-            fields = dict(zip(INPUTS[kind], (_flat(pixels), _batched(piece.grid)), strict=True))
-            fields |= {"second_per_grid_ts": _batched(piece.seconds)} if kind == "video" else {}
+            fields = dict(zip(INPUTS[kind], (_flat(pixels), _batched(item.grid)), strict=True))
+            fields |= {"second_per_grid_ts": _batched(item.seconds)} if kind == "video" else {}
         else:
             mask = torch.ones_like(pixels[:, 0], dtype=torch.bool)
             fields = {"pixel_values": _flat(pixels), "pixel_attention_mask": _flat(mask), "num_patches": _batched(1)}
         data = msgpack.packb(fields)
         return kind, hashlib.sha256(data).hexdigest(), base64.b64encode(data).decode()
 
-    async def sample(self, ask: Ask) -> list[Reply]:
+    async def sample(self, request: GenerateRequest) -> list[GenerateResponse]:
         size = self._most_samples
-        parts = await all_of(self._sample(ask, ask.seeds[i : i + size]) for i in range(0, len(ask.seeds), size))
+        parts = await gather(self._sample(request, request.seeds[i : i + size]) for i in range(0, len(request.seeds), size))
         return [reply for part in parts for reply in part]
 
-    async def _sample(self, ask: Ask, seeds: Sequence[int]) -> list[Reply]:
+    async def _sample(self, request: GenerateRequest, seeds: Sequence[int]) -> list[GenerateResponse]:
         async with self.slots:
-            found = await self.client.post("/inference/v1/generate", self.body(ask, seeds), repeatable=True)
+            found = await self.client.post("/inference/v1/generate", self.body(request, seeds), repeatable=True)
         return [
-            Reply(
+            GenerateResponse(
                 ids=choice["token_ids"],
                 logprobs=[entry["logprob"] for entry in (choice["logprobs"] or {}).get("content") or ()],
                 finish=choice["finish_reason"],
@@ -136,30 +138,30 @@ class Vllm(Server):
             for choice in sorted(found["choices"], key=lambda choice: choice["index"])
         ]
 
-    def body(self, ask: Ask, seeds: Sequence[int]) -> dict[str, Any]:
-        sampling = ask.sampling
+    def body(self, request: GenerateRequest, seeds: Sequence[int]) -> dict[str, Any]:
+        sampling = request.params
         parameters = {
             "n": len(seeds),
             "seed": seeds[0] % 2**62,  # the others count on from it
-            "max_tokens": ask.budget,
-            "min_tokens": min(sampling.min_new_tokens, ask.budget),
+            "max_tokens": request.params.max_new_tokens,
+            "min_tokens": min(sampling.min_new_tokens, request.params.max_new_tokens),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k,
             "min_p": 0.0,
             "repetition_penalty": 1.0,
             "logprobs": 0,
-            "stop_token_ids": ask.stop_ids,
+            "stop_token_ids": request.stop_ids,
             "logit_bias": {str(token): -100.0 for token in self.family.placeholder_ids} or None,
         } | ({"stop": [sampling.stop_text], "skip_special_tokens": False} if sampling.stop_text else {})
         features: dict[str, dict[str, list[Any]]] = {"mm_hashes": {}, "mm_placeholders": {}, "kwargs_data": {}}
-        for medium in ask.media:
+        for medium in request.media:
             kind, digest, data = medium.payload
-            place = {"offset": medium.start, "length": medium.piece.length}
+            place = {"offset": medium.start, "length": medium.item.length}
             for by_kind, value in zip(features.values(), (digest, place, data), strict=True):
                 by_kind.setdefault(kind, []).append(value)
-        body = {"token_ids": ask.ids, "sampling_params": parameters, "return_token_ids": True}
-        return body | ({"features": features} if ask.media else {})
+        body = {"token_ids": request.ids, "sampling_params": parameters, "return_token_ids": True}
+        return body | ({"features": features} if request.media else {})
 
     async def weight_version(self) -> str:
         return str((await self.client.get("/weight_info"))["weight_version"])
@@ -180,15 +182,15 @@ class Vllm(Server):
             "/update_weights", {"update_info": {"names": names, "dtype_names": dtypes, "shapes": shapes}}
         )
 
-    async def _join(self, device: torch.device) -> NcclLink:
-        link = NcclLink(self.url, device, 1 + self.facts.workers)
-        group = {"nccl_unique_id_b64": base64.b64encode(link.id).decode(), "rank_offset": 1, "world_size": link.size}
-        await link.alongside(self.client.post("/init_weight_transfer_engine", {"init_info": group}), link.join)
-        return link
+    async def _join(self, device: torch.device) -> NcclBroadcast:
+        broadcaster = NcclBroadcast(self.url, device, 1 + self.info.workers)
+        group = {"nccl_unique_id_b64": base64.b64encode(broadcaster.id).decode(), "rank_offset": 1, "world_size": broadcaster.size}
+        await broadcaster.alongside(self.client.post("/init_weight_transfer_engine", {"init_info": group}), broadcaster.join)
+        return broadcaster
 
     async def leave(self) -> None:
-        if self._link:
-            link, self._link = self._link, None  # noqa: F841 (both ends have to be there until the server has left)
+        if self._broadcaster:
+            broadcaster, self._broadcaster = self._broadcaster, None  # noqa: F841 (both ends have to be there until the server has left)
             await self.client.post("/shutdown_weight_transfer_engine")
 
     async def _pause(self) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from reelrl.config import Settings
-from reelrl.envs.tools.tool import BadCall, Output, Scene, Tool, Unreadable, index, number
+from reelrl.envs.tools.tool import BadCall, Output, ToolContext, Tool, Unreadable, index, number
 from reelrl.errors import InputError
 from reelrl.media.load import load_clip
 from reelrl.media.recovery import Recovery
@@ -24,8 +24,8 @@ def clip_tool(settings: Settings) -> Tool:
     return Tool("crop_video", description, parameters, partial(_clip, settings), "video", ("get_video_clip_frame",))
 
 
-def _clip(settings: Settings, scene: Scene, arguments: dict[str, Any]) -> Output:
-    videos = [ref for ref in scene.question.media if ref.kind == "video"]
+def _clip(settings: Settings, context: ToolContext, arguments: dict[str, Any]) -> Output:
+    videos = [ref for ref in context.question.media if ref.kind == "video"]
     video = videos[source := index(arguments, "video_idx", len(videos))]
     start, end = (number(arguments.get(name), name) for name in ("start_time", "end_time"))
     if start < 0 or end <= start:
@@ -42,5 +42,5 @@ def _clip(settings: Settings, scene: Scene, arguments: dict[str, Any]) -> Output
     except InputError as error:
         if settings.data.bad_media != "stop":
             raise Unreadable("that part of the video can't be read") from error
-        raise InputError(f"{scene.question.origin}: {error}") from error
+        raise InputError(f"{context.question.origin}: {error}") from error
     return [replace(found, taken_from=source)]

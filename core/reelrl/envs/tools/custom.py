@@ -11,7 +11,7 @@ from PIL.Image import Image
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
 from reelrl.config import Settings
-from reelrl.envs.tools.tool import BadCall, Output, Scene, Tool
+from reelrl.envs.tools.tool import BadCall, Output, ToolContext, Tool
 from reelrl.errors import InputError
 from reelrl.media.colour import to_rgb
 from reelrl.media.load import frames_medium, image_medium
@@ -20,10 +20,10 @@ from reelrl.workers import START_TIMEOUT_S, CallFailed, WorkerPool, describe, im
 
 MAX_SECONDS = 1e9
 # Parameters with these names are filled in here, and hidden from the model.
-_GIVEN: dict[str, Callable[[Scene], Any]] = {
-    "images": lambda scene: [medium.original or medium.frames[0] for medium in scene.images],
-    "videos": lambda scene: [ref.source for ref in scene.question.media if ref.kind == "video"],
-    "extra_info": lambda scene: scene.question.extra,
+_GIVEN: dict[str, Callable[[ToolContext], Any]] = {
+    "images": lambda context: [medium.original or medium.frames[0] for medium in context.images],
+    "videos": lambda context: [ref.source for ref in context.question.media if ref.kind == "video"],
+    "extra_info": lambda context: context.question.extra,
 }
 
 
@@ -36,8 +36,8 @@ def custom_tool(spec: str, pool: WorkerPool, settings: Settings) -> Tool:
             "give module:name or file.py:name of a function whose parameters have JSON types"
         ) from error
 
-    def run(scene: Scene, arguments: dict[str, Any]) -> Output:
-        filled = {name: _GIVEN[name](scene) for name in given}
+    def run(context: ToolContext, arguments: dict[str, Any]) -> Output:
+        filled = {name: _GIVEN[name](context) for name in given}
         try:
             output = pool.call(_call, (spec, arguments, filled, settings), settings.tools.timeout_s)
         except CallFailed as error:

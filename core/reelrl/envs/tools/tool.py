@@ -21,19 +21,20 @@ class Unreadable(BadCall):
 
 
 @dataclass
-class Scene:
-    """What one episode has been shown. Tools reach media only through this, and never by a path that a model wrote."""
+class ToolContext:
+    """A ToolContext holds what one episode has been shown. Tools reach media only through it, never by a path."""
 
     question: Question
-    own: Sequence[Medium]  # the question's images
+    own: Sequence[Medium]  # the question's media
     view_size: Callable[[Medium], Size]
     returned: list[Medium] = field(default_factory=list)  # the tools' images
 
     @property
     def images(self) -> list[Medium]:
-        return [*self.own, *self.returned]
+        return [medium for medium in (*self.own, *self.returned) if medium.kind == "image"]
 
-    def show(self, media: Sequence[Medium]) -> None:
+    def add_returned(self, media: Sequence[Medium]) -> None:
+        """Let later calls use the images that a tool has returned."""
         self.returned += [medium for medium in media if medium.kind == "image"]
 
 
@@ -42,7 +43,7 @@ class Tool:
     name: str
     description: str
     parameters: dict[str, Any]  # a JSON schema
-    run: Callable[[Scene, dict[str, Any]], Output]
+    run: Callable[[ToolContext, dict[str, Any]], Output]
     needs: MediaKind | None = None  # it is offered only to questions that have one
     aliases: tuple[str, ...] = ()
 

@@ -1,4 +1,4 @@
-"""A run's tools: load them, tell the model of them, and run its calls."""
+"""Load a run's tools, describe them to the model, and run its calls."""
 
 import json
 import logging
@@ -13,10 +13,10 @@ from reelrl.envs.tools import zoom
 from reelrl.envs.tools.clip import clip_tool
 from reelrl.envs.tools.custom import custom_tool, inspect_tool
 from reelrl.envs.tools.formats import FORMATS, Written, format_of
-from reelrl.envs.tools.tool import BadCall, Scene, Tool, Unreadable, quoted
-from reelrl.envs.world import Result, Turn
+from reelrl.envs.tools.tool import BadCall, ToolContext, Tool, Unreadable, quoted
+from reelrl.envs.base import Observation
 from reelrl.errors import InputError, suggest
-from reelrl.types import Call, Medium, Message, Note, Question, StopReason
+from reelrl.types import Event, Medium, Message, Question, ToolCall
 from reelrl.workers import WorkerPool
 
 _BUILT_IN = {"zoom": zoom.zoom_tool, "clip": clip_tool}
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def open_tools(settings: Settings) -> Iterator[list[Tool]]:
-    """None where episodes have one turn."""
+    """Yield the tools in `tools.use`, or none where episodes have one turn."""
     names = settings.tools.use if settings.rollout.max_turns > 1 else []
     if not names and settings.tools.use and settings.tools != ToolSettings():
         log.warning("the tools are off, because rollout.max_turns is 1")
@@ -41,7 +41,18 @@ def open_tools(settings: Settings) -> Iterator[list[Tool]]:
         yield tools
 
 
+@dataclass(frozen=True)
+class ToolResults:
+    """ToolResults hold what came of the calls in one turn."""
+
+    observation: Observation
+    calls: list[ToolCall]
+    events: list[Event]
+
+
 class Toolbox:
+    """The Toolbox describes a run's tools to the model, and runs the calls that it writes."""
+
     def __init__(self, tools: Sequence[Tool], chat_template: str, settings: Settings) -> None:
         self._settings, native = settings.tools, format_of(chat_template)
         name = native or "hermes" if self._settings.format == "auto" else self._settings.format
@@ -54,7 +65,7 @@ class Toolbox:
         return [tool for tool in self.tools if tool.needs in kinds]
 
     def offer(self, question: Question) -> Question:
-        """The question as the model gets it: told of its tools, and with any earlier results as observations."""
+        """Return the question as the model gets it: told of its tools, and with earlier results as observations."""
         if not (tools := self.for_question(question)):
             return question
         question = replace(question, messages=self._as_observations(question))
@@ -81,27 +92,29 @@ class Toolbox:
             )
         return replace(question, messages=(Message("system", (text,)), *question.messages))
 
-    def run(self, scene: Scene, calls: Sequence[Written], turn: int) -> Result:
-        result, tools = Result(goes_on=True), self.for_question(scene.question)
+    def run(self, context: ToolContext, calls: Sequence[Written], turn: int) -> ToolResults:
+        """Run one turn's calls. A call that fails gets its error in place of a result."""
+        parts, made, events = list[str | Medium](), list[ToolCall](), list[Event]()
+        tools = self.for_question(context.question)
         for count, written in enumerate(calls[: self._settings.max_calls + 1]):
-            call = Call(turn, None, None)
+            call = ToolCall(turn, None, None)
             try:
                 if count == self._settings.max_calls:
                     raise BadCall(f"only the first {count} calls of a turn are run")
                 name, arguments = self.format.parse(written, tools)
-                call = Call(turn, name.encode(errors="replace").decode(), json.dumps(arguments))
+                call = ToolCall(turn, name.encode(errors="replace").decode(), json.dumps(arguments))
                 if not (tool := next((tool for tool in tools if name in (tool.name, *tool.aliases)), None)):
                     raise BadCall(f"there is no tool {quoted(name)}; use {' or '.join(tool.name for tool in tools)}")
-                output = tool.run(scene, arguments)
+                output = tool.run(context, arguments)
             except BadCall as error:
                 if isinstance(error, Unreadable):
-                    result.notes.append(Note("unreadable", str(error.__cause__)))
+                    events.append(Event("unreadable", str(error.__cause__)))
                 message = str(error).encode(errors="replace").decode()
                 call, output = replace(call, error=message), [f"Error: {message}"]
-            before, after = self._around(turn, len(scene.returned) + len(result.media) + 1)
-            result.parts += ["\n" * bool(count) + before, *output, after]
-            result.calls.append(call)
-        return result
+            before, after = self._around(turn, len(context.returned) + sum(isinstance(part, Medium) for part in parts) + 1)
+            parts += ["\n" * bool(count) + before, *output, after]
+            made.append(call)
+        return ToolResults(Observation(tuple(parts)), made, events)
 
     def _around(self, turn: int, number: int) -> tuple[str, str]:
         text = (self._settings.observation or self.format.observation).replace("{turn}", str(turn))
@@ -109,7 +122,7 @@ class Toolbox:
         return before, after
 
     def _as_observations(self, question: Question) -> tuple[Message, ...]:
-        """`tool` messages as `run` would write them, so that SFT teaches what RL will show."""
+        """Rewrite `tool` messages as `run` would write them, so that SFT teaches what RL will show."""
         messages: list[Message] = []
         turn, number, last_role = -1, 1, ""
         for message in question.messages:
@@ -125,19 +138,3 @@ class Toolbox:
                 turn += message.role == "assistant"
             last_role = message.role
         return tuple(messages)
-
-
-@dataclass(frozen=True)
-class ToolWorld:
-    """An episode goes on for as long as the model calls tools."""
-
-    toolbox: Toolbox
-    scene: Scene
-
-    def respond(self, turn: Turn) -> Result:
-        if turn.is_cut or not (calls := self.toolbox.format.find(turn.written)):
-            return Result()
-        return Result(ending=StopReason.TURNS) if turn.is_last else self.toolbox.run(self.scene, calls, turn.number)
-
-    def show(self, media: Sequence[Medium]) -> None:
-        self.scene.show(media)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from reelrl.config import Settings
-from reelrl.envs.tools.tool import BadCall, Output, Scene, Tool, index, number
+from reelrl.envs.tools.tool import BadCall, Output, ToolContext, Tool, index, number
 from reelrl.media.geometry import MAX_ASPECT
 from reelrl.media.load import image_medium
 from reelrl.types import Medium
@@ -37,8 +37,8 @@ def zoom_tool(settings: Settings) -> Tool:
     return Tool(NAME, "Look closely at a part of an image.", parameters, partial(_zoom, settings), "image")
 
 
-def _zoom(settings: Settings, scene: Scene, arguments: dict[str, Any]) -> Output:
-    medium, unit = _source(scene, arguments), unit_of(settings)
+def _zoom(settings: Settings, context: ToolContext, arguments: dict[str, Any]) -> Output:
+    medium, unit = _source(context, arguments), unit_of(settings)
     box = arguments.get("bbox_2d", arguments.get("bbox"))  # DeepEyes' schema uses both names
     if not isinstance(box, list) or len(box) != 4:
         raise BadCall("bbox_2d must be four numbers: [left, top, right, bottom]")
@@ -47,7 +47,7 @@ def _zoom(settings: Settings, scene: Scene, arguments: dict[str, Any]) -> Output
         raise BadCall("bbox_2d must have its left before its right, and its top before its bottom")
     original = medium.original or medium.frames[0]
     scales = {"fraction": (1, 1), "thousandths": (1000, 1000), "pixels": original.size}
-    scale, coverage = scales.get(unit) or scene.view_size(medium), (1, 1) if unit == "pixels" else medium.coverage
+    scale, coverage = scales.get(unit) or context.view_size(medium), (1, 1) if unit == "pixels" else medium.coverage
     x0, x1 = _span(left, right, scale[0], coverage[0], original.width, unit)
     y0, y1 = _span(top, bottom, scale[1], coverage[1], original.height, unit)
     shorter, longer = sorted((x1 - x0, y1 - y0))
@@ -56,20 +56,20 @@ def _zoom(settings: Settings, scene: Scene, arguments: dict[str, Any]) -> Output
     image = settings.data.image
     crop = original.crop((x0, y0, x1, y1))
     shares = tuple(round(edge / side, 5) for edge, side in zip((x0, y0, x1, y1), original.size * 2, strict=True))
-    source = next(i for i, seen in enumerate(scene.images) if seen is medium)
+    source = next(i for i, seen in enumerate(context.images) if seen is medium)
     found = image_medium(crop, settings.tools.min_pixels or image.min_pixels, image.max_pixels)
     return [replace(found, taken_from=source, box=shares)]
 
 
-def _source(scene: Scene, arguments: dict[str, Any]) -> Medium:
+def _source(context: ToolContext, arguments: dict[str, Any]) -> Medium:
     source = arguments.get("source")
     if source is None:
-        return scene.images[index(arguments, "img_idx", len(scene.images))]
+        return context.images[index(arguments, "img_idx", len(context.images))]
     if source == "original_image":
-        return scene.own[0]
-    if (named := re.fullmatch(r"observation_([1-9]\d{0,5})", str(source))) and int(named[1]) <= len(scene.returned):
-        return scene.returned[int(named[1]) - 1]
-    known = ["original_image", *(f"observation_{n + 1}" for n in range(len(scene.returned)))]
+        return context.own[0]
+    if (named := re.fullmatch(r"observation_([1-9]\d{0,5})", str(source))) and int(named[1]) <= len(context.returned):
+        return context.returned[int(named[1]) - 1]
+    known = ["original_image", *(f"observation_{n + 1}" for n in range(len(context.returned)))]
     raise BadCall(f"source must be {' or '.join(known)}")
 
 

@@ -1,4 +1,4 @@
-"""What differs between models: how a question is encoded, and how the tower and positions are computed."""
+"""Model families differ in how a question is encoded, and in how the vision tower and the positions are run."""
 
 from jinja2 import TemplateError
 from transformers import (
@@ -27,7 +27,7 @@ _BY_MODEL_TYPE: dict[str, type[Family]] = {
 
 
 def load_family(source: ModelSource) -> Family:
-    """Everything about a model but its weights."""
+    """Load everything about a model but its weights."""
     try:
         config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
         if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:

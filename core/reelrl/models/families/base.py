@@ -1,7 +1,8 @@
-"""Any transformers image-text model, through its own processor. Subclasses add the shared-prefix path."""
+"""Encode questions for any transformers image-text model, through its own processor."""
 
+import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -10,16 +11,20 @@ from typing import Any
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForImageTextToText
 
 from reelrl.errors import InputError, brief
 from reelrl.media.geometry import Size, shrink, within
-from reelrl.types import Medium, Message, Prompt, Question, derive_seed
+from reelrl.models.features import Features
+from reelrl.types import EncodedMedia, Medium, Message, Question, Span
 
 _REPLY = "reelrl-reply"
 
 
 class Family:
+    """A Family holds what differs between models. A subclass adds what the shared-prefix path needs."""
+
     auto_class = AutoModelForImageTextToText
     shares_prefix = False
     sees_media = True
@@ -32,23 +37,25 @@ class Family:
 
     @property
     def placeholder_ids(self) -> list[int]:
-        """Tokens that stand for a piece of a medium, and so must never be sampled."""
+        """Return the tokens that stand for a part of a medium, and so must never be sampled."""
         ids = (getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
         return sorted({token for token in ids if token is not None})
 
     @property
     def context(self) -> int | None:
+        """Return the most tokens that the model takes in one sequence."""
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
-    def encode(self, question: Question, media: Sequence[Medium]) -> Prompt:
+    def encode(self, question: Question, media: Sequence[Medium]) -> Span:
+        """Return the question's prompt, which is the root of its token tree."""
         if media and not self.sees_media:
             raise InputError(f"{question.origin} has media, and the model reads only text; use an image-text model")
         with _refusals(question):
             inputs = self._process(self._render(question, media), media)
-        return Prompt(_tensors(inputs), key=derive_seed(question.id))
+        return self.make_span(None, _tensors(inputs), media)
 
-    def encode_observation(self, question: Question, message: Message, media: Sequence[Medium], last: int) -> Prompt:
-        """What the template writes from the end of a reply, whose `last` id is given, to the start of the next.
+    def encode_observation(self, question: Question, message: Message, media: Sequence[Medium], reply: Span) -> Span:
+        """Return what the chat template writes from the end of `reply` to the start of the next one.
 
         The reply itself is never rendered: that would encode it again, and some templates rewrite earlier turns.
         """
@@ -59,12 +66,35 @@ class Family:
             _, found, text = self._render(replace(question, messages=messages, tools=()), media).partition(_REPLY)
             if not found:
                 raise ValueError("its chat template leaves out earlier replies")
-            if (ending := self.tokenizer.decode([last])) and self._special_tokens.fullmatch(ending):
+            if (ending := self.tokenizer.decode(list(reply.tokens[-1:]))) and self._special_tokens.fullmatch(ending):
                 text = text.removeprefix(ending)
-            return Prompt(_tensors(self._process(text, media, opens=False)))
+            return self.make_span(reply, _tensors(self._process(text, media, opens=False)), media)
 
-    def plain_text(self, text: str) -> str:
-        """Text from a tool, which may quote the model, with nothing that would be read as a special token."""
+    def make_span(
+        self,
+        parent: Span | None,
+        inputs: Mapping[str, Tensor],
+        media: Sequence[Medium] = (),
+        features: Features | None = None,
+    ) -> Span:
+        """Wrap the processor's output, a batch of one, in a span."""
+        tokens = tuple(inputs["input_ids"][0].tolist())
+        others = {key: tensor for key, tensor in inputs.items() if key != "input_ids"}
+        if not others and not features:
+            return Span(parent, tokens)
+        positions = self.media_positions(inputs)
+        encoded = EncodedMedia(
+            digest=_digest({key: tensor for key, tensor in others.items() if not key.endswith("_ids")}, features),
+            descriptions=tuple(medium.describe() for medium in media),
+            position_count=len(tokens) if positions is None else int(positions.max()) + 1,
+            positions=positions,
+            inputs=others,
+            features=features,
+        )
+        return Span(parent, tokens, encoded)
+
+    def escape_special_tokens(self, text: str) -> str:
+        """Break up whatever would be read as a special token in an environment's text, which may quote the model."""
         text = text.encode(errors="replace").decode()
         return self._special_tokens.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
 
@@ -75,11 +105,11 @@ class Family:
         return re.compile("|".join(map(re.escape, sorted(tokens))) or "(?!)")
 
     def view_size(self, medium: Medium) -> Size:
-        """The size at which the model gets an image."""
+        """Return the size at which the model gets an image."""
         return within(medium.frames[0].size, medium.max_pixels)
 
     def encode_reply(self, question: Question, media: Sequence[Medium], reply: str, stop_ids: list[int]) -> list[int]:
-        """The ids that follow the question's prompt when the template writes this reply, up to its end token."""
+        """Return the ids that follow the prompt when the chat template writes this reply, up to its end token."""
         answered = replace(question, messages=(*question.messages, Message("assistant", (reply,))))
         with _refusals(question):
             prompt, whole = self._render(question, media), self._render(answered, media)
@@ -105,13 +135,41 @@ class Family:
             conversation, add_generation_prompt=is_open, tokenize=False, **options
         )
 
-    def features(self, model: Any, inputs: dict[str, Tensor]) -> dict[str, Any]:
-        """The tower's output for each kind of medium, as the model takes it in `mm_encoder_outputs`."""
-        return {}
+    def features(self, model: Any, inputs: dict[str, Tensor]) -> Features:
+        """Run the vision tower on the processor's output."""
+        raise NotImplementedError
 
-    def positions(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
-        """The prompt's position ids, [..., 1, P]. A reply's go on from their maximum."""
-        return torch.arange(inputs["input_ids"].shape[1], device=inputs["input_ids"].device)[None]
+    def embed_media(self, embeddings: Tensor, placed: Sequence[tuple[int, Span, Features]]) -> dict[str, Any]:
+        """Return the language model's inputs, with features in place of the placeholders in `embeddings` [1, T, H].
+
+        `placed` has each span with media, after its start in the row and before its features.
+        """
+        index, outputs = self._placeholders(placed, embeddings.device)
+        rows = torch.cat([part.flatten(0, -2) for output in outputs for part in output.pooler_output])
+        return {"inputs_embeds": embeddings.index_copy(1, index, rows.to(embeddings.dtype)[None])}
+
+    def _placeholders(
+        self, placed: Sequence[tuple[int, Span, Features]], device: torch.device
+    ) -> tuple[Tensor, list[Any]]:
+        """Return the placeholders' places in the row, and the tower's outputs in the same order."""
+        places, outputs = [], []
+        for start, span, features in placed:
+            for kind, output in features.items():
+                is_placeholder = torch.tensor(span.tokens) == getattr(self.config, f"{kind}_token_id")
+                places.append(is_placeholder.nonzero()[:, 0] + start)
+                outputs.append(output)
+        return torch.cat(places).to(device, non_blocking=True), outputs
+
+    def media_positions(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
+        """Return the position ids [axes, tokens] of a span with media, or None if they simply count its tokens."""
+        return None
+
+    def position_ids(self, positions: Tensor) -> Tensor:
+        """Shape positions [axes, B, T] as the language model takes them."""
+        return positions[0]
+
+    def prepare_decoder(self, decoder: Any) -> None:
+        """Adapt a language model that has just been loaded to the inputs that `embed_media` gives it."""
 
     def _content(self, parts: Sequence[str | int], media: Sequence[Medium]) -> Any:
         content = []
@@ -120,7 +178,7 @@ class Family:
         return content or [_text("")]
 
     def _medium_content(self, medium: Medium) -> list[dict[str, str]]:
-        """Few chat templates know video, so it goes in as images, each after its time."""
+        """Show a video as images, each after its time, since few chat templates know video."""
         if medium.kind == "image":
             return [{"type": "image"}]
         content = []
@@ -129,7 +187,7 @@ class Family:
         return [*content, _text("\n\n")]
 
     def _process(self, text: str, media: Sequence[Medium], opens: bool = True) -> dict[str, Any]:
-        """`opens` is false for a text that goes on from earlier ids."""
+        """Run the processor. `opens` is false for a text that continues earlier ids."""
         images = [shrink(frame, medium.max_pixels) for medium in media for frame in medium.frames]
         if not images:
             return self._tokenize(text, opens)
@@ -141,7 +199,7 @@ class Family:
         return {"input_ids": encoded["input_ids"]}
 
     def _adds_special_tokens(self, text: str) -> bool:
-        """As `apply_chat_template` decides: a processor adds them unless the template did, a tokenizer never."""
+        """Decide as `apply_chat_template` does: a processor adds them unless the template did, a tokenizer never."""
         return self.sees_media and not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
 
 
@@ -157,6 +215,14 @@ def _refusals(question: Question) -> Iterator[None]:
 
 def _tensors(inputs: dict[str, Any]) -> dict[str, Tensor]:
     return {key: torch.as_tensor(value) for key, value in inputs.items() if key != "attention_mask"}
+
+
+def _digest(inputs: dict[str, Tensor], features: Features | None) -> bytes:
+    digest = hashlib.sha256()
+    for name, tensor in [*sorted(inputs.items()), *(("features", leaf) for leaf in tree_leaves(features or {}))]:
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.digest()
 
 
 def _text(text: str) -> dict[str, str]:

@@ -1,9 +1,12 @@
-"""Qwen's vision models: native resolution, frames in pairs, and three-axis rotary positions."""
+"""Qwen's vision models take media at native resolution, frames in pairs, and positions on three axes."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
@@ -12,7 +15,8 @@ from transformers.video_utils import VideoMetadata
 from reelrl.media.geometry import Size
 from reelrl.media.timeline import spread
 from reelrl.models.families.base import Family
-from reelrl.types import Medium
+from reelrl.models.features import Features
+from reelrl.types import Medium, Span
 
 # VideoMetadata knows only index / fps. At this rate an index is a time in milliseconds.
 CLOCK_FPS = 1000
@@ -21,12 +25,12 @@ INPUTS = {"image": ("pixel_values", "image_grid_thw"), "video": ("pixel_values_v
 
 
 class Qwen3VL(Family):
-    """Qwen3-VL and Qwen3.5, which read each pair of frames' time as text."""
+    """Qwen3-VL and Qwen3.5 read the time of each pair of frames as text."""
 
     shares_prefix = True
     pixel_keys = ("pixel_values", "pixel_values_videos")
 
-    def features(self, model: Any, inputs: dict[str, Tensor]) -> dict[str, Any]:
+    def features(self, model: Any, inputs: dict[str, Tensor]) -> Features:
         features = {}
         for kind, (pixels, grid) in INPUTS.items():
             if pixels in inputs:
@@ -36,11 +40,30 @@ class Qwen3VL(Family):
                 features[kind] = type(output)(**{k: v for k, v in output.items() if k != "last_hidden_state"})
         return features
 
-    def positions(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
-        # Left to itself, the model would use the offset that it stored for whichever prompt it saw last.
-        if "mm_token_type_ids" not in inputs:
-            return super().positions(model, inputs).expand(3, -1, -1)
-        return model.base_model.get_rope_index(**inputs)[0]
+    def embed_media(self, embeddings: Tensor, placed: Sequence[tuple[int, Span, Features]]) -> dict[str, Any]:
+        inputs = super().embed_media(embeddings, placed)
+        if "deepstack_features" not in next(iter(placed[0][2].values())):
+            return inputs
+        index, outputs = self._placeholders(placed, embeddings.device)
+        layers = zip(*(output.deepstack_features for output in outputs), strict=True)
+        deepstack = [torch.cat([part for output in layer for part in output]) for layer in layers]
+        return inputs | {"visual_pos_masks": index, "deepstack_visual_embeds": deepstack}
+
+    def prepare_decoder(self, decoder: Any) -> None:
+        if hasattr(decoder, "_deepstack_process"):
+            decoder._deepstack_process = partial(_add_deepstack, decoder._deepstack_process)
+
+    def media_positions(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        return self._weightless_model.get_rope_index(**inputs)[0][:, 0]
+
+    @cached_property
+    def _weightless_model(self) -> Any:
+        """Return the model on the meta device. transformers computes M-RoPE positions only in a model's method."""
+        with torch.device("meta"):
+            return self.auto_class.from_config(copy.deepcopy(self.config)).base_model
+
+    def position_ids(self, positions: Tensor) -> Tensor:
+        return positions.expand(3, -1, -1)
 
     def _medium_content(self, medium: Medium) -> list[dict[str, str]]:
         return [{"type": medium.kind}]
@@ -87,8 +110,15 @@ class Qwen3VL(Family):
         return list(range(len(medium.frames)))
 
 
+def _add_deepstack(original: Any, hidden: Tensor, where: Tensor, features: Tensor) -> Tensor:
+    """Add deepstack features by index. transformers' own method takes a mask, which costs a host sync in each layer."""
+    if where.dtype == torch.bool:
+        return original(hidden, where, features)
+    return hidden.index_add(1, where, features.to(hidden.dtype)[None])
+
+
 class Qwen25VL(Qwen3VL):
-    """Qwen2.5-VL, which reads time from its positions at one rate, so that frames have to be evenly spaced."""
+    """Qwen2.5-VL reads time from its positions at one rate, so its frames have to be evenly spaced."""
 
     def _frame_order(self, medium: Medium) -> list[int]:
         return spread(medium.timestamps, len(medium.timestamps))

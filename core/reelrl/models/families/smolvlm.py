@@ -1,4 +1,4 @@
-"""SmolVLM: square tiles. Left alone, its processor enlarges each image to 2048 px and splits it into 17."""
+"""SmolVLM takes square tiles. Left alone, its processor enlarges each image to 2048 px and splits it into 17."""
 
 import math
 from collections.abc import Sequence
@@ -11,16 +11,17 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.smolvlm.processing_smolvlm import get_image_prompt_string
 
 from reelrl.models.families.base import Family
+from reelrl.models.features import Features
 from reelrl.types import Medium
 
 
 class SmolVLM(Family):
+    """This family splits an image into tiles only where the image and the pixel budget are large enough."""
+
     shares_prefix = True
     pixel_keys = ("pixel_values",)
 
-    def features(self, model: Any, inputs: dict[str, Tensor]) -> dict[str, Any]:
-        if "pixel_values" not in inputs:
-            return {}
+    def features(self, model: Any, inputs: dict[str, Tensor]) -> Features:
         output = model.base_model.get_image_features(inputs["pixel_values"], return_dict=True)
         return {"image": BaseModelOutputWithPooling(pooler_output=output.pooler_output)}
 
@@ -54,7 +55,7 @@ class SmolVLM(Family):
         return self._tokenize(expanded, opens) | {"pixel_values": torch.cat(tiles, dim=1)}
 
     def _tiles_across(self, image: Image, max_pixels: int, side: int) -> int:
-        """The most tiles along the longer edge that the image can fill and the budget can pay for."""
+        """Return the most tiles along the longer edge that the image can fill and the budget can pay for."""
         longer, shorter = max(image.size), min(image.size)
         settings = self.processor.image_processor
         most = min(round(longer / side), settings.size["longest_edge"] // settings.max_image_size["longest_edge"])

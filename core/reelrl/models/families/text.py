@@ -1,22 +1,25 @@
-"""Text-only causal models."""
+"""Encode questions for text-only causal models."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from transformers import AutoModelForCausalLM
 
-from reelrl.models.cache import can_share
+from reelrl.models.attention import LINEAR, SLIDING, layer_types
 from reelrl.models.families.base import Family
 from reelrl.types import Medium
 
 
 class TextOnly(Family):
+    """A text model shares prefixes if all its layers are of kinds that can follow a token tree."""
+
     auto_class = AutoModelForCausalLM
     sees_media = False
 
     def __init__(self, config: Any, processor: Any) -> None:
         super().__init__(config, processor)
-        self.shares_prefix = can_share(config)
+        known = {"full_attention", SLIDING} | ({LINEAR} if config.model_type.startswith("qwen3_5") else set())
+        self.shares_prefix = set(layer_types(config)) <= known
 
     def _content(self, parts: Sequence[str | int], media: Sequence[Medium]) -> str:
         return "".join(map(str, parts))

@@ -1,0 +1,104 @@
+"""A micro-batch holds a token tree, and what the loss needs for each sampled token in it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reelrl.batching.examples import Example
+from reelrl.batching.tree import Node, TokenTree
+
+
+@dataclass(frozen=True)
+class LogprobOptions:
+    """These options say how the output layer turns logits into log-probs."""
+
+    temperature: float = 1.0
+    with_entropy: bool = False  # in passes that compute gradients
+    block_placeholders: bool = True  # as the sampler does; false to compare with a server's raw log-probs
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """A MicroBatch is the input of one forward and backward pass. Its tensors are [L], on the model's device.
+
+    Labels can't be the inputs shifted by one, since a prompt's last token predicts the first token of every reply.
+    So `source` names the token whose hidden state predicts each `target`. Equal replies share their sources, and
+    keep their own advantages.
+    """
+
+    tree: TokenTree
+    options: LogprobOptions
+    lengths: tuple[int, ...]  # how many of the L tokens each of the tree's examples has
+    source: Tensor
+    target: Tensor
+    episode: Tensor
+    weights: Tensor
+    advantages: Tensor
+    rollout_logprobs: Tensor
+    old_logprobs: Tensor | None = None
+    ref_logprobs: Tensor | None = None
+    old_values: Tensor | None = None
+    returns: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class MiniBatch:
+    """A MiniBatch is this rank's part of the data for one optimizer step."""
+
+    examples: tuple[Example, ...]
+    micro_batches: tuple[MicroBatch, ...]
+
+
+def collate(tree: TokenTree, blocked: frozenset[int], options: LogprobOptions, device: torch.device) -> MicroBatch:
+    """Collect the tokens that carry a loss. A token in `blocked` carries none, even if a server has sampled it."""
+    by_example = [
+        [token for token in _sampled_tokens(example, path) if token[1] not in blocked]
+        for example, path in zip(tree.examples, tree.paths, strict=True)
+    ]
+    lengths = tuple(map(len, by_example))
+    episode = torch.repeat_interleave(torch.tensor(lengths))
+    source, target, logprobs = ([token[column] for own in by_example for token in own] for column in range(3))
+    columns = {
+        "source": torch.tensor(source, dtype=torch.long),
+        "target": torch.tensor(target, dtype=torch.long),
+        "episode": episode,
+        "weights": torch.tensor([example.weight for example in tree.examples], dtype=torch.float32)[episode],
+        "advantages": torch.tensor([example.advantage for example in tree.examples], dtype=torch.float32)[episode],
+        "rollout_logprobs": torch.tensor(logprobs, dtype=torch.float32),
+    }
+    return MicroBatch(tree, options, lengths, **{k: v.to(device, non_blocking=True) for k, v in columns.items()})
+
+
+def _sampled_tokens(example: Example, path: list[Node]) -> Iterator[tuple[int, int, float]]:
+    """Yield (source, target, the engine's log-prob) for each token of the example's completions."""
+    logprobs = {completion.span: completion.logprobs for completion in example.completions}
+    for parent, node in pairwise(path):
+        if (tokens := node.span.tokens) and node.span in logprobs:
+            sources = [parent.end - 1, *range(node.start, node.start + len(tokens) - 1)]
+            yield from zip(sources, tokens, logprobs[node.span], strict=True)
+
+
+def split_by_example(batches: Sequence[MicroBatch], values: Sequence[Tensor]) -> list[tuple[Example, Tensor]]:
+    """Bring one [L] tensor for each micro-batch to the CPU in a single copy, and pair each example with its part."""
+    if not batches:
+        return []
+    parts = torch.cat(list(values)).cpu().split([length for batch in batches for length in batch.lengths])
+    return list(zip((example for batch in batches for example in batch.tree.examples), parts, strict=True))
+
+
+def flatten(mini_batches: Sequence[MiniBatch]) -> list[MicroBatch]:
+    """Return the micro-batches of all the mini-batches, in order."""
+    return [batch for mini_batch in mini_batches for batch in mini_batch.micro_batches]
+
+
+def with_values(mini_batches: Sequence[MiniBatch], **fields: Sequence[Tensor]) -> list[MiniBatch]:
+    """Set fields of the micro-batches. Each keyword has one tensor for each of `flatten(mini_batches)`."""
+    values: Iterator[dict[str, Any]] = (dict(zip(fields, own, strict=True)) for own in zip(*fields.values(), strict=True))
+    return [
+        replace(mini_batch, micro_batches=tuple(replace(batch, **next(values)) for batch in mini_batch.micro_batches))
+        for mini_batch in mini_batches
+    ]

@@ -1,0 +1,75 @@
+"""Split a span's pixels as its runs of placeholders are split, so that a server has nothing to sample or resize."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby, repeat
+
+import torch
+from torch import Tensor
+
+from reelrl.models.families import Family
+from reelrl.models.families.qwen import INPUTS, Qwen3VL
+from reelrl.types import KINDS, MediaKind, Span
+
+
+@dataclass(frozen=True)
+class MediaItem:
+    """A MediaItem is an image, a SmolVLM tile, one of Qwen3's pairs of frames, or a whole Qwen2.5 video."""
+
+    kind: MediaKind
+    start: int  # of its placeholders, in the span's tokens
+    length: int
+    pixels: Tensor  # as the processor gave them
+    grid: tuple[int, int, int] | None = None  # Qwen's patches: in time, down and across
+    seconds: float | None = None  # Qwen2.5's, from one pair of frames to the next
+
+
+def media_items(family: Family, span: Span) -> list[MediaItem]:
+    """Return one item for each run of placeholders in the span, in order."""
+    if not span.media:
+        return []
+    runs, inputs = list(_runs(family, span.tokens)), span.media.inputs
+    if not isinstance(family, Qwen3VL):
+        return [MediaItem(*run, tile[None]) for run, tile in zip(runs, inputs["pixel_values"][0], strict=True)]
+    items = [item for kind in KINDS for item in _patches(family, inputs, kind, [r for r in runs if r[0] == kind])]
+    return sorted(items, key=lambda item: item.start)
+
+
+def _runs(family: Family, ids: Sequence[int]) -> Iterator[tuple[MediaKind, int, int]]:
+    kinds = {getattr(family.config, f"{kind}_token_id", None): kind for kind in KINDS}
+    start = 0
+    for kind, run in groupby(map(kinds.get, ids)):
+        length = len(list(run))
+        if kind:
+            yield kind, start, length
+        start += length
+
+
+def _patches(family: Qwen3VL, inputs: Mapping[str, Tensor], kind: MediaKind, runs: list[tuple[MediaKind, int, int]]) -> list[MediaItem]:
+    if not runs:
+        return []
+    pixels, grids = (inputs[key] for key in INPUTS[kind])
+    rates = inputs.get("second_per_grid_ts") if kind == "video" else None
+    merged, waiting, items, row = family.config.vision_config.spatial_merge_size**2, iter(runs), [], 0
+    for (left, down, across), seconds in zip(grids.tolist(), repeat(None) if rates is None else rates.tolist()):  # noqa: B905
+        while left:
+            _, start, length = next(waiting)
+            rows = length * merged
+            grid = rows // (down * across), down, across
+            items.append(MediaItem(kind, start, length, pixels[row : row + rows], grid, seconds))
+            row, left = row + rows, left - grid[0]
+    return items
+
+
+def normalisation(family: Family, kind: MediaKind) -> dict[str, Tensor]:
+    """Return the constants with which Qwen's patches are (bytes * scale - mean) / std."""
+    processor = getattr(family.processor, f"{kind}_processor")
+    values = {"mean": processor.image_mean, "std": processor.image_std, "scale": [processor.rescale_factor]}
+    return {name: torch.tensor(value).view(-1, 1) for name, value in values.items()}
+
+
+def unnormalised(item: MediaItem, by: dict[str, Tensor]) -> Tensor:
+    """Undo a normalisation, giving [patches, channels, values]. Under the item's own, these fit in bytes."""
+    values = (item.pixels.view(len(item.pixels), len(by["mean"]), -1) * by["std"] + by["mean"]) / by["scale"]
+    whole = values.round().clamp(0, 255)
+    return whole.to(torch.uint8) if (values - whole).abs().max() < 0.01 else values

@@ -1,0 +1,70 @@
+"""An Env runs one episode by chatting with the model through a Session."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from reelrl.types import Event, Medium, Message, Question, Reward, StopReason, ToolCall
+
+
+class ContextOverflow(Exception):
+    """The context has no room for another turn. The episode ends on its last reply, and still gets a reward."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A Reply is one of the model's turns, as text. The session keeps the tokens that were sampled for it."""
+
+    text: str
+    raw_text: str  # with its special tokens
+    turn: int  # from 0
+    is_truncated: bool
+    is_last_turn: bool  # under `rollout.max_turns`
+    seen: tuple[Medium, ...]  # the media that were new before this turn, at the size at which the model got them
+
+
+@dataclass(frozen=True)
+class Observation:
+    """An Observation is the environment's answer to a reply, which the model reads as a user message."""
+
+    parts: tuple[str | Medium, ...]
+
+    @property
+    def media(self) -> list[Medium]:
+        return [part for part in self.parts if isinstance(part, Medium)]
+
+
+ChatMessage = Message | Reply | Observation
+
+
+class Session(Protocol):
+    """A Session is one episode's conversation with the model. It encodes, guards the context, and records."""
+
+    async def chat(self, messages: Sequence[ChatMessage]) -> Reply:
+        """Return the model's next reply, or raise ContextOverflow.
+
+        The first call takes the question's messages. Each later one takes the conversation so far, with the last
+        reply and one observation added. Earlier replies keep their sampled tokens, and are never encoded again.
+        """
+
+    def record(self, *happenings: ToolCall | Event | StopReason) -> None:
+        """Add tool calls and events to the episode. A stop reason takes the place of the last reply's."""
+
+    def reset(self, question: Question) -> None:
+        """Start the episode again, on the question as the environment has worded it."""
+
+    def transcript(self) -> str:
+        """Return all that follows the prompt, observations included."""
+
+    def queued(self) -> AbstractContextManager[None]:
+        """Tell the engine not to wait for this episode, while the episode waits for others to end."""
+
+
+class Env(Protocol):
+    """An Env runs one episode and returns its reward. Many episodes run concurrently, so it must not block."""
+
+    max_concurrency: int | None  # of episodes on one rank
+
+    async def run(self, question: Question, session: Session) -> Reward:
+        """Run the episode. A failure of the environment is a Reward with an error, and never a low score."""

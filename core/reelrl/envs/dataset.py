@@ -1,0 +1,45 @@
+"""The environment for rows of a data set runs the model's tool calls, and scores its last reply."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+from reelrl.envs.base import ChatMessage, ContextOverflow, Session
+from reelrl.envs.tools import ToolContext, Toolbox
+from reelrl.media.geometry import Size
+from reelrl.rewards import Scorer
+from reelrl.types import Medium, Question, Reward, StopReason
+
+TOOL_THREADS = 64  # they start only as calls overlap
+
+
+class DatasetEnv:
+    """In a DatasetEnv, an episode goes on for as long as the model calls tools."""
+
+    max_concurrency: int | None = None
+
+    def __init__(self, stack: ExitStack, toolbox: Toolbox, scorer: Scorer, view_size: Callable[[Medium], Size]) -> None:
+        self._toolbox, self._scorer, self._view_size = toolbox, scorer, view_size
+        self._threads = ThreadPoolExecutor(TOOL_THREADS)
+        stack.callback(self._threads.shutdown, wait=False, cancel_futures=True)
+
+    async def run(self, question: Question, session: Session) -> Reward:
+        toolbox, answer = self._toolbox, ""
+        messages: list[ChatMessage] = list(question.messages)
+        with suppress(ContextOverflow):
+            reply = await session.chat(messages)
+            answer, context = reply.text, ToolContext(question, reply.seen, self._view_size)
+            while toolbox.for_question(question) and not reply.is_truncated:
+                if not (calls := toolbox.format.find(reply.raw_text)):
+                    break
+                if reply.is_last_turn:
+                    session.record(StopReason.TURNS)
+                    break
+                result = await asyncio.wrap_future(self._threads.submit(toolbox.run, context, calls, reply.turn))
+                session.record(*result.calls, *result.events)
+                messages += [reply, result.observation]
+                reply = await session.chat(messages)
+                answer = reply.text
+                context.add_returned(reply.seen)
+        return await asyncio.wrap_future(self._scorer.submit(question, answer, session.transcript()))

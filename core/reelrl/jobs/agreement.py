@@ -1,0 +1,79 @@
+"""Check that the servers sample from the trainer's model, by running some of their replies through it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from reelrl.batching.examples import Example
+from reelrl.batching.micro_batch import LogprobOptions, MicroBatch
+from reelrl.distributed.ranks import Ranks
+from reelrl.engines.servers.engine import ServedReplies
+from reelrl.engines.servers.server import Server
+from reelrl.errors import ReelError
+from reelrl.trainer.runner import ModelRunner
+from reelrl.types import Span
+
+FLOAT32_GAP, HALF_GAP = 0.01, 0.25
+CHECKED_SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class _Probe:
+    server: Server
+    modality: str
+    batches: Sequence[MicroBatch]
+    max_gap: float
+
+
+def check_agreement(served: Sequence[ServedReplies], runner: ModelRunner, ranks: Ranks) -> list[tuple[str, float]]:
+    """Return each probe's modality and largest log-prob gap, from all ranks. A large mean gap stops the run.
+
+    It is the mean that counts, since a single token can be far out in bfloat16.
+    """
+    probes = list(_choose_probes(served, runner))
+    logprobs = iter(runner.compute_logprobs([batch for probe in probes for batch in probe.batches]))
+    gaps = [torch.cat([(next(logprobs) - b.rollout_logprobs).abs() for b in probe.batches]).cpu() for probe in probes]
+    measured = [(probe, own) for probe, own in zip(probes, gaps, strict=True) if len(own)]
+    return [gap for own in ranks.together(lambda: _judge(measured)) for gap in own]
+
+
+def _choose_probes(served: Sequence[ServedReplies], runner: ModelRunner) -> Iterator[_Probe]:
+    """Take one request for each server, and for each modality one without and one with media from tools."""
+    seen: set[object] = set()
+    for replies in sorted(served, key=lambda replies: replies.completions[0].span.key):  # not by their arrival
+        if not (completions := [each for each in replies.completions if each.span.tokens][:CHECKED_SAMPLES]):
+            continue
+        prompt, *later = completions[0].span.path
+        keys = {server := replies.server, (modality := _modality(prompt), any(span.media for span in later))}
+        if not keys <= seen:
+            seen |= keys
+            is_raw = server.info.raw_logprobs
+            options = LogprobOptions(1.0 if is_raw else replies.temperature or 1.0, block_placeholders=not is_raw)
+            examples = [Example(tuple(completion.span.path), (completion,)) for completion in completions]
+            is_exact = runner.policy.dtype == torch.float32 and server.info.dtype == "float32"
+            default = (FLOAT32_GAP if is_exact else HALF_GAP) / min(1.0, options.temperature)
+            batches = runner.pack(examples, options).micro_batches
+            yield _Probe(server, modality, batches, runner.settings.server.max_gap or default)
+
+
+def _modality(prompt: Span) -> str:
+    kinds = {medium["kind"] for medium in prompt.media.descriptions} if prompt.media else set()
+    return "video" if "video" in kinds else "image" if kinds else "text"
+
+
+def _judge(measured: list[tuple[_Probe, Tensor]]) -> list[tuple[str, float]]:
+    wrong = [(probe, float(gaps.mean())) for probe, gaps in measured if not gaps.mean() <= probe.max_gap]
+    for probe, gap in wrong:
+        server, only_media = probe.server, all(other.modality != "text" for other, _ in wrong)
+        if only_media and any(other.modality == "text" and other.server is server for other, _ in measured):
+            cause = f"Text agrees, so it keeps vision features from stale weights; {server.stale_features}"
+        else:
+            cause = "It samples from stale weights, or another model's; let nothing else update it, and restart it"
+            cause += f". If only media differ, {server.stale_features}" * only_media
+        raise ReelError(
+            f"{server.url} disagrees with the trainer: its log-probs after {probe.modality} are {gap:.3g} off on "
+            f"average, and server.max_gap allows {probe.max_gap:.3g}. {cause}"
+        )
+    return [(probe.modality, float(gaps.max())) for probe, gaps in measured]

@@ -1,0 +1,25 @@
+"""The training loop serves RL and SFT alike. docs/architecture.md follows one row through it."""
+
+from reelrl.jobs.algorithm import Algorithm, StepRecord
+from reelrl.jobs.run import Run
+from reelrl.types import RolloutBatch
+
+
+def train_loop(run: Run, algorithm: Algorithm) -> None:
+    """Train from the run's last checkpoint to its last step."""
+    with run.saving_on_failure():
+        for step in run.steps():
+            rollouts = algorithm.collect(run.data, step)  # sampled and scored, with skipped rows replaced
+            run.mark_rollout_done()
+            run.record(step, rollouts, train_step(algorithm, rollouts, step))  # metrics, checkpoint, validation
+
+
+def train_step(algorithm: Algorithm, rollouts: RolloutBatch, step: int) -> StepRecord:
+    """Take all optimizer steps on one batch of rollouts."""
+    trainer, batch = algorithm.trainer, algorithm.prepare(rollouts.groups, step)  # advantages, packing, old log-probs
+    mini_batches = batch.mini_batches
+    for _ in range(batch.epochs):
+        for number, mini_batch in enumerate(mini_batches):
+            mini_batches[number] = trainer.forward_backward(mini_batch, algorithm.loss_fn)
+            trainer.optimizer_step(batch.lr)
+    return algorithm.summarize(rollouts.groups, batch, step)

@@ -1,0 +1,90 @@
+"""Load a model's weights, and decide which of them train."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from reelrl.config.schema import ModelSettings
+from reelrl.errors import InputError, brief
+from reelrl.models.cpu import tune_for_cpu
+from reelrl.models.families import Family
+from reelrl.models.lora import Adapters
+from reelrl.models.source import ModelSource
+
+
+def choose_device(settings: ModelSettings) -> torch.device:
+    """Resolve `model.device`."""
+    if settings.device == "cuda" and not torch.cuda.is_available():
+        raise InputError("model.device is cuda, and torch finds no GPU; check the driver, or set model.device=cpu")
+    return torch.device("cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def choose_dtype(settings: ModelSettings) -> str:
+    """Resolve `model.dtype` to the name of a torch dtype."""
+    if settings.dtype != "auto":
+        return settings.dtype
+    return "bfloat16" if choose_device(settings).type == "cuda" else "float32"
+
+
+def load_model(source: ModelSource, family: Family, settings: ModelSettings) -> Any:
+    """Load the model on the CPU, frozen. It stays in eval mode, so that the trainer's log-probs are the sampler's."""
+    try:
+        model, report = family.auto_class.from_pretrained(
+            source.folder,
+            dtype=getattr(torch, choose_dtype(settings)),
+            attn_implementation=None if settings.attention == "sdpa" else settings.attention,  # eager if it has no SDPA
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
+        raise InputError(
+            f"model.path: {source.name} does not load ({brief(error)}); check its files and model.attention"
+        ) from error
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"model.path: {source.name} lacks {len(missing)} weights, such as {missing[0]}; copy it again")
+    if choose_device(settings).type != "cuda":
+        tune_for_cpu(model)
+    return model.eval().requires_grad_(False)
+
+
+def tower_names(model: Any) -> set[str]:
+    """Return the names of the weights outside the language model: the vision encoder and its projector."""
+    language = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    return {name for name, weight in model.named_parameters() if weight not in language}
+
+
+def make_trainable(model: Any, settings: ModelSettings, seed: int) -> Adapters | None:
+    """Turn on the gradients that the settings ask for, and return the LoRA adapters if there are any."""
+
+    def frozen_names() -> set[str]:
+        return tower_names(model) if settings.freeze_vision else set()
+
+    adapters = Adapters(model, settings.lora, frozen_names(), seed) if settings.lora.rank else None
+    frozen = frozen_names()
+    candidates = {n: p for n, p in model.named_parameters() if n not in frozen and (not adapters or p.requires_grad)}
+    for name, parameter in candidates.items():
+        parameter.requires_grad_(re.search(settings.trainable or "", name) is not None)
+    if not any(parameter.requires_grad for parameter in candidates.values()):
+        raise InputError(
+            f"model.trainable = {settings.trainable} matches no weight that may train; names look like "
+            f"{list(candidates)[len(candidates) // 2]}, and the tower's need model.freeze_vision=false"
+        )
+    if settings.activation_checkpointing:
+        for module in model.modules():
+            if isinstance(module, GradientCheckpointingLayer):
+                module.forward = partial(_checkpointed, module.forward)
+    return adapters
+
+
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Recompute a layer in the backward pass. transformers' own checkpointing works only in train mode."""
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

@@ -1,0 +1,167 @@
+"""The Policy wraps a transformers model, and maps a micro-batch to the log-probs of its sampled tokens."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from reelrl.batching.micro_batch import MicroBatch
+from reelrl.batching.tree import TokenTree, TreeOptions
+from reelrl.config import Settings
+from reelrl.errors import InputError
+from reelrl.models.attention import LINEAR, SHARED_PREFIX_ATTENTION, SLIDING, layer_types
+from reelrl.models.families import Family
+from reelrl.models.features import FeatureCache, Features
+from reelrl.models.head import Head
+from reelrl.models.loading import choose_device, load_model, make_trainable, tower_names
+from reelrl.models.source import ModelSource
+from reelrl.models.tree_attention import TreeAttention
+from reelrl.models.tree_recurrence import TreeRecurrence, enable_tree_recurrence
+from reelrl.models.unshared import unshared_inputs
+from reelrl.types import EncodedMedia, Span, derive_seed
+
+FLEX_HEAD_SIZES = (16, 32, 64, 128, 256)
+
+
+class Policy(nn.Module):
+    """The Policy is the module that the trainer shards and calls. An embedded engine samples from one too."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        family: Family,
+        settings: Settings,
+        *,
+        trainable: bool = True,
+        feature_cache: FeatureCache | None = None,
+    ) -> None:
+        """Load the model. One that is not trainable stays on the CPU until it is moved."""
+        super().__init__()
+        self.source, self.family, self.device = source, family, choose_device(settings.model)
+        self.model = load_model(source, family, settings.model)
+        self.dtype: torch.dtype = self.model.dtype  # of the passes; sharded weights are stored in float32
+        self.head = Head(self.model, family.placeholder_ids, settings.train.logprob_chunk, self.device)
+        self.stop_ids = _stop_ids(self.model, family.tokenizer, source)
+        self.shared_prefix = settings.train.shared_prefix and _can_share_prefix(self.model, family, settings)
+        self.use_flex = self.shared_prefix and _can_use_flex(self, settings)
+        if self.shared_prefix:
+            self.model.get_decoder().set_attn_implementation(SHARED_PREFIX_ATTENTION)
+            enable_tree_recurrence(self.model)
+            family.prepare_decoder(self.model.get_decoder())
+        self.adapters, self.feature_cache = None, feature_cache
+        if trainable:
+            self.adapters = make_trainable(self.model, settings.model, derive_seed(settings.train.seed, "lora"))
+            if not feature_cache and tower_names(self.model).isdisjoint(self.trainable_weights()):
+                self.feature_cache = FeatureCache(settings.model.feature_cache_mb * 10**6)
+            self.model.to(self.device)
+            self._check_head()
+
+    def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
+        """Return the log-prob [L] of each sampled token, and the entropy there if the batch asks for it."""
+        return self.head.score(self.hidden_states(batch), batch.target, batch.options)
+
+    def hidden_states(self, batch: MicroBatch) -> Tensor:
+        """Run the model once on the whole micro-batch, and return the states [L, H] that predict its targets."""
+        hidden = self._run_tree(batch.tree) if self.shared_prefix else self._run_rows(batch.tree)
+        return hidden.flatten(0, 1).index_select(0, batch.source)
+
+    def _run_tree(self, tree: TokenTree) -> Tensor:
+        config, kinds = self.model.config.get_text_config(), layer_types(self.model.config)
+        windows = [config.sliding_window if kind == SLIDING else None for kind in kinds]
+        layout: dict[str, Any] = {"custom_attention": TreeAttention(tree, windows, self.device, self.use_flex)}
+        if LINEAR in kinds:
+            layout["tree_recurrence"] = TreeRecurrence(tree, config.linear_conv_kernel_dim, self.device)
+        # transformers passes a mask of four dimensions on as it is, and so builds none of its own.
+        layout["attention_mask"] = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
+        spans = [(node.start, node.span) for node in tree.nodes]
+        return self.run_decoder(tree.tokens[None], tree.positions[:, None], spans, **layout)
+
+    def _run_rows(self, tree: TokenTree) -> Tensor:
+        """Run the model's own forward pass. The rows are padded on the right, which needs no mask."""
+        inputs = unshared_inputs(self, tree.examples[0].spans, self.to_device(tree.tokens.view(tree.rows, -1)))
+        return self.model.base_model(**inputs, use_cache=False).last_hidden_state
+
+    def run_decoder(
+        self, ids: Tensor, positions: Tensor, spans: Sequence[tuple[int, Span]] = (), **options: Any
+    ) -> Tensor:
+        """Run the language model on ids [B, T] at positions [axes, B, T], and return its output [B, T, H].
+
+        `spans` are those in the only row, each with its start there. The tower's features replace their placeholders.
+        """
+        ids, positions = self.to_device((ids, positions))
+        features = {media: self.features(media) for media in dict.fromkeys(span.media for _, span in spans) if media}
+        inputs: dict[str, Any] = {"input_ids": ids}
+        if placed := [(start, span, features[span.media]) for start, span in spans if span.media]:
+            inputs = self.family.embed_media(self.model.get_input_embeddings()(ids), placed)
+        positions = self.family.position_ids(positions)
+        output = self.model.get_decoder()(**inputs, position_ids=positions, use_cache="cache" in options, **options)
+        return output.last_hidden_state
+
+    def features(self, media: EncodedMedia) -> Features:
+        """Return the vision tower's output on the device. A frozen tower runs once for each medium."""
+
+        def run_tower() -> Features:
+            return media.features or self.family.features(self.model, self.to_device(dict(media.inputs)))
+
+        return self.to_device(self.feature_cache.get(media, run_tower) if self.feature_cache else run_tower())
+
+    def to_device(self, tensors: Any) -> Any:
+        """Copy nested tensors to the model's device, without waiting for it."""
+        return tree_map_only(Tensor, lambda tensor: tensor.to(self.device, non_blocking=True), tensors)
+
+    def tree_options(self, share_replies: bool = True) -> TreeOptions:
+        """Return how micro-batches have to be laid out for this model."""
+        placeholders = frozenset(self.family.placeholder_ids)
+        return TreeOptions(self.stop_ids[0], placeholders, self.shared_prefix, share_replies)
+
+    def trainable_weights(self) -> dict[str, nn.Parameter]:
+        """Return the weights that train, under transformers' names."""
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    @cached_property
+    def blocks(self) -> nn.ModuleList:
+        """Return the language model's transformer blocks."""
+        count = self.model.config.get_text_config().num_hidden_layers
+        for module in self.model.get_decoder().modules():
+            if isinstance(module, nn.ModuleList) and len(module) == count:
+                return module
+        raise InputError("the model's blocks are not in one list; train it without sharding and activation compression")
+
+    @torch.no_grad()
+    def _check_head(self) -> None:
+        """Make sure that the model does nothing to its logits that `Head` does not."""
+        ids = torch.tensor([self.family.tokenizer.encode("a b", add_special_tokens=False)], device=self.device)
+        expected, base = self.model(input_ids=ids, use_cache=False).logits[0].float(), self.model.base_model
+        found = None if base is self.model else self.head.logits(base(input_ids=ids, use_cache=False)[0][0])
+        tolerance = (1e-4 if self.dtype == torch.float32 else 5e-2) * float(expected.abs().max())
+        if found is None or found.shape != expected.shape or not (found - expected).abs().max() <= tolerance:
+            raise InputError(
+                f"model.path: {self.source.name} computes its logits in a way that reelrl can't repeat in chunks, "
+                "or they are not finite; check its weights, or use another model"
+            )
+
+
+def _can_share_prefix(model: Any, family: Family, settings: Settings) -> bool:
+    """Return whether the language model lets us replace its attention, and SDPA computes what the user asked for."""
+    decoder = model.get_decoder()
+    is_capped = settings.model.attention != "sdpa" and getattr(decoder.config, "attn_logit_softcapping", None)
+    is_replaceable = decoder._supports_sdpa and decoder._supports_attention_backend
+    return bool(family.shares_prefix and is_replaceable and decoder._can_set_attn_implementation() and not is_capped)
+
+
+def _can_use_flex(policy: Policy, settings: Settings) -> bool:
+    config = policy.model.config.get_text_config()
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    is_half_on_gpu = policy.device.type == "cuda" and policy.dtype != torch.float32
+    return is_half_on_gpu and head_size in FLEX_HEAD_SIZES and settings.model.attention != "eager"
+
+
+def _stop_ids(model: Any, tokenizer: Any, source: ModelSource) -> list[int]:
+    configured = model.generation_config.eos_token_id
+    ids = {*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id} - {None}
+    if not ids:
+        raise InputError(f"model.path: {source.name} names no end token; set eos_token_id in generation_config.json")
+    return sorted(ids)

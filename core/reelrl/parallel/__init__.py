@@ -1,1 +1,0 @@
-"""Ranks, collectives and back ends, for any torch module."""

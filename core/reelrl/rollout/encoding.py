@@ -1,0 +1,79 @@
+"""Encode questions and observations into spans that fit the context."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from reelrl.config import Settings
+from reelrl.engines.limits import RULES, Limit
+from reelrl.envs.base import Observation
+from reelrl.envs.tools import Tool, Toolbox
+from reelrl.errors import InputError, Unusable
+from reelrl.media.recovery import Recovery
+from reelrl.models.families import Family
+from reelrl.rollout.guard import ContextGuard, Fitted
+from reelrl.rollout.loading import MediaLoader
+from reelrl.types import Event, Group, Medium, Message, Question, Skip, Span, recovery_events
+
+
+@dataclass(frozen=True)
+class EncodedPrompt:
+    """An EncodedPrompt is a question that is ready for its first turn."""
+
+    question: Question
+    span: Span
+    images: tuple[Medium, ...]  # for the tools; none in a run without them
+    events: tuple[Event, ...]
+
+
+class Encoder:
+    """The Encoder applies the chat template, the model's processor and the context guard."""
+
+    def __init__(self, family: Family, tools: Sequence[Tool], settings: Settings) -> None:
+        self.family, self.loader = family, MediaLoader(settings.data, Recovery.of_run(settings))
+        self.toolbox = Toolbox(tools, str(family.processor.chat_template), settings)
+        limit = Limit(settings.rollout.context or family.context, RULES[settings.rollout.engine])
+        self.guard = ContextGuard(limit, settings.rollout)
+
+    def encode_prompts(self, questions: Sequence[Question], reply_tokens: int) -> list[EncodedPrompt | Skip]:
+        """Decode each question's media, and encode its prompt."""
+        loaded = zip(questions, self.loader.load(questions), strict=True)
+        return [self.encode_prompt(question, media, reply_tokens) for question, media in loaded]
+
+    def encode_prompt(self, question: Question, media: list[Medium] | Skip, reply_tokens: int) -> EncodedPrompt | Skip:
+        """Encode a prompt for a reply of up to `reply_tokens`, and shrink its media if it does not fit."""
+        if isinstance(media, Skip):
+            return media
+        try:
+            encode = partial(self.encode_unguarded, question)
+            span, fitted = self.guard.fit_prompt(question, encode, media, self.guard.reserve(reply_tokens))
+        except Unusable as error:
+            return Skip(question, str(error))
+        images = tuple(medium for medium in fitted.media if medium.kind == "image" and self.toolbox.tools)
+        return EncodedPrompt(question, span, images, (*recovery_events(media), *fitted.events))
+
+    def encode_unguarded(self, question: Question, media: Sequence[Medium]) -> Span:
+        """Encode a prompt at its full size, with the tools that the question is offered."""
+        return self.family.encode(self.toolbox.offer(question), media)
+
+    def encode_observation(self, question: Question, observation: Observation, reply: Span, reply_tokens: int) -> Fitted:
+        """Encode an observation as a child of `reply`, with room for another reply of up to `reply_tokens`."""
+        parts: list[str | int] = []
+        for part in observation.parts:
+            if isinstance(part, Medium):
+                parts.append(sum(isinstance(earlier, int) for earlier in parts))
+            elif parts and isinstance(parts[-1], str):
+                parts[-1] += part
+            elif part:
+                parts.append(part)
+        escape = self.family.escape_special_tokens
+        message = Message("user", tuple(escape(part) if isinstance(part, str) else part for part in parts))
+        encode = partial(self.family.encode_observation, question, message, reply=reply)
+        return self.guard.fit_observation(encode, observation.media, reply.end, reply_tokens)
+
+    def reencode_prompt(self, group: Group) -> Span:
+        """Return the prompt, with its pixels, of a group that another rank has sampled."""
+        (prompt,) = self.encode_prompts([group.question], 1)
+        if isinstance(prompt, Skip) or prompt.events or prompt.span.tokens != group.prompt.tokens:
+            raise InputError(f"{group.question.origin} reads differently on two ranks; give all nodes the same files")
+        return prompt.span

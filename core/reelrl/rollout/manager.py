@@ -1,0 +1,67 @@
+"""The rollout manager turns questions into scored groups, on all ranks together."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from reelrl.config import Settings
+from reelrl.distributed.ranks import Ranks
+from reelrl.engines.base import Engine, EngineLost, SamplingParams, WeightUpdate
+from reelrl.envs.base import Env
+from reelrl.errors import ReelError
+from reelrl.event_loop import EventLoop
+from reelrl.rollout.encoding import Encoder
+from reelrl.rollout.exchange import assign_owners, make_groups
+from reelrl.rollout.scheduler import run_groups
+from reelrl.rollout.session import SessionContext
+from reelrl.types import Group, Question, RolloutBatch, Skip, derive_seed
+
+log = logging.getLogger(__name__)
+
+
+class RolloutManager:
+    """The RolloutManager wakes the engine with the newest weights, runs a batch of episodes, and puts it to sleep."""
+
+    def __init__(
+        self, engine: Engine, env: Env, encoder: Encoder, loop: EventLoop, ranks: Ranks, settings: Settings
+    ) -> None:
+        self._engine, self._env, self._encoder, self._loop = engine, env, encoder, loop
+        self._ranks, self._settings = ranks, settings
+        self.restarts = 0  # batches that were sampled again after a server was lost
+
+    def collect(
+        self, questions: Sequence[Question], weights: WeightUpdate, params: SamplingParams, samples: int, key: int | str
+    ) -> RolloutBatch:
+        """Return the groups of all ranks. Each rank gives the same questions, and samples some of them.
+
+        A sample's randomness depends on the run's seed, `key` (the step), its question's id and its number alone.
+        """
+        params, max_turns = replace(params, stop_text=self._encoder.toolbox.stop_text), self._settings.rollout.max_turns
+
+        def sample(own: list[Question]) -> list[list[Group] | Skip]:
+            seeds = [[derive_seed(self._settings.train.seed, key, q.id, n) for n in range(samples)] for q in own]
+            shared = SessionContext(self._engine, self._encoder, self._loop, params, max_turns)
+            groups = self._loop.run(run_groups(self._env, shared, own, seeds))
+            return [group if isinstance(group, Skip) else [group] for group in groups]
+
+        allowed = self._settings.server.restarts
+        for attempt in range(allowed + 1):
+            try:
+                self._engine.load_weights(weights)
+                return make_groups(self._ranks, questions, self._owners(questions, params, samples), sample)
+            except EngineLost as error:
+                lost = error
+                if attempt < allowed:
+                    log.warning(f"{error}; sampling this batch again ({attempt + 1} of {allowed})")
+                    self.restarts += 1
+            finally:
+                self._engine.sleep()
+        raise ReelError(f"{lost}, and server.restarts={allowed} is used up; see the server's log, and run this again")
+
+    def prefetch(self, questions: Sequence[Question], params: SamplingParams, samples: int) -> None:
+        """Start to decode the media of this rank's part of the next `collect`."""
+        owners = zip(questions, self._owners(questions, params, samples), strict=True)
+        self._encoder.loader.prefetch([question for question, owner in owners if owner == self._ranks.rank])
+
+    def _owners(self, questions: Sequence[Question], params: SamplingParams, samples: int) -> list[int]:
+        return assign_owners(questions, self._settings.data, samples * params.max_new_tokens / 2, self._ranks.size)

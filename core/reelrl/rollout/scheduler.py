@@ -1,0 +1,54 @@
+"""Run each episode as a coroutine of its own, and assemble the groups."""
+
+from collections.abc import Sequence
+
+from reelrl.envs.base import Env
+from reelrl.errors import Unusable
+from reelrl.event_loop import gather
+from reelrl.rollout.encoding import EncodedPrompt
+from reelrl.rollout.session import GroupPrompts, SessionContext, TokenSession
+from reelrl.types import Episode, Group, Question, Reward, Skip, StopReason
+
+
+async def run_groups(
+    env: Env, shared: SessionContext, questions: Sequence[Question], seeds: Sequence[Sequence[int]]
+) -> list[Group | Skip]:
+    """Return a group for each question, with an episode for each of its seeds. Episodes start in that order."""
+    sessions = []
+    for question, own in zip(questions, seeds, strict=True):
+        prompts = GroupPrompts(shared)
+        sessions.append([TokenSession(shared, prompts, question, seed) for seed in own])
+    jobs = [(question, session) for question, own in zip(questions, sessions, strict=True) for session in own]
+    waiting, episodes = iter(jobs), dict[TokenSession, Episode]()
+
+    async def work() -> None:
+        try:
+            for question, session in waiting:
+                episodes[session] = await _run_episode(env, question, session)
+        finally:
+            shared.engine.count_episodes(-1)
+
+    workers = min(len(jobs), env.max_concurrency or len(jobs))
+    shared.engine.count_episodes(+workers)
+    await gather(work() for _ in range(workers))
+    return [
+        _assemble(question, [session.prompt for session in own], [episodes[session] for session in own])
+        for question, own in zip(questions, sessions, strict=True)
+    ]
+
+
+async def _run_episode(env: Env, question: Question, session: TokenSession) -> Episode:
+    try:
+        reward = await env.run(question, session)
+    except Unusable as error:  # its prompt could not be decoded, or does not fit
+        session.record(StopReason.ERROR)
+        reward = Reward(error=str(error).removeprefix(f"{question.origin}: "))
+    return session.episode(reward)
+
+
+def _assemble(question: Question, prompts: list[EncodedPrompt | None], episodes: list[Episode]) -> Group | Skip:
+    opened = {prompt.span: prompt for prompt in prompts if prompt}
+    if not opened:
+        return Skip(question, f"{question.origin}: {episodes[0].reward.error}")
+    first, events = next(iter(opened.values())), tuple(event for prompt in opened.values() for event in prompt.events)
+    return Group(first.question, first.span, tuple(episodes), events, from_env=not question.messages)

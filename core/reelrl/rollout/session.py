@@ -1,0 +1,156 @@
+"""A session turns an environment's messages into tokens, and records the episode that results."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from reelrl.engines.base import Engine, SamplingParams
+from reelrl.envs.base import ChatMessage, ContextOverflow, Observation, Reply
+from reelrl.errors import Unusable
+from reelrl.event_loop import EventLoop
+from reelrl.rollout.encoding import EncodedPrompt, Encoder
+from reelrl.types import (
+    Completion,
+    Episode,
+    Event,
+    Medium,
+    Message,
+    Question,
+    Reward,
+    Skip,
+    Span,
+    StopReason,
+    ToolCall,
+    derive_seed,
+    recovery_events,
+)
+
+MAX_DECODED = 32  # questions whose frames may wait to be encoded
+
+
+@dataclass(frozen=True)
+class SessionContext:
+    """A SessionContext holds what all sessions in one batch of rollouts share."""
+
+    engine: Engine
+    encoder: Encoder
+    loop: EventLoop
+    params: SamplingParams
+    max_turns: int
+    decoding: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_DECODED))
+
+
+class GroupPrompts:
+    """GroupPrompts encodes a question once for all the episodes of a group that open with it."""
+
+    def __init__(self, shared: SessionContext) -> None:
+        self._shared = shared
+        self._tasks: list[tuple[Question, asyncio.Task[EncodedPrompt | Skip]]] = []
+
+    async def get(self, question: Question) -> EncodedPrompt | Skip:
+        if not (task := next((task for known, task in self._tasks if known == question), None)):
+            self._tasks.append((question, task := asyncio.create_task(self._encode(question))))
+        return await task
+
+    async def _encode(self, question: Question) -> EncodedPrompt | Skip:
+        encoder, reply_tokens = self._shared.encoder, self._shared.params.max_new_tokens
+        async with self._shared.decoding:
+            media = await asyncio.wrap_future(encoder.loader.submit(question))
+            return await self._shared.loop.compute(partial(encoder.encode_prompt, question, media, reply_tokens))
+
+
+class TokenSession:
+    """A TokenSession implements `envs.base.Session`. The ids that it records are exactly those that were sampled."""
+
+    def __init__(self, shared: SessionContext, prompts: GroupPrompts, question: Question, seed: int) -> None:
+        self._shared, self._prompts, self._seed = shared, prompts, seed
+        self._decode = shared.encoder.family.tokenizer.decode
+        self.reset(question)
+
+    def reset(self, question: Question) -> None:
+        self._question, self._stop_reason = question, StopReason.END
+        self.prompt: EncodedPrompt | None = None
+        self._messages: list[ChatMessage] = []  # up to the last reply
+        self._completions: list[Completion] = []
+        self._calls: list[ToolCall] = []
+        self._events: list[Event] = []
+
+    async def chat(self, messages: Sequence[ChatMessage]) -> Reply:
+        match messages[len(self._messages) :]:
+            case opening if not self._messages and all(isinstance(message, Message) for message in opening):
+                context, seen = await self._open([message for message in opening if isinstance(message, Message)])
+            case [Observation() as observation] if self._messages and list(messages[:-1]) == self._messages:
+                context, seen = await self._append_observation(observation)
+            case _:
+                raise ValueError("a conversation has to go on from its last reply, with one observation")
+        turn, completion = len(self._completions), await self._generate(context)
+        ids, is_truncated = list(completion.span.tokens), completion.stop_reason is not StopReason.END
+        text, is_last = self._decode(ids, skip_special_tokens=True), turn + 1 == self._shared.max_turns
+        self._messages = [*messages, reply := Reply(text, self._decode(ids), turn, is_truncated, is_last, tuple(seen))]
+        return reply
+
+    async def _open(self, messages: list[Message]) -> tuple[Span, Sequence[Medium]]:
+        prompt = await self._prompts.get(replace(self._question, messages=tuple(messages)))
+        if isinstance(prompt, Skip):
+            raise Unusable(prompt.reason)
+        self.prompt = prompt
+        return prompt.span, prompt.images
+
+    async def _append_observation(self, observation: Observation) -> tuple[Span, Sequence[Medium]]:
+        shared, reply = self._shared, self._completions[-1].span
+        fitted = await shared.loop.compute(
+            partial(shared.encoder.encode_observation, self._question, observation, reply, shared.params.max_new_tokens)
+        )
+        self.record(*recovery_events(observation.media), *fitted.events)
+        if fitted.span is None:
+            self.record(StopReason.CONTEXT)
+            raise ContextOverflow
+        return fitted.span, fitted.media
+
+    async def _generate(self, context: Span) -> Completion:
+        """Sample a reply. This is the only way to the engine, so no request asks for more than the context leaves."""
+        params, turn = self._shared.params, len(self._completions)
+        budget = self._shared.encoder.guard.budget(context.end, params.max_new_tokens)
+        seed = derive_seed(self._seed, turn) if turn else self._seed
+        completion = await self._shared.engine.generate(context, replace(params, max_new_tokens=budget), seed)
+        self.record(completion.stop_reason)
+        if budget < params.max_new_tokens:
+            self.record(Event("lowered", f"{budget} new tokens after {context.end}"))
+            if completion.stop_reason is StopReason.LENGTH:
+                self.record(StopReason.CONTEXT)
+        if not completion.span.tokens:  # a server may cut a reply to nothing
+            if turn:  # an episode has to end in the model's own tokens
+                self.record(Event("left_out", "the engine gave no reply to it"), StopReason.CONTEXT)
+            raise ContextOverflow
+        self._completions.append(completion)
+        return completion
+
+    def record(self, *happenings: ToolCall | Event | StopReason) -> None:
+        for happening in happenings:
+            if isinstance(happening, ToolCall):
+                self._calls.append(happening)
+            elif isinstance(happening, Event):
+                self._events.append(happening)
+            else:
+                self._stop_reason = happening
+
+    def transcript(self) -> str:
+        spans = self._completions[-1].span.path[1:] if self._completions else []
+        return self._decode([token for span in spans for token in span.tokens], skip_special_tokens=True)
+
+    @contextmanager
+    def queued(self) -> Iterator[None]:
+        self._shared.engine.count_episodes(-1)
+        try:
+            yield
+        finally:
+            self._shared.engine.count_episodes(+1)
+
+    def episode(self, reward: Reward) -> Episode:
+        """Return the finished episode."""
+        if not self._completions and not reward.error:
+            reward = Reward(error="the engine gave no tokens")
+        completions, calls, events = tuple(self._completions), tuple(self._calls), tuple(self._events)
+        return Episode(completions, reward, self._stop_reason, self.transcript(), calls, events)

@@ -1,0 +1,16 @@
+"""Compute the learning rate of each step."""
+
+import math
+
+from reelrl.config.schema import TrainSettings
+
+
+def learning_rate(settings: TrainSettings, step: int) -> float:
+    """Return the rate for a step counted from 1. A decay reaches its floor after the last step, so that all learn."""
+    if step <= settings.warmup_steps:
+        return settings.lr * step / settings.warmup_steps
+    done = (step - 1 - settings.warmup_steps) / (settings.steps - settings.warmup_steps)
+    if settings.schedule == "constant":
+        return settings.lr
+    left = 1 - done if settings.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+    return settings.lr * (settings.min_lr_ratio + (1 - settings.min_lr_ratio) * left)
