@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from rich.filesize import decimal
 
 from reelrl.errors import InputError, ReelError, brief
 
@@ -89,6 +90,16 @@ def sweep_partials(folder: Path) -> None:
         _discard(path)
 
 
+def text_encoding(start: bytes, default: str = "utf-8") -> str:
+    """Return the encoding of the text that starts with these bytes.
+
+    A byte order mark, or the zero bytes of UTF-16 and UTF-32, decide it. Any other text is taken to be in `default`:
+    legacy encodings are never guessed.
+    """
+    detected = json.detect_encoding(start)
+    return default if detected == "utf-8" else detected
+
+
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
@@ -114,19 +125,24 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def first_validation_error(error: ValidationError) -> tuple[str, str]:
+    """Return the dotted key and the message of pydantic's first error. The key is empty for a rule across fields."""
+    first = error.errors()[0]
+    return ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+
+
 def read_model(path: Path, model: type[_Model], kind: str) -> _Model:
     try:
         return model.model_validate(read_json(path))
     except ValidationError as error:
-        problem = error.errors()[0]
-        where, message = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+        where, message = first_validation_error(error)
         raise InputError(f"{path} is not {kind} ({where and f'{where}: '}{message}); correct that entry") from error
 
 
 def check_space(folder: Path, needed: int) -> None:
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if (free := shutil.disk_usage(existing).free) < needed:
-        raise ReelError(f"{folder} needs {needed / 1e9:,.2f} GB, and has {free / 1e9:,.2f} GB free; free some space")
+        raise ReelError(f"{folder} needs {decimal(needed)}, and has {decimal(free)} free; free some space")
 
 
 def is_executable(path: Path) -> bool:

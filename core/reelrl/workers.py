@@ -9,6 +9,7 @@ import importlib
 import importlib.util
 import math
 import os
+import pkgutil
 import signal
 import socket
 import subprocess
@@ -44,11 +45,13 @@ def describe(error: BaseException) -> str:
 def import_function(spec: str) -> Callable[..., Any]:
     """A user's function, from `module:name` or `file.py:name`. For a worker: it changes the import path."""
     location, _, name = spec.rpartition(":")
-    if not location:
+    if not location or not name:
         raise ValueError("no function is named")
     if not location.endswith(".py"):
         sys.path.append(str(Path.cwd()))
-        return getattr(importlib.import_module(location), name)
+        if all(part.isidentifier() for part in location.split(".")):
+            return pkgutil.resolve_name(spec)
+        return getattr(importlib.import_module(location), name)  # resolve_name refuses names such as my-reward
     path = Path(location).expanduser()
     sys.path.append(str(path.parent))  # for the modules beside it
     found = importlib.util.spec_from_file_location(f"_user_{path.stem}", path)
@@ -189,7 +192,7 @@ def _outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[
         return True, function(*arguments)
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        is_ours = frame.filename.startswith((str(Path(__file__).parent), "<"))
+        is_ours = frame.filename.startswith((str(Path(__file__).parent), pkgutil.__file__, "<"))
         return False, describe(error) + ("" if is_ours else f", at {frame.filename}:{frame.lineno}")
 
 

@@ -30,17 +30,18 @@ def pack(
 
     Example: reelrl release pack . --out dist/release
     """
+    from rich.filesize import decimal
+
     from reelrl.cli.display import progress
     from reelrl.data.inventory import check_data, select_data
     from reelrl.files import file_digest
-    from reelrl.release.documents import size_text
     from reelrl.release.pack import pack
 
     with progress() as show:
         listing = pack(
             source, out, ref=ref, wheels=wheels, select_data=select_data, check_meaning=check_data, show=show
         )
-    print(f"Packed {len(listing.carried):,} files, {size_text(sum(entry.size for entry in listing.carried))}, in {out}")
+    print(f"Packed {len(listing.carried):,} files, {decimal(sum(entry.size for entry in listing.carried))}, in {out}")
     print(f"Its SHA256SUMS has the digest {file_digest(out / 'SHA256SUMS')}")
 
 

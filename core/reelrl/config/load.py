@@ -1,6 +1,5 @@
 """Combine defaults, YAML files and `key=value` arguments into Settings."""
 
-import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
@@ -11,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from reelrl.config.schema import OPERATIONAL, Section, Settings
 from reelrl.errors import InputError, brief, suggest
-from reelrl.files import MAX_NESTING
+from reelrl.files import MAX_NESTING, first_validation_error, text_encoding
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -127,7 +126,7 @@ def _parse_yaml(text: str | bytes, origin: str) -> Any:
 
 def _yaml_remedy(text: str | bytes) -> str:
     """PyYAML's words don't name what a copy from a web page or a chat brings along."""
-    text = text if isinstance(text, str) else text.decode(json.detect_encoding(text), "replace")
+    text = text if isinstance(text, str) else text.decode(text_encoding(text), "replace")
     remedies = {"```": "remove the ``` lines", "\xa0": "replace its no-break spaces", "\t": "use spaces, and no tabs"}
     return next((remedy for mark, remedy in remedies.items() if mark in text), "correct the YAML")
 
@@ -149,7 +148,7 @@ def read_document(path: Path, model: type[_Model], example: str, nulls_are_unset
         return model.model_validate({k: v for k, v in content.items() if v is not None or not nulls_are_unset})
     except ValidationError as error:
         problem = error.errors()[0]
-        where = ".".join(map(str, problem["loc"]))
+        where, message = first_validation_error(error)
         if problem["type"] == "extra_forbidden":
             inner = get_args(model.model_fields[str(problem["loc"][0])].annotation)[-1] if problem["loc"][1:] else model
             hint = suggest(str(problem["loc"][-1]), inner.model_fields)
@@ -158,7 +157,7 @@ def read_document(path: Path, model: type[_Model], example: str, nulls_are_unset
             raise InputError(
                 f"{path} has format {problem['input']}, and this reelrl reads 1; upgrade reelrl"
             ) from error
-        raise InputError(f"{path}: {where} is not valid ({problem['msg']}); correct it") from error
+        raise InputError(f"{path}: {where} is not valid ({message}); correct it") from error
 
 
 def _read_argument(argument: str) -> dict[str, Any]:
@@ -214,12 +213,11 @@ def nest(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _explain(error: ValidationError, origins: dict[str, str]) -> str:
-    problem = error.errors()[0]
-    where = ".".join(map(str, problem["loc"]))
-    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    where, message = first_validation_error(error)
+    message = message.replace("Input should", "it should")
     key = next((key for key in origins if f"{where}.".startswith(f"{key}.")), None)
     if key is None:  # a rule across settings, whose message names them
         return message
-    value = problem["input"]
+    value = error.errors()[0]["input"]
     shown = "" if isinstance(value, list | dict) else f" = {value!r}"
     return f"{where}{shown} in {origins[key]} is not valid: {message}"

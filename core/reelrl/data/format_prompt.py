@@ -8,7 +8,7 @@ from jinja2 import StrictUndefined, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from reelrl.errors import InputError, brief
-from reelrl.files import joint_digest
+from reelrl.files import joint_digest, text_encoding
 from reelrl.types import Message, Question
 
 _PLACE = re.compile("\ue000(\\d+)\ue001")  # of a medium; these characters are for private use
@@ -18,7 +18,7 @@ class FormatPrompt:
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
-            text = path.read_text(encoding="utf-8-sig").strip()
+            text = path.read_text(encoding=text_encoding(path.read_bytes())).strip()
             self._template = ImmutableSandboxedEnvironment(undefined=StrictUndefined).from_string(text)
         except (OSError, UnicodeDecodeError, TemplateError) as error:
             raise InputError(f"data.format_prompt: {path} can't be used ({brief(error)}); give a Jinja file") from error

@@ -9,7 +9,7 @@ from reelrl.data.sources import of_split, split_named
 from reelrl.data.tables.opening import is_table
 from reelrl.errors import InputError, ReelError
 from reelrl.files import writer_lock
-from reelrl.release.hub import Repository, hub_errors, is_same, patiently
+from reelrl.release.hub import Repository, hub_errors, is_same, with_retries
 from reelrl.threads import in_threads
 from reelrl.types import MediaKind, ShowProgress
 
@@ -59,7 +59,7 @@ class HubSource:
         local = self.folder / path
         with writer_lock(local), hub_errors(f"{path} of {self.name}"):
             if path not in self._fetched and not is_same(self._files.get(path), local):
-                patiently(lambda: self._repository.download(path, self.folder, again=True))
+                with_retries(lambda: self._repository.download(path, self.folder, again=True))
                 if not is_same(self._files.get(path), local):
                     raise ReelError(
                         f"{path} of {self.name} arrived with other bytes than the Hub lists; run this again"

@@ -1,13 +1,13 @@
 """Find the command in a script or a log, and give its arguments, with the variables that were set before it."""
 
 import ast
-import json
 import logging
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 
 from reelrl.errors import InputError
+from reelrl.files import text_encoding
 from reelrl.from_verl.variables import GAP, Script
 from reelrl.from_verl.words import NAME, Reader, is_unset
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def arguments(content: bytes, environment: Mapping[str, str]) -> list[str]:
-    text = _NOISE.sub("", content.decode(json.detect_encoding(content), "replace").replace("\r\n", "\n"))
+    text = _NOISE.sub("", content.decode(text_encoding(content), "replace").replace("\r\n", "\n"))
     commands: dict[str, tuple[int, list[str]]] = {}  # a log may repeat one, with other quotes
     for found in _COMMAND.finditer(text):
         lead = re.split(r"(?<!\\)\n", text[: found.start()])[-1]

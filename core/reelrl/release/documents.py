@@ -6,19 +6,12 @@ from collections import defaultdict
 from typing import Any
 
 import yaml
+from rich.filesize import decimal
 
 from reelrl.release.listing import CORE, DOCUMENTS, Entry, Listing
 from reelrl.release.spec import Spec
 
 _FRONT_MATTER = re.compile(r"\A---\n.*?\n---\n", re.S)
-
-
-def size_text(size: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if size < 1000:
-            return f"{size:.{unit != 'bytes':d}f} {unit}"
-        size /= 1000
-    return f"{size:,.1f} TB"
 
 
 def card(spec: Spec, readme: str) -> str:
@@ -75,7 +68,7 @@ def _introduction(listing: Listing) -> str:
     counted = _without_fixes(listing.carried)
     text = (
         f"Besides its fixes and documents, this release has {len(counted):,} files, "
-        f"{size_text(sum(entry.size for entry in counted))} in all; [DATA_LAYOUT.md](DATA_LAYOUT.md) lists them. "
+        f"{decimal(sum(entry.size for entry in counted))} in all; [DATA_LAYOUT.md](DATA_LAYOUT.md) lists them. "
         "Run the commands below in order, in this folder."
     )
     if listing.pinned:
@@ -106,7 +99,7 @@ def layout(spec: Spec, listing: Listing, data: str) -> str:
         groups[entry.path if entry.members is not None else "/".join(parts[:depth]) + "/"].append(entry)
     rows = ["| path | files | size | holds |", "|---|---|---|---|"]
     for name, entries in groups.items():
-        count, size = len(entries[0].members or entries), size_text(sum(entry.size for entry in entries))
+        count, size = len(entries[0].members or entries), decimal(sum(entry.size for entry in entries))
         rows.append(f"| `{name}` | {count:,} | {size} | {_role(name, entries[0])} |")
     rows.append("| `fixes/` | | | the fix series, in the order of `series.json` |")
     closing = (

@@ -1,7 +1,6 @@
 """One commit of a repository on the Hugging Face Hub, and the client's errors as ours."""
 
 import hashlib
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,12 +9,15 @@ from typing import Self, TypeVar
 
 from httpx2 import HTTPError
 from huggingface_hub import HfApi, RepoFile, errors
+from tenacity import RetryCallState, retry, retry_if_exception, stop_after_attempt, wait_chain, wait_fixed
 
 from reelrl.errors import InputError, ReelError, brief
 from reelrl.files import file_digest
 from reelrl.release.listing import RepoType
 
 RETRY_DELAYS_S = (1, 5, 20)
+MAX_RETRY_AFTER_S = 300
+_BACKOFF = wait_chain(*map(wait_fixed, RETRY_DELAYS_S))
 _T = TypeVar("_T")
 
 
@@ -37,16 +39,28 @@ def status_of(error: BaseException | None) -> int | None:
     return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
 
 
-def patiently(call: Callable[[], _T]) -> _T:
-    """The client retries its downloads, but gives up on its other requests at the first 429 or dropped connection."""
-    for delay in RETRY_DELAYS_S:
-        try:
-            return call()
-        except HTTPError as error:
-            if (status := status_of(error)) and status != 429 and status < 500:
-                raise
-            asked = error.response.headers.get("Retry-After", "") if isinstance(error, errors.HfHubHTTPError) else ""
-            time.sleep(min(300, int(asked)) if asked.isdigit() else delay)
+def _is_transient(error: BaseException) -> bool:
+    status = status_of(error)
+    return isinstance(error, HTTPError) and (status is None or status == 429 or status >= 500)
+
+
+def _retry_delay(state: RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    asked = error.response.headers.get("Retry-After", "") if isinstance(error, errors.HfHubHTTPError) else ""
+    return min(MAX_RETRY_AFTER_S, int(asked)) if asked.isdigit() else _BACKOFF(state)
+
+
+@retry(
+    retry=retry_if_exception(_is_transient),
+    wait=_retry_delay,
+    stop=stop_after_attempt(len(RETRY_DELAYS_S) + 1),
+    reraise=True,
+)
+def with_retries(call: Callable[[], _T]) -> _T:
+    """Make a request to the Hub, and retry it after a 429, a 5xx or a dropped connection.
+
+    huggingface_hub retries downloads by itself, but none of its other requests.
+    """
     return call()
 
 
@@ -59,11 +73,11 @@ class Repository:
     @classmethod
     def resolve(cls, name: str, kind: RepoType, revision: str | None) -> Self:
         """Branches and tags move, so everything after this names the commit."""
-        info = patiently(lambda: HfApi().repo_info(name, repo_type=kind, revision=revision))
+        info = with_retries(lambda: HfApi().repo_info(name, repo_type=kind, revision=revision))
         return cls(name, kind, str(info.sha))
 
     def files(self) -> dict[str, RepoFile]:
-        listed = patiently(
+        listed = with_retries(
             lambda: list(HfApi().list_repo_tree(self.name, recursive=True, revision=self.commit, repo_type=self.type))
         )
         return {item.path: item for item in listed if isinstance(item, RepoFile)}

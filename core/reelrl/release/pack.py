@@ -9,7 +9,15 @@ from typing import Any
 from pydantic import ValidationError
 
 from reelrl.errors import InputError
-from reelrl.files import atomic, check_space, is_executable, remove_folder, write_json, write_text
+from reelrl.files import (
+    atomic,
+    check_space,
+    first_validation_error,
+    is_executable,
+    remove_folder,
+    write_json,
+    write_text,
+)
 from reelrl.release import apply_fixes, documents
 from reelrl.release.archive import write_archive
 from reelrl.release.contents import EVIDENCE, PATCHER, PAYLOAD, Contents, choose_contents
@@ -134,7 +142,7 @@ def _finish(
     try:
         listing = Listing(name=spec.name, payload=payload, files=entries + contents.pinned)
     except ValidationError as error:
-        clash = error.errors()[0]["msg"].removeprefix("Value error, ")
+        _, clash = first_validation_error(error)
         raise InputError(f"the source clashes with the release's own files ({clash}); exclude it in {SPEC}") from error
     _write_documents(root, spec, listing, contents, environments)
     listing.files += describe(root, (CARD, TRANSFER, LAYOUT))

@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
 
 from reelrl.errors import InputError, ReelError
-from reelrl.release.hub import Repository, hub_errors, is_same, patiently
+from reelrl.release.hub import Repository, hub_errors, is_same, with_retries
 from reelrl.release.listing import CORE, LISTING, MANIFESTS, Listing
 from reelrl.release.sums import SUMS, parse_sums
 from reelrl.release.verify import MeaningCheck, verify
@@ -34,7 +34,7 @@ def publish(
     digests: dict[str, str | None] = {entry.path: entry.sha256 for entry in listing.carried}
     last = [*(path.name for path in sorted(root.glob(f"{SUMS}.*"))), *MANIFESTS]  # with their signatures
     with hub_errors(name):
-        patiently(lambda: HfApi().create_repo(name, repo_type="dataset", private=not public, exist_ok=True))
+        with_retries(lambda: HfApi().create_repo(name, repo_type="dataset", private=not public, exist_ok=True))
         repository = Repository.resolve(name, "dataset", None)
         before = _listed_before(repository)
         lost = sorted(path for path in before.keys() - digests.keys() if path.endswith("/fix.json"))
@@ -43,14 +43,14 @@ def publish(
         needed = _lacking(repository, root, digests)
         for start in range(0, len(needed), COMMIT_FILES):
             show("publishing", start, len(needed))
-            patiently(partial(_commit, name, root, needed[start : start + COMMIT_FILES], [], "Add release files"))
+            with_retries(partial(_commit, name, root, needed[start : start + COMMIT_FILES], [], "Add release files"))
         show("publishing", len(needed), len(needed))
         repository = Repository.resolve(name, "dataset", None)
         if wrong := _lacking(repository, root, digests):
             raise ReelError(f"the Hub did not store {wrong[0]} as it was sent, so no manifest went; run this again")
         if closing := _lacking(repository, root, dict.fromkeys(last)):
             dropped = sorted(before.keys() - digests.keys() - {*last})
-            commit = patiently(partial(_commit, name, root, closing, dropped, f"Publish {listing.name}"))
+            commit = with_retries(partial(_commit, name, root, closing, dropped, f"Publish {listing.name}"))
             return commit, len(needed) + len(closing)
     return repository.commit, len(needed)
 

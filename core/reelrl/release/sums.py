@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from reelrl.files import text_encoding
 from reelrl.release.apply_fixes import stays_inside
 
 SUMS = "SHA256SUMS"
@@ -21,9 +22,9 @@ class Sums:
 
 
 def parse_sums(content: bytes) -> Sums:
-    # Windows PowerShell redirects into UTF-16.
-    is_wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-    text = content.decode("utf-16", "replace") if is_wide else content.decode("utf-8-sig", "surrogateescape")
+    encoding = text_encoding(content)  # Windows PowerShell redirects into UTF-16
+    # A file name need not be valid UTF-8, and surrogateescape keeps its bytes.
+    text = content.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
     lines = text.split("\0") if text.endswith("\0") else [line.removesuffix("\r") for line in text.split("\n")]
     sums = Sums()
     for number, line in enumerate(lines, 1):

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import json
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +13,7 @@ from reelrl.data.tables.parquet import ParquetTable
 from reelrl.data.tables.spooled import SpooledTable
 from reelrl.data.tables.table import Table
 from reelrl.errors import InputError, brief
+from reelrl.files import text_encoding
 
 _JSON, _CSV = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 _NOT_TABLES = {
@@ -42,9 +42,9 @@ def open_table(path: Path, settings: DataSettings, role_of: Callable[[str], str 
         return ParquetTable(path)
     try:
         with gzip.open(path) if start.startswith(b"\x1f\x8b") else path.open("rb") as source:
-            marked = json.detect_encoding(source.read(4))
+            encoding = text_encoding(source.read(4), settings.encoding)
             source.seek(0)
-            text = io.TextIOWrapper(source, settings.encoding if marked == "utf-8" else marked)
+            text = io.TextIOWrapper(source, encoding)
             is_json = _suffix(path) in _JSON or (_suffix(path) not in _CSV and text.read(99).lstrip()[:1] in ("[", "{"))
             text.seek(0)
             if is_json:

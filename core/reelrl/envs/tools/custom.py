@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 from reelrl.config import Settings
 from reelrl.envs.tools.tool import BadCall, Output, Scene, Tool
 from reelrl.errors import InputError
+from reelrl.files import first_validation_error
 from reelrl.media.colour import to_rgb
 from reelrl.media.load import frames_medium, image_medium
 from reelrl.types import Medium
@@ -78,8 +79,8 @@ def _call(spec: str, arguments: dict[str, Any], filled: dict[str, Any], settings
     try:
         checked = dict(model.model_validate(arguments))
     except ValidationError as error:
-        problem = error.errors()[0]
-        return BadCall(f"{'.'.join(map(str, problem['loc'])):.60}: {problem['msg']}")
+        key, message = first_validation_error(error)
+        return BadCall(f"{key:.60}: {message}")
     try:
         result = function(**checked, **filled)
         result = asyncio.run(result) if inspect.iscoroutine(result) else result
