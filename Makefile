@@ -70,6 +70,7 @@ bench: .venv/.bench
 
 payload: .venv/.train  ## Rewrite the files that are generated from the package, then the manifests
 	cp core/reelrl/config/base.yaml commands/base.yaml
+	cp core/reelrl/release/pinned.json checkpoints/pinned.json
 	install -m 755 core/reelrl/release/apply_fixes.py tools/apply_fixes.py
 	install -m 755 core/reelrl/cli/convert_video_metadata.py tools/convert_video_metadata.py
 	$(BIN)/python -m reelrl.config.reference > docs/settings.md

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 from functools import cache
 
@@ -7,6 +8,17 @@ import pytest
 from hub_server import Hub
 from reelrl.config import load_settings
 from samples import SMALL_MEDIA, mixed_rows, noise, noise_video, question, write_rows
+
+# What torchrun and Slurm set, and what commands/*.sh and reelrl read. This is done at start-up, not in a fixture,
+# because test modules copy the environment when they are imported. The GPU tests need CUDA_VISIBLE_DEVICES.
+CALLERS_VARIABLES = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|(TORCHELASTIC|TORCH_ELASTIC|PET|SLURM)_\w+"
+    r"|NNODES|NODE_RANK|NGPUS_PER_NODE|GLOO_SOCKET_IFNAME|PYTHON|MODEL_PATH|(TRAIN|VAL)_INDEX|(PROJECT|EXP)_NAME"
+    r"|(SAVE|TEST)_FREQ|ROLLOUT_ENGINE|GEN_TP|SERVING_GPUS|SERVED_MODEL_NAME|NUM_WORKERS|REELRL_LAUNCH"
+    r"|(JUDGE|ROLLOUT)_API_KEY|WANDB_(PROJECT|MODE|API_KEY|BASE_URL|IDENTITY_TOKEN_FILE)|NETRC|AWS_ENDPOINT_URL"
+)
+for variable in list(filter(CALLERS_VARIABLES.fullmatch, os.environ)):
+    del os.environ[variable]
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

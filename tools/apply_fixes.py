@@ -30,16 +30,20 @@ FIX_ID = r"[A-Za-z0-9][A-Za-z0-9._-]*"
 
 
 class Refused(Exception):
+    """The fixes can't be applied safely, so nothing was written."""
+
     exit_code = 1
 
 
 class BadInput(Refused):
+    """The arguments are wrong, or the series can't be read."""
+
     exit_code = 2
 
 
 @dataclass(frozen=True)
 class Version:
-    """One version of a file. All fields are None where the file does not exist."""
+    """A Version describes one state of a file. All fields are None if the file does not exist in that state."""
 
     sha256: str | None = None
     executable: bool | None = None
@@ -48,6 +52,8 @@ class Version:
 
 @dataclass(frozen=True)
 class Change:
+    """A Change gives one file's versions before and after a fix."""
+
     path: str
     before: Version
     after: Version
@@ -55,6 +61,8 @@ class Change:
 
 @dataclass(frozen=True)
 class Fix:
+    """A Fix holds the contents of one fix.json."""
+
     id: str
     description: str
     optional: bool
@@ -64,6 +72,8 @@ class Fix:
 
 @dataclass
 class Plan:
+    """A Plan holds the files to write, the new contents of .fixes.json, each fix's state, and any conflicts."""
+
     record: list[dict[str, Any]]
     writes: dict[str, Version] = field(default_factory=dict)
     states: dict[str, str] = field(default_factory=dict)  # included, merged, optional, pending, refused or reverted
@@ -71,11 +81,12 @@ class Plan:
 
 
 def stays_inside(path: object) -> bool:
-    """Whether this is a plain relative path, which can't leave its root or reach into git's own files."""
+    """Return whether this is a plain relative path, which can't leave its root or reach into .git."""
     return isinstance(path, str) and "\0" not in path and not {"", ".", "..", ".git"} & set(path.split("/"))
 
 
 def digest(path: Path) -> str | None:
+    """Return the file's SHA-256, or None if there is no such file."""
     if not path.is_file():
         return None
     found = hashlib.sha256()
@@ -87,6 +98,7 @@ def digest(path: Path) -> str | None:
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield a versioned JSON file's contents, and turn any error in the block into BadInput."""
     try:
         content = json.loads(path.read_bytes())
         if content["format"] > FORMAT:
@@ -97,6 +109,7 @@ def _reading(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def read_series(folder: Path) -> list[Fix]:
+    """Read the fixes in the order that series.json gives."""
     if not (folder / SERIES).exists():
         raise BadInput(f"{folder / SERIES} does not exist; give the folder of fixes with --fixes")
     with _reading(folder / SERIES) as series:
@@ -124,7 +137,11 @@ def _read_fix(folder: Path) -> Fix:
 
 
 def read_record(root: Path) -> list[dict[str, Any]]:
-    """Oldest first: {"id"}, and for a fix that was merged by hand, "merged": {path: its digest then}."""
+    """Return the fixes that the tree includes, oldest first.
+
+    Each entry has an "id". A fix that was merged by hand also has "merged", which maps each merged path to its digest
+    at that time.
+    """
     if not (root / RECORD).exists():
         return []
     with _reading(root / RECORD) as record:
@@ -132,6 +149,7 @@ def read_record(root: Path) -> list[dict[str, Any]]:
 
 
 def record_text(record: list[dict[str, Any]]) -> str:
+    """Return the contents of .fixes.json for these entries."""
     return json.dumps({"format": FORMAT, "included": record}, indent=1) + "\n"
 
 
@@ -140,7 +158,7 @@ def _versions(fixes: Sequence[Fix], path: str, side: str) -> set[str | None]:
 
 
 def _was_undone(root: Path, series: list[Fix], index: int, entry: dict[str, Any]) -> bool:
-    """Whether old files lie under a record of this fix, as they do once the archive is extracted over the tree."""
+    """Return whether a recorded fix's files are back at older versions, as after extracting core.tar again."""
     undone = False
     for change in series[index].changes:
         found = digest(root / change.path)
@@ -153,7 +171,7 @@ def _was_undone(root: Path, series: list[Fix], index: int, entry: dict[str, Any]
 
 
 def plan_apply(root: Path, series: list[Fix], chosen: Sequence[str] = (), merged: Sequence[str] = ()) -> Plan:
-    """What it takes to include every required fix, the `chosen` optional ones, and those `merged` by hand."""
+    """Plan to apply every required fix and the `chosen` optional ones, and to record those `merged` by hand."""
     ids = [fix.id for fix in series]
     for name in (*chosen, *merged):
         if name not in ids:
@@ -197,7 +215,7 @@ def _conflict(root: Path, fix: Fix, change: Change, found: str | None, goal: Ver
 
 
 def plan_revert(root: Path, series: list[Fix]) -> Plan:
-    """What it takes to take back the fix that was included last."""
+    """Plan to revert the fix that was applied last."""
     current, by_id = plan_apply(root, series), {fix.id: fix for fix in series}
     included = [e for e in current.record if current.states.get(e["id"], "included") in ("included", "merged")]
     plan = Plan(included[:-1])
@@ -217,12 +235,12 @@ def plan_revert(root: Path, series: list[Fix]) -> Plan:
 
 
 def check_plan(root: Path, plan: Plan) -> None:
-    """Raise unless the plan can be carried out."""
+    """Raise Refused if the plan has conflicts, writes outside the tree, or needs a damaged file."""
     if plan.conflicts:
         flags = " ".join(f"--merged {name}" for name, state in plan.states.items() if state == "refused")
-        way_on = "Save your changes elsewhere, copy those versions over yours and run this again"
-        way_on += f", or merge each fix.diff into your files and run this with {flags}" if flags else ""
-        raise Refused("\n".join(["nothing was written:", *plan.conflicts, way_on]))
+        remedy = "Save your changes elsewhere, copy those versions over yours and run this again"
+        remedy += f", or merge each fix.diff into your files and run this with {flags}" if flags else ""
+        raise Refused("\n".join(["nothing was written:", *plan.conflicts, remedy]))
     for path, version in plan.writes.items():
         target = root / path
         if root.resolve() not in (target.parent.resolve() / target.name).parents:
@@ -263,8 +281,11 @@ def _stage(version: Version, target: Path, staged: Path) -> None:
     staged.chmod(mode)
 
 
-def carry_out(root: Path, plan: Plan) -> None:
-    """Stage the new files, keep the old, and note both in a journal. Removing the journal commits the change."""
+def apply_plan(root: Path, plan: Plan) -> None:
+    """Execute the plan as one transaction.
+
+    The new files are staged, the old ones are backed up, and a journal lists both. Deleting the journal commits.
+    """
     if not plan.writes and plan.record == read_record(root):
         return
     pending = root / PENDING
@@ -296,15 +317,15 @@ def carry_out(root: Path, plan: Plan) -> None:
 
 
 def recover(root: Path) -> None:
-    """Undo a change that did not finish. A file that someone has edited since is left as it is."""
+    """Roll back an unfinished transaction. A file that someone has edited since is left as it is."""
     pending = root / PENDING
     if (pending / "journal").exists():
         with _reading(pending / "journal") as journal:
             steps = [(i, path, new, old) for i, (path, new, old) in enumerate(journal["steps"]) if stays_inside(path)]
         for number, path, new, old in reversed(steps):
-            kept = pending / f"{number}.old"
-            if digest(root / path) in (new, None) and (old is None or os.path.lexists(kept)):
-                _put(root, path, kept)
+            backup = pending / f"{number}.old"
+            if digest(root / path) in (new, None) and (old is None or os.path.lexists(backup)):
+                _put(root, path, backup)
         (pending / "journal").unlink()
     if pending.exists():
         shutil.rmtree(pending)
@@ -332,14 +353,14 @@ def run(
         if not check:
             recover(root)
         elif (root / PENDING / "journal").exists():
-            print("An earlier run was cut short, and the tree is half changed. Run this without --check.")
+            print("An earlier run was interrupted, and the tree is half changed. Run this without --check.")
         plan = plan_revert(root, series) if revert else plan_apply(root, series, chosen, merged)
         touched = [root / change.path for fix in series for change in fix.changes if change.before.copy]
         if plan.conflicts and (root / "core.tar").exists() and not any(path.exists() for path in touched):
             raise Refused(f"nothing was written: the source is not unpacked in {root}; run `tar -xf core.tar` there")
         check_plan(root, plan)
         if not check:
-            carry_out(root, plan)
+            apply_plan(root, plan)
     wording = {
         "pending": "would apply" if check else "applied",
         "reverted": "would be reverted" if check else "reverted",
@@ -359,18 +380,19 @@ def run(
 
 
 def escape_unprintable() -> None:
-    """A name that the locale can't encode must not end in a traceback."""
+    """Make standard output escape the characters that the locale can't encode, instead of raising."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit code."""
     release = Path(__file__).absolute().parents[1]  # not resolved: in the Hub's cache this file is a link
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--root", type=Path, default=release, help="the source tree (default: the folder above tools/)")
     parser.add_argument("--fixes", type=Path, help="the series (default: fixes/ in the tree, or else beside tools/)")
     parser.add_argument("--check", action="store_true", help="write nothing; only say what would happen")
-    parser.add_argument("--revert", action="store_true", help="take back the newest fix")
+    parser.add_argument("--revert", action="store_true", help="revert the newest fix")
     many: dict[str, Any] = {"action": "append", "default": [], "metavar": "ID"}
     parser.add_argument("--with", dest="chosen", help="also apply this optional fix", **many)
     parser.add_argument("--merged", help="record that you merged this fix into your own changes by hand", **many)

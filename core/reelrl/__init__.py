@@ -1,1 +1,1 @@
-"""Reinforcement learning for vision-language models on mixed image and video data."""
+"""reelrl trains vision-language models with reinforcement learning on mixed image and video data."""

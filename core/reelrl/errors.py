@@ -1,4 +1,4 @@
-"""Failures that the user can act on. The command line prints each as one line, without a traceback."""
+"""These are the errors that a user can act on. The command line prints each as one line, without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -12,21 +12,21 @@ class ReelError(Exception):
 
 
 class InputError(ReelError):
-    """Bad usage or input. The message names the file, row or key, and the remedy."""
+    """The usage or the input is bad. The message names the file, row or key, and the remedy."""
 
     exit_code = 2
 
 
 class Unusable(InputError):
-    """One row can't be used. Training skips it, and goes on."""
+    """One data row can't be used. Training skips it and continues."""
 
 
 class Diverged(ReelError):
-    """The weights or gradients are no longer finite, so that the state is not worth saving."""
+    """The weights or gradients are no longer finite, so no checkpoint is saved."""
 
 
 class Unrecorded(ReelError):
-    """A step can't be written down, so the weights are ahead of the run's folder, and must not be saved."""
+    """A step's records can't be written, so no checkpoint is saved: it would be ahead of the run's metrics."""
 
 
 class Interrupted(ReelError):
@@ -41,13 +41,14 @@ class Interrupted(ReelError):
         return type(self), (self.signal_number, str(self))
 
 
-def require_extra(extra: str, needer: str, *modules: str) -> None:
+def require_extra(extra: str, feature: str, *modules: str) -> None:
+    """Raise an InputError that names the pip extra to install if one of the modules is missing."""
     for module in (module for module in modules if find_spec(module) is None):
-        raise InputError(f"{needer} needs {module}; in reelrl's source folder, run: pip install '.[{extra}]'")
+        raise InputError(f"{feature} needs {module}; in reelrl's source folder, run: pip install '.[{extra}]'")
 
 
 def suggest(name: str, known: Iterable[str], otherwise: str = "") -> str:
-    """The end of a message about an unknown name: the nearest known one, or else `otherwise` or a list of them."""
+    """Return the hint for an unknown name: the closest known name, or else `otherwise`, or else a list of them."""
     names = sorted(known)
     if close := difflib.get_close_matches(name, names, n=1):
         return f"did you mean {close[0]}?"
@@ -55,10 +56,11 @@ def suggest(name: str, known: Iterable[str], otherwise: str = "") -> str:
 
 
 def count(number: int, noun: str) -> str:
+    """Return the number with its noun in the singular or plural, such as "1,200 rows"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def brief(error: BaseException) -> str:
-    """A library's error on one line, to quote inside one of ours."""
+    """Return the first line of a library's error, for quoting in one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0].strip().rstrip(".")[:300] if lines else type(error).__name__

@@ -1,4 +1,4 @@
-"""Atomic writes, digests and versioned JSON."""
+"""This module writes files atomically, hashes them, and reads and writes versioned JSON."""
 
 import hashlib
 import json
@@ -18,13 +18,14 @@ from reelrl.errors import InputError, ReelError, brief
 
 FORMAT = 1
 PARTIAL = ".partial"
-MAX_FILES = 1_000_000  # in a manifest
-MAX_NESTING = 100  # in JSON and YAML
+MAX_FILES = 1_000_000  # the most entries in a manifest
+MAX_NESTING = 100  # the deepest nesting in JSON and YAML
 _WRITERS = [threading.Lock() for _ in range(64)]
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
 def sync(path: Path) -> None:
+    """Flush a file or a folder to disk with fsync."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -56,7 +57,7 @@ def _scratch(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path for a file or a new folder, which takes the name `path` only once it is whole."""
+    """Yield a temporary path for a file or a new folder, and rename it to `path` if the block succeeds."""
     with _scratch(path) as scratch:
         yield scratch
         for written in [*scratch.rglob("*"), scratch]:
@@ -66,13 +67,13 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def writer_lock(path: Path) -> threading.Lock:
-    """Hold this where several threads may want to write the same file."""
+    """Return the lock to hold where several threads may write the same file."""
     return _WRITERS[hash(path) % len(_WRITERS)]
 
 
 @contextmanager
 def scratch_folder(path: Path) -> Iterator[Path]:
-    """A hidden folder beside `path`, and so on its file system, which goes when the block ends."""
+    """Yield a hidden temporary folder next to `path`, so that it is on the same file system."""
     with _scratch(path) as scratch:
         scratch.mkdir()
         yield scratch
@@ -85,7 +86,7 @@ def remove_folder(path: Path) -> None:
 
 
 def sweep_partials(folder: Path) -> None:
-    """Remove what killed writers left in `folder`."""
+    """Remove the temporary files that killed processes left in `folder`."""
     for path in folder.glob(f".*{PARTIAL}"):
         _discard(path)
 
@@ -101,16 +102,18 @@ def text_encoding(start: bytes, default: str = "utf-8") -> str:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write UTF-8 text atomically."""
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Write a JSON object atomically, with the format version as its first key."""
     write_text(path, json.dumps({"format": FORMAT, **content}, indent=1, ensure_ascii=False) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """One of our JSON files, without its `format` key. A newer format is refused."""
+    """Read a file that `write_json` wrote, and return it without its `format` key. A newer format is refused."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
@@ -132,6 +135,7 @@ def first_validation_error(error: ValidationError) -> tuple[str, str]:
 
 
 def read_model(path: Path, model: type[_Model], kind: str) -> _Model:
+    """Read a versioned JSON file into a pydantic model. `kind` describes the expected file in errors."""
     try:
         return model.model_validate(read_json(path))
     except ValidationError as error:
@@ -140,6 +144,7 @@ def read_model(path: Path, model: type[_Model], kind: str) -> _Model:
 
 
 def check_space(folder: Path, needed: int) -> None:
+    """Raise unless the file system of `folder`, which need not exist yet, has `needed` bytes free."""
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if (free := shutil.disk_usage(existing).free) < needed:
         raise ReelError(f"{folder} needs {decimal(needed)}, and has {decimal(free)} free; free some space")
@@ -150,14 +155,17 @@ def is_executable(path: Path) -> bool:
 
 
 def file_digest(path: Path) -> str:
+    """Return the file's SHA-256 in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def file_digests(paths: Iterable[Path]) -> list[str]:
+    """Hash the files in parallel, and return their SHA-256 digests in order."""
     with ThreadPoolExecutor() as pool:
         return list(pool.map(file_digest, paths))
 
 
 def joint_digest(parts: Iterable[str]) -> str:
+    """Return one SHA-256 digest of several strings."""
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()

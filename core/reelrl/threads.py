@@ -1,4 +1,4 @@
-"""Work on threads, for what spends its time in decoders, hashes and the disk."""
+"""This module maps a function over a thread pool, for work that is bound by decoders, hashing or the disk."""
 
 import os
 from collections import deque
@@ -22,7 +22,11 @@ def in_threads(
     show: ShowProgress = no_progress,
     total: int = 0,
 ) -> Iterator[_Out]:
-    """The results in order. Only a few items are taken ahead, so that memory stays flat."""
+    """Apply `work` to each item on a thread pool, and yield the results in order.
+
+    Only a few items are prefetched, so memory stays flat. Progress is reported to `show` under the name `task`; `total`
+    is needed only if `items` has no length.
+    """
     workers = workers or min(MAX_WORKERS, os.cpu_count() or 1)
     total, done = len(items) if isinstance(items, Sized) else total, 0
     pool, running = ThreadPoolExecutor(workers), deque[Future[_Out]]()

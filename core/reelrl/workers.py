@@ -35,15 +35,19 @@ class CallFailed(Exception):
 
 
 class OutOfTime(CallFailed):
-    pass
+    """The call exceeded its total timeout."""
 
 
 def describe(error: BaseException) -> str:
+    """Return an exception's type and the first line of its message."""
     return f"{type(error).__name__}: {brief(error)}"
 
 
 def import_function(spec: str) -> Callable[..., Any]:
-    """A user's function, from `module:name` or `file.py:name`. For a worker: it changes the import path."""
+    """Import a user's function from `module:name` or `file.py:name`.
+
+    This adds the current folder, or the file's folder, to `sys.path`.
+    """
     location, _, name = spec.rpartition(":")
     if not location or not name:
         raise ValueError("no function is named")
@@ -62,6 +66,8 @@ def import_function(spec: str) -> Callable[..., Any]:
 
 
 class _Worker:
+    """A worker is one child process, which runs one pickled call at a time."""
+
     def __init__(self, variables: dict[str, str]) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
@@ -80,11 +86,11 @@ class _Worker:
     def call(
         self, function: Callable[..., Any], arguments: tuple[Any, ...], timeout_s: float, stall_s: float = math.inf
     ) -> Any:
-        """The call fails after `timeout_s` in all, or after `stall_s` without a `heartbeat`."""
+        """Run the function in the process. The call fails after `timeout_s`, or `stall_s` without a heartbeat."""
         try:
             self._connection.send((function, arguments, min(timeout_s, stall_s)))
-            succeeded, result = self._answer(timeout_s, stall_s)
-        except BaseException as error:  # after Ctrl-C too, or the next call would get this one's answer
+            succeeded, result = self._receive(timeout_s, stall_s)
+        except BaseException as error:  # after Ctrl-C too, or the next call would get this one's result
             self.stop()
             if isinstance(error, EOFError | OSError):
                 raise CallFailed(f"its process ended with status {self.process.returncode}") from error
@@ -93,7 +99,7 @@ class _Worker:
             raise CallFailed(result)
         return result
 
-    def _answer(self, timeout_s: float, stall_s: float) -> tuple[bool, Any]:
+    def _receive(self, timeout_s: float, stall_s: float) -> tuple[bool, Any]:
         end = monotonic() + timeout_s
         while (left_s := end - monotonic()) > 0:
             if self._connection.poll(min(left_s, stall_s)):
@@ -111,7 +117,11 @@ class _Worker:
 
 
 class WorkerPool:
-    """At most `size` processes, started when first needed and replaced when they die. Safe to call from threads."""
+    """A WorkerPool runs calls in at most `size` processes, and is safe to use from several threads.
+
+    A process starts when it is first needed, and is replaced if it dies. Each new process first runs the calls in
+    `warm_up`, and has `variables` added to its environment.
+    """
 
     def __init__(
         self,
@@ -127,12 +137,13 @@ class WorkerPool:
             self._idle.put(None)
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], timeout_s: float) -> Any:
+        """Run the function in an idle worker, and return its result or raise CallFailed."""
         with self.worker() as worker:
             return worker.call(function, arguments, timeout_s)
 
     @contextmanager
     def worker(self) -> Iterator[_Worker]:
-        """One that is ready for a call."""
+        """Wait for an idle worker, starting it if necessary, and reserve it for the block."""
         worker = self._idle.get()
         try:
             if self._closed:
@@ -148,21 +159,22 @@ class WorkerPool:
             self._idle.put(worker)
 
     def close(self) -> None:
+        """Kill every worker. Calls that are running, and all later ones, raise CallFailed."""
         self._closed = True
         for worker in list(self._running):
             worker.stop()
 
 
-class _Pulse:
-    """In a worker, the signs of life of the call in progress."""
+class _Heartbeat:
+    """Inside a worker, this sends the heartbeats of the running call, and exits if the call outlives its parent."""
 
     def __init__(self) -> None:
-        self._lock, self._connection, self._patience_s, self._last = threading.Lock(), None, 0.0, 0.0
+        self._lock, self._connection, self._timeout_s, self._last = threading.Lock(), None, 0.0, 0.0
 
     @contextmanager
-    def watching(self, connection: Any, patience_s: float) -> Iterator[None]:
-        self._connection, self._patience_s = connection, patience_s
-        self._renew()
+    def watching(self, connection: Any, timeout_s: float) -> Iterator[None]:
+        self._connection, self._timeout_s = connection, timeout_s
+        self._reset_watchdog()
         yield
         with self._lock:
             self._connection = None
@@ -170,24 +182,25 @@ class _Pulse:
 
     def beat(self) -> None:
         with self._lock:
-            if self._connection is not None and monotonic() > self._last + self._patience_s / 20:
-                self._renew()
+            if self._connection is not None and monotonic() > self._last + self._timeout_s / 20:
+                self._reset_watchdog()
                 try:
                     self._connection.send(None)
                 except OSError:  # the trainer is gone
                     os._exit(1)
 
-    def _renew(self) -> None:
+    def _reset_watchdog(self) -> None:
         # If the trainer is killed while the call hangs, this watchdog, which needs no GIL, ends the process.
-        faulthandler.dump_traceback_later(self._patience_s + ORPHAN_GRACE_S, exit=True)
+        faulthandler.dump_traceback_later(self._timeout_s + ORPHAN_GRACE_S, exit=True)
         self._last = monotonic()
 
 
-_pulse = _Pulse()
-heartbeat = _pulse.beat  # says that a call is getting on; outside a worker it does nothing
+_heartbeat = _Heartbeat()
+heartbeat = _heartbeat.beat  # reports that a call is making progress; outside a worker it does nothing
 
 
 def _outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[bool, Any]:
+    """Return (True, the result), or (False, the error's text) with the line of user code that raised it."""
     try:
         return True, function(*arguments)
     except Exception as error:
@@ -197,13 +210,14 @@ def _outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[
 
 
 def serve(descriptor: int) -> None:
+    """Run a worker's main loop: receive a call on the socket, run it, and send back the outcome."""
     # A scheduler signals every process of a job. The trainer decides when to stop, and then closes the socket.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     connection = Connection(descriptor)
     while True:
         try:
-            function, arguments, patience_s = connection.recv()
-            with _pulse.watching(connection, patience_s):
+            function, arguments, timeout_s = connection.recv()
+            with _heartbeat.watching(connection, timeout_s):
                 outcome = _outcome(function, arguments)
             sys.stdout.flush()
             connection.send(outcome)

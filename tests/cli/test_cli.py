@@ -1,4 +1,4 @@
-"""The real command, in a process of its own."""
+"""Test the real command in a process of its own."""
 
 import json
 import os
@@ -6,15 +6,17 @@ import pty
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
+from marks import slow
 from reelrl.files import file_digest
 from samples import noise, row, write_rows
 
 SUPPORT = Path(__file__).parents[1] / "support"
-BASE = str(SUPPORT.parent / "core/reelrl/config/base.yaml")
+BASE = str(SUPPORT.parents[1] / "core/reelrl/config/base.yaml")
 
 
 def reelrl(*arguments, before="pass", cwd=SUPPORT, **streams):
@@ -27,16 +29,16 @@ def reelrl(*arguments, before="pass", cwd=SUPPORT, **streams):
     ("arguments", "message"),
     [
         ([BASE, "data.train=absent.parquet"], "data.train: absent.parquet does not exist; check the path"),
-        (["absent.yaml"], "absent.yaml: No such file or directory"),
-        ([BASE, "rollout.sampels=4"], "did you mean rollout.samples?"),
+        slow(["absent.yaml"], "absent.yaml: No such file or directory"),
+        slow([BASE, "rollout.sampels=4"], "did you mean rollout.samples?"),
         (
             ["data.train=markers.parquet"],
             "markers.parquet row 1: the prompt has 2 <image> markers but the row has 1 im",
         ),
-        (["data.train=lost.parquet"], "lost.parquet row 0: gone.mp4 does not exist"),
+        slow(["data.train=lost.parquet"], "lost.parquet row 0: gone.mp4 does not exist"),
         (["data.train=fine.parquet", "reward.routes={test: numeric}"], "row 0: the ground truth 'a' is not one number"),
         (["data.train=fine.parquet", "model.path=./absent"], "model.path: ./absent does not exist"),
-        (["data.train=fine.parquet", "rollout.samples=1"], "set it to 2 or more"),
+        slow(["data.train=fine.parquet", "rollout.samples=1"], "set it to 2 or more"),
     ],
 )
 def test_bad_input_is_one_line_before_torch_loads(tmp_path, arguments, message):
@@ -60,6 +62,12 @@ def test_help_and_verify_import_nothing_heavy(tmp_path, arguments, spared):
     tell = f"import atexit; atexit.register(lambda: print(sorted(sys.modules.keys() & {spared})))"
     result = reelrl(*arguments, before=tell, cwd=tmp_path)
     assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "[]")
+
+
+def test_version_imports_nothing_heavy():
+    tell = "import atexit; atexit.register(lambda: print(sorted(sys.modules.keys() & {'torch', 'numpy', 'pydantic'})))"
+    result = reelrl("--version", before=tell)
+    assert (result.returncode, result.stdout) == (0, f"reelrl {version('reelrl')}\n[]\n")
 
 
 def test_without_the_train_extra():

@@ -8,6 +8,7 @@ import sys
 import pytest
 import yaml
 
+from marks import slow
 from reelrl.config import load_settings
 from reelrl.errors import InputError
 from reelrl.from_verl.overrides import read_overrides
@@ -67,7 +68,7 @@ def words(text, **environment):
     return arguments(text.encode(), environment)
 
 
-def account_of(*overrides):
+def translation_of(*overrides):
     return translate(read_overrides(overrides))
 
 
@@ -88,7 +89,8 @@ def test_a_script_gives_the_words_that_bash_would(tmp_path):
 
 def test_the_command_prints_settings_that_load(tmp_path):
     (script := tmp_path / "run.sh").write_text(SCRIPT)
-    environment = os.environ | {"ROOT": "/d"}
+    read_by_script = ("MODEL", "ROUNDS", "EXTRA", "DEVICE", "UNSET")
+    environment = {name: value for name, value in os.environ.items() if name not in read_by_script} | {"ROOT": "/d"}
     command = [sys.executable, "-m", "reelrl", "from-verl"]
     text = subprocess.run([*command, script], env=environment, capture_output=True, text=True, check=True).stdout
     (tmp_path / "out.yaml").write_text(text)
@@ -106,10 +108,10 @@ def test_the_command_prints_settings_that_load(tmp_path):
 def test_nothing_is_run(tmp_path):
     mark = tmp_path / "ran"
     script = f"touch {mark}\nA=`touch {mark}`\n{START} trainer.project_name=$(touch {mark}) {M}.path=$A *.seed=1"
-    account = account_of(*words(script)[:2], *words(f"{START} trainer.nnodes=$(touch {mark})"))
-    assert not mark.exists() and list(account.ignored) == ["trainer.nnodes"]
-    assert account.unsupported.keys() == {"trainer.project_name", f"{M}.path"}
-    assert all("is not run here" in reason for reason in account.unsupported.values())
+    translation = translation_of(*words(script)[:2], *words(f"{START} trainer.nnodes=$(touch {mark})"))
+    assert not mark.exists() and list(translation.ignored) == ["trainer.nnodes"]
+    assert translation.unsupported.keys() == {"trainer.project_name", f"{M}.path"}
+    assert all("is not run here" in reason for reason in translation.unsupported.values())
 
 
 @pytest.mark.parametrize(
@@ -134,8 +136,8 @@ def test_nothing_is_run(tmp_path):
 )
 def test_a_value_that_depends_on_a_run_is_not_guessed(before):
     script = f"{before}\n{START} {R}.n=$N"
-    assert list(account_of(*words(script)).unsupported) == [f"{R}.n"]
-    assert not account_of(*words(script), f"{R}.n=2").unsupported
+    assert list(translation_of(*words(script)).unsupported) == [f"{R}.n"]
+    assert not translation_of(*words(script), f"{R}.n=2").unsupported
 
 
 @pytest.mark.parametrize(
@@ -162,7 +164,7 @@ def test_a_value_that_depends_on_a_run_is_not_guessed(before):
 )
 def test_a_command_that_cannot_be_read_says_why(text, message):
     with pytest.raises(InputError, match=message):
-        account_of(*words(text))
+        translation_of(*words(text))
 
 
 @pytest.mark.parametrize(
@@ -197,7 +199,7 @@ def test_values_are_read_as_hydra_does():
 
 
 def test_where_the_command_is_silent_the_defaults_are_verls():
-    ours = account_of(f"{R}.name=vllm").settings
+    ours = translation_of(f"{R}.name=vllm").settings
     expected = {"objective.advantage": "ppo", "rollout.samples": 1, "model.freeze_vision": False, "train.save_freq": 0}
     expected |= {"train.prompts_per_step": 1024, "train.mini_batch_prompts": 256, "rollout.tensor_parallel": 2}
     assert ours.items() >= (expected | {"rollout.overlong": "stop", "train.data_epochs": 30}).items()
@@ -223,8 +225,8 @@ def test_where_the_command_is_silent_the_defaults_are_verls():
     ],
 )
 def test_keys_that_depend_on_others(given, expected):
-    account = account_of("algorithm.adv_estimator=grpo", *given)
-    assert not account.unsupported and account.settings.items() >= expected.items()
+    translation = translation_of("algorithm.adv_estimator=grpo", *given)
+    assert not translation.unsupported and translation.settings.items() >= expected.items()
 
 
 def test_the_forks_compression_keys():
@@ -238,14 +240,14 @@ def test_the_forks_compression_keys():
     keys += " spectral.enabled=true spectral.correction_mode=signed_ema spectral.signed_ema_alpha=0.1"
     keys += " spectral.beta_anc=0 spectral.cadence=2"
     given = ["algorithm.adv_estimator=grpo", *(f"+{C}.{key}" for key in keys.split())]
-    assert yaml.safe_load(as_yaml(account := account_of(*given)))["compress"] == {
+    assert yaml.safe_load(as_yaml(translation := translation_of(*given)))["compress"] == {
         "activations": {"method": "powersgd", "pp_size": 4, "rank": 77, "clean_cadence": 3, "seed": 0},
         "anchor": {"enabled": True, "cadence": 10, "delay": 5, "beta": 0, "owns_q": False}
         | {"lookahead": "fixed_linear", "strength": 0.5},
         "merger": {"method": "signed_ema", "alpha": 0.1, "cadence": 2},
     }
-    assert not account.ignored and not account.unsupported
-    off = account_of(*given, f"{C}.enabled=false")
+    assert not translation.ignored and not translation.unsupported
+    off = translation_of(*given, f"{C}.enabled=false")
     assert len(off.ignored) == len(keys.split()) and not any(key.startswith("compress") for key in off.settings)
 
 
@@ -271,10 +273,10 @@ def test_the_forks_compression_keys():
     ],
 )
 def test_a_key_that_would_change_the_result_is_never_dropped(override):
-    assert list(account_of(override).unsupported) == [override.partition("=")[0]]
+    assert list(translation_of(override).unsupported) == [override.partition("=")[0]]
 
 
-@pytest.mark.parametrize(("estimator", "steps"), [("grpo", 4), ("gae", 3)])
+@pytest.mark.parametrize(("estimator", "steps"), [slow("grpo", 4), slow("gae", 3)])
 def test_its_settings_train_for_verls_number_of_steps(model_folder, tmp_path, estimator, steps):
     prompts = [[{"role": "user", "content": "Why? " * (400 if i == 4 else i + 1)}] for i in range(5)]
     rows = [{"prompt": prompt, "data_source": "s", "reward_model": {"ground_truth": "a"}} for prompt in prompts]
@@ -288,7 +290,9 @@ def test_its_settings_train_for_verls_number_of_steps(model_folder, tmp_path, es
     given += ["data.max_prompt_length=200", "data.filter_overlong_prompts=True", "trainer.logger=console"]
     given += ["trainer.total_epochs=2", f"trainer.total_training_steps={3 if steps == 3 else 'null'}"]
     given += ["custom_reward_function.path=pkg://toy_rewards", "custom_reward_function.name=letters"]
-    (tmp_path / "ours.yaml").write_text(as_yaml(account_of(*given, f"trainer.default_local_dir={tmp_path / 'run'}")))
+    (tmp_path / "ours.yaml").write_text(
+        as_yaml(translation_of(*given, f"trainer.default_local_dir={tmp_path / 'run'}"))
+    )
     history = train([str(tmp_path / "ours.yaml"), "model.device=cpu"])
     assert [line["step"] for line in history] == list(range(1, steps + 1))
     assert sum(line["rows/skipped"] for line in history) >= 1 and ("critic/loss" in history[0]) == (estimator == "gae")

@@ -43,7 +43,10 @@ def test_the_commands_run(model_folder, tmp_path):
 
 @pytest.mark.repository
 def test_each_link_leads_to_a_file_and_a_heading():
-    pages, reached = [ROOT / "README.md", ROOT / "commands/README.md", *ROOT.glob("docs/*.md")], set()
+    pages, reached = (
+        [ROOT / "README.md", ROOT / "commands/README.md", ROOT / "checkpoints/README.md", *ROOT.glob("docs/*.md")],
+        set(),
+    )
     for page in pages:
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]+))?\)", page.read_text()):
             reached.add(target := (page.parent / name).resolve() if name else page)

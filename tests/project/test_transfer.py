@@ -10,8 +10,9 @@ import pytest
 
 from reelrl.config.reference import reference
 from reelrl.release import apply_fixes
+from reelrl.release.contents import CHECKPOINT_NOTES
 from reelrl.release.listing import DOCUMENTS, MANIFESTS
-from releases import checked, commands_in, faults, git, packed, reelrl, run, snapshot
+from releases import checked, commands_in, faults, git, packed, reelrl, reelrl_in_process, run, snapshot, write_tree
 
 pytestmark = pytest.mark.repository
 ROOT = Path(__file__).parents[2]
@@ -21,6 +22,7 @@ def test_generated_files_are_current(tmp_path):
     """If this fails, run `make payload`."""
     assert (ROOT / "commands/base.yaml").read_text() == (ROOT / "core/reelrl/config/base.yaml").read_text()
     assert (ROOT / "tools/apply_fixes.py").read_text() == Path(apply_fixes.__file__).read_text()
+    assert (ROOT / "checkpoints/pinned.json").read_text() == (ROOT / "core/reelrl/release/pinned.json").read_text()
     converter = "convert_video_metadata.py"
     assert (ROOT / "tools" / converter).read_text() == (ROOT / "core/reelrl/cli" / converter).read_text()
     assert (ROOT / "docs/settings.md").read_text() == reference()
@@ -28,8 +30,9 @@ def test_generated_files_are_current(tmp_path):
     assert faults(ROOT) == {}
     for name in ("commands", "data", "fixes", "tools", "core"):
         shutil.copytree(ROOT / name, tmp_path / name)
+    write_tree(tmp_path, {name: (ROOT / name).read_bytes() for name in CHECKPOINT_NOTES})
     shutil.copy(ROOT / "release.yaml", tmp_path)
-    reelrl("release", "refresh", tmp_path)
+    reelrl_in_process("release", "refresh", tmp_path)
     for name in (*MANIFESTS, *DOCUMENTS[1:]):
         assert (tmp_path / name).read_text() == (ROOT / name).read_text()
 

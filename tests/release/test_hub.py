@@ -1,21 +1,51 @@
-"""`fetch`, `publish` and `pin`: the real client in the real command, against a Hub on loopback."""
+"""Test `fetch`, `publish` and `pin` with the real huggingface_hub client against a mock Hub on loopback."""
 
 import json
 import random
 import shutil
 from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
+from httpx2 import ConnectError, HTTPError
+from huggingface_hub import close_session, constants
 
 from reelrl.release.fixes import new_fix
+from reelrl.release.hub import Repository, with_retries
 from reelrl.release.pins import PINS
 from reelrl.release.unpack import unpack
-from releases import TRAINER, checked, faults, flip, packed, reelrl, run, snapshot, write_tree
+from releases import TRAINER, checked, faults, flip, packed, reelrl, reelrl_in_process, run, snapshot, write_tree
 
 pytestmark = pytest.mark.repository
 BIG = random.Random(0).randbytes(25 << 20)  # over two of the client's chunks, so that a dropped download goes on
 MODEL = {"config.json": b"{}", "model.safetensors": BIG[:20_000], "onnx/model.json": b"{}", "model.bin": b"pickle"}
 NAME = "team/shapes"
+
+
+@pytest.fixture
+def hub(hub, tmp_path, monkeypatch):
+    """Point this process's client at the mock too: it read the environment when it was imported."""
+    values = {
+        "ENDPOINT": hub.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "hf/hub"),
+        "HF_TOKEN_PATH": str(tmp_path / "hf/token"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_XET": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in values.items():
+        monkeypatch.setattr(constants, name, value)
+    close_session()  # an open one has the earlier proxy settings
+    yield hub
+    close_session()
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """Record the delays between retries instead of sleeping."""
+    monkeypatch.setattr("time.sleep", (delays := []).append)
+    return delays
 
 
 @pytest.fixture
@@ -30,10 +60,10 @@ def contents(root):
 
 
 def fetch(out, *options, code=0):
-    return reelrl("release", "fetch", *options, "--out", out, code=code)
+    return reelrl_in_process("release", "fetch", *options, "--out", out, code=code)
 
 
-def test_fetch_survives_a_bad_network_and_fetches_again_only_what_is_bad(hub, release, tmp_path):
+def test_fetch_survives_a_bad_network_and_fetches_again_only_what_is_bad(hub, release, tmp_path, waits):
     commit, out = hub.commit("dataset", NAME, contents(release) | {"unlisted.txt": b""}), tmp_path / "out"
     hub.faults = {"/tree/": [None, 429], f"/api/datasets/{NAME}$": [429], "GET .*a.mp4": ["drop"]}
     hub.faults |= {"GET .*core.tar": ["corrupt"], "GET .*SUMS": [429, "corrupt"], "HEAD .*rows": [429]}
@@ -51,6 +81,22 @@ def test_fetch_survives_a_bad_network_and_fetches_again_only_what_is_bad(hub, re
     assert hub.downloads() == ["RELEASE_FILES.json", "SHA256SUMS", "commands/launch.sh", "core.tar", "data/a.mp4"]
     assert contents(out) == contents(release)
     assert [path.read_text() for path in out.glob(".fetch/replaced/*/commands/launch.sh")] == ["mine"]
+
+
+def test_a_transient_error_is_retried_and_a_refusal_is_not(hub, waits):
+    commit = hub.commit("dataset", NAME, {})
+    hub.faults = {"/api/": [503, 429]}
+    assert Repository.resolve(NAME, "dataset", None).commit == commit and waits == [0, 0]  # as Retry-After asks
+    for faults_in_order, attempts in (([403] * 5, 1), ([500] * 5, 4)):
+        hub.faults, hub.requests = {"/api/": faults_in_order}, []
+        with pytest.raises(HTTPError):
+            Repository.resolve(NAME, "dataset", None)
+        assert len(hub.requests) == attempts
+
+
+def test_a_lost_connection_is_retried_with_growing_delays(waits):
+    request = Mock(side_effect=[ConnectError("lost")] * 3 + ["answer"])
+    assert with_retries(request) == "answer" and waits == [1, 5, 20]
 
 
 def test_a_file_that_stays_corrupt_never_takes_its_name(hub, release, tmp_path):
@@ -72,7 +118,7 @@ def test_parts_can_be_left_out(hub, release, tmp_path):
     for folder in ("out", "work"):
         report = checked(tmp_path / folder)
         assert report.ok and report.not_fetched == ["checkpoints/sft/config.json", "data/a.mp4", "data/b c#.mp4"]
-    assert "fetch all of it first" in reelrl("release", "publish", tmp_path / "out", "team/copy", code=2)
+    assert "fetch all of it first" in reelrl_in_process("release", "publish", tmp_path / "out", "team/copy", code=2)
 
 
 def test_what_can_not_work_is_refused_before_the_download(hub, release, tmp_path):
@@ -93,7 +139,7 @@ def test_what_can_not_work_is_refused_before_the_download(hub, release, tmp_path
 def test_a_pinned_model_is_brought_in_from_a_mirror_if_its_digests_match(hub, tmp_path):
     commit = hub.commit("model", "lab/tiny", MODEL)
     source = write_tree(tmp_path / "source", TRAINER | {"release.yaml": "{pinned: pins.json, checkpoints: [sft]}"})
-    reelrl("release", "pin", "lab/tiny", "--out", source / "pins.json")
+    reelrl_in_process("release", "pin", "lab/tiny", "--out", source / "pins.json")
     release = packed(source, tmp_path / "release")
     run("sha256sum", "--strict", "-c", "SHA256SUMS", cwd=release)
     hub.commit("dataset", NAME, contents(release))
@@ -109,6 +155,7 @@ def test_a_pinned_model_is_brought_in_from_a_mirror_if_its_digests_match(hub, tm
     assert faults(release) == {"changed": ["checkpoints/tiny/config.json"]}
 
 
+@pytest.mark.slow
 def test_training_holds_a_mirrors_main_to_the_pinned_digests(hub, mixed_shard, tmp_path):
     name = json.loads(PINS.read_text())["files"][0]["upstream"]["repo"]
     hub.commit("model", name, MODEL)
@@ -123,7 +170,7 @@ def test_publish_sends_the_manifests_last_and_a_fix_sends_no_archive(hub, releas
         return [{p for p in old.keys() | new.keys() if old.get(p) != new.get(p)} for old, new in pairwise(history)]
 
     hub.faults = {"/commit/": [429, "corrupt"]}
-    assert "so no manifest went" in reelrl("release", "publish", release, NAME, code=1)
+    assert "so no manifest was uploaded" in reelrl("release", "publish", release, NAME, code=1)
     assert hub.created["visibility"] == "private"
     reelrl("release", "publish", release, NAME)
     assert changes()[-1] == {"SHA256SUMS", "RELEASE_FILES.json"} and "SHA256SUMS" not in set().union(*changes()[:-1])

@@ -19,8 +19,21 @@ from reelrl.data.manifest import FileEntry, Manifest, ShardEntry
 from reelrl.errors import InputError, ReelError
 from reelrl.release.fixes import new_fix
 from reelrl.release.listing import Listing, describe, write_manifests
+from reelrl.release.pins import PINS
 from reelrl.release.unpack import unpack
-from releases import TRAINER, commands_in, edit_json, faults, flip, git, packed, reelrl, run, snapshot, write_tree
+from releases import (
+    TRAINER,
+    commands_in,
+    edit_json,
+    faults,
+    flip,
+    git,
+    packed,
+    reelrl_in_process,
+    run,
+    snapshot,
+    write_tree,
+)
 from samples import encoded, noise, row, write_rows
 
 pytestmark = pytest.mark.repository
@@ -64,16 +77,16 @@ def test_another_trainer_is_packed_patched_and_launched_as_its_transfer_says(sou
     spec = {"name": "other", "steps": [{"title": "Launch", "run": "commands/launch.sh"}]}
     write_tree(source, {"release.yaml": yaml.safe_dump(spec)})
     release = tmp_path / "release"
-    reelrl("release", "pack", source, "--out", release)
+    reelrl_in_process("release", "pack", source, "--out", release)
     before = snapshot(release)
     mended = write_tree(shutil.copytree(source, tmp_path / "mended"), FIXED)
-    reelrl("fixes", "new", "loss", "--before", source, "--after", mended, "--fixes", release / "fixes")
+    reelrl_in_process("fixes", "new", "loss", "--before", source, "--after", mended, "--fixes", release / "fixes")
     changed = {name for name, content in before.items() if snapshot(release)[name] != content}
     assert changed == {"SHA256SUMS", "RELEASE_FILES.json", "fixes/series.json"}
     assert "run `tar -xf core.tar`" in run(sys.executable, release / "tools/apply_fixes.py", code=1)
     assert run("bash", "-ec", commands_in(release / "TRANSFER.md"), cwd=release).endswith("loss 2\n")
     run("sha256sum", "--strict", "-c", "SHA256SUMS", cwd=release)
-    assert "loss: included" in reelrl("fixes", "status", cwd=release)
+    assert "loss: included" in reelrl_in_process("fixes", "status", cwd=release)
     assert faults(write_tree(release, {"notes.txt": "mine"})) == {}
     write_tree(release, {"trainer/loss.py": TRAINER["trainer/loss.py"]})
     (release / "run.py").unlink()
@@ -196,10 +209,27 @@ def test_a_recipient_can_pass_the_run_on(source, tmp_path):
         packed(write_tree(source, {"core.tar": ""}), tmp_path / "other")
 
 
+def test_the_checkpoints_folder_ships_its_notes_and_only_the_named_export(source, tmp_path):
+    notes = {"checkpoints/README.md": "About.\n", "checkpoints/pinned.json": PINS.read_text()}
+    exports = {"checkpoints/sft/config.json": "{}", "checkpoints/other/config.json": "{}", "checkpoints/old.pt": ""}
+    write_tree(source, notes | exports | {"release.yaml": "checkpoints: [checkpoints/sft]"})
+    reelrl_in_process("release", "refresh", source)
+    listed = {entry.path for entry in Listing.read(source / "RELEASE_FILES.json").files}
+    assert listed & (notes | exports).keys() == notes.keys() and faults(source) == {}
+
+    release, work = packed(source, tmp_path / "release"), tmp_path / "work"
+    unpack(release, work)
+    shipped = {f"checkpoints/{name}" for name, file in snapshot(work / "checkpoints").items() if file}
+    assert shipped == {*notes, "checkpoints/sft/config.json"}
+    assert snapshot(packed(work, tmp_path / "again")) == snapshot(release)
+    write_tree(work, {"checkpoints/README.md": "Edited.\n", "checkpoints/mine/config.json": "{}"})
+    assert faults(work) == {"changed": ["checkpoints/README.md"]} and faults(release) == {}
+
+
 def test_a_damaged_fix_is_not_listed_as_right(source, release, tmp_path):
     add_fix(source, release / "fixes", tmp_path)
     flip(release / (path := "fixes/loss/files/trainer/loss.py.after"))
-    assert "copy that fix again" in reelrl("release", "refresh", release, code=2)
+    assert "copy that fix again" in reelrl_in_process("release", "refresh", release, code=2)
     listing = Listing.read(release / "RELEASE_FILES.json")
     listing.files = [entry for entry in listing.files if entry.path != path] + describe(release, [path])
     write_manifests(release, listing)

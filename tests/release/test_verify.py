@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 from reelrl.errors import InputError
 from reelrl.release.sums import format_sums, parse_sums
-from releases import TRAINER, checked, edit_json, faults, flip, packed, reelrl, run, write_tree
+from releases import TRAINER, checked, edit_json, faults, flip, packed, reelrl_in_process, run, write_tree
 from samples import row, write_rows
 
 pytestmark = pytest.mark.repository
@@ -139,10 +139,10 @@ def test_what_is_no_extra(release):
 
 def test_quick_sees_sizes_only_and_says_so(release):
     flip(release / "core.tar")
-    assert "sizes only" in reelrl("release", "verify", release, "--quick")
+    assert "sizes only" in reelrl_in_process("release", "verify", release, "--quick")
     (release / "data/rows.jsonl").write_text("longer")
     assert faults(release, quick=True) == {"changed": ["data/rows.jsonl"]}
-    report = json.loads(reelrl("release", "verify", release, "--json", code=1))
+    report = json.loads(reelrl_in_process("release", "verify", release, "--json", code=1))
     assert (report["ok"], report["changed"], report["missing"]) == (False, ["core.tar", "data/rows.jsonl"], [])
 
 

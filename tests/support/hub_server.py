@@ -1,4 +1,4 @@
-"""The Hub's routes for reading and writing repositories, on loopback, with faults to order."""
+"""This module mocks the Hugging Face Hub's repository routes on loopback, and can inject faults."""
 
 import base64
 import hashlib
@@ -22,6 +22,8 @@ def _etag(content):
 
 
 class Hub(ThreadingHTTPServer):
+    """A Hub serves the repositories in `repos`, logs each request, and fails those that `faults` names."""
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -32,11 +34,13 @@ class Hub(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def commit(self, kind, name, files):
+        """Add a commit that holds exactly these files, and return its hash."""
         history = self.repos.setdefault((kind, name), {})
         history[commit := hashlib.sha1(f"{name}{len(history)}".encode()).hexdigest()] = files
         return commit
 
     def downloads(self):
+        """Return the paths of the dataset files that were downloaded."""
         return sorted(line.split("/", 6)[-1] for line in self.requests if re.match("GET /datasets/.*/resolve/", line))
 
 

@@ -1,10 +1,17 @@
-"""Small source trees and releases, and the commands that work on them."""
+"""These helpers build small source trees and releases, and run commands on them."""
 
+import io
 import json
+import os
 import subprocess
 import sys
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
+import pytest
+
+from reelrl import cli
 from reelrl.data.inventory import check_data, select_data
 from reelrl.release import apply_fixes, pack, verify
 
@@ -20,7 +27,7 @@ TRAINER = {
 
 
 def write_tree(root, files):
-    """Content that starts with #! is made executable."""
+    """Write the files under `root`, and make those that start with #! executable."""
     root.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         content = content.encode() if isinstance(content, str) else content
@@ -31,7 +38,7 @@ def write_tree(root, files):
 
 
 def snapshot(root, skip=()):
-    """Each file's bytes and whether it is executable, and each folder."""
+    """Return each file's bytes and executable bit by path, with None for each folder."""
     return {
         str(path.relative_to(root)): (path.read_bytes(), bool(path.stat().st_mode & 0o100)) if path.is_file() else None
         for path in root.rglob("*")
@@ -40,7 +47,7 @@ def snapshot(root, skip=()):
 
 
 def packed(source, out, **options):
-    pack.pack(source, out, select_data=select_data, check_meaning=check_data, **options)
+    pack.pack(source, out, select_data=select_data, check_data=check_data, **options)
     return out
 
 
@@ -49,6 +56,7 @@ def checked(root, **options):
 
 
 def faults(root, **options):
+    """Verify a folder, and return the kinds of problem that it has with their paths."""
     report = checked(root, **options)
     found = {kind: getattr(report, kind) for kind in ("changed", "missing", "extra", "malformed")}
     assert report.ok == (not any(found.values()))
@@ -56,6 +64,7 @@ def faults(root, **options):
 
 
 def flip(path, position=0):
+    """Flip one bit of the file."""
     content = bytearray(path.read_bytes())
     content[position] ^= 1
     path.write_bytes(content)
@@ -68,6 +77,7 @@ def edit_json(path, change):
 
 
 def run(*command, cwd=None, code=0, **options):
+    """Run a command, check its exit code and that it printed no traceback, and return its output."""
     result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, **options)
     assert result.returncode == code, result.stdout + result.stderr
     assert "Traceback" not in result.stderr, result.stderr
@@ -75,7 +85,25 @@ def run(*command, cwd=None, code=0, **options):
 
 
 def reelrl(*arguments, **options):
+    """Run the command in a new process, check its exit code, and return all that it printed."""
     return run(sys.executable, "-m", "reelrl", *arguments, **options)
+
+
+def reelrl_in_process(*arguments, cwd=".", code=0):
+    """Do what `reelrl` does in this process, which saves the half second that Python takes to start."""
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        patch.object(sys, "argv", ["reelrl", *map(str, arguments)]),
+        patch.dict(os.environ),
+        chdir(cwd),
+        redirect_stdout(out),
+        redirect_stderr(err),
+        pytest.raises(SystemExit) as stopped,
+    ):
+        cli.main()
+    output = out.getvalue() + err.getvalue()
+    assert stopped.value.code == code, output
+    return output
 
 
 def git(root, *arguments):
@@ -83,5 +111,5 @@ def git(root, *arguments):
 
 
 def commands_in(document):
-    """The lines of its `sh` blocks, as one script."""
+    """Return the `sh` blocks of a Markdown file as one script."""
     return "".join(block.partition("```")[0] for block in document.read_text().split("```sh\n")[1:])

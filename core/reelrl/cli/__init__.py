@@ -1,6 +1,7 @@
-"""The command line. Commands stay thin, and import what is heavy only when they run."""
+"""This package is the command line. Each command imports heavy libraries only when it runs."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -16,6 +17,25 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(requested: bool) -> None:
+    if requested:
+        from importlib import metadata
+
+        print(f"reelrl {metadata.version('reelrl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Declare the options that come before a command."""
+
+
 app.command()(train.demo)
 app.command()(preflight.preflight)
 app.command()(train.train)
@@ -39,6 +59,7 @@ for group in (app, *_GROUPS.values()):
 
 
 def main() -> None:
+    """Run the command line, and print an expected error as one message with its exit code."""
     escape_unprintable()
     try:
         app(prog_name="reelrl")

@@ -13,6 +13,7 @@ NEEDED = ("reelrl", "av", "PIL", "numpy", "pyarrow", "pydantic", "typer", "yaml"
 
 
 def main() -> None:
+    """Run the conversion, switching to the release's .venv if this Python lacks a dependency."""
     root = Path(__file__).absolute().parents[1]
     sys.path.insert(0, str(root / "core"))
     if missing := [name for name in NEEDED if find_spec(name) is None]:

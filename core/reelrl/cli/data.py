@@ -1,4 +1,4 @@
-"""`reelrl data ...`"""
+"""The `reelrl data` commands check, show, import and convert data."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -39,7 +39,7 @@ def check(
     workers: Workers = None,
     as_json: AsJson = False,
 ) -> None:
-    """Read every row and decode every medium, and list each bad row.
+    """Read every row and decode every image and video, and list each bad row.
 
     Example: reelrl data check train.jsonl model.path=Qwen/Qwen3-VL-2B-Instruct rollout.context=8192
     """
@@ -56,8 +56,8 @@ def check(
 def show(
     path: Data,
     arguments: Arguments = None,
-    row: Annotated[int, typer.Option(min=0, help="From 0, over all the files in order.")] = 0,
-    pair: Annotated[int, typer.Option(min=0, help="Which of a row's several questions.")] = 0,
+    row: Annotated[int, typer.Option(min=0, help="Row index from 0, across all files in order.")] = 0,
+    pair: Annotated[int, typer.Option(min=0, help="Question index, for a row with several questions.")] = 0,
     save: Annotated[
         Path | None, typer.Option(help="Folder for the images and frames, as PNG.", file_okay=False)
     ] = None,
@@ -83,8 +83,8 @@ def import_(
     out: Annotated[Path, typer.Option(help="Folder for the shards, videos and manifest.", file_okay=False)],
     arguments: Arguments = None,
     val: Annotated[str | None, typer.Option(help="The validation rows, if SOURCE does not hold them.")] = None,
-    include: Annotated[str, typer.Option(help="Of a Hub data set, only the files that match this glob.")] = "*",
-    revision: Annotated[str | None, typer.Option(help="Of a Hub data set: a branch, tag or commit.")] = None,
+    include: Annotated[str, typer.Option(help="For a Hub dataset, import only the files that match this glob.")] = "*",
+    revision: Annotated[str | None, typer.Option(help="Branch, tag or commit of a Hub dataset.")] = None,
     shard_mb: Annotated[float, typer.Option(min=0.1, help="Largest size of a shard.")] = 256,
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Leave out and list the rows that can't be read.")
@@ -136,10 +136,10 @@ def video_metadata(
 @app.command()
 def sample(
     out: Annotated[Path, typer.Option(help="Folder for the shards, videos and manifest.", file_okay=False)],
-    seed: Annotated[int, typer.Option(help="Decides every question.")] = 0,
+    seed: Annotated[int, typer.Option(help="Random seed for the questions.")] = 0,
     val: Annotated[int, typer.Option(min=1, help="Validation questions for each modality.")] = 48,
 ) -> None:
-    """Draw the sample of image and video questions, and in probe/ those that need the zoom tool.
+    """Generate the sample of image and video questions, and in probe/ those that need the zoom tool.
 
     Example: reelrl data sample --out my-data --seed 1
     """

@@ -1,4 +1,4 @@
-"""What the data commands print for a person."""
+"""Print the results of the data commands as text."""
 
 import re
 from collections import Counter
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from reelrl.data.conversion import Report
 
 EXAMPLES = 3
-_REPEATS = {
+_DUPLICATE_KINDS = {
     "duplicates": "the same question as an earlier row of the split",
     "overlap": "in both validation and training",
     "shared_media": "for validation, with a training row's media",
@@ -20,25 +20,25 @@ _REPEATS = {
 }
 
 
-def _shares(counts: Counter[str]) -> str:
+def _top_counts(counts: Counter[str]) -> str:
     shown = ", ".join(f"{name} {number:,}" for name, number in counts.most_common(12))
     return shown + (f", and {len(counts) - 12} more" if len(counts) > 12 else "")
 
 
 def print_findings(found: "Findings") -> None:
+    """Print the problems, warnings and statistics of `data check`."""
     for problem in found.problems:
         print(problem["message"])
-    for doubt, rows in found.notes.items():
-        print(
-            f"note: {count(len(rows), 'row')} ({', '.join(map(str, rows[:5]))}{', ...' * (len(rows) > 5)}) with {doubt}"
-        )
+    for warning, rows in found.notes.items():
+        examples = ", ".join(map(str, rows[:5])) + ", ..." * (len(rows) > 5)
+        print(f"note: {count(len(rows), 'row')} ({examples}) with {warning}")
     print(
         f"{count(found.rows, 'row')}, {len(found.problems):,} with a problem; {count(found.questions, 'good question')}"
     )
     for columns, rows_read in found.columns.most_common():
         print(f"{columns}: {count(rows_read, 'row')}")
     if found.questions:
-        print(f"media: {_shares(found.modalities)}\nsources: {_shares(found.sources)}")
+        print(f"media: {_top_counts(found.modalities)}\nsources: {_top_counts(found.sources)}")
     if tokens := found.tokens:
         print("prompt tokens: " + ", ".join(f"{key} {tokens[key]:,}" for key in ("p50", "p90", "p99", "max")))
         if tokens["context"]:
@@ -49,6 +49,7 @@ def print_findings(found: "Findings") -> None:
 
 
 def print_question(shown: dict[str, Any]) -> None:
+    """Print the row of `data show`: its messages, its media and the encoded prompt."""
     pairs = f"; one of {shown['pairs']} questions, which --pair chooses from" if shown["pairs"] > 1 else ""
     print(f"{shown['origin']}: id {shown['id']}, source {shown['source']}{pairs}")
     for message in shown["messages"]:
@@ -60,20 +61,23 @@ def print_question(shown: dict[str, Any]) -> None:
         saved = f"; saved as {medium['files'][0]}{' and on' * (len(medium['files']) > 1)}" if medium["files"] else ""
         source = f", from {medium['from'][0]}" if medium["from"] else ""
         print(f"{medium['kind']}: {medium['width']}x{medium['height']}{frames}{source}{saved}")
-    for doubt in shown["notes"]:
-        print(f"note: it has {doubt}")
+    for warning in shown["notes"]:
+        print(f"note: it has {warning}")
     if "prompt" in shown:
         prompt = re.sub(r"(<[^<>]+>)\1{3,}", lambda run: f"{run[1]}×{len(run[0]) // len(run[1])}", shown["prompt"])
         print(f"the prompt, {shown['tokens']:,} tokens:\n{prompt}")
 
 
 def print_import(report: dict[str, Any], out: Path) -> None:
+    """Print the counts of `data import`, with examples of duplicate and skipped rows."""
     rows = report["rows"]
     print(
         f"{out / 'manifest.json'}: {rows['train']:,} training and {rows['val']:,} validation questions, "
         f"{count(report['shards'], 'shard')}, {count(report['videos'], 'video')}"
     )
-    lines = {text: [f"{like['row']}, as {like['first']}" for like in report[key]] for key, text in _REPEATS.items()}
+    lines = {
+        text: [f"{like['row']}, as {like['first']}" for like in report[key]] for key, text in _DUPLICATE_KINDS.items()
+    }
     lines["unreadable, and left out"] = report["skipped"]
     for text, found in lines.items():
         if found:
@@ -82,6 +86,7 @@ def print_import(report: dict[str, Any], out: Path) -> None:
 
 
 def print_conversion(report: "Report") -> None:
+    """Print the missing, damaged and unused videos of `data video-metadata`, and its counts."""
     for name, user in report.missing.items():
         print(f"missing: {name}, named by {user}; download it, or unpack the archive that holds it")
     for label, lines in (("damaged", report.damaged.values()), ("bad row", report.bad_rows), ("unused", report.unused)):

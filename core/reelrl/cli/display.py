@@ -1,4 +1,4 @@
-"""What the user sees: bars on a terminal, and plain lines in a log."""
+"""Show progress bars on a terminal, and plain lines in a log file."""
 
 import logging
 import os
@@ -10,29 +10,30 @@ from reelrl.types import ShowProgress, no_progress
 
 
 def note(message: str) -> None:
+    """Print a line on standard error."""
     # Looked up on each call: while a bar is shown, rich replaces the stream to keep lines above the bar.
     print(message, file=sys.stderr, flush=True)
 
 
-def speaks() -> bool:
-    """All ranks know the same, so only the first says it. Each prints its own error."""
+def is_main_process() -> bool:
+    """Return whether this process prints results. Only rank 0 does, though every rank prints its own error."""
     return os.environ.get("RANK", "0") == "0"
 
 
-class _Notes(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note(f"warning: {record.getMessage()}" if record.levelno >= logging.WARNING else record.getMessage())
 
 
 @contextmanager
 def progress() -> Iterator[ShowProgress]:
-    """Send the log to standard error, under it a bar for each task if that is a terminal."""
-    log, handler = logging.getLogger("reelrl"), _Notes()
+    """Send reelrl's log to standard error, and yield a callback that draws progress bars on a terminal."""
+    log, handler = logging.getLogger("reelrl"), _StderrHandler()
     log.setLevel(logging.INFO)
-    handler.setLevel(logging.INFO if speaks() else logging.ERROR)
+    handler.setLevel(logging.INFO if is_main_process() else logging.ERROR)
     log.addHandler(handler)
     try:
-        with _bars() if sys.stderr.isatty() and speaks() else nullcontext(no_progress) as show:
+        with _bars() if sys.stderr.isatty() and is_main_process() else nullcontext(no_progress) as show:
             yield show
     finally:
         log.removeHandler(handler)

@@ -1,4 +1,4 @@
-"""`reelrl serve`"""
+"""The `reelrl serve` command runs inference servers for a trainer on another node."""
 
 import signal
 import socket

@@ -1,4 +1,4 @@
-"""`reelrl serve-env`"""
+"""The `reelrl serve-env` command serves a dataset and its rewards as an OpenEnv environment."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -12,12 +12,12 @@ from reelrl.cli.options import Arguments
 def serve_env(
     arguments: Arguments = None,
     host: Annotated[str, typer.Option(help="The address to listen on. There is no authentication.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 picks a free one.")] = 8000,
     package: Annotated[
         Path | None, typer.Option(metavar="DIR", file_okay=False, help="Write openenv.yaml and its app here, and stop.")
     ] = None,
 ) -> None:
-    """Offer the questions, tools and rewards as an OpenEnv environment. Prints its env.url.
+    """Serve the questions, tools and rewards as an OpenEnv environment. Prints its env.url.
 
     Example: reelrl serve-env commands/base.yaml rollout.max_turns=3
     """

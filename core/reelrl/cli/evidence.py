@@ -1,4 +1,4 @@
-"""`reelrl verdict`, `report`, `bundle`, `reproduce` and `backfill`."""
+"""The commands `verdict`, `report`, `bundle`, `reproduce` and `backfill` work on recorded runs."""
 
 import sys
 from dataclasses import asdict
@@ -63,7 +63,7 @@ def report(
         "report.html"
     ),
     criteria: CriteriaFile = None,
-    questions: Annotated[int, typer.Option(min=0, help="How many to show with their replies.")] = 24,
+    questions: Annotated[int, typer.Option(min=0, help="Number of questions to show with their replies.")] = 24,
 ) -> None:
     """Write one HTML file with the verdict, the curves, and replies before and after. Runs may still be going.
 
@@ -104,7 +104,7 @@ def reproduce(
         str, typer.Argument(help="A packed release's folder, or its name on the Hub.", show_default=False)
     ],
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[key=value ...]", help="Changes to each run.")
+        list[str] | None, typer.Argument(metavar="[key=value ...]", help="Overrides for each run.")
     ] = None,
     out: Annotated[Path, typer.Option(help="The working tree.", file_okay=False)] = Path("reproduced"),
     chosen: Annotated[list[str] | None, typer.Option("--run", metavar="NAME", help="Only this recorded run.")] = None,
@@ -144,7 +144,7 @@ def backfill(
         list[str] | None, typer.Argument(metavar="[key=value ...]", help="Such as run.trackers=wandb.")
     ] = None,
 ) -> None:
-    """Send a run's trackers and its mirror all that they lack.
+    """Upload whatever a run's trackers and its mirror have missed.
 
     Example: reelrl backfill runs/reelrl/1_dense run.trackers=tensorboard
     """

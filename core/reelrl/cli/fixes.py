@@ -1,4 +1,4 @@
-"""`reelrl fixes ...`"""
+"""The `reelrl fixes` commands record and apply fixes to a release's source."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +7,7 @@ import typer
 
 from reelrl.release import apply_fixes
 
-app = typer.Typer(help="Record and apply guarded fixes.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(help="Record and apply fixes to a release's source.", no_args_is_help=True, rich_markup_mode=None)
 Root = Annotated[Path, typer.Option(help="The source tree.")]
 Series = Annotated[Path | None, typer.Option(help="The folder of fixes; by default fixes/ in the tree.")]
 
@@ -52,7 +52,7 @@ def new(
 
 @app.command()
 def status(root: Root = Path(), fixes: Series = None) -> None:
-    """Say which fixes are included, and whether the rest would apply. Writes nothing.
+    """Show which fixes are included, and whether the rest would apply. Writes nothing.
 
     Example: reelrl fixes status
     """
@@ -64,7 +64,7 @@ def apply(
     root: Root = Path(),
     fixes: Series = None,
     check: Annotated[bool, typer.Option("--check", help="Write nothing; only say what would happen.")] = False,
-    revert: Annotated[bool, typer.Option("--revert", help="Take back the newest fix.")] = False,
+    revert: Annotated[bool, typer.Option("--revert", help="Revert the newest fix.")] = False,
     chosen: Annotated[list[str] | None, typer.Option("--with", metavar="ID", help="Also this optional fix.")] = None,
     merged: Annotated[list[str] | None, typer.Option(metavar="ID", help="Record a merge made by hand.")] = None,
 ) -> None:

@@ -1,4 +1,4 @@
-"""What several commands share."""
+"""This module holds the options and the library setup that several commands share."""
 
 import json
 import os
@@ -12,7 +12,9 @@ from reelrl.errors import require_extra
 TRAIN_EXTRA = ("torch", "torchvision", "transformers", "peft", "num2words", "math_verify", "msgpack")
 Arguments = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[CONFIG.yaml ...] [key=value ...]", help="Settings; later ones win.", show_default=False),
+    typer.Argument(
+        metavar="[CONFIG.yaml ...] [key=value ...]", help="Files, then overrides; the last wins.", show_default=False
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on standard output.")]
 
@@ -22,15 +24,16 @@ def print_json(content: dict[str, Any]) -> None:
 
 
 def prepare_libraries() -> None:
+    """Check that the train extra is installed, and set the variables that torch reads on import."""
     require_extra("train", "a model", *TRAIN_EXTRA)
     quiet_libraries()
-    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # or 1,024 kernels of 1 MB stay, by shape
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # default: 1,024 kernels of 1 MB each
         os.environ.setdefault(cache, "128")
     if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # or torch faults each large CPU tensor in 4 KiB at a time
 
 
 def quiet_libraries() -> None:
-    """Their notices and bars would break into ours. The environment can turn them back on."""
+    """Turn off the Hugging Face libraries' warnings and progress bars, unless the environment asks for them."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

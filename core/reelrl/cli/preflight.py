@@ -1,4 +1,4 @@
-"""`reelrl preflight`"""
+"""The `reelrl preflight` command checks the settings, data and machine before a run."""
 
 import os
 from collections import Counter
@@ -10,46 +10,46 @@ import typer
 from reelrl.cli.options import Arguments, AsJson, prepare_libraries, print_json
 from reelrl.errors import ReelError
 
-Nodes = Annotated[int, typer.Option(min=1, envvar="NNODES", help="Nodes that the run is to have.")]
-RanksANode = Annotated[int, typer.Option(min=1, envvar="NGPUS_PER_NODE", help="Ranks that it is to have on each.")]
+Nodes = Annotated[int, typer.Option(min=1, envvar="NNODES", help="Number of nodes in the planned run.")]
+RanksPerNode = Annotated[int, typer.Option(min=1, envvar="NGPUS_PER_NODE", help="Number of ranks on each node.")]
 Smoke = Annotated[
     bool, typer.Option("--smoke", help="Also run two steps with the model. This replaces a running server's weights.")
 ]
-Warn = Annotated[bool, typer.Option("--warn", help="Pass what `train` would only warn of.")]
+Warn = Annotated[bool, typer.Option("--warn", help="Exit with 0 if there are only warnings.")]
 
 
 def preflight(
     arguments: Arguments = None,
     nodes: Nodes = 1,
-    ranks: RanksANode = 1,
+    ranks: RanksPerNode = 1,
     smoke: Smoke = False,
     warn: Warn = False,
     as_json: AsJson = False,
 ) -> None:
-    """Check all that can be checked before a run.
+    """Check the settings, data, model and machine before a run.
 
     Example: reelrl preflight commands/base.yaml --ranks 2
     """
-    from reelrl.cli.display import progress, speaks
+    from reelrl.cli.display import is_main_process, progress
 
     found, marks = [], Counter[str]()
     with progress():
         for name, mark, message in _checks(arguments or [], nodes, ranks, smoke):
             marks[mark] += 1
             found.append({"name": name, "ok": mark == "ok" or (warn and mark == "WARN"), "message": message})
-            if speaks() and not as_json:
+            if is_main_process() and not as_json:
                 print(f"{mark:<5}{name:<17}{message}", flush=True)
     passed = all(check["ok"] for check in found)
-    if speaks() and as_json:
+    if is_main_process() and as_json:
         print_json({"ok": passed, "checks": found})
-    elif speaks():
+    elif is_main_process():
         print(f"{marks['ok']} passed, {marks['FAIL']} would stop a run, and {marks['WARN']} would be warned of.")
     if not passed:
         raise typer.Exit(2 if len(found) == 1 else 1)
 
 
 def _checks(arguments: list[str], nodes: int, ranks: int, smoke: bool) -> Iterator[tuple[str, str, str]]:
-    """Each one's name, mark and message."""
+    """Run the checks, and yield the name, status and message of each."""
     from reelrl.config import load_settings
     from reelrl.distributed.layout import Launch
 
@@ -67,7 +67,7 @@ def _checks(arguments: list[str], nodes: int, ranks: int, smoke: bool) -> Iterat
         can_run &= not check.stops_a_run
         yield check.name, check.mark, check.message
     if smoke and not can_run:
-        yield "smoke", "-", "not run; mend the failures above first"
+        yield "smoke", "-", "not run; fix the failures above first"
     elif smoke:
         from reelrl.jobs.smoke import smoke as two_steps
 

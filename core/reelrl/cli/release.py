@@ -1,4 +1,4 @@
-"""`reelrl release ...`"""
+"""The `reelrl release` commands pack, publish, fetch, verify and unpack releases."""
 
 import json
 import tempfile
@@ -23,7 +23,7 @@ MAX_LINES = 200
 def pack(
     source: Annotated[Path, typer.Argument(help="A trainer's folder, or the release.yaml in it.", show_default=False)],
     out: Annotated[Path, typer.Option(help="Folder for the release.")],
-    ref: Annotated[str | None, typer.Option(metavar="COMMIT", help="Pack this commit, with today's fixes.")] = None,
+    ref: Annotated[str | None, typer.Option(metavar="COMMIT", help="Pack this commit, with the current fixes.")] = None,
     wheels: Annotated[bool, typer.Option("--wheels", help="Put each environment's wheels in its archive.")] = False,
 ) -> None:
     """Pack source, data, checkpoints, commands and fixes.
@@ -38,9 +38,7 @@ def pack(
     from reelrl.release.pack import pack
 
     with progress() as show:
-        listing = pack(
-            source, out, ref=ref, wheels=wheels, select_data=select_data, check_meaning=check_data, show=show
-        )
+        listing = pack(source, out, ref=ref, wheels=wheels, select_data=select_data, check_data=check_data, show=show)
     print(f"Packed {len(listing.carried):,} files, {decimal(sum(entry.size for entry in listing.carried))}, in {out}")
     print(f"Its SHA256SUMS has the digest {file_digest(out / 'SHA256SUMS')}")
 
@@ -68,8 +66,8 @@ def verify(
         print(line)
     if report.not_fetched:
         print(
-            f"Pinned or skipped files not here: {len(report.not_fetched):,}. That is no fault; "
-            f"`reelrl release fetch --out {folder}` brings them."
+            f"Pinned or skipped files not here: {len(report.not_fetched):,}. That is not an error; "
+            f"`reelrl release fetch --out {folder}` downloads them."
         )
     if not report.ok:
         counts = ", ".join(
@@ -120,13 +118,15 @@ def fetch(
     from reelrl.release.fetch import fetch
 
     if repo and (Path(repo) / "RELEASE_FILES.json").is_file() and Path(repo).resolve() != out.resolve():
-        raise InputError(f"{repo} is a folder here; to bring in what it pins, run: reelrl release fetch --out {repo}")
+        raise InputError(f"{repo} is a folder here; to download what it pins, run: reelrl release fetch --out {repo}")
     with progress() as show:
         result = fetch(
             None if repo and Path(repo).resolve() == out.resolve() else repo, out, revision, skip or (), show
         )
     origin = f" from commit {result.commit}" if result.commit else ""
-    print(f"Files{origin}: {result.downloaded:,} fetched, {result.kept:,} already here, {result.left_out:,} left out.")
+    print(
+        f"Files{origin}: {result.downloaded:,} fetched, {result.cached:,} already here, {result.left_out:,} left out."
+    )
 
 
 @app.command()
@@ -167,7 +167,7 @@ def pin(
     out: Annotated[Path, typer.Option(help="The file to name under `pinned` in release.yaml.", dir_okay=False)],
     revision: Revision = None,
 ) -> None:
-    """Record a model's commit and digests, so that a release can name it without carrying it.
+    """Record a model's commit and digests, so that a release can name it without including it.
 
     Example: reelrl release pin Qwen/Qwen3-VL-8B-Instruct --out pinned.json
     """

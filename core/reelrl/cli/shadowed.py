@@ -1,4 +1,4 @@
-"""For the launch commands: say which settings in a user's YAML files their variables replace."""
+"""Warn about settings in a user's YAML file that a launch script's variables override. commands/common.sh runs it."""
 
 import sys
 from contextlib import suppress

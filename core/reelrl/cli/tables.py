@@ -1,4 +1,4 @@
-"""The table of accuracy at the end of a run or an evaluation."""
+"""Print the accuracy table at the end of a run or an evaluation."""
 
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,14 @@ from reelrl.runs.folder import ACCURACY
 
 
 def print_run(history: list[dict[str, Any]], folder: Path) -> None:
+    """Print the accuracy at the first and last validation, and the run's folder."""
     if validated := [line for line in history if line.get(ACCURACY) is not None]:
         print_accuracy(validated[:1] + validated[1:][-1:])
     print(f"Finished at step {history[-1]['step']}. The run is in {folder}")
 
 
 def print_accuracy(lines: list[dict[str, Any]]) -> None:
-    """One validation's accuracy, or two with the change between them."""
+    """Print the accuracy of one validation, or of two with the change between them."""
     compared = len(lines) == 2
     table = Table("held-out accuracy", box=box.SIMPLE_HEAD)
     for label, line in zip(("before, ", "after, ") if compared else ("",), lines, strict=True):

@@ -1,4 +1,4 @@
-"""torchrun for the launch commands. A rank has said what went wrong, so this gives its exit code and no traceback."""
+"""Wrap torchrun for the launch scripts: a failed rank prints its own error, so torchrun's traceback is dropped."""
 
 import logging
 import sys
@@ -11,6 +11,7 @@ from reelrl.errors import brief
 
 
 def main() -> int:
+    """Run torchrun with this process's arguments, and return the exit code of the first rank that failed."""
     # Its loggers set their own levels. One prints a traceback if node 0 is the first to leave a finished run.
     logging.disable(logging.ERROR)
     try:
@@ -18,12 +19,12 @@ def main() -> int:
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         if failure.exitcode < 0:
-            print(f"error: rank {rank} was ended by {failure.signal_name()}; run this again to go on", file=sys.stderr)
+            print(f"error: rank {rank} was ended by {failure.signal_name()}; run this again to resume", file=sys.stderr)
         return max(1, failure.exitcode)
     except SignalException as error:
         return 128 + error.sigval
     except RuntimeError as error:
-        print(f"error: the nodes lost or never found each other ({brief(error)}); check MASTER_ADDR", file=sys.stderr)
+        print(f"error: the rendezvous between the nodes failed ({brief(error)}); check MASTER_ADDR", file=sys.stderr)
         return 1
     return 0
 

@@ -1,4 +1,4 @@
-"""`reelrl demo`, `train`, `sft`, `export` and `eval`."""
+"""The commands `demo`, `train`, `sft`, `export` and `eval` train, export and evaluate a model."""
 
 import json
 from pathlib import Path
@@ -36,7 +36,7 @@ def demo(
     load_settings(arguments)
     prepare_libraries()
     if not manifest.exists():
-        note(f"drawing the sample in {manifest.parent}")
+        note(f"generating the sample in {manifest.parent}")
         draw_sample(manifest.parent)
     train(arguments)
 
@@ -62,7 +62,7 @@ def sft(arguments: Arguments = None, dry_run: DryRun = False, as_json: AsJson = 
 
 
 def _run(job: Literal["train", "sft"], arguments: list[str] | None, dry_run: bool, as_json: bool) -> None:
-    from reelrl.cli.display import progress, speaks
+    from reelrl.cli.display import is_main_process, progress
     from reelrl.cli.tables import print_run
     from reelrl.config import load_settings
 
@@ -75,7 +75,7 @@ def _run(job: Literal["train", "sft"], arguments: list[str] | None, dry_run: boo
 
     with progress() as show:
         history = launch.train(settings, show, job)
-    if not speaks():
+    if not is_main_process():
         return
     if as_json:
         print(json.dumps({"run": str(settings.run.folder), **history[-1]}))
@@ -87,7 +87,9 @@ def export(
     checkpoint: Annotated[Path, typer.Argument(help="A checkpoint's folder, or a run's for its newest.")],
     out: Annotated[Path, typer.Option(help="Folder for the model.")],
     model: Annotated[str | None, typer.Option(help="The model that the run started from, if it has moved.")] = None,
-    dtype: Annotated[Literal["float32", "bfloat16"] | None, typer.Option(help="By default that model's.")] = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16"] | None, typer.Option(help="By default the starting model's dtype.")
+    ] = None,
     shard_mb: Annotated[int, typer.Option(min=1, help="Largest size of a weights file.")] = 2000,
 ) -> None:
     """Write a plain transformers folder, load it again, and check it against the trained model.
@@ -109,7 +111,7 @@ def evaluate(arguments: Arguments = None, as_json: AsJson = False) -> None:
 
     Example: reelrl eval runs/reelrl/demo eval.samples=4 eval.temperature=0.6
     """
-    from reelrl.cli.display import progress, speaks
+    from reelrl.cli.display import is_main_process, progress
     from reelrl.cli.tables import print_accuracy
     from reelrl.config import load_settings
 
@@ -119,7 +121,7 @@ def evaluate(arguments: Arguments = None, as_json: AsJson = False) -> None:
 
     with progress() as show:
         metrics, path = launch.evaluate(settings, show)
-    if not speaks():
+    if not is_main_process():
         return
     if as_json:
         print(json.dumps({**metrics, "trajectories": str(path)}))

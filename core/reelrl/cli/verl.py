@@ -1,4 +1,4 @@
-"""`reelrl from-verl`"""
+"""The `reelrl from-verl` command translates a verl launch script into settings."""
 
 import os
 import sys
@@ -16,12 +16,12 @@ def from_verl(
     more: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[key=value ...]", help="More of verl's keys, which win. Other words are the script's $1, $2, ..."
+            metavar="[key=value ...]", help="Further verl overrides. Other words are the script's $1, $2, ..."
         ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Turn a verl launch command into settings, and say what became of each key. Nothing in it is run.
+    """Turn a verl launch command into settings, and report the outcome for each key. Nothing in it is run.
 
     Example: reelrl from-verl run_grpo.sh > mine.yaml
     """
@@ -39,22 +39,30 @@ def from_verl(
         own = {str(place): word for place, word in enumerate((word for word in more or () if "=" not in word), 1)}
         with progress():
             words = arguments(content, os.environ | own)
-        account = translate(read_overrides([*words, *(word for word in more or () if "=" in word)]))
+        translation = translate(read_overrides([*words, *(word for word in more or () if "=" in word)]))
     except OSError as error:
         raise InputError(f"{name}: {error.strerror}; give a verl launch script, or its log") from error
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
     if as_json:
-        print_json({"settings": settings_of(account), "ignored": account.ignored, "unsupported": account.unsupported})
-    for key, reason in account.unsupported.items():
+        print_json(
+            {
+                "settings": settings_of(translation),
+                "ignored": translation.ignored,
+                "unsupported": translation.unsupported,
+            }
+        )
+    for key, reason in translation.unsupported.items():
         note(f"unsupported: {key}: {reason}")
-    if account.unsupported:
+    if translation.unsupported:
         raise InputError(
-            f"{name} has {count(len(account.unsupported), 'key')} that can't be kept as given; "
+            f"{name} has {count(len(translation.unsupported), 'key')} that can't be kept as given; "
             "change each in the file, or by a key=value after its name"
         )
     if not as_json:
-        print(as_yaml(account), end="")
-    for text in account.notes:
+        print(as_yaml(translation), end="")
+    for text in translation.notes:
         note(f"note: {text}")
-    note(f"{len(account.given) - len(account.ignored)} translated, and {len(account.ignored)} without effect")
+    note(
+        f"{len(translation.given) - len(translation.ignored)} translated, and {len(translation.ignored)} without effect"
+    )

@@ -1,4 +1,4 @@
-"""Typed settings, and how files and arguments combine into them."""
+"""This package defines the typed settings, and loads them from YAML files and command-line overrides."""
 
 from reelrl.config.load import experiment_changes, load_settings
 from reelrl.config.schema import Settings

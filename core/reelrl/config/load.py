@@ -30,7 +30,7 @@ _DATA_SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".csv", ".tsv")
 
 
 def load_settings(arguments: Sequence[str] = ()) -> Settings:
-    """Settings from YAML files in order, then from `key=value` arguments in order."""
+    """Load the settings: first the YAML files in order, then the `key=value` overrides in order."""
     files = [argument for argument in arguments if "=" not in argument or _is_file(argument)]
     layers = [(name, read_yaml(_settings_file(name))) for name in files]
     layers += [("the command line", _read_argument(argument)) for argument in arguments if argument not in files]
@@ -45,7 +45,7 @@ def load_settings(arguments: Sequence[str] = ()) -> Settings:
 
 
 def settings_from(values: dict[str, Any], origins: dict[str, str]) -> Settings:
-    """From dotted keys. `origins` says of each where it came from, for messages."""
+    """Validate a dict of dotted keys. `origins` says where each key came from, for error messages."""
     try:
         return Settings.model_validate(nest(values))
     except ValidationError as error:
@@ -53,29 +53,31 @@ def settings_from(values: dict[str, Any], origins: dict[str, str]) -> Settings:
 
 
 def experiment_changes(saved: dict[str, Any], settings: Settings) -> list[str]:
-    """The settings that define the experiment and differ from a saved dump, as `key (old -> new)`."""
+    """List the settings that differ from a saved dump and may not change on resume, as `key (old -> new)`."""
     old, new = flat_settings(Settings.model_validate(saved)), flat_settings(settings)
     fixed = [key for key, info in FIELDS.items() if OPERATIONAL not in info.metadata]
     return [f"{key} ({old[key]} -> {new[key]})" for key in fixed if old[key] != new[key]]
 
 
 def flat_settings(settings: Settings) -> dict[str, Any]:
+    """Return every setting's JSON value by its dotted key."""
     return dict(_flatten(settings.model_dump(mode="json"), "the settings"))
 
 
 def settings_in(path: Path) -> list[str]:
+    """Return the dotted keys that a YAML file sets."""
     return [key for key, _ in _flatten(read_yaml(path), str(path))]
 
 
 def _settings_file(argument: str) -> Path:
-    """A run folder stands for its settings. Any other word without `=` is a file, or else a slip."""
+    """Return the YAML file that an argument names, or explain the likely typo. A run folder means its config."""
     path = Path(argument)
     if _is_file(str(path / "config.yaml")):
         return path / "config.yaml"
     if path.suffix.lower() in _DATA_SUFFIXES:
         raise InputError(
-            f"{path} is data, and stands where settings go; give several files as one folder or quoted glob, "
-            "and a run's as data.train=PATH"
+            f"{path} is data, but a settings file is expected here; give several data files as one folder or "
+            "quoted glob, and training data as data.train=PATH"
         )
     if _is_file(argument):
         return path
@@ -95,7 +97,7 @@ def _is_file(argument: str) -> bool:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses two things that PyYAML lets through: a key given twice, and nesting without end."""
+    """This loader refuses two things that PyYAML accepts: a duplicate key, and unbounded nesting."""
 
     depth = 0
 
@@ -125,13 +127,14 @@ def _parse_yaml(text: str | bytes, origin: str) -> Any:
 
 
 def _yaml_remedy(text: str | bytes) -> str:
-    """PyYAML's words don't name what a copy from a web page or a chat brings along."""
+    """Return advice for invalid YAML. PyYAML's errors don't mention the characters that pasting brings along."""
     text = text if isinstance(text, str) else text.decode(text_encoding(text), "replace")
     remedies = {"```": "remove the ``` lines", "\xa0": "replace its no-break spaces", "\t": "use spaces, and no tabs"}
     return next((remedy for mark, remedy in remedies.items() if mark in text), "correct the YAML")
 
 
 def read_yaml(path: Path, example: str = "train.steps: 10") -> dict[str, Any]:
+    """Read a YAML mapping. `example` is a valid line to show in error messages."""
     try:
         content = _parse_yaml(path.read_bytes(), str(path))
     except OSError as error:
@@ -142,7 +145,7 @@ def read_yaml(path: Path, example: str = "train.steps: 10") -> dict[str, Any]:
 
 
 def read_document(path: Path, model: type[_Model], example: str, nulls_are_unset: bool = False) -> _Model:
-    """A YAML file of ours that is not settings, and whose `format` is 1."""
+    """Read a YAML file other than settings, such as release.yaml, into a model whose `format` is 1."""
     content = read_yaml(path, example)
     try:
         return model.model_validate({k: v for k, v in content.items() if v is not None or not nulls_are_unset})
@@ -161,7 +164,7 @@ def read_document(path: Path, model: type[_Model], example: str, nulls_are_unset
 
 
 def _read_argument(argument: str) -> dict[str, Any]:
-    """Scalars stay text, for the schema to convert: YAML would turn the name `007` into the number 7."""
+    """Parse one override. Scalars stay text for the schema to convert: YAML would read the name `007` as 7."""
     key, text = argument.split("=", 1)
     is_text = key in FIELDS and isinstance(FIELDS[key].default, str | None) and key != "reward.clamp"
     if text in ("", "null"):
@@ -170,7 +173,7 @@ def _read_argument(argument: str) -> dict[str, Any]:
 
 
 def _flatten(layer: dict[str, Any], origin: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """(setting, value) pairs. Dots are nesting, except inside the names of sources, which may hold dots."""
+    """Yield (dotted key, value) pairs. Dots mean nesting, except in the keys of dict settings such as data.weights."""
     for name, value in layer.items():
         key = f"{prefix}{name}"
         if key in FIELDS:
@@ -202,6 +205,7 @@ def _nearest(key: str) -> str:
 
 
 def nest(values: dict[str, Any]) -> dict[str, Any]:
+    """Turn a dict of dotted keys into nested dicts."""
     tree: dict[str, Any] = {}
     for key, value in values.items():
         *sections, name = key.split(".")

@@ -1,4 +1,4 @@
-"""Print docs/settings.md."""
+"""Generate docs/settings.md from the schema."""
 
 import json
 from itertools import groupby
@@ -27,6 +27,7 @@ reelrl train commands/base.yaml mine.yaml train.lr=1e-5 'data.weights={{shapes/i
 
 
 def reference() -> str:
+    """Return the Markdown reference, with one table for each section of the settings."""
     lines = [INTRO]
     for section, fields in groupby(FIELDS.items(), key=lambda item: item[0].split(".")[0]):
         lines += [f"## {section}\n", "| setting | default | resume | meaning |", "|---|---|---|---|"]

@@ -1,1 +1,1 @@
-"""From a verl launch command to our settings. Nothing in the command is run, and verl is not needed."""
+"""Translate a verl launch command into reelrl settings. Nothing in the command is run, and verl is not needed."""

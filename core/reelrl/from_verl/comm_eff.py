@@ -1,9 +1,9 @@
-"""The `comm_eff` keys of a public fork of verl. Where they are silent, the values of its published run apply."""
+"""Translate the `comm_eff` keys of a public fork of verl. The defaults are the values of its published run."""
 
 from typing import Any
 
-from reelrl.from_verl.account import Account
 from reelrl.from_verl.keys import COMM
+from reelrl.from_verl.translation import Translation
 
 _CODECS = {"powersgd": "powersgd", "mask": "mask", "prf_mask": "mask", "dense": "none", "none": "none"}
 _BY_CODEC: dict[str, dict[str, tuple[str, Any]]] = {
@@ -19,52 +19,55 @@ _BY_CODEC: dict[str, dict[str, tuple[str, Any]]] = {
 }
 
 
-def compression(account: Account) -> None:
-    if not account.get(f"{COMM}.enabled", False):
-        account.ignore(f"{COMM}.*", "comm_eff.enabled is false")
+def compression(translation: Translation) -> None:
+    """Translate the keys for activation compression, the anchor and the merger."""
+    if not translation.get(f"{COMM}.enabled", False):
+        translation.ignore(f"{COMM}.*", "comm_eff.enabled is false")
         return
-    masks = account.get(f"{COMM}.mask.enabled", False)
-    codec = account.choose(f"{COMM}.compression_type", "mask" if masks else "powersgd", _CODECS)
-    if masks != (codec == "mask") and f"{COMM}.mask.enabled" in account.given:
-        account.refuse(
+    masks = translation.get(f"{COMM}.mask.enabled", False)
+    codec = translation.choose(f"{COMM}.compression_type", "mask" if masks else "powersgd", _CODECS)
+    if masks != (codec == "mask") and f"{COMM}.mask.enabled" in translation.given:
+        translation.refuse(
             f"{COMM}.mask.enabled", "compression_type says otherwise, and only one codec runs; make them agree"
         )
-    account.set("compress.activations.method", codec)
-    account.set("compress.activations.clean_cadence", account.get(f"{COMM}.clean_cadence", 0))
+    translation.set("compress.activations.method", codec)
+    translation.set("compress.activations.clean_cadence", translation.get(f"{COMM}.clean_cadence", 0))
     for key, (setting, default) in _BY_CODEC.get(codec, {}).items():
-        account.set(f"compress.activations.{setting}", account.get(f"{COMM}.{codec}.{key}", default))
+        translation.set(f"compress.activations.{setting}", translation.get(f"{COMM}.{codec}.{key}", default))
     for other in (other for other in _BY_CODEC if other != codec):
-        account.ignore(f"{COMM}.{other}.*", f"the codec is {codec}")
-    _anchor(account)
+        translation.ignore(f"{COMM}.{other}.*", f"the codec is {codec}")
+    _anchor(translation)
 
 
-def _anchor(account: Account) -> None:
+def _anchor(translation: Translation) -> None:
     anchor, merger = f"{COMM}.anchor", f"{COMM}.spectral"
-    account.set("compress.anchor.enabled", enabled := account.get(f"{anchor}.enabled", False))
-    if account.get(f"{merger}.enabled", False):
+    translation.set("compress.anchor.enabled", enabled := translation.get(f"{anchor}.enabled", False))
+    if translation.get(f"{merger}.enabled", False):
         if not enabled:
-            account.refuse(f"{merger}.enabled", "the merger needs the anchor; turn that on, or this off")
+            translation.refuse(f"{merger}.enabled", "the merger needs the anchor; turn that on, or this off")
         modes = {"signed_ema": "signed_ema", "none": "none"}
-        account.set("compress.merger.method", account.choose(f"{merger}.correction_mode", "signed_ema", modes))
-        account.set("compress.merger.alpha", account.get(f"{merger}.signed_ema_alpha", 0.25))
-        account.set("compress.merger.cadence", account.get(f"{merger}.cadence", 20))
+        translation.set("compress.merger.method", translation.choose(f"{merger}.correction_mode", "signed_ema", modes))
+        translation.set("compress.merger.alpha", translation.get(f"{merger}.signed_ema_alpha", 0.25))
+        translation.set("compress.merger.cadence", translation.get(f"{merger}.cadence", 20))
     else:
-        account.ignore(f"{merger}.*", "spectral.enabled is false")
+        translation.ignore(f"{merger}.*", "spectral.enabled is false")
     if not enabled:
-        account.ignore(f"{anchor}.*", "anchor.enabled is false")
+        translation.ignore(f"{anchor}.*", "anchor.enabled is false")
         return
-    if not account.get(f"{anchor}.replay_paired_batch", True):
-        account.refuse(
+    if not translation.get(f"{anchor}.replay_paired_batch", True):
+        translation.refuse(
             f"{anchor}.replay_paired_batch", "the anchor replays the mini-batch of its weights; set it to true"
         )
-    account.set("compress.anchor.delay", account.get(f"{anchor}.delay_K", 20))
-    account.set("compress.anchor.cadence", account.get(f"{anchor}.cadence", 20))
-    account.set("compress.anchor.owns_q", account.get(f"{anchor}.owns_q", True))
-    account.set("compress.anchor.beta", account.get(f"{merger}.beta_anc", 0.5))
-    account.ignored.pop(f"{merger}.beta_anc", None)
-    if account.get(f"{anchor}.lookahead_anchor", False):
+    translation.set("compress.anchor.delay", translation.get(f"{anchor}.delay_K", 20))
+    translation.set("compress.anchor.cadence", translation.get(f"{anchor}.cadence", 20))
+    translation.set("compress.anchor.owns_q", translation.get(f"{anchor}.owns_q", True))
+    translation.set("compress.anchor.beta", translation.get(f"{merger}.beta_anc", 0.5))
+    translation.ignored.pop(f"{merger}.beta_anc", None)
+    if translation.get(f"{anchor}.lookahead_anchor", False):
         modes = {"fixed_linear": "fixed_linear", "disabled": "none", "none": "none"}
-        account.set("compress.anchor.lookahead", account.choose(f"{anchor}.lookahead_mode", "fixed_linear", modes))
-        account.set("compress.anchor.strength", account.get(f"{anchor}.lookahead_strength", 1.0))
+        translation.set(
+            "compress.anchor.lookahead", translation.choose(f"{anchor}.lookahead_mode", "fixed_linear", modes)
+        )
+        translation.set("compress.anchor.strength", translation.get(f"{anchor}.lookahead_strength", 1.0))
     else:
-        account.ignore(f"{anchor}.lookahead_*", "anchor.lookahead_anchor is false")
+        translation.ignore(f"{anchor}.lookahead_*", "anchor.lookahead_anchor is false")

@@ -1,4 +1,4 @@
-"""What is known of verl's keys, as of its version 0.9.1."""
+"""This module lists verl's keys and their defaults, as of verl 0.9.1."""
 
 from fnmatch import fnmatchcase
 from functools import cache
@@ -51,5 +51,8 @@ def _entries() -> list[dict[str, Any]]:
 
 
 def untranslated(key: str) -> dict[str, Any] | None:
-    """Its entry: the `reason` why it has no effect, or the `values` at which it has none, and a `remedy`."""
+    """Return a key's entry in untranslated.yaml, or None.
+
+    An entry gives the `reason` why the key has no effect, or the `values` at which it has none and a `remedy`.
+    """
     return next((entry for entry in _entries() if any(fnmatchcase(key, own) for own in entry["keys"].split())), None)

@@ -1,4 +1,4 @@
-"""Hydra's `key=value` arguments."""
+"""Parse Hydra's `key=value` overrides."""
 
 import math
 import re
@@ -8,19 +8,19 @@ from typing import Any
 
 from reelrl.errors import InputError
 from reelrl.files import MAX_NESTING
-from reelrl.from_verl.words import doubt, unknown
+from reelrl.from_verl.words import unknown, unknown_reason
 
 _TOKEN = re.compile(r"""\s*('[^']*'|"(?:\\.|[^"\\])*"|[][{},]|\w+\s*:(?!//)|(?:\$\{[^}]*\}|\0[^\0]*\0|[^][{},])+)""")
 _WORDS = {"true": True, "false": False, "null": None}
 
 
 def read_overrides(words: Sequence[str]) -> dict[str, Any]:
-    """By dotted key. The last wins. Hydra's flags are keys too."""
+    """Return the overrides by dotted key. The last value wins, and Hydra's flags count as keys."""
     found: dict[str, Any] = {}
     remaining = iter(words)
     for word in remaining:
         key, equals, text = word.partition("=")
-        if why := doubt(key):
+        if why := unknown_reason(key):
             raise InputError(
                 f"some of the arguments can't be known: {why}; export what decides it, or give a log with set -x"
             )
@@ -54,7 +54,7 @@ def _value(key: str, text: str) -> Any:
         value = _nested(tokens, 0)
         if not tokens:
             return value
-    raise InputError(f"{key} has a list or a mapping that is not closed as it is opened; quote the whole argument")
+    raise InputError(f"{key} has a list or a mapping whose brackets are not closed; quote the whole argument")
 
 
 def _nested(tokens: list[str], depth: int) -> Any:
@@ -82,15 +82,15 @@ def _scalar(text: str) -> Any:
 
 
 def _resolved(value: Any, given: dict[str, Any]) -> Any:
-    """Hydra's own `${other.key}`, where the command gives that key a plain value."""
+    """Resolve Hydra's `${other.key}` interpolations, where the command gives that key a plain value."""
 
     def look_up(found: re.Match[str]) -> Any:
         other = given.get(found[1], found[0])
-        return unknown(f"{found[0]} is not worked out here") if "${" in str(other) else other
+        return unknown(f"{found[0]} is not evaluated here") if "${" in str(other) else other
 
     if isinstance(value, list):
         return [_resolved(item, given) for item in value]
-    if not isinstance(value, str) or doubt(value):
+    if not isinstance(value, str) or unknown_reason(value):
         return value
     whole = re.fullmatch(reference := r"\$\{([^}]*)\}", value)
     return look_up(whole) if whole else re.sub(reference, lambda found: str(look_up(found)), value)

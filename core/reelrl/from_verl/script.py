@@ -1,4 +1,4 @@
-"""Find the command in a script or a log, and give its arguments, with the variables that were set before it."""
+"""Find the verl command in a launch script or a log, and expand its arguments."""
 
 import ast
 import logging
@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from reelrl.errors import InputError
 from reelrl.files import text_encoding
-from reelrl.from_verl.variables import GAP, Script
-from reelrl.from_verl.words import NAME, Reader, is_unset
+from reelrl.from_verl.variables import GAP, ShellScript
+from reelrl.from_verl.words import NAME, ShellLexer, unset_variable
 
 MODULE = "verl.trainer.main_ppo"
 TRACE = "give the plain command, or the log of a run with set -x"
@@ -20,15 +20,16 @@ log = logging.getLogger(__name__)
 
 
 def arguments(content: bytes, environment: Mapping[str, str]) -> list[str]:
+    """Return the arguments of the file's verl command, with the script's and the environment's variables expanded."""
     text = _NOISE.sub("", content.decode(text_encoding(content), "replace").replace("\r\n", "\n"))
     commands: dict[str, tuple[int, list[str]]] = {}  # a log may repeat one, with other quotes
     for found in _COMMAND.finditer(text):
         lead = re.split(r"(?<!\\)\n", text[: found.start()])[-1]
         if re.match(r"\s*(#|(\++ )?(echo|printf)\b[^;&|]*$)", lead):
             continue
-        if (before := Script(text[: found.start()], environment)).may_get_here:
-            reader = Reader(text, found.end(), before.variables)
-            line, words = reader.line, _words(reader, before, lead)
+        if (before := ShellScript(text[: found.start()], environment)).is_reachable:
+            lexer = ShellLexer(text, found.end(), before.variables)
+            line, words = lexer.line, _words(lexer, before, lead)
             commands.setdefault(re.sub(r"""[\s'"]""", "", "".join(words)), (line, words))
     commands.pop("", None)
     if len(commands) > 1:
@@ -37,31 +38,33 @@ def arguments(content: bytes, environment: Mapping[str, str]) -> list[str]:
     return next(iter(commands.values()))[1] if commands else _without_command(text)
 
 
-def _words(reader: Reader, before: Script, lead: str) -> list[str]:
-    line = reader.line
+def _words(lexer: ShellLexer, before: ShellScript, lead: str) -> list[str]:
+    """Read the command's arguments, and refuse a command whose arguments may be incomplete."""
+    line = lexer.line
     if before.is_in_array or re.search(r"""[\s=]("[^"]*|'[^']*)$""", re.sub(r""""[^"]*"|'[^']*'""", "_", lead)):
         raise InputError(f"the command in line {line} is inside quotes or an array, which is not followed; {TRACE}")
-    words = list(reader.words())
+    words = list(lexer.words())
     if (name := before.function) and re.search(
         rf"""(^|[;&])\s*((export +)?{NAME}\+?=|{name}[ \t]+(?!"?\$@"?\s*($|[;|&>])|\d?>)[^\s;|&#])""",
-        reader.text[reader.at :],
+        lexer.text[lexer.at :],
         re.M,
     ):
         raise InputError(f"the command in line {line} depends on how its function {name} is called; {TRACE}")
-    reader.take(GAP)
-    if reader.take(_OVERRIDE):
+    lexer.take(GAP)
+    if lexer.take(_OVERRIDE):
         raise InputError(
-            f"line {reader.line} has an argument, and the command has ended before it; "
+            f"line {lexer.line} has an argument, and the command has ended before it; "
             "end each of its lines with a backslash, with no space after it and no comment between them"
         )
     for name in before.sourced:
         log.warning(f"{name} is not read, so export what it sets")
-    for name in filter(None, map(is_unset, words)):
+    for name in filter(None, map(unset_variable, words)):
         log.warning(f"${name} is not set, and so adds no arguments")
-    return [word for word in words if not is_unset(word)]
+    return [word for word in words if not unset_variable(word)]
 
 
 def _without_command(text: str) -> list[str]:
+    """Return the overrides from Hydra's error message in a log, or explain why no command was found."""
     if found := re.search(r"executing job with overrides: (\[.*\])", text):  # Hydra's, after an error
         with suppress(ValueError, SyntaxError, RecursionError):
             return list(map(str, ast.literal_eval(found[1])))

@@ -1,4 +1,4 @@
-"""An Account as a YAML file of settings, whose comments say what became of each key."""
+"""Format a Translation as a YAML file of settings, whose comments give the outcome for each of verl's keys."""
 
 import json
 import textwrap
@@ -9,19 +9,21 @@ from typing import Any
 import yaml
 
 from reelrl.config.load import FIELDS, nest
-from reelrl.from_verl.account import Account
+from reelrl.from_verl.translation import Translation
 
 
-def settings_of(account: Account) -> dict[str, Any]:
-    return nest({key: account.settings[key] for key in FIELDS if key in account.settings})
+def settings_of(translation: Translation) -> dict[str, Any]:
+    """Return the translated settings as nested dicts, in the schema's order."""
+    return nest({key: translation.settings[key] for key in FIELDS if key in translation.settings})
 
 
-def as_yaml(account: Account) -> str:
+def as_yaml(translation: Translation) -> str:
+    """Return the YAML text, with each setting's source keys beside it and the ignored keys at the end."""
     lines = ["# From a verl command. A setting that names no key of it has verl's default."]
-    lines += [line for note in account.notes for line in _comment(f"Note: {note}.")]
-    lines += _section(settings_of(account), "", account.sources)
+    lines += [line for note in translation.notes for line in _comment(f"Note: {note}.")]
+    lines += _section(settings_of(translation), "", translation.sources)
     by_reason = defaultdict(list)
-    for key, reason in account.ignored.items():
+    for key, reason in translation.ignored.items():
         by_reason[reason].append(key)
     for reason, keys in by_reason.items():
         lines += ["", *_comment(f"Without effect, since {reason}:"), *(f"#   {key}" for key in keys)]

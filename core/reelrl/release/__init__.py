@@ -1,1 +1,1 @@
-"""Pack, verify, fetch, unpack and fix a release. Knows nothing of training, so it can carry any trainer's source."""
+"""Pack, verify, fetch, unpack and fix a release. Nothing here depends on training, so any trainer can be packed."""

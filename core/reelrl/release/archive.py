@@ -1,4 +1,4 @@
-"""Write a tar whose bytes depend on its files' content alone, and read one only as far as its manifest allows."""
+"""Write reproducible tar archives, and extract only the files that the manifest lists for one."""
 
 import hashlib
 import tarfile
@@ -7,13 +7,14 @@ from pathlib import Path
 
 from reelrl.errors import ReelError, brief
 from reelrl.files import file_digest, is_executable
-from reelrl.release.listing import Entry, File
+from reelrl.release.listing import ListedFile, ReleaseEntry
 
 MODIFIED = 946_684_800  # 2000-01-01: wheels and zip files refuse times before 1980
 BLOCK = 1 << 20
 
 
-def write_archive(root: Path, name: str, files: Mapping[str, Path]) -> Entry:
+def write_archive(root: Path, name: str, files: Mapping[str, Path]) -> ReleaseEntry:
+    """Write `files` to the archive `root / name` with fixed metadata, and return its manifest entry."""
     members = []
     (root / name).parent.mkdir(parents=True, exist_ok=True)
     with tarfile.TarFile(root / name, "w", format=tarfile.PAX_FORMAT, copybufsize=BLOCK) as archive:
@@ -26,12 +27,15 @@ def write_archive(root: Path, name: str, files: Mapping[str, Path]) -> Entry:
             )
             with source.open("rb") as content:
                 archive.addfile(info, content)
-            members.append(File(path=path, size=info.size, sha256=file_digest(source)))
-    return Entry(path=name, size=(root / name).stat().st_size, sha256=file_digest(root / name), members=members)
+            members.append(ListedFile(path=path, size=info.size, sha256=file_digest(source)))
+    return ReleaseEntry(path=name, size=(root / name).stat().st_size, sha256=file_digest(root / name), members=members)
 
 
-def extract_archive(path: Path, members: list[File], out: Path) -> None:
-    """Into a new folder. tarfile's own extraction is not used: its filters allow links, repeats and any size."""
+def extract_archive(path: Path, members: list[ListedFile], out: Path) -> None:
+    """Extract the archive into a new folder, checking each file against its entry in `members`.
+
+    tarfile's own extraction is not used, because its filters allow links, duplicates and any size.
+    """
     waiting = {member.path: member for member in members}
     try:
         with tarfile.open(path, "r|*") as archive:
@@ -45,7 +49,7 @@ def extract_archive(path: Path, members: list[File], out: Path) -> None:
         raise ReelError(f"{path} is refused: {brief(error)}; ask its author to pack it again") from error
 
 
-def _extract(archive: tarfile.TarFile, info: tarfile.TarInfo, member: File | None, out: Path) -> None:
+def _extract(archive: tarfile.TarFile, info: tarfile.TarInfo, member: ListedFile | None, out: Path) -> None:
     if member is None:
         raise ValueError(f"it holds {info.name!r} twice, or without the manifest listing it")
     if not info.isreg() or info.issparse():

@@ -7,12 +7,14 @@ from pathlib import Path
 from reelrl.errors import InputError
 from reelrl.release import apply_fixes
 from reelrl.release.leaks import absolute_paths, find_secret
-from reelrl.release.listing import CARD, DOCUMENTS, MANIFESTS, Entry, Listing
+from reelrl.release.listing import CARD, DOCUMENTS, MANIFESTS, Listing, ReleaseEntry
 from reelrl.release.selection import SelectData
-from reelrl.release.spec import SPEC, Spec
+from reelrl.release.spec import SPEC, ReleaseSpec
 from reelrl.release.tree import matches, source_files, walk
 
 PAYLOAD = ("commands", "data", "fixes", "tools")
+# The rest of checkpoints/ holds local exports, of which only those named in release.yaml are packed.
+CHECKPOINT_NOTES = ("checkpoints/README.md", "checkpoints/pinned.json")
 EVIDENCE = "evidence"
 PATCHER = "tools/apply_fixes.py"
 log = logging.getLogger(__name__)
@@ -20,13 +22,13 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Contents:
-    """Each mapping is from a path in the release to the file on this machine."""
+    """Contents lists what goes into a release. Each dict maps a path in the release to a local file."""
 
     source: dict[str, Path] = field(default_factory=dict)
     loose: dict[str, Path] = field(default_factory=dict)
     validation_media: dict[str, Path] = field(default_factory=dict)
     checkpoints: list[str] = field(default_factory=list)
-    pinned: list[Entry] = field(default_factory=list)
+    pinned: list[ReleaseEntry] = field(default_factory=list)
     data_layout: str = ""
 
     @property
@@ -34,14 +36,19 @@ class Contents:
         return self.source | self.loose | self.validation_media
 
 
-def choose_contents(work: Path, tree: Path, spec: Spec, select_data: SelectData | None, out: Path) -> Contents:
-    """`tree` is the source to pack. Fixes, and what git does not hold, come from the checkout `work`."""
+def choose_contents(work: Path, tree: Path, spec: ReleaseSpec, select_data: SelectData | None, out: Path) -> Contents:
+    """Select the files to pack, and check their names, links and secrets.
+
+    `tree` is the source to pack. The fixes, and what git does not track, come from the working copy `work`. The two
+    differ only with --ref.
+    """
     contents = Contents()
-    apart = [*PAYLOAD, EVIDENCE, "checkpoints", *spec.checkpoints, *DOCUMENTS, *MANIFESTS]
-    contents.source = {path: tree / path for path in source_files(tree) if not matches(path, apart)}
+    not_source = [*PAYLOAD, EVIDENCE, "checkpoints", *spec.checkpoints, *DOCUMENTS, *MANIFESTS]
+    contents.source = {path: tree / path for path in source_files(tree) if not matches(path, not_source)}
     contents.loose = {path: tree / path for folder in ("commands", "tools") for path in walk(tree, folder)}
     contents.loose |= {path: work / path for path in walk(work, "fixes")}
     contents.loose |= {path: tree / path for path in walk(tree, EVIDENCE)}
+    contents.loose |= {path: tree / path for path in CHECKPOINT_NOTES if (tree / path).is_file()}
 
     home = tree if (tree / "data").is_dir() else work
     if selection := select_data and select_data(home / "data"):
@@ -81,12 +88,12 @@ def choose_contents(work: Path, tree: Path, spec: Spec, select_data: SelectData 
     return contents
 
 
-def _check(contents: Contents, tree: Path, spec: Spec) -> None:
+def _check(contents: Contents, tree: Path, spec: ReleaseSpec) -> None:
     secrets = []
     readme = {CARD: tree / CARD} if (tree / CARD).is_file() else {}  # it goes out inside the card
     for path, source in (contents.files | readme).items():
         if not path.isprintable() or not apply_fixes.stays_inside(path):
-            raise InputError(f"{path!r} is a name that not every system can hold; rename it, or exclude it in {SPEC}")
+            raise InputError(f"{path!r} is not a portable file name; rename it, or exclude it in {SPEC}")
         # Data and weights are often links into a cache. Source that points elsewhere is more likely a mistake.
         if not source.is_file() or (path in contents.source and not source.resolve().is_relative_to(tree.resolve())):
             raise InputError(f"{source} is not a file, or links out of the tree; replace it, or exclude it in {SPEC}")

@@ -1,4 +1,4 @@
-"""The dataset card, TRANSFER.md and DATA_LAYOUT.md. None counts the fixes, so a new fix leaves them true."""
+"""Generate the dataset card, TRANSFER.md and DATA_LAYOUT.md. None counts the fixes, so adding one changes none."""
 
 import re
 import shlex
@@ -8,14 +8,18 @@ from typing import Any
 import yaml
 from rich.filesize import decimal
 
-from reelrl.release.listing import CORE, DOCUMENTS, Entry, Listing
-from reelrl.release.spec import Spec
+from reelrl.release.contents import CHECKPOINT_NOTES
+from reelrl.release.listing import CORE, DOCUMENTS, Listing, ReleaseEntry
+from reelrl.release.spec import ReleaseSpec
 
 _FRONT_MATTER = re.compile(r"\A---\n.*?\n---\n", re.S)
 
 
-def card(spec: Spec, readme: str) -> str:
-    """The source's README under the Hub's metadata. The viewer is off: the shards name files that lie beside them."""
+def card(spec: ReleaseSpec, readme: str) -> str:
+    """Return the dataset card: the Hub's metadata, then the source's README.
+
+    The Hub's viewer is turned off, because the shards refer to media files that it can't load.
+    """
     metadata = {"pretty_name": spec.name, "license": spec.license, "tags": ["reinforcement-learning"], "viewer": False}
     header = yaml.safe_dump({k: v for k, v in metadata.items() if v is not None}, sort_keys=False, allow_unicode=True)
     pointer = (
@@ -32,7 +36,8 @@ def _block(*commands: str) -> str:
     return "```sh\n" + "\n".join(command.strip() for command in commands) + "\n```"
 
 
-def transfer(spec: Spec, listing: Listing, checkpoints: list[str], environments: dict[str, Any]) -> str:
+def transfer(spec: ReleaseSpec, listing: Listing, checkpoints: list[str], environments: dict[str, Any]) -> str:
+    """Return TRANSFER.md, which gives a recipient the commands to run in order."""
     sections = [
         (
             "Verify",
@@ -87,12 +92,13 @@ def _environment_table(environments: dict[str, Any]) -> str:
     return "\n".join(rows)
 
 
-def _without_fixes(entries: list[Entry]) -> list[Entry]:
+def _without_fixes(entries: list[ReleaseEntry]) -> list[ReleaseEntry]:
     return [entry for entry in entries if not entry.path.startswith("fixes/") and entry.path not in DOCUMENTS]
 
 
-def layout(spec: Spec, listing: Listing, data: str) -> str:
-    groups: dict[str, list[Entry]] = defaultdict(list)
+def layout(spec: ReleaseSpec, listing: Listing, data: str) -> str:
+    """Return DATA_LAYOUT.md: a table of the release's folders and archives, followed by the Markdown in `data`."""
+    groups: dict[str, list[ReleaseEntry]] = defaultdict(list)
     for entry in sorted(_without_fixes(listing.files), key=lambda entry: entry.path):
         parts = entry.path.split("/")
         depth = 2 if parts[0] == "checkpoints" and len(parts) > 2 else 1
@@ -109,11 +115,13 @@ def layout(spec: Spec, listing: Listing, data: str) -> str:
     return "\n\n".join(filter(None, [f"# What is in {spec.name}", "\n".join(rows), closing, data.strip()])) + "\n"
 
 
-def _role(name: str, entry: Entry) -> str:
+def _role(name: str, entry: ReleaseEntry) -> str:
     if entry.upstream:
         return f"not carried: pinned to `{entry.upstream.repo}` at `{entry.upstream.revision}`"
     if name.startswith("environments/"):
         return "exact package versions, and a script that restores them"
+    if entry.path in CHECKPOINT_NOTES and name == "checkpoints/":
+        return "the starting model's pins, and a README"
     roles = {
         CORE: "the trainer's source, tests and build files",
         "validation_media.tar": "the media that only validation uses; they unpack into `data/`",

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from reelrl.errors import InputError, brief
 from reelrl.files import write_json
-from reelrl.release.spec import Environment
+from reelrl.release.spec import EnvironmentSpec
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +42,11 @@ python="${{PYTHON:-$(command -v python{short} || echo python3)}}"
 _INSTALL = '"$target/bin/python" -m pip install --quiet --no-deps --no-index --no-build-isolation --editable "$root"\n'
 
 
-def record_environment(name: str, spec: Environment, source: Path, out: Path, folder: str) -> dict[str, Any]:
-    """Write its files in `out`; the script restores it to `folder` in the release. Returns its facts."""
+def record_environment(name: str, spec: EnvironmentSpec, source: Path, out: Path, folder: str) -> dict[str, Any]:
+    """Write an environment's requirements, description and restore.sh in `out`, and return the description.
+
+    `folder` is where the script creates the virtual environment, relative to the release.
+    """
     python = source / Path(spec.python).expanduser() if spec.python else Path(sys.executable)
     facts = json.loads(_run(name, python, "-I", "-c", _PROBE).splitlines()[-1])
     packages, requirements = {}, {}
@@ -73,7 +76,10 @@ def record_environment(name: str, spec: Environment, source: Path, out: Path, fo
 
 
 def _installed(found: list[list[Any]]) -> dict[str, tuple[str, dict[str, Any]]]:
-    """Each package's version and origin. One from a folder must never be asked of an index: that is a stranger's."""
+    """Return each package's version and origin.
+
+    A package installed from a folder must never be requested from an index, where its name may be someone else's.
+    """
     installed: dict[str, tuple[str, dict[str, Any]]] = {}
     for name, version, direct_url, location in found:
         origin = json.loads(direct_url or "{}")
@@ -102,5 +108,5 @@ def _run(name: str, python: Path, *arguments: str | Path) -> str:
         raise InputError(f"environments.{name}.python: {python} can't be run ({brief(error)}); correct it") from error
     if result.returncode:
         last = (result.stderr.strip().splitlines() or ["no message"])[-1]
-        raise InputError(f"the environment {name} can't be recorded ({last}); mend it, or leave it out of release.yaml")
+        raise InputError(f"the environment {name} can't be recorded ({last}); fix it, or leave it out of release.yaml")
     return result.stdout

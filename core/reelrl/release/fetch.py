@@ -1,4 +1,4 @@
-"""Download a release. A file takes its name only once it has been hashed, and the manifests come last."""
+"""Download a release. Each file is moved into place only after its hash is checked, and the manifests come last."""
 
 import logging
 import shutil
@@ -14,7 +14,7 @@ from reelrl.errors import InputError, ReelError
 from reelrl.files import check_space, file_digest, write_json
 from reelrl.release.apply_fixes import stays_inside
 from reelrl.release.hub import Repository, hub_errors, is_same, status_of
-from reelrl.release.listing import LISTING, MANIFESTS, Entry, Listing, RepoType, Upstream
+from reelrl.release.listing import LISTING, MANIFESTS, Listing, ReleaseEntry, RepoType, Upstream
 from reelrl.release.sums import SUMS, parse_sums
 from reelrl.release.tree import matches
 from reelrl.release.verify import FETCHED
@@ -28,31 +28,35 @@ PARTS = {
 }
 STAGING, REPLACED = ".fetch/incoming", ".fetch/replaced"
 THREADS, ATTEMPTS = 8, 3
-KEPT_SIZE = 16 << 20  # a file up to this size may be a user's edit, so it is set aside and not overwritten
+MAX_BACKUP_SIZE = 16 << 20  # a file up to this size may be a user's edit, so it is backed up first
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Wanted:
+class _RemoteFile:
+    """A remote file has its path in the release, its source, and a function that checks a local copy."""
+
     path: str
     size: int
-    is_right: Callable[[Path], bool]
+    is_valid: Callable[[Path], bool]
     repository: Callable[[], Repository]
     remote_path: str
 
 
 @dataclass(frozen=True)
-class Fetched:
+class FetchSummary:
+    """A FetchSummary gives the fetched commit, and counts the files downloaded, already present and skipped."""
+
     commit: str | None
     downloaded: int
-    kept: int
+    cached: int
     left_out: int
 
 
 def fetch(
     name: str | None, out: Path, revision: str | None = None, skip: Sequence[str] = (), show: ShowProgress = no_progress
-) -> Fetched:
-    """Fetch the repository `name` and the files that it pins. Without a name, those that the release in `out` pins."""
+) -> FetchSummary:
+    """Download the repository `name` and the files that it pins. Without a name, download those that `out` pins."""
     with hub_errors(name or "the pinned repository"):
         repository = _find(name, revision) if name else None
         wanted, listing = _published(repository, out) if repository else ([], Listing.read(out / LISTING))
@@ -62,17 +66,17 @@ def fetch(
         chosen = [file for file in wanted if file.path in MANIFESTS or not matches(file.path, patterns)]
         for part in (part for part in skip if not any(matches(f.path, PARTS.get(part, (part,))) for f in wanted)):
             log.warning(f"--skip {part} matches no file; it takes {', '.join(PARTS)} or a glob")
-        downloaded = _bring_all(chosen, out, show)
+        downloaded = _download_all(chosen, out, show)
     left_out = sorted({file.path for file in wanted} - {file.path for file in chosen})
     if repository:
         facts = {"repo": repository.name, "type": repository.type, "commit": repository.commit, "left_out": left_out}
         write_json(out / FETCHED, facts)
     shutil.rmtree(out / STAGING, ignore_errors=True)
-    return Fetched(repository.commit if repository else None, downloaded, len(chosen) - downloaded, len(left_out))
+    return FetchSummary(repository.commit if repository else None, downloaded, len(chosen) - downloaded, len(left_out))
 
 
 def _find(name: str, revision: str | None) -> Repository:
-    """A release is a data set on the Hub. A model's repository works too."""
+    """Resolve the name as a dataset repository, which releases are, or else as a model repository."""
     try:
         return Repository.resolve(name, "dataset", revision)
     except errors.HfHubHTTPError as error:
@@ -85,14 +89,14 @@ def _has_digest(sha256: str, size: int, path: Path) -> bool:
     return path.is_file() and path.stat().st_size == size and file_digest(path) == sha256
 
 
-def _published(repository: Repository, out: Path) -> tuple[list[_Wanted], Listing]:
-    """What the manifests list, or without them, what the Hub lists."""
+def _published(repository: Repository, out: Path) -> tuple[list[_RemoteFile], Listing]:
+    """Return the files that the repository's manifests list, or all of its files if it has no SHA256SUMS."""
     remote = repository.files()
 
-    def by_hub(file: RepoFile) -> _Wanted:
+    def by_hub(file: RepoFile) -> _RemoteFile:
         if not stays_inside(file.path):
             raise ReelError(f"{repository.name} holds the path {file.path!r}, which leaves the folder; tell its author")
-        return _Wanted(file.path, file.size, partial(is_same, file), lambda: repository, file.path)
+        return _RemoteFile(file.path, file.size, partial(is_same, file), lambda: repository, file.path)
 
     manifests = {name: _download(by_hub(remote[name]), out) for name in MANIFESTS if name in remote}
     listing = Listing.read(manifests[LISTING]) if LISTING in manifests else Listing(files=[])
@@ -111,19 +115,23 @@ def _published(repository: Repository, out: Path) -> tuple[list[_Wanted], Listin
                 "is publishing, wait, or give an earlier --revision"
             )
         if file and path not in MANIFESTS:
-            wanted.append(_Wanted(path, file.size, partial(_has_digest, digest, file.size), lambda: repository, path))
+            wanted.append(
+                _RemoteFile(path, file.size, partial(_has_digest, digest, file.size), lambda: repository, path)
+            )
     signatures = [path for path in remote if path.startswith(f"{SUMS}.") or path == "model.sig"]
     return wanted + [by_hub(remote[path]) for path in (*signatures, *manifests)], listing
 
 
-def _pinned(entry: Entry, upstream: Callable[[str, RepoType, str], Repository]) -> _Wanted:
+def _pinned(entry: ReleaseEntry, upstream: Callable[[str, RepoType, str], Repository]) -> _RemoteFile:
     assert entry.upstream is not None
     source = partial(upstream, entry.upstream.repo, entry.upstream.type, entry.upstream.revision)
-    return _Wanted(entry.path, entry.size, partial(_has_digest, entry.sha256, entry.size), source, entry.upstream.path)
+    return _RemoteFile(
+        entry.path, entry.size, partial(_has_digest, entry.sha256, entry.size), source, entry.upstream.path
+    )
 
 
 def _pinned_repository(name: str, kind: RepoType, revision: str) -> Repository:
-    """A mirror may serve only `main`, and history can be squashed. The digests decide in either case."""
+    """Resolve the pinned commit, or else `main`: mirrors may serve nothing else. The digests are checked anyway."""
     with hub_errors(name):
         try:
             return Repository.resolve(name, kind, revision)
@@ -134,29 +142,31 @@ def _pinned_repository(name: str, kind: RepoType, revision: str) -> Repository:
         return Repository.resolve(name, kind, None)
 
 
-def _bring_all(files: list[_Wanted], out: Path, show: ShowProgress) -> int:
+def _download_all(files: list[_RemoteFile], out: Path, show: ShowProgress) -> int:
+    """Download the files that are missing or differ, the manifests last, and return how many there were."""
     with ThreadPoolExecutor(THREADS) as pool:
         try:
             present = []
-            for is_right in pool.map(lambda file: file.is_right(out / file.path), files):
-                present.append(is_right)
+            for is_valid in pool.map(lambda file: file.is_valid(out / file.path), files):
+                present.append(is_valid)
                 show("checking", len(present), len(files))
-            needed = [file for file, is_right in zip(files, present, strict=True) if not is_right]
+            needed = [file for file, is_valid in zip(files, present, strict=True) if not is_valid]
             check_space(out, sum(file.size for file in needed))
             for file in needed:
                 file.repository()  # resolved here, once, and not in each thread
             earlier = parse_sums((out / SUMS).read_bytes()).digests if (out / SUMS).is_file() else {}
             payload = [file for file in needed if file.path not in MANIFESTS]
-            for done, _ in enumerate(pool.map(lambda file: _place(file, out, earlier.get(file.path)), payload), 1):
+            for done, _ in enumerate(pool.map(lambda file: _install(file, out, earlier.get(file.path)), payload), 1):
                 show("fetching", done, len(payload))
         finally:
             pool.shutdown(cancel_futures=True)
     for file in (file for file in needed if file.path in MANIFESTS):
-        _place(file, out)
+        _install(file, out)
     return len(needed)
 
 
-def _download(file: _Wanted, out: Path) -> Path:
+def _download(file: _RemoteFile, out: Path) -> Path:
+    """Download a file to the staging folder, retrying if it arrives truncated or corrupt."""
     repository, problem = file.repository(), ""
     folder = out / STAGING / repository.commit
     for attempt in range(ATTEMPTS):
@@ -165,9 +175,9 @@ def _download(file: _Wanted, out: Path) -> Path:
         except (OSError, ValueError) as error:  # a wrong size, or a failure while the client's cache is bypassed
             if isinstance(error, errors.HfHubHTTPError | errors.EntryNotFoundError) or getattr(error, "errno", None):
                 raise
-            problem = "did not arrive whole"
+            problem = "arrived incomplete"
             continue
-        if file.is_right(path):
+        if file.is_valid(path):
             return path
         path.unlink()
         problem = "arrived with the wrong digest"
@@ -178,31 +188,31 @@ def _download(file: _Wanted, out: Path) -> Path:
     )
 
 
-def _place(file: _Wanted, out: Path, earlier: str | None = None) -> None:
-    """`earlier` is the file's digest in the release as it was last fetched."""
+def _install(file: _RemoteFile, out: Path, earlier: str | None = None) -> None:
+    """Download a file and move it into place, backing up local edits. `earlier` is its digest at the last fetch."""
     arrived, target = _download(file, out), out / file.path
     target.parent.mkdir(parents=True, exist_ok=True)
-    may_be_edited = target.is_file() and target.stat().st_size <= KEPT_SIZE and file.path not in MANIFESTS
+    may_be_edited = target.is_file() and target.stat().st_size <= MAX_BACKUP_SIZE and file.path not in MANIFESTS
     if may_be_edited and (digest := file_digest(target)) != earlier:
-        kept = out / REPLACED / digest[:8] / file.path
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(target, kept)
-        log.info(f"{file.path} was not the release's version; the one that was here is now {kept}")
+        backup = out / REPLACED / digest[:8] / file.path
+        backup.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(target, backup)
+        log.info(f"{file.path} was not the release's version; it was backed up as {backup}")
     shutil.move(arrived, target.with_name(f".{target.name}.arriving"))  # a folder may link to another file system
     target.with_name(f".{target.name}.arriving").replace(target)
 
 
 def pin(name: str, revision: str | None, patterns: Sequence[str], scratch: Path) -> Listing:
-    """A model's files at one commit. The Hub gives the large ones' digests; the small ones are downloaded."""
+    """List a model's files at one commit with their digests. Small files are downloaded, as the Hub has no SHA-256."""
     with hub_errors(name):
         repository, entries = Repository.resolve(name, "model", revision), []
         for path, file in repository.files().items():
             if "/" not in path and matches(path, patterns):
-                wanted = _Wanted(path, file.size, partial(is_same, file), lambda: repository, path)
+                wanted = _RemoteFile(path, file.size, partial(is_same, file), lambda: repository, path)
                 digest = file.lfs.sha256 if file.lfs else file_digest(_download(wanted, scratch))
                 upstream = Upstream(repo=name, type="model", revision=repository.commit, path=path)
                 place = f"checkpoints/{name.rpartition('/')[2]}/{path}"
-                entries.append(Entry(path=place, size=file.size, sha256=digest, upstream=upstream))
+                entries.append(ReleaseEntry(path=place, size=file.size, sha256=digest, upstream=upstream))
     if not entries:
         raise InputError(f"{name} has no model files; check the name")
     return Listing(files=entries)

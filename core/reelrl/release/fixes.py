@@ -44,7 +44,7 @@ def new_fix(
     trees = {"before": before, "after": after}
     files = _differences(trees, only, folder)
     paths = [file["path"] for file in files]
-    _warn_of_gaps(name, series, files)
+    _warn_of_conflicts(name, series, files)
     if (folder / name).exists():  # what a killed attempt left
         remove_folder(folder / name)
     with atomic(folder / name) as scratch:
@@ -111,7 +111,7 @@ def _version(path: Path) -> dict[str, Any] | None:
     return {"sha256": apply_fixes.digest(path), "executable": is_executable(path)} if path.is_file() else None
 
 
-def _warn_of_gaps(name: str, series: list[Fix], files: list[dict[str, Any]]) -> None:
+def _warn_of_conflicts(name: str, series: list[Fix], files: list[dict[str, Any]]) -> None:
     last = {change.path: (fix, change) for fix in series for change in fix.changes}
     for file in (file for file in files if file["path"] in last):
         fix, change = last[file["path"]]
@@ -121,7 +121,7 @@ def _warn_of_gaps(name: str, series: list[Fix], files: list[dict[str, Any]]) -> 
 
 
 def _record_in(after: Path, before: Path, series: list[Fix], name: str) -> None:
-    """So that the newer source goes on reporting the fix as included, however its files change later."""
+    """Add the fix to the newer tree's .fixes.json, so that it counts as included however its files change later."""
     states = apply_fixes.plan_apply(before, series).states
     earlier = [{"id": fix.id} for fix in series if states[fix.id] in ("included", "merged")]
     record = {entry["id"]: entry for entry in (*earlier, *apply_fixes.read_record(after), {"id": name})}
@@ -134,7 +134,7 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def _diff(file: dict[str, Any], before: Path, after: Path) -> str:
-    """A unified diff in git's form, for people and for a merge by hand. The patcher itself copies whole files."""
+    """Return a unified diff in git's format, for review and manual merges. apply_fixes.py copies whole files."""
     path, old, new = file["path"], file["before"], file["after"]
     modes = [version and ("100755" if version["executable"] else "100644") for version in (old, new)]
     header = f"diff --git a/{path} b/{path}\n"

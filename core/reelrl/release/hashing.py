@@ -22,23 +22,25 @@ _SMALL = 1 << 20  # files up to this size are read again, to say why they differ
 
 @dataclass(frozen=True, slots=True)
 class Expected:
+    """An Expected holds the digest that a file should have, and its size if that is known."""
+
     path: str
     sha256: str
-    size: int | None = None  # SHA256SUMS does not say
+    size: int | None = None  # SHA256SUMS gives no sizes
 
 
 def compare(
     root: Path, files: Sequence[Expected], quick: bool = False, show: ShowProgress = no_progress
 ) -> dict[str, str]:
-    """What is wrong with each file that differs. `quick` looks at sizes only. Links are followed."""
+    """Return the problem with each file that differs, by path. `quick` compares sizes only. Links are followed."""
     problems, queue = {}, []
     for file in files:
-        size, problem = _look(root, file)
+        size, problem = _stat(root, file)
         if problem:
             problems[file.path] = problem
         elif not quick:
             queue.append((size, file))
-    queue.sort(key=lambda item: item[0])  # taken from the end: a large file must not be left to one thread at the last
+    queue.sort(key=lambda item: item[0])  # popped from the end: largest first, so that the threads finish together
     total, done, stopped = sum(size for size, _ in queue), [0] * _threads(), threading.Event()
 
     def work(slot: int) -> None:
@@ -74,7 +76,8 @@ def _threads() -> int:
     return min(MAX_THREADS, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
-def _look(root: Path, file: Expected) -> tuple[int, str | None]:
+def _stat(root: Path, file: Expected) -> tuple[int, str | None]:
+    """Return the file's size, and any problem that shows without hashing it."""
     try:
         found = (root / file.path).stat()
     except (FileNotFoundError, NotADirectoryError):
@@ -100,6 +103,7 @@ def _hash(root: Path, file: Expected, buffer: memoryview, advance: Callable[[int
 
 
 def _known_cause(root: Path, file: Expected) -> str | None:
+    """Explain a mismatch that comes from a Git LFS pointer or from converted line endings."""
     try:
         content = (root / file.path).read_bytes() if (root / file.path).stat().st_size <= _SMALL else b""
     except OSError:
@@ -108,5 +112,5 @@ def _known_cause(root: Path, file: Expected) -> str | None:
         which = "the right file" if pointer[1].decode() == file.sha256 else "another file"
         return f"is a Git LFS pointer to {which}, which was not downloaded; run `git lfs pull`"
     if b"\r\n" in content and hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest() == file.sha256:
-        return "had its line ends turned into CRLF; clone with core.autocrlf=false"
+        return "had its line endings converted to CRLF; clone with core.autocrlf=false"
     return None

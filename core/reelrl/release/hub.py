@@ -1,4 +1,4 @@
-"""One commit of a repository on the Hugging Face Hub, and the client's errors as ours."""
+"""This module reads a repository on the Hugging Face Hub at one commit, with retries and one-line errors."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -23,6 +23,7 @@ _T = TypeVar("_T")
 
 @contextmanager
 def hub_errors(subject: str) -> Iterator[None]:
+    """Turn huggingface_hub's exceptions into ReelErrors that name `subject`."""
     try:
         yield
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
@@ -36,6 +37,7 @@ def hub_errors(subject: str) -> Iterator[None]:
 
 
 def status_of(error: BaseException | None) -> int | None:
+    """Return the HTTP status of a Hub error, or None for any other error."""
     return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
 
 
@@ -66,30 +68,33 @@ def with_retries(call: Callable[[], _T]) -> _T:
 
 @dataclass(frozen=True)
 class Repository:
+    """A Repository is a model or dataset on the Hub at a fixed commit."""
+
     name: str
     type: RepoType
     commit: str
 
     @classmethod
     def resolve(cls, name: str, kind: RepoType, revision: str | None) -> Self:
-        """Branches and tags move, so everything after this names the commit."""
+        """Resolve a branch or tag to its commit, so that later requests are consistent even if it moves."""
         info = with_retries(lambda: HfApi().repo_info(name, repo_type=kind, revision=revision))
         return cls(name, kind, str(info.sha))
 
     def files(self) -> dict[str, RepoFile]:
+        """Return the metadata of every file, by path."""
         listed = with_retries(
             lambda: list(HfApi().list_repo_tree(self.name, recursive=True, revision=self.commit, repo_type=self.type))
         )
         return {item.path: item for item in listed if isinstance(item, RepoFile)}
 
     def download(self, path: str, folder: Path, again: bool = False) -> Path:
-        """The client checks a download's size, and not its content. `again` bypasses what it has kept."""
+        """Download a file into `folder`. Its size is checked, but not its hash. `again` bypasses the cache."""
         options = {"repo_type": self.type, "revision": self.commit, "local_dir": folder, "force_download": again}
         return Path(HfApi().hf_hub_download(self.name, path, **options))  # type: ignore[call-overload]
 
 
 def is_same(remote: RepoFile | None, path: Path, sha256: str | None = None) -> bool:
-    """The Hub knows a large file by its SHA-256, and a small one by git's SHA-1."""
+    """Return whether a local file equals the Hub's. The Hub has an LFS file's SHA-256, and any other's git SHA-1."""
     if remote is None or not path.is_file() or remote.size != path.stat().st_size:
         return False
     if remote.lfs:

@@ -28,7 +28,7 @@ _ABSOLUTE = re.compile(r"(?:(?<![\w.$})\]/:*~-])|(?<=:-))/(?!(?:usr|bin|sbin|dev
 
 
 def find_secret(path: str, source: Path) -> str | None:
-    """Where the file holds a secret and of what kind, without the secret itself."""
+    """Return where the file holds a secret and of what kind, or None. The secret itself is never quoted."""
     if matches(source.name, _SECRET_NAMES) and not matches(source.name, _EXAMPLES):
         return f"{path} is a file for secrets"
     if source.stat().st_size > MAX_SCANNED:
@@ -44,6 +44,7 @@ def find_secret(path: str, source: Path) -> str | None:
 
 
 def absolute_paths(path: str, source: Path) -> Iterator[str]:
+    """Yield a warning for each line of a script that has a machine-specific absolute path."""
     for number, line in enumerate(source.read_text(errors="replace").splitlines(), 1):
         if not line.lstrip().startswith("#") and (found := _ABSOLUTE.search(line)):
             yield f"{path} line {number} has the absolute path {found[0]}, which a recipient may not have"

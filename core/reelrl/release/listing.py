@@ -1,4 +1,4 @@
-"""RELEASE_FILES.json: each file's size and digest, what the archives hold, and where pinned files come from."""
+"""Read and write RELEASE_FILES.json, which lists each file's size and digest, archive members and pinned files."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -38,51 +38,64 @@ InsidePath = Annotated[str, AfterValidator(_inside)]
 
 
 class Upstream(BaseModel):
+    """An Upstream says where on the Hub a pinned file is downloaded from."""
+
     repo: str
     type: RepoType
     revision: str
     path: InsidePath
 
 
-class File(BaseModel):
+class ListedFile(BaseModel):
+    """A ListedFile gives a file's path in the release, its size and its digest."""
+
     path: InsidePath
     size: NonNegativeInt
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
-class Entry(File):
+class ReleaseEntry(ListedFile):
+    """A ReleaseEntry is a top-level file of a release, which may be an archive or a pinned file."""
+
     upstream: Upstream | None = None  # a pinned file, which the release does not carry
-    members: Annotated[list[File], Field(max_length=MAX_FILES)] | None = None  # an archive, which unpacks to these
+    members: Annotated[list[ListedFile], Field(max_length=MAX_FILES)] | None = (
+        None  # an archive, which unpacks to these
+    )
 
 
 class Listing(BaseModel):
+    """A Listing holds the contents of RELEASE_FILES.json, or of a file of pins."""
+
     name: str | None = None
     source_commit: str | None = None
     payload: list[InsidePath] | None = None  # the folders in which an unlisted file is an extra; if None, all
-    files: Annotated[list[Entry], Field(max_length=MAX_FILES)]
+    files: Annotated[list[ReleaseEntry], Field(max_length=MAX_FILES)]
 
     @model_validator(mode="after")
     def _paths_are_distinct(self) -> Self:
         _distinct(entry.path for entry in self.files)
-        # The card stands in the source archive too, so that the source builds on its own.
+        # The card is also in the source archive, so that the source builds on its own.
         members = [member.path for entry in self.archives for member in entry.members or ()]
         _distinct([*members, *(entry.path for entry in self.files if entry.path != CARD)])
         return self
 
     @property
-    def carried(self) -> list[Entry]:
+    def carried(self) -> list[ReleaseEntry]:
+        """Return the files that the release itself contains."""
         return [entry for entry in self.files if not entry.upstream]
 
     @property
-    def pinned(self) -> list[Entry]:
+    def pinned(self) -> list[ReleaseEntry]:
+        """Return the files that are downloaded from another repository."""
         return [entry for entry in self.files if entry.upstream]
 
     @property
-    def archives(self) -> list[Entry]:
+    def archives(self) -> list[ReleaseEntry]:
         return [entry for entry in self.files if entry.members is not None]
 
     @property
     def is_packed(self) -> bool:
+        """Return True for a release that `pack` wrote, and False for a source tree's listing."""
         return any(entry.path == CORE for entry in self.files)
 
     @classmethod
@@ -94,14 +107,15 @@ class Listing(BaseModel):
         write_json(path, self.model_dump(exclude_none=True))
 
 
-def describe(root: Path, paths: Iterable[str]) -> list[Entry]:
+def describe(root: Path, paths: Iterable[str]) -> list[ReleaseEntry]:
+    """Hash the files, and return their manifest entries."""
     paths = list(paths)
     digests = file_digests(root / path for path in paths)
-    return [Entry(path=p, size=(root / p).stat().st_size, sha256=d) for p, d in zip(paths, digests, strict=True)]
+    return [ReleaseEntry(path=p, size=(root / p).stat().st_size, sha256=d) for p, d in zip(paths, digests, strict=True)]
 
 
 def write_manifests(root: Path, listing: Listing) -> None:
-    """SHA256SUMS goes last: it declares the release whole."""
+    """Write RELEASE_FILES.json and then SHA256SUMS, whose presence marks the release as complete."""
     listing.write(root / LISTING)
     digests = {entry.path: entry.sha256 for entry in listing.carried}
     if listing.is_packed:

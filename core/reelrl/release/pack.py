@@ -1,4 +1,4 @@
-"""Pack a source tree into a release, and keep a folder's manifests true."""
+"""Pack a source tree into a release, and update a folder's manifests."""
 
 import shutil
 import tempfile
@@ -20,7 +20,7 @@ from reelrl.files import (
 )
 from reelrl.release import apply_fixes, documents
 from reelrl.release.archive import write_archive
-from reelrl.release.contents import EVIDENCE, PATCHER, PAYLOAD, Contents, choose_contents
+from reelrl.release.contents import CHECKPOINT_NOTES, EVIDENCE, PATCHER, PAYLOAD, Contents, choose_contents
 from reelrl.release.environment import record_environment
 from reelrl.release.listing import (
     CARD,
@@ -29,15 +29,15 @@ from reelrl.release.listing import (
     LISTING,
     MANIFESTS,
     TRANSFER,
-    Entry,
     Listing,
+    ReleaseEntry,
     describe,
     write_manifests,
 )
 from reelrl.release.selection import SelectData
-from reelrl.release.spec import SPEC, Spec
+from reelrl.release.spec import SPEC, ReleaseSpec
 from reelrl.release.tree import check_out, clean_commit, matches, walk
-from reelrl.release.verify import MeaningCheck, fix_problems, verify
+from reelrl.release.verify import DataCheck, fix_problems, verify
 from reelrl.types import ShowProgress, no_progress
 
 VALIDATION_MEDIA = "validation_media.tar"
@@ -50,10 +50,10 @@ def pack(
     ref: str | None = None,
     wheels: bool = False,
     select_data: SelectData | None = None,
-    check_meaning: MeaningCheck | None = None,
+    check_data: DataCheck | None = None,
     show: ShowProgress = no_progress,
 ) -> Listing:
-    """`source` is a folder, or a release.yaml in one. The same inputs give the same bytes."""
+    """Pack `source`, a folder or the release.yaml in one, into `out`. The same inputs give the same bytes."""
     work, spec_name = (source.parent, source.name) if source.is_file() else (source, SPEC)
     _check_replaceable(out, work)
     with tempfile.TemporaryDirectory() as temporary:
@@ -77,18 +77,18 @@ def pack(
             listing = _finish(root, tree, spec, contents, entries, environments)
             listing.source_commit = commit
             write_manifests(root, listing)
-            verify(root, check_meaning, quick=True).require(work, "correct that, and pack again")
+            verify(root, check_data, quick=True).require(work, "correct that, and pack again")
             if out.exists():
                 remove_folder(out)
     return listing
 
 
-def _read_spec(*candidates: Path) -> Spec:
-    return next((Spec.read(path) for path in candidates if path.is_file()), Spec())
+def _read_spec(*candidates: Path) -> ReleaseSpec:
+    return next((ReleaseSpec.read(path) for path in candidates if path.is_file()), ReleaseSpec())
 
 
 def _check_replaceable(out: Path, work: Path) -> None:
-    """An earlier pack gives way, unless it holds something that this one would not bring back."""
+    """Raise unless `out` is empty, or is an earlier release that can be replaced without losing a file."""
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
     listing = Listing.read(out / LISTING) if (out / LISTING).is_file() else Listing(files=[])
@@ -116,7 +116,7 @@ def _check_fixes(tree: Path, work: Path) -> None:
 
 
 def _copy(root: Path, files: Mapping[str, Path], show: ShowProgress) -> Iterator[str]:
-    """The release's loose files, with the patcher and a series for it to read."""
+    """Copy the files that are not archived, add apply_fixes.py and a series.json, and yield their paths."""
     series = f"fixes/{apply_fixes.SERIES}"
     if series not in files:
         write_json(root / series, {"fixes": []})
@@ -131,7 +131,12 @@ def _copy(root: Path, files: Mapping[str, Path], show: ShowProgress) -> Iterator
 
 
 def _finish(
-    root: Path, tree: Path, spec: Spec, contents: Contents, entries: list[Entry], environments: dict[str, Any]
+    root: Path,
+    tree: Path,
+    spec: ReleaseSpec,
+    contents: Contents,
+    entries: list[ReleaseEntry],
+    environments: dict[str, Any],
 ) -> Listing:
     """Write the source archive and the documents."""
     readme = (tree / CARD).read_text(encoding="utf-8", errors="replace") if (tree / CARD).is_file() else ""
@@ -150,7 +155,7 @@ def _finish(
 
 
 def _write_documents(
-    root: Path, spec: Spec, listing: Listing, contents: Contents, environments: dict[str, Any]
+    root: Path, spec: ReleaseSpec, listing: Listing, contents: Contents, environments: dict[str, Any]
 ) -> None:
     write_text(root / TRANSFER, documents.transfer(spec, listing, contents.checkpoints, environments))
     write_text(root / LAYOUT, documents.layout(spec, listing, contents.data_layout))
@@ -162,9 +167,10 @@ def refresh(root: Path, select_data: SelectData | None = None) -> Listing:
         return relist_fixes(root)
     if not (root / SPEC).is_file():
         raise InputError(f"{root} has neither {SPEC} nor {CORE}; give a source tree or a packed release")
-    spec = Spec.read(root / SPEC)
+    spec = ReleaseSpec.read(root / SPEC)
     selection = select_data and select_data(root / "data")
     paths = [path for folder in PAYLOAD for path in walk(root, folder) if not matches(path, ["data/local", "*/.*"])]
+    paths += [path for path in CHECKPOINT_NOTES if (root / path).is_file()]
     pinned = Listing.read(root / spec.pinned).pinned if spec.pinned else []
     listing = Listing(name=spec.name, payload=list(PAYLOAD), files=describe(root, paths) + pinned)
     _write_documents(root, spec, listing, Contents(data_layout=selection.layout if selection else ""), {})
@@ -173,7 +179,7 @@ def refresh(root: Path, select_data: SelectData | None = None) -> Listing:
 
 
 def relist_fixes(root: Path) -> Listing:
-    """Hash the fixes again. The other entries stay, so that damage elsewhere is not written down as right."""
+    """Rehash only fixes/ in the manifests, so that damage to other files is not recorded as correct."""
     for problem in fix_problems(root):
         raise InputError(f"{problem}; copy that fix again")
     listing = Listing.read(root / LISTING)

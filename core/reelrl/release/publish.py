@@ -1,4 +1,4 @@
-"""Upload a packed release. It takes several commits, so the manifests go last, once all that they list is there."""
+"""Upload a packed release in several commits. The manifests go last, once every file that they list is there."""
 
 import tempfile
 from functools import partial
@@ -10,7 +10,7 @@ from reelrl.errors import InputError, ReelError
 from reelrl.release.hub import Repository, hub_errors, is_same, with_retries
 from reelrl.release.listing import CORE, LISTING, MANIFESTS, Listing
 from reelrl.release.sums import SUMS, parse_sums
-from reelrl.release.verify import MeaningCheck, verify
+from reelrl.release.verify import DataCheck, verify
 from reelrl.types import ShowProgress, no_progress
 
 COMMIT_FILES = 100  # the Hub's advice
@@ -20,11 +20,11 @@ def publish(
     root: Path,
     name: str,
     public: bool = False,
-    check_meaning: MeaningCheck | None = None,
+    check_data: DataCheck | None = None,
     show: ShowProgress = no_progress,
 ) -> tuple[str, int]:
-    """Send what the Hub does not have yet. Returns the final commit, and the number of files sent."""
-    report = verify(root, check_meaning, show=show)
+    """Upload the files that the Hub lacks, and return the final commit and the number of files uploaded."""
+    report = verify(root, check_data, show=show)
     report.require(root, "run `reelrl release verify` for the list")
     listing = Listing.read(root / LISTING) if (root / LISTING).is_file() else Listing(files=[])
     if not listing.is_packed:
@@ -40,28 +40,30 @@ def publish(
         lost = sorted(path for path in before.keys() - digests.keys() if path.endswith("/fix.json"))
         if lost and before.get(CORE) == digests[CORE]:
             raise InputError(f"{name} has {lost[0]}, and {root} does not; fetch it first, so that no fix is withdrawn")
-        needed = _lacking(repository, root, digests)
+        needed = _missing_files(repository, root, digests)
         for start in range(0, len(needed), COMMIT_FILES):
             show("publishing", start, len(needed))
             with_retries(partial(_commit, name, root, needed[start : start + COMMIT_FILES], [], "Add release files"))
         show("publishing", len(needed), len(needed))
         repository = Repository.resolve(name, "dataset", None)
-        if wrong := _lacking(repository, root, digests):
-            raise ReelError(f"the Hub did not store {wrong[0]} as it was sent, so no manifest went; run this again")
-        if closing := _lacking(repository, root, dict.fromkeys(last)):
+        if wrong := _missing_files(repository, root, digests):
+            raise ReelError(
+                f"the Hub did not store {wrong[0]} as it was sent, so no manifest was uploaded; run this again"
+            )
+        if closing := _missing_files(repository, root, dict.fromkeys(last)):
             dropped = sorted(before.keys() - digests.keys() - {*last})
             commit = with_retries(partial(_commit, name, root, closing, dropped, f"Publish {listing.name}"))
             return commit, len(needed) + len(closing)
     return repository.commit, len(needed)
 
 
-def _lacking(repository: Repository, root: Path, digests: dict[str, str | None]) -> list[str]:
+def _missing_files(repository: Repository, root: Path, digests: dict[str, str | None]) -> list[str]:
     remote = repository.files()
     return [path for path, digest in digests.items() if not is_same(remote.get(path), root / path, digest)]
 
 
 def _listed_before(repository: Repository) -> dict[str, str]:
-    """The files of the release that is being replaced. Anything else in the repository is left alone."""
+    """Return the digests of the release that is being replaced. Other files in the repository are left alone."""
     remote = repository.files()
     if SUMS not in remote:
         return {}

@@ -1,4 +1,4 @@
-"""What packing is told about a data set, whose format it does not know."""
+"""This module defines how a dataset tells `pack`, which knows no data format, which files to include."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class DataSelection:
-    """What a data manifest selects, by path from its folder."""
+    """A DataSelection lists the files that a data manifest selects, relative to its folder."""
 
     files: list[str]
     validation_media: list[str]  # those of the files that only validation rows use

@@ -1,4 +1,4 @@
-"""release.yaml: what goes into a release. Every key is optional."""
+"""This module defines release.yaml, which says what goes into a release. Every key is optional."""
 
 from pathlib import Path
 from typing import Annotated, Self
@@ -16,18 +16,24 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
 
-class Environment(_Strict):
+class EnvironmentSpec(_Strict):
+    """An EnvironmentSpec says which Python environment to record, and how to restore it."""
+
     python: str | None = None  # by default the one that packs
     install_source: bool = False
     wheels: bool = False
 
 
-class Step(_Strict):
+class TransferStep(_Strict):
+    """A TransferStep is a titled shell command that is appended to TRANSFER.md."""
+
     title: str
     run: str
 
 
-class Spec(_Strict):
+class ReleaseSpec(_Strict):
+    """A ReleaseSpec holds the contents of release.yaml."""
+
     format: Annotated[int, Field(ge=1, le=1)] = 1
     name: str = "release"
     description: str = ""
@@ -37,8 +43,8 @@ class Spec(_Strict):
     extra_data: list[InsidePath] = []
     checkpoints: list[InsidePath] = []
     pinned: InsidePath | None = None
-    environments: dict[Annotated[str, Field(pattern=f"^{FIX_ID}$")], Environment] = {}
-    steps: list[Step] = []
+    environments: dict[Annotated[str, Field(pattern=f"^{FIX_ID}$")], EnvironmentSpec] = {}
+    steps: list[TransferStep] = []
 
     @classmethod
     def read(cls, path: Path) -> Self:

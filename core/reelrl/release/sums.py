@@ -1,4 +1,4 @@
-"""SHA256SUMS, in each form that `sha256sum` and its relatives write."""
+"""Read SHA256SUMS in every format that `sha256sum` and similar tools write, and write it in the standard one."""
 
 import re
 from collections.abc import Mapping
@@ -16,17 +16,20 @@ _UNESCAPES = {escaped: plain for plain, escaped in _ESCAPES.items()}
 
 
 @dataclass
-class Sums:
+class ParsedChecksums:
+    """ParsedChecksums holds the digests by path, and a message for each line that could not be parsed."""
+
     digests: dict[str, str] = field(default_factory=dict)
     malformed: list[str] = field(default_factory=list)
 
 
-def parse_sums(content: bytes) -> Sums:
+def parse_sums(content: bytes) -> ParsedChecksums:
+    """Parse a SHA256SUMS file. Bad lines are collected instead of raised, so that the rest can be checked."""
     encoding = text_encoding(content)  # Windows PowerShell redirects into UTF-16
     # A file name need not be valid UTF-8, and surrogateescape keeps its bytes.
     text = content.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
     lines = text.split("\0") if text.endswith("\0") else [line.removesuffix("\r") for line in text.split("\n")]
-    sums = Sums()
+    sums = ParsedChecksums()
     for number, line in enumerate(lines, 1):
         if line.strip() and not line.startswith("#"):
             try:
@@ -56,6 +59,7 @@ def _parse_line(line: str) -> tuple[str, str]:
 
 
 def format_sums(digests: Mapping[str, str]) -> bytes:
+    """Return the bytes that `sha256sum` would print for these files in sorted order."""
     lines = []
     for name in sorted(digests):
         escaped = name.translate(str.maketrans(_ESCAPES))

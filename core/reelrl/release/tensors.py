@@ -15,7 +15,7 @@ _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, Recursi
 
 
 def index_problems(root: Path, paths: Collection[str], skip: Collection[str]) -> Iterator[str]:
-    """How each index among `paths` disagrees with its shards. The files in `skip` are damaged or absent."""
+    """Yield each mismatch between a safetensors index and its shards. Files in `skip` are damaged or missing."""
     for index in sorted(path for path in paths if path.endswith(INDEX) and path not in skip):
         try:
             weights = {
@@ -43,23 +43,24 @@ def index_problems(root: Path, paths: Collection[str], skip: Collection[str]) ->
                 yield from _shard_problems(root, path, {tensor for tensor, shard in weights.items() if shard == name})
 
 
-def _shard_problems(root: Path, path: str, promised: set[str]) -> Iterator[str]:
+def _shard_problems(root: Path, path: str, indexed: set[str]) -> Iterator[str]:
     try:
         held = tensor_names(root / path)
     except InputError as error:
         yield f"{path}: {error}"
         return
-    if absent := sorted(promised - held):
+    if absent := sorted(indexed - held):
         yield f"{path}: it lacks {len(absent)} of the tensors that the index puts in it, such as {absent[0]}"
-    if unlisted := sorted(held - promised):
+    if unlisted := sorted(held - indexed):
         yield f"{path}: the index does not put {len(unlisted)} of its tensors in it, such as {unlisted[0]}"
 
 
 def tensor_names(path: Path) -> set[str]:
+    """Return the names in a safetensors file, and raise InputError if its header does not fit its size."""
     try:
         return _read_names(path)
     except _UNREADABLE as error:
-        raise InputError(f"it is not a sound safetensors file ({brief(error)})") from error
+        raise InputError(f"it is not a valid safetensors file ({brief(error)})") from error
 
 
 def _read_names(path: Path) -> set[str]:

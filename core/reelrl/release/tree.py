@@ -1,4 +1,4 @@
-"""The files of a source tree, as it stands or at a commit."""
+"""List the files of a source tree, as they are on disk or at a git commit."""
 
 import os
 import subprocess
@@ -11,30 +11,34 @@ from reelrl.files import PARTIAL
 from reelrl.release.apply_fixes import PENDING
 from reelrl.release.listing import CORE, LISTING, Listing
 
-_LITTER = [".git", ".hg", ".venv", "__pycache__", "*.pyc", "*.egg-info", ".*_cache", ".cache", ".DS_Store"]
-_LITTER += [".fetch", PENDING, f".*{PARTIAL}"]  # our own
+_IGNORED = [".git", ".hg", ".venv", "__pycache__", "*.pyc", "*.egg-info", ".*_cache", ".cache", ".DS_Store"]
+_IGNORED += [".fetch", PENDING, f".*{PARTIAL}"]  # our own
 
 
 def matches(path: str, patterns: Iterable[str]) -> bool:
-    """Whether a glob matches the path, or a folder above it."""
+    """Return whether one of the globs matches the path, or a folder above it."""
     return any(fnmatchcase(path, p.rstrip("/")) or fnmatchcase(path, f"{p.rstrip('/')}/*") for p in patterns)
 
 
-def _is_litter(name: str) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in _LITTER)
+def _is_ignored(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in _IGNORED)
 
 
 def walk(root: Path, folder: str = "") -> list[str]:
-    """Every file below a folder, from `root`, but for caches and environments. A link to a folder counts as a file."""
+    """List the files under a folder, relative to `root`, without caches and virtual environments.
+
+    A symbolic link to a folder is listed as a file.
+    """
     found = []
     for entry in sorted((root / folder).iterdir()) if (root / folder).is_dir() else ():
         path = f"{folder}/{entry.name}".removeprefix("/")
-        if not _is_litter(entry.name) and not (entry / "pyvenv.cfg").exists():
+        if not _is_ignored(entry.name) and not (entry / "pyvenv.cfg").exists():
             found += walk(root, path) if entry.is_dir() and not entry.is_symlink() else [path]
     return found
 
 
 def _git(root: Path, *arguments: str, **variables: str) -> bytes | None:
+    """Run git, and return its output, or None if it fails or is not installed."""
     try:
         result = subprocess.run(["git", "-C", root, *arguments], capture_output=True, env=os.environ | variables)
     except FileNotFoundError:
@@ -43,17 +47,18 @@ def _git(root: Path, *arguments: str, **variables: str) -> bytes | None:
 
 
 def source_files(root: Path) -> list[str]:
-    """In a git checkout, what git does not ignore, committed or not. Elsewhere, everything but caches and runs.
+    """List a tree's source: in a git checkout what git does not ignore, elsewhere all but caches and runs.
 
-    Releases that were packed into the tree are no source, and neither is what one brought along with this source.
+    Releases that were packed into the tree are left out. So are an unpacked release's archives, and what was extracted
+    from those other than core.tar.
     """
     paths = _candidates(root)
     packs = [path.removesuffix(CORE) for path in paths if path.endswith(f"/{CORE}")]
     inner = tuple(folder for folder in packs if (root / folder / LISTING).exists())
     archives = Listing.read(root / LISTING).archives if CORE in paths and LISTING in paths else []
-    brought = {archive.path for archive in archives}
-    brought |= {member.path for archive in archives if archive.path != CORE for member in archive.members or ()}
-    return [path for path in paths if not path.startswith(inner) and path not in brought]
+    from_release = {archive.path for archive in archives}
+    from_release |= {member.path for archive in archives if archive.path != CORE for member in archive.members or ()}
+    return [path for path in paths if not path.startswith(inner) and path not in from_release]
 
 
 def _candidates(root: Path) -> list[str]:
@@ -66,7 +71,7 @@ def _candidates(root: Path) -> list[str]:
         raise InputError(f"git can't list the files of {root}; make `git status` work there")
     found = set()
     for path in (os.fsdecode(name).rstrip("/") for name in listed.split(b"\0") if name):
-        if any(map(_is_litter, path.split("/"))) or not os.path.lexists(root / path):
+        if any(map(_is_ignored, path.split("/"))) or not os.path.lexists(root / path):
             continue
         is_submodule = (root / path).is_dir() and not (root / path).is_symlink()
         found |= {f"{path}/{inner}" for inner in source_files(root / path)} if is_submodule else {path}
@@ -74,7 +79,7 @@ def _candidates(root: Path) -> list[str]:
 
 
 def clean_commit(root: Path) -> str | None:
-    """The commit that a checkout stands at, unless it has changes."""
+    """Return the commit of a checkout, or None if it has uncommitted changes or is not a checkout."""
     if not (root / ".git").exists() or _git(root, "status", "--porcelain", "--untracked-files=no") != b"":
         return None
     untracked = os.fsdecode(_git(root, "ls-files", "-z", "--others", "--exclude-standard") or b"").split("\0")

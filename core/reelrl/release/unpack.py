@@ -1,4 +1,4 @@
-"""Turn a release into a working tree: its own files, with its archives extracted among them."""
+"""Turn a release into a working tree by copying its files and extracting its archives."""
 
 import os
 import shutil
@@ -8,19 +8,18 @@ from reelrl.errors import InputError, ReelError
 from reelrl.files import check_space, file_digest, scratch_folder
 from reelrl.release import apply_fixes
 from reelrl.release.archive import extract_archive
+from reelrl.release.contents import CHECKPOINT_NOTES
 from reelrl.release.hashing import MISSING, Expected, compare
 from reelrl.release.listing import CORE, LISTING, MANIFESTS, Listing
-from reelrl.release.verify import FETCHED, MeaningCheck, verify
+from reelrl.release.verify import FETCHED, DataCheck, verify
 from reelrl.types import ShowProgress, no_progress
 
-_BULK = ("data/", "checkpoints/")
+_LINKED_FOLDERS = ("data/", "checkpoints/")
 
 
-def unpack(
-    release: Path, out: Path, check_meaning: MeaningCheck | None = None, show: ShowProgress = no_progress
-) -> int:
-    """Add what `out` lacks, and overwrite none of the user's work. Returns the number of files written."""
-    report = verify(release, check_meaning, show=show)
+def unpack(release: Path, out: Path, check_data: DataCheck | None = None, show: ShowProgress = no_progress) -> int:
+    """Add the files that `out` lacks, and return how many were written. The user's edits are never overwritten."""
+    report = verify(release, check_data, show=show)
     listing = Listing.read(release / LISTING) if (release / LISTING).is_file() else None
     if not listing or not listing.is_packed:
         report.require(release, "finish its download")
@@ -35,24 +34,25 @@ def unpack(
 
     wanted = [Expected(file.path, file.sha256, file.size) for file in (members | own).values()]
     wanted += [Expected(name, file_digest(release / name)) for name in MANIFESTS]
-    needed = _lacking(out, wanted, release)
+    needed = _missing_files(out, wanted, release)
     check_space(out, sum(member.size for member in members.values()))
     with scratch_folder(out / "unpacking") as staging:
         for archive in archives:
             if any(member.path in needed for member in archive.members or ()):
                 extract_archive(release / archive.path, archive.members or [], staging)
         for path in (path for path in needed if path not in members):
-            _bring(release / path, staging / path, path.startswith(_BULK) or path.endswith(".tar"))
+            is_large = path.startswith(_LINKED_FOLDERS) or path.endswith(".tar")
+            _link_or_copy(release / path, staging / path, link=is_large and path not in CHECKPOINT_NOTES)
         if (release / FETCHED).is_file() and not (out / FETCHED).exists():
-            _bring(release / FETCHED, out / FETCHED, bulky=False)
+            _link_or_copy(release / FETCHED, out / FETCHED, link=False)
         for path in needed:  # the manifests come last
             (out / path).parent.mkdir(parents=True, exist_ok=True)
             (staging / path).rename(out / path)
     return len(needed)
 
 
-def _lacking(out: Path, wanted: list[Expected], release: Path) -> dict[str, None]:
-    """The paths to add, in order. What a fix has changed or removed stays so; any other difference is refused."""
+def _missing_files(out: Path, wanted: list[Expected], release: Path) -> dict[str, None]:
+    """Return the paths to write, in order. Changes made by fixes are kept, and any other difference is refused."""
     fixed, outdated = _fixed_versions(out, release), _replaceable(out, release)
     problems, inside = compare(out, wanted), out.resolve()
     needed: dict[str, None] = {}
@@ -73,7 +73,7 @@ def _lacking(out: Path, wanted: list[Expected], release: Path) -> dict[str, None
 
 
 def _replaceable(out: Path, release: Path) -> dict[str, str | None]:
-    """What a new fix changes in a release, with the digests that it had when it was last unpacked in `out`."""
+    """Return the files that a release with a new fix may overwrite, with their digests at the last unpack."""
     if not (out / LISTING).is_file():
         return {}
     old, new = (
@@ -86,6 +86,7 @@ def _replaceable(out: Path, release: Path) -> dict[str, str | None]:
 
 
 def _fixed_versions(out: Path, release: Path) -> dict[str, set[str | None]]:
+    """Return the digests that each path may have as a result of the fixes applied in `out`."""
     versions: dict[str, set[str | None]] = {}
     if included := {entry["id"] for entry in apply_fixes.read_record(out)}:
         for fix in apply_fixes.read_series(release / "fixes"):
@@ -94,10 +95,10 @@ def _fixed_versions(out: Path, release: Path) -> dict[str, set[str | None]]:
     return versions
 
 
-def _bring(source: Path, target: Path, bulky: bool) -> None:
-    """Data and weights are linked, so that they take no more space. What a user may edit is copied."""
+def _link_or_copy(source: Path, target: Path, link: bool) -> None:
+    """Link a large file so that it takes no more space, or copy one that the user may edit."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    if not bulky:
+    if not link:
         shutil.copy(source, target)
         target.chmod(target.stat().st_mode | 0o200)
         return

@@ -1,4 +1,4 @@
-"""Check a folder against its manifests: contents, stray files, unpacked source, and meaning."""
+"""Check a folder against its manifests: file contents, unlisted files, unpacked source, and consistency."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,13 +18,15 @@ FETCHED = ".fetch/record.json"
 _SIGNATURES = (".sig", ".asc", ".minisig", ".sigstore", ".sigstore.json", ".gpg", ".sign")
 _USERS_FOLDERS = ("data/local", "runs")
 
-# (root, the digest of each file in the release, those that can't be read) -> (path, problem) for each fault.
-# A path that is not in the release counts as missing.
-MeaningCheck = Callable[[Path, Mapping[str, str], set[str]], Iterable[tuple[str, str]]]
+# A DataCheck takes the root, the digest of each file in the release, and the paths that can't be read. It yields a
+# (path, problem) pair for each inconsistency. A path that is not in the release is reported as missing.
+DataCheck = Callable[[Path, Mapping[str, str], set[str]], Iterable[tuple[str, str]]]
 
 
 @dataclass
-class Report:
+class VerificationReport:
+    """A VerificationReport lists the problems that `verify` found. Its fields are the keys that --json prints."""
+
     changed: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     extra: list[str] = field(default_factory=list)
@@ -39,6 +41,7 @@ class Report:
         return not (self.changed or self.missing or self.extra or self.malformed)
 
     def lines(self) -> list[str]:
+        """Return one line of text for each problem."""
         return [
             *(f"changed: {path} {self.reasons[path]}" for path in self.changed),
             *(f"missing: {path} {self.reasons[path]}" for path in self.missing),
@@ -47,6 +50,7 @@ class Report:
         ]
 
     def remedy(self) -> str:
+        """Return advice for the kinds of problem that were found."""
         if any(path.startswith("fixes/") for path in self.extra):
             return "if you have added a fix, run `reelrl release refresh`; otherwise fetch the release again"
         advice = {
@@ -57,6 +61,7 @@ class Report:
         return "; ".join(text for text, paths in advice.items() if paths)
 
     def require(self, root: Path, remedy: str) -> None:
+        """Raise a ReelError that quotes the first problem, if there is one."""
         if lines := self.lines():
             more = f", and {len(lines) - 1} more" if len(lines) > 1 else ""
             raise ReelError(f"{root} does not verify ({lines[0]}{more}); {remedy}")
@@ -64,16 +69,16 @@ class Report:
 
 def verify(
     root: Path,
-    check_meaning: MeaningCheck | None = None,
+    check_data: DataCheck | None = None,
     quick: bool = False,
     show: ShowProgress = no_progress,
     still_hash: Callable[[Expected], bool] = lambda _: False,
-) -> Report:
-    """`quick` compares only sizes, except for the files that `still_hash` picks."""
-    report = Report(quick=quick)
+) -> VerificationReport:
+    """Verify the folder, and return a report. `quick` compares sizes, and hashes only what `still_hash` selects."""
+    report = VerificationReport(quick=quick)
     expected, listing = _read_manifests(root, report)
-    # Either may be absent. One that is there has to be right.
-    optional = {entry.path for entry in listing.pinned} | _left_out(root)
+    # Pinned and skipped files may be absent, but must match if they are present.
+    optional = {entry.path for entry in listing.pinned} | _skipped_paths(root)
     expected |= {entry.path: Expected(entry.path, entry.sha256, entry.size) for entry in listing.pinned}
     known = {path: file.sha256 for path, file in expected.items()}
     source_unpacked = False
@@ -98,7 +103,7 @@ def verify(
             (report.missing if problem.startswith(MISSING) else report.changed).append(path)
             report.reasons[path] = problem
     report.checked = len(expected) - len(report.not_fetched)
-    # Beside source, the user's own files are at home anywhere but in the payload.
+    # Once the source is unpacked, users may add their own files anywhere except in the payload folders.
     folders = listing.payload if listing.payload is not None and (source_unpacked or not listing.is_packed) else [""]
     report.extra = sorted(path for folder in folders for path in _walk(root, folder) if path not in expected)
 
@@ -106,7 +111,7 @@ def verify(
     report.malformed += index_problems(root, known, unreadable)
     if listing.payload and not any(path.startswith("fixes/") for path in unreadable):
         report.malformed += fix_problems(root)
-    for path, problem in check_meaning(root, known, unreadable) if check_meaning else ():
+    for path, problem in check_data(root, known, unreadable) if check_data else ():
         if path in known:
             report.malformed.append(f"{path}: {problem}")
         elif path not in report.reasons:
@@ -116,7 +121,7 @@ def verify(
 
 
 def fix_problems(root: Path) -> list[str]:
-    """Whether the series reads, and its files are the versions that it says they are."""
+    """Return an error if the series can't be read, or one for each of its files that has the wrong digest."""
     if not (root / "fixes" / apply_fixes.SERIES).exists():
         return []
     try:
@@ -128,7 +133,8 @@ def fix_problems(root: Path) -> list[str]:
     return [f"{path.relative_to(root)}: it is not the version that its fix.json gives" for path in damaged]
 
 
-def _read_manifests(root: Path, report: Report) -> tuple[dict[str, Expected], Listing]:
+def _read_manifests(root: Path, report: VerificationReport) -> tuple[dict[str, Expected], Listing]:
+    """Return the expected files and the listing, and report where the two manifests disagree."""
     if not root.is_dir():
         raise InputError(f"{root} is not a folder; give the folder that holds {SUMS}")
     if not any((root / name).is_file() for name in MANIFESTS):
@@ -163,11 +169,12 @@ def _read_manifests(root: Path, report: Report) -> tuple[dict[str, Expected], Li
     return expected | listed, listing
 
 
-def _left_out(root: Path) -> set[str]:
+def _skipped_paths(root: Path) -> set[str]:
+    """Return the paths that `fetch --skip` did not download."""
     return set(read_json(root / FETCHED).get("left_out", ())) if (root / FETCHED).is_file() else set()
 
 
-def _expect_fixes(root: Path, expected: dict[str, Expected], report: Report) -> None:
+def _expect_fixes(root: Path, expected: dict[str, Expected], report: VerificationReport) -> None:
     """Replace the packed versions by those of the fixes that have been applied since."""
     if not (root / apply_fixes.RECORD).is_file() or not (root / "fixes" / apply_fixes.SERIES).is_file():
         return
@@ -191,7 +198,7 @@ def _expect_fixes(root: Path, expected: dict[str, Expected], report: Report) -> 
 
 
 def _walk(root: Path, folder: str) -> Iterator[str]:
-    """The files below a folder that could be strays."""
+    """Yield the files under a folder that count as extra if they are not listed."""
     if not (root / folder).is_dir():
         return
     with os.scandir(root / folder) as entries:
