@@ -110,6 +110,7 @@ class _Worker:
         raise OutOfTime(f"timed out after {timeout_s:g} s")
 
     def stop(self) -> None:
+        """Kill the process and its process group, and wait for it to exit."""
         if self.process.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)  # with whatever it started
@@ -173,6 +174,7 @@ class _Heartbeat:
 
     @contextmanager
     def watching(self, connection: Any, timeout_s: float) -> Iterator[None]:
+        """Send heartbeats on the connection, and keep the watchdog armed, while the block runs."""
         self._connection, self._timeout_s = connection, timeout_s
         self._reset_watchdog()
         yield
@@ -181,6 +183,7 @@ class _Heartbeat:
             faulthandler.cancel_dump_traceback_later()
 
     def beat(self) -> None:
+        """Send a heartbeat and reset the watchdog, at most 20 times in each timeout period."""
         with self._lock:
             if self._connection is not None and monotonic() > self._last + self._timeout_s / 20:
                 self._reset_watchdog()

@@ -99,7 +99,7 @@ def test_a_lost_connection_is_retried_with_growing_delays(waits):
     assert with_retries(request) == "answer" and waits == [1, 5, 20]
 
 
-def test_a_file_that_stays_corrupt_never_takes_its_name(hub, release, tmp_path):
+def test_a_file_that_stays_corrupt_never_takes_its_name(hub, release, tmp_path, waits):
     hub.commit("dataset", NAME, contents(release))
     hub.faults = {"GET .*apply_fixes": ["corrupt"] * 3}
     assert "apply_fixes.py of team/shapes arrived with the wrong digest 3 times" in fetch(

@@ -30,7 +30,7 @@ def prepare_libraries() -> None:
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # default: 1,024 kernels of 1 MB each
         os.environ.setdefault(cache, "128")
     if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # or torch faults each large CPU tensor in 4 KiB at a time
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages spare large CPU tensors most page faults
 
 
 def quiet_libraries() -> None:

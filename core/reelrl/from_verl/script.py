@@ -14,7 +14,7 @@ from reelrl.from_verl.words import NAME, ShellLexer, unset_variable
 MODULE = "verl.trainer.main_ppo"
 TRACE = "give the plain command, or the log of a run with set -x"
 _COMMAND = re.compile(r"""-m(?:\s|\\\n)*(["']?)verl\.trainer\.main_ppo\1|python[\d.]*\s+\S*main_ppo\.py""")
-_NOISE = re.compile(r"\x1b\[[\d;]*[A-Za-z]|[\0-\2]|(?<=\\\n)> ")  # colours, our own marks, and a terminal's prompts
+_NOISE = re.compile(r"\x1b\[[\d;]*[A-Za-z]|[\0-\2]|(?<=\\\n)> ")  # colours, lexer markers and shell prompts
 _OVERRIDE = re.compile(r"""(?:[\w.,/\]'"-]+ +)??["']?\+{0,2}[a-z_]+(?:\.\w+)+=|"?\$\{?\w+\[@""")
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def arguments(content: bytes, environment: Mapping[str, str]) -> list[str]:
     """Return the arguments of the file's verl command, with the script's and the environment's variables expanded."""
     text = _NOISE.sub("", content.decode(text_encoding(content), "replace").replace("\r\n", "\n"))
-    commands: dict[str, tuple[int, list[str]]] = {}  # a log may repeat one, with other quotes
+    commands: dict[str, tuple[int, list[str]]] = {}  # a log may repeat a command with other quoting
     for found in _COMMAND.finditer(text):
         lead = re.split(r"(?<!\\)\n", text[: found.start()])[-1]
         if re.match(r"\s*(#|(\++ )?(echo|printf)\b[^;&|]*$)", lead):
@@ -65,7 +65,7 @@ def _words(lexer: ShellLexer, before: ShellScript, lead: str) -> list[str]:
 
 def _without_command(text: str) -> list[str]:
     """Return the overrides from Hydra's error message in a log, or explain why no command was found."""
-    if found := re.search(r"executing job with overrides: (\[.*\])", text):  # Hydra's, after an error
+    if found := re.search(r"executing job with overrides: (\[.*\])", text):  # Hydra prints this after an error
         with suppress(ValueError, SyntaxError, RecursionError):
             return list(map(str, ast.literal_eval(found[1])))
     if (other := re.search(r"-m\s+((?:recipe|verl)\.[\w.]*main\w*)", text)) and other[1] != MODULE:

@@ -12,7 +12,7 @@ from reelrl.from_verl.translation import Translation
 ESTIMATORS = {"gae": "ppo", "ppo": "ppo", "grpo": "grpo", "grpo_vectorized": "grpo"}
 ESTIMATORS |= {"rloo": "rloo", "rloo_vectorized": "rloo"}
 COLUMNS = {"prompt_key": "prompt", "image_key": "images", "video_key": "videos", "reward_fn_key": "source"}
-# What qwen-vl-utils, through which verl reads media, allows.
+# These are the limits of qwen-vl-utils, with which verl reads media.
 IMAGE_TOKENS, FRAME_TOKENS, FRAMES = 16384, 768, 768
 MAX_REFILL_ROUNDS = 100
 
@@ -62,7 +62,7 @@ def _data(translation: Translation) -> None:
     token = (2 * translation.get("data.image_patch_size", 14)) ** 2
     translation.set("data.image.max_pixels", IMAGE_TOKENS * token, {"data.video.max_pixels": FRAME_TOKENS * token})
     translation.set("data.video.max_frames", FRAMES)
-    # With room for the whole reply, a prompt fits just when it is within verl's limit.
+    # With room for the whole reply, a prompt fits exactly when it is within verl's limit.
     reply = translation.get("data.max_response_length", 512)
     translation.set("rollout.min_room", reply)
     translation.set("rollout.context", translation.get("data.max_prompt_length", 512) + reply)
@@ -81,7 +81,7 @@ def _data(translation: Translation) -> None:
 
 
 def _reward(translation: Translation) -> None:
-    for section in ("custom_reward_function", "reward.custom_reward_function"):  # as before 0.8, and since
+    for section in ("custom_reward_function", "reward.custom_reward_function"):  # before and since verl 0.8
         if path := translation.get(f"{section}.path", None, str):
             name = translation.get(f"{section}.name", "compute_score" if "." in section else None, str)
             module = path.removeprefix("file://")

@@ -71,10 +71,10 @@ class ShellScript:
         self._blocks, self.sourced, self.is_in_array = list[_Block](), list[str](), False
         self._lexer = lexer = ShellLexer(text, 0, self.variables)
         while lexer.take(GAP) and (start := lexer.at) < len(text):
-            with suppress(ShellSyntaxError):  # a log has lines of all kinds
+            with suppress(ShellSyntaxError):  # most lines of a log are not shell
                 self._statement()
             lexer.at, lexer.depth = max(lexer.at, start + 1), 0
-            if found := _HEREDOC.search(text, start, lexer.at):  # if it does not end, the command is in it
+            if found := _HEREDOC.search(text, start, lexer.at):  # an open heredoc holds the command
                 lexer.take(re.compile(rf"(?s:.*?)\n\t*{found[1]}$", re.M))
 
     @property
@@ -167,7 +167,7 @@ class ShellScript:
                 self.variables[name] = ["".join(earlier[:1]) + lexer.word()]
             has_assigned = bool(lexer.take(re.compile(r"(?:[ \t]|\\\n)*(?:#.*)?")))
         rest = found[0].strip() if (found := lexer.take(_REST)) else ""
-        if rest and has_assigned:  # they were only for that command
+        if rest and has_assigned:  # VAR=value before a command applies only to that command
             self.variables.clear()
             self.variables.update(before)
         self._side_effects(rest)

@@ -15,7 +15,8 @@ Variables = dict[str, list[str]]  # a plain variable is an array of one
 UNKNOWN = re.compile(r"\0([^\0]*)\0")
 NAME = r"[A-Za-z_]\w*"
 MAX_LENGTH = 1 << 20
-_WORD_BREAK, _QUOTED = "\1", "\2"  # where an expansion ends a word, and where quotes keep an empty one
+# These mark where an expansion splits a word, and where quotes preserve an empty word.
+_WORD_BREAK, _QUOTED = "\1", "\2"
 _BLANK = re.compile(r"(?:[ \t]|\\\n)*(?:#.*)?")
 _REDIRECTION = re.compile(r"(?:\d?(?:>>?|<)&?|&>>?)[ \t]*")
 _PARAMETER = re.compile(rf"({NAME}|\d+|[@*])(\[(?:[@*]|\d+)\])?(:?[-=+?]|##?|%%?)?")
@@ -69,6 +70,7 @@ class ShellLexer:
 
     @property
     def line(self) -> int:
+        """Return the line number of the current position, counting from 1."""
         return self.text.count("\n", 0, self.at) + 1
 
     def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
@@ -84,7 +86,7 @@ class ShellLexer:
                 self.at += 1
             elif self.take(_REDIRECTION):
                 self.word()
-            elif self.text[self.at : self.at + 1] in "\n;|&()<>":  # or the end
+            elif self.text[self.at : self.at + 1] in "\n;|&()<>":  # also true at the end of the text
                 return
             else:
                 yield from (

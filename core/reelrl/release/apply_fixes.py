@@ -24,8 +24,8 @@ from typing import Any, Iterator, Sequence
 
 FORMAT = 1
 SERIES = "series.json"
-RECORD = ".fixes.json"  # in the tree: the fixes that it includes
-PENDING = ".fixes-pending"  # in the tree, while it is being changed
+RECORD = ".fixes.json"  # lists the fixes that a source tree includes
+PENDING = ".fixes-pending"  # holds the staged files and the journal while a tree is being changed
 FIX_ID = r"[A-Za-z0-9][A-Za-z0-9._-]*"
 
 
@@ -42,8 +42,8 @@ class BadInput(Refused):
 
 
 @dataclass(frozen=True)
-class Version:
-    """A Version describes one state of a file. All fields are None if the file does not exist in that state."""
+class FileVersion:
+    """A FileVersion describes one state of a file. All fields are None if the file does not exist in that state."""
 
     sha256: str | None = None
     executable: bool | None = None
@@ -51,12 +51,12 @@ class Version:
 
 
 @dataclass(frozen=True)
-class Change:
-    """A Change gives one file's versions before and after a fix."""
+class FileChange:
+    """A FileChange gives one file's versions before and after a fix."""
 
     path: str
-    before: Version
-    after: Version
+    before: FileVersion
+    after: FileVersion
 
 
 @dataclass(frozen=True)
@@ -67,15 +67,15 @@ class Fix:
     description: str
     optional: bool
     tests: list[str]
-    changes: list[Change]
+    changes: list[FileChange]
 
 
 @dataclass
-class Plan:
-    """A Plan holds the files to write, the new contents of .fixes.json, each fix's state, and any conflicts."""
+class FixPlan:
+    """A FixPlan holds the files to write, the new contents of .fixes.json, each fix's state, and any conflicts."""
 
     record: list[dict[str, Any]]
-    writes: dict[str, Version] = field(default_factory=dict)
+    writes: dict[str, FileVersion] = field(default_factory=dict)
     states: dict[str, str] = field(default_factory=dict)  # included, merged, optional, pending, refused or reverted
     conflicts: list[str] = field(default_factory=list)
 
@@ -127,12 +127,12 @@ def _read_fix(folder: Path) -> Fix:
             if not stays_inside(path) or path.split("/")[0] in (RECORD, PENDING):
                 raise ValueError(f"the path {path!r} leaves the source tree")
             before, after = (
-                Version(entry[side]["sha256"], entry[side]["executable"], folder / "files" / f"{path}.{side}")
+                FileVersion(entry[side]["sha256"], entry[side]["executable"], folder / "files" / f"{path}.{side}")
                 if entry[side]
-                else Version()
+                else FileVersion()
                 for side in ("before", "after")
             )
-            changes.append(Change(path, before, after))
+            changes.append(FileChange(path, before, after))
         return Fix(folder.name, str(fix["description"]), bool(fix["optional"]), list(fix["tests"]), changes)
 
 
@@ -170,13 +170,13 @@ def _was_undone(root: Path, series: list[Fix], index: int, entry: dict[str, Any]
     return undone
 
 
-def plan_apply(root: Path, series: list[Fix], chosen: Sequence[str] = (), merged: Sequence[str] = ()) -> Plan:
+def plan_apply(root: Path, series: list[Fix], chosen: Sequence[str] = (), merged: Sequence[str] = ()) -> FixPlan:
     """Plan to apply every required fix and the `chosen` optional ones, and to record those `merged` by hand."""
     ids = [fix.id for fix in series]
     for name in (*chosen, *merged):
         if name not in ids:
             raise BadInput(f"there is no fix {name}; the series has {', '.join(ids) or 'none'}")
-    plan = Plan(read_record(root))
+    plan = FixPlan(read_record(root))
     recorded = {entry["id"]: entry for entry in plan.record}
     for index, fix in enumerate(series):
         entry = recorded.get(fix.id)
@@ -189,7 +189,7 @@ def plan_apply(root: Path, series: list[Fix], chosen: Sequence[str] = (), merged
     return plan
 
 
-def _plan_fix(root: Path, fix: Fix, from_here: list[Fix], is_merged: bool, plan: Plan) -> None:
+def _plan_fix(root: Path, fix: Fix, from_here: list[Fix], is_merged: bool, plan: FixPlan) -> None:
     unknown, writes = {}, {}
     for change in fix.changes:
         found = plan.writes[change.path].sha256 if change.path in plan.writes else digest(root / change.path)
@@ -208,17 +208,17 @@ def _plan_fix(root: Path, fix: Fix, from_here: list[Fix], is_merged: bool, plan:
         plan.states[fix.id] = "pending" if writes else "included"
 
 
-def _conflict(root: Path, fix: Fix, change: Change, found: str | None, goal: Version) -> str:
+def _conflict(root: Path, fix: Fix, change: FileChange, found: str | None, goal: FileVersion) -> str:
     problem = f"has changes that {fix.id} does not know" if found else f"is missing, and {fix.id} changes it"
     reference = f"the complete version to reach is {goal.copy}" if goal.copy else "the file is to be removed"
     return f"{root / change.path} {problem}; {reference}"
 
 
-def plan_revert(root: Path, series: list[Fix]) -> Plan:
+def plan_revert(root: Path, series: list[Fix]) -> FixPlan:
     """Plan to revert the fix that was applied last."""
     current, by_id = plan_apply(root, series), {fix.id: fix for fix in series}
     included = [e for e in current.record if current.states.get(e["id"], "included") in ("included", "merged")]
-    plan = Plan(included[:-1])
+    plan = FixPlan(included[:-1])
     if not included:
         return plan
     fix = by_id.get(included[-1]["id"])
@@ -234,7 +234,7 @@ def plan_revert(root: Path, series: list[Fix]) -> Plan:
     return plan
 
 
-def check_plan(root: Path, plan: Plan) -> None:
+def check_plan(root: Path, plan: FixPlan) -> None:
     """Raise Refused if the plan has conflicts, writes outside the tree, or needs a damaged file."""
     if plan.conflicts:
         flags = " ".join(f"--merged {name}" for name, state in plan.states.items() if state == "refused")
@@ -268,11 +268,11 @@ def _put(root: Path, path: str, staged: Path) -> None:
     if target.is_file() or target.is_symlink():
         target.unlink()
     for folder in list(Path(path).parents)[:-1]:
-        with contextlib.suppress(OSError):  # only an empty one goes
+        with contextlib.suppress(OSError):  # rmdir removes only empty folders
             (root / folder).rmdir()
 
 
-def _stage(version: Version, target: Path, staged: Path) -> None:
+def _stage(version: FileVersion, target: Path, staged: Path) -> None:
     assert version.copy is not None
     shutil.copyfile(version.copy, staged)
     mode = (target if target.is_file() else staged).stat().st_mode & 0o777
@@ -281,7 +281,7 @@ def _stage(version: Version, target: Path, staged: Path) -> None:
     staged.chmod(mode)
 
 
-def apply_plan(root: Path, plan: Plan) -> None:
+def apply_plan(root: Path, plan: FixPlan) -> None:
     """Execute the plan as one transaction.
 
     The new files are staged, the old ones are backed up, and a journal lists both. Deleting the journal commits.
@@ -291,10 +291,10 @@ def apply_plan(root: Path, plan: Plan) -> None:
     pending = root / PENDING
     pending.mkdir()
     try:
-        writes = {**plan.writes, RECORD: Version()}
+        writes = {**plan.writes, RECORD: FileVersion()}
         if plan.record:
             (pending / "record").write_text(record_text(plan.record), encoding="utf-8")
-            writes[RECORD] = Version(digest(pending / "record"), False, pending / "record")
+            writes[RECORD] = FileVersion(digest(pending / "record"), False, pending / "record")
         # Removals go first, so that a file can take a folder's place.
         steps = sorted(writes.items(), key=lambda item: item[1].sha256 is not None)
         for number, (path, version) in enumerate(steps):

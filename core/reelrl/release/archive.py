@@ -40,7 +40,7 @@ def extract_archive(path: Path, members: list[ListedFile], out: Path) -> None:
     try:
         with tarfile.open(path, "r|*") as archive:
             for info in archive:
-                if info.isdir() and not info.size:  # a listed file's folders are made for it
+                if info.isdir() and not info.size:  # folders are created with the files in them
                     continue
                 _extract(archive, info, waiting.pop(info.name.removeprefix("./"), None), out)
         if waiting:

@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Contents:
-    """Contents lists what goes into a release. Each dict maps a path in the release to a local file."""
+class ReleaseContents:
+    """ReleaseContents lists what goes into a release. Each dict maps a path in the release to a local file."""
 
     source: dict[str, Path] = field(default_factory=dict)
     loose: dict[str, Path] = field(default_factory=dict)
@@ -33,16 +33,19 @@ class Contents:
 
     @property
     def files(self) -> dict[str, Path]:
+        """Return every selected file, whether it is archived or not."""
         return self.source | self.loose | self.validation_media
 
 
-def choose_contents(work: Path, tree: Path, spec: ReleaseSpec, select_data: SelectData | None, out: Path) -> Contents:
+def choose_contents(
+    work: Path, tree: Path, spec: ReleaseSpec, select_data: SelectData | None, out: Path
+) -> ReleaseContents:
     """Select the files to pack, and check their names, links and secrets.
 
     `tree` is the source to pack. The fixes, and what git does not track, come from the working copy `work`. The two
     differ only with --ref.
     """
-    contents = Contents()
+    contents = ReleaseContents()
     not_source = [*PAYLOAD, EVIDENCE, "checkpoints", *spec.checkpoints, *DOCUMENTS, *MANIFESTS]
     contents.source = {path: tree / path for path in source_files(tree) if not matches(path, not_source)}
     contents.loose = {path: tree / path for folder in ("commands", "tools") for path in walk(tree, folder)}
@@ -88,9 +91,9 @@ def choose_contents(work: Path, tree: Path, spec: ReleaseSpec, select_data: Sele
     return contents
 
 
-def _check(contents: Contents, tree: Path, spec: ReleaseSpec) -> None:
+def _check(contents: ReleaseContents, tree: Path, spec: ReleaseSpec) -> None:
     secrets = []
-    readme = {CARD: tree / CARD} if (tree / CARD).is_file() else {}  # it goes out inside the card
+    readme = {CARD: tree / CARD} if (tree / CARD).is_file() else {}  # published as part of the dataset card
     for path, source in (contents.files | readme).items():
         if not path.isprintable() or not apply_fixes.stays_inside(path):
             raise InputError(f"{path!r} is not a portable file name; rename it, or exclude it in {SPEC}")

@@ -45,7 +45,7 @@ def new_fix(
     files = _differences(trees, only, folder)
     paths = [file["path"] for file in files]
     _warn_of_conflicts(name, series, files)
-    if (folder / name).exists():  # what a killed attempt left
+    if (folder / name).exists():  # left by an interrupted attempt
         remove_folder(folder / name)
     with atomic(folder / name) as scratch:
         for file in files:

@@ -34,7 +34,7 @@ def find_secret(path: str, source: Path) -> str | None:
     if source.stat().st_size > MAX_SCANNED:
         return None
     with source.open("rb") as file:
-        if b"\0" in (start := file.read(4096)):  # random bytes would match in the end
+        if b"\0" in (start := file.read(4096)):  # binary data would give false matches
             return None
         content = start + file.read()
     if found := _SECRET.search(content):

@@ -57,10 +57,8 @@ class ListedFile(BaseModel):
 class ReleaseEntry(ListedFile):
     """A ReleaseEntry is a top-level file of a release, which may be an archive or a pinned file."""
 
-    upstream: Upstream | None = None  # a pinned file, which the release does not carry
-    members: Annotated[list[ListedFile], Field(max_length=MAX_FILES)] | None = (
-        None  # an archive, which unpacks to these
-    )
+    upstream: Upstream | None = None  # set for a pinned file, which the release does not contain
+    members: Annotated[list[ListedFile], Field(max_length=MAX_FILES)] | None = None  # set for an archive
 
 
 class Listing(BaseModel):
@@ -103,6 +101,7 @@ class Listing(BaseModel):
         return read_model(path, cls, "a list of release files")
 
     def write(self, path: Path) -> None:
+        """Sort the entries by path, and write the JSON file atomically."""
         self.files.sort(key=lambda entry: entry.path)
         write_json(path, self.model_dump(exclude_none=True))
 

@@ -20,7 +20,7 @@ from reelrl.files import (
 )
 from reelrl.release import apply_fixes, documents
 from reelrl.release.archive import write_archive
-from reelrl.release.contents import CHECKPOINT_NOTES, EVIDENCE, PATCHER, PAYLOAD, Contents, choose_contents
+from reelrl.release.contents import CHECKPOINT_NOTES, EVIDENCE, PATCHER, PAYLOAD, ReleaseContents, choose_contents
 from reelrl.release.environment import record_environment
 from reelrl.release.listing import (
     CARD,
@@ -134,7 +134,7 @@ def _finish(
     root: Path,
     tree: Path,
     spec: ReleaseSpec,
-    contents: Contents,
+    contents: ReleaseContents,
     entries: list[ReleaseEntry],
     environments: dict[str, Any],
 ) -> Listing:
@@ -155,7 +155,7 @@ def _finish(
 
 
 def _write_documents(
-    root: Path, spec: ReleaseSpec, listing: Listing, contents: Contents, environments: dict[str, Any]
+    root: Path, spec: ReleaseSpec, listing: Listing, contents: ReleaseContents, environments: dict[str, Any]
 ) -> None:
     write_text(root / TRANSFER, documents.transfer(spec, listing, contents.checkpoints, environments))
     write_text(root / LAYOUT, documents.layout(spec, listing, contents.data_layout))
@@ -173,7 +173,7 @@ def refresh(root: Path, select_data: SelectData | None = None) -> Listing:
     paths += [path for path in CHECKPOINT_NOTES if (root / path).is_file()]
     pinned = Listing.read(root / spec.pinned).pinned if spec.pinned else []
     listing = Listing(name=spec.name, payload=list(PAYLOAD), files=describe(root, paths) + pinned)
-    _write_documents(root, spec, listing, Contents(data_layout=selection.layout if selection else ""), {})
+    _write_documents(root, spec, listing, ReleaseContents(data_layout=selection.layout if selection else ""), {})
     write_manifests(root, listing)
     return listing
 

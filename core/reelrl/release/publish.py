@@ -13,7 +13,7 @@ from reelrl.release.sums import SUMS, parse_sums
 from reelrl.release.verify import DataCheck, verify
 from reelrl.types import ShowProgress, no_progress
 
-COMMIT_FILES = 100  # the Hub's advice
+COMMIT_FILES = 100  # the most files that the Hub recommends for one commit
 
 
 def publish(

@@ -19,7 +19,7 @@ class _Strict(BaseModel):
 class EnvironmentSpec(_Strict):
     """An EnvironmentSpec says which Python environment to record, and how to restore it."""
 
-    python: str | None = None  # by default the one that packs
+    python: str | None = None  # by default the interpreter that runs `pack`
     install_source: bool = False
     wheels: bool = False
 

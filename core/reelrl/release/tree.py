@@ -12,7 +12,7 @@ from reelrl.release.apply_fixes import PENDING
 from reelrl.release.listing import CORE, LISTING, Listing
 
 _IGNORED = [".git", ".hg", ".venv", "__pycache__", "*.pyc", "*.egg-info", ".*_cache", ".cache", ".DS_Store"]
-_IGNORED += [".fetch", PENDING, f".*{PARTIAL}"]  # our own
+_IGNORED += [".fetch", PENDING, f".*{PARTIAL}"]  # reelrl's temporary files
 
 
 def matches(path: str, patterns: Iterable[str]) -> bool:
