@@ -88,7 +88,7 @@ def test_cut_weights_and_damaged_media_are_found(run_arguments, model_folder, tm
     (tmp_path / "a.mp4").write_bytes(b"no video" * 99)
     write_rows(tmp_path / "rows.parquet", [row("<video>?", videos=["a.mp4"]), row("?")])
     found = failures(*run_arguments("run", "model.path=model", "data.train=rows.parquet"))
-    assert "model.safetensors: it is not a sound" in found["model"] and "rows.parquet row 0" in found["media"]
+    assert "model.safetensors: it is not a valid" in found["model"] and "rows.parquet row 0" in found["media"]
     assert not (tmp_path / "run").exists()
 
 

@@ -236,6 +236,20 @@ def test_a_damaged_fix_is_not_listed_as_right(source, release, tmp_path):
     assert faults(release) == {"malformed": [f"{path}: it is not the version that its fix.json gives"]}
 
 
+def test_a_file_that_a_fix_added_may_move_before_the_next_release(source, tmp_path):
+    new_fix("guard", shutil.copytree(source, tmp_path / "old"), write_tree(source, {"guard.py": ""}), source / "fixes")
+    (source / "guard.py").rename(source / "trainer/guard.py")
+    release = packed(source, tmp_path / "release")
+    later = write_tree(shutil.copytree(source, tmp_path / "later"), {"added.py": ""})
+    new_fix("later", source, later, release / "fixes")
+    unpack(release, work := tmp_path / "work")
+    assert faults(work) == {}
+    run(sys.executable, work / "tools/apply_fixes.py")
+    assert faults(work) == {}
+    (work / "added.py").unlink()
+    assert faults(work) == {"missing": ["added.py"]}
+
+
 def test_a_merge_by_hand_verifies(source, release, tmp_path):
     add_fix(source, release / "fixes", tmp_path)
     unpack(release, release)

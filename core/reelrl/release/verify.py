@@ -1,9 +1,11 @@
 """Check a folder against its manifests: file contents, unlisted files, unpacked source, and consistency."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from reelrl.errors import InputError, ReelError
 from reelrl.files import read_json
@@ -184,10 +186,12 @@ def _expect_fixes(root: Path, expected: dict[str, Expected], report: Verificatio
     except apply_fixes.Refused as error:
         report.malformed.append(str(error))
         return
-    expected.pop(apply_fixes.RECORD, None)
-    for entry in record:
+    packed = _count_packed_fixes(record, expected.pop(apply_fixes.RECORD, None))
+    for index, entry in enumerate(record):
         for change in series[entry["id"]].changes if entry["id"] in series else ():
             current = expected[change.path].sha256 if change.path in expected else None
+            if current is None and index < packed:  # the source moved or deleted this file after the fix
+                continue
             if current == change.before.sha256:  # otherwise the archive already held this fix
                 expected.pop(change.path, None)
                 if change.after.sha256:
@@ -195,6 +199,15 @@ def _expect_fixes(root: Path, expected: dict[str, Expected], report: Verificatio
         for path, digest in entry.get("merged", {}).items():
             if expected.pop(path, None) and digest:
                 expected[path] = Expected(path, digest)
+
+
+def _count_packed_fixes(record: list[dict[str, Any]], packed_record: Expected | None) -> int:
+    """Return how many of the record's first entries were in the archive's .fixes.json, of which we have the digest."""
+    for count in range(len(record), 0, -1):
+        digest = hashlib.sha256(apply_fixes.record_text(record[:count]).encode()).hexdigest()
+        if packed_record and digest == packed_record.sha256:
+            return count
+    return 0
 
 
 def _walk(root: Path, folder: str) -> Iterator[str]:
