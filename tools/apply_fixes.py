@@ -24,22 +24,26 @@ from typing import Any, Iterator, Sequence
 
 FORMAT = 1
 SERIES = "series.json"
-RECORD = ".fixes.json"  # in the tree: the fixes that it includes
-PENDING = ".fixes-pending"  # in the tree, while it is being changed
+RECORD = ".fixes.json"  # lists the fixes that a source tree includes
+PENDING = ".fixes-pending"  # holds the staged files and the journal while a tree is being changed
 FIX_ID = r"[A-Za-z0-9][A-Za-z0-9._-]*"
 
 
 class Refused(Exception):
+    """The fixes can't be applied safely, so nothing was written."""
+
     exit_code = 1
 
 
 class BadInput(Refused):
+    """The arguments are wrong, or the series can't be read."""
+
     exit_code = 2
 
 
 @dataclass(frozen=True)
-class Version:
-    """One version of a file. All fields are None where the file does not exist."""
+class FileVersion:
+    """A FileVersion describes one state of a file. All fields are None if the file does not exist in that state."""
 
     sha256: str | None = None
     executable: bool | None = None
@@ -47,35 +51,42 @@ class Version:
 
 
 @dataclass(frozen=True)
-class Change:
+class FileChange:
+    """A FileChange gives one file's versions before and after a fix."""
+
     path: str
-    before: Version
-    after: Version
+    before: FileVersion
+    after: FileVersion
 
 
 @dataclass(frozen=True)
 class Fix:
+    """A Fix holds the contents of one fix.json."""
+
     id: str
     description: str
     optional: bool
     tests: list[str]
-    changes: list[Change]
+    changes: list[FileChange]
 
 
 @dataclass
-class Plan:
+class FixPlan:
+    """A FixPlan holds the files to write, the new contents of .fixes.json, each fix's state, and any conflicts."""
+
     record: list[dict[str, Any]]
-    writes: dict[str, Version] = field(default_factory=dict)
+    writes: dict[str, FileVersion] = field(default_factory=dict)
     states: dict[str, str] = field(default_factory=dict)  # included, merged, optional, pending, refused or reverted
     conflicts: list[str] = field(default_factory=list)
 
 
 def stays_inside(path: object) -> bool:
-    """Whether this is a plain relative path, which can't leave its root or reach into git's own files."""
+    """Return whether this is a plain relative path, which can't leave its root or reach into .git."""
     return isinstance(path, str) and "\0" not in path and not {"", ".", "..", ".git"} & set(path.split("/"))
 
 
 def digest(path: Path) -> str | None:
+    """Return the file's SHA-256, or None if there is no such file."""
     if not path.is_file():
         return None
     found = hashlib.sha256()
@@ -87,6 +98,7 @@ def digest(path: Path) -> str | None:
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield a versioned JSON file's contents, and turn any error in the block into BadInput."""
     try:
         content = json.loads(path.read_bytes())
         if content["format"] > FORMAT:
@@ -97,6 +109,7 @@ def _reading(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def read_series(folder: Path) -> list[Fix]:
+    """Read the fixes in the order that series.json gives."""
     if not (folder / SERIES).exists():
         raise BadInput(f"{folder / SERIES} does not exist; give the folder of fixes with --fixes")
     with _reading(folder / SERIES) as series:
@@ -114,17 +127,21 @@ def _read_fix(folder: Path) -> Fix:
             if not stays_inside(path) or path.split("/")[0] in (RECORD, PENDING):
                 raise ValueError(f"the path {path!r} leaves the source tree")
             before, after = (
-                Version(entry[side]["sha256"], entry[side]["executable"], folder / "files" / f"{path}.{side}")
+                FileVersion(entry[side]["sha256"], entry[side]["executable"], folder / "files" / f"{path}.{side}")
                 if entry[side]
-                else Version()
+                else FileVersion()
                 for side in ("before", "after")
             )
-            changes.append(Change(path, before, after))
+            changes.append(FileChange(path, before, after))
         return Fix(folder.name, str(fix["description"]), bool(fix["optional"]), list(fix["tests"]), changes)
 
 
 def read_record(root: Path) -> list[dict[str, Any]]:
-    """Oldest first: {"id"}, and for a fix that was merged by hand, "merged": {path: its digest then}."""
+    """Return the fixes that the tree includes, oldest first.
+
+    Each entry has an "id". A fix that was merged by hand also has "merged", which maps each merged path to its digest
+    at that time.
+    """
     if not (root / RECORD).exists():
         return []
     with _reading(root / RECORD) as record:
@@ -132,6 +149,7 @@ def read_record(root: Path) -> list[dict[str, Any]]:
 
 
 def record_text(record: list[dict[str, Any]]) -> str:
+    """Return the contents of .fixes.json for these entries."""
     return json.dumps({"format": FORMAT, "included": record}, indent=1) + "\n"
 
 
@@ -140,7 +158,7 @@ def _versions(fixes: Sequence[Fix], path: str, side: str) -> set[str | None]:
 
 
 def _was_undone(root: Path, series: list[Fix], index: int, entry: dict[str, Any]) -> bool:
-    """Whether old files lie under a record of this fix, as they do once the archive is extracted over the tree."""
+    """Return whether a recorded fix's files are back at older versions, as after extracting core.tar again."""
     undone = False
     for change in series[index].changes:
         found = digest(root / change.path)
@@ -152,13 +170,13 @@ def _was_undone(root: Path, series: list[Fix], index: int, entry: dict[str, Any]
     return undone
 
 
-def plan_apply(root: Path, series: list[Fix], chosen: Sequence[str] = (), merged: Sequence[str] = ()) -> Plan:
-    """What it takes to include every required fix, the `chosen` optional ones, and those `merged` by hand."""
+def plan_apply(root: Path, series: list[Fix], chosen: Sequence[str] = (), merged: Sequence[str] = ()) -> FixPlan:
+    """Plan to apply every required fix and the `chosen` optional ones, and to record those `merged` by hand."""
     ids = [fix.id for fix in series]
     for name in (*chosen, *merged):
         if name not in ids:
             raise BadInput(f"there is no fix {name}; the series has {', '.join(ids) or 'none'}")
-    plan = Plan(read_record(root))
+    plan = FixPlan(read_record(root))
     recorded = {entry["id"]: entry for entry in plan.record}
     for index, fix in enumerate(series):
         entry = recorded.get(fix.id)
@@ -171,7 +189,7 @@ def plan_apply(root: Path, series: list[Fix], chosen: Sequence[str] = (), merged
     return plan
 
 
-def _plan_fix(root: Path, fix: Fix, from_here: list[Fix], is_merged: bool, plan: Plan) -> None:
+def _plan_fix(root: Path, fix: Fix, from_here: list[Fix], is_merged: bool, plan: FixPlan) -> None:
     unknown, writes = {}, {}
     for change in fix.changes:
         found = plan.writes[change.path].sha256 if change.path in plan.writes else digest(root / change.path)
@@ -190,17 +208,17 @@ def _plan_fix(root: Path, fix: Fix, from_here: list[Fix], is_merged: bool, plan:
         plan.states[fix.id] = "pending" if writes else "included"
 
 
-def _conflict(root: Path, fix: Fix, change: Change, found: str | None, goal: Version) -> str:
+def _conflict(root: Path, fix: Fix, change: FileChange, found: str | None, goal: FileVersion) -> str:
     problem = f"has changes that {fix.id} does not know" if found else f"is missing, and {fix.id} changes it"
     reference = f"the complete version to reach is {goal.copy}" if goal.copy else "the file is to be removed"
     return f"{root / change.path} {problem}; {reference}"
 
 
-def plan_revert(root: Path, series: list[Fix]) -> Plan:
-    """What it takes to take back the fix that was included last."""
+def plan_revert(root: Path, series: list[Fix]) -> FixPlan:
+    """Plan to revert the fix that was applied last."""
     current, by_id = plan_apply(root, series), {fix.id: fix for fix in series}
     included = [e for e in current.record if current.states.get(e["id"], "included") in ("included", "merged")]
-    plan = Plan(included[:-1])
+    plan = FixPlan(included[:-1])
     if not included:
         return plan
     fix = by_id.get(included[-1]["id"])
@@ -216,13 +234,13 @@ def plan_revert(root: Path, series: list[Fix]) -> Plan:
     return plan
 
 
-def check_plan(root: Path, plan: Plan) -> None:
-    """Raise unless the plan can be carried out."""
+def check_plan(root: Path, plan: FixPlan) -> None:
+    """Raise Refused if the plan has conflicts, writes outside the tree, or needs a damaged file."""
     if plan.conflicts:
         flags = " ".join(f"--merged {name}" for name, state in plan.states.items() if state == "refused")
-        way_on = "Save your changes elsewhere, copy those versions over yours and run this again"
-        way_on += f", or merge each fix.diff into your files and run this with {flags}" if flags else ""
-        raise Refused("\n".join(["nothing was written:", *plan.conflicts, way_on]))
+        remedy = "Save your changes elsewhere, copy those versions over yours and run this again"
+        remedy += f", or merge each fix.diff into your files and run this with {flags}" if flags else ""
+        raise Refused("\n".join(["nothing was written:", *plan.conflicts, remedy]))
     for path, version in plan.writes.items():
         target = root / path
         if root.resolve() not in (target.parent.resolve() / target.name).parents:
@@ -250,11 +268,11 @@ def _put(root: Path, path: str, staged: Path) -> None:
     if target.is_file() or target.is_symlink():
         target.unlink()
     for folder in list(Path(path).parents)[:-1]:
-        with contextlib.suppress(OSError):  # only an empty one goes
+        with contextlib.suppress(OSError):  # rmdir removes only empty folders
             (root / folder).rmdir()
 
 
-def _stage(version: Version, target: Path, staged: Path) -> None:
+def _stage(version: FileVersion, target: Path, staged: Path) -> None:
     assert version.copy is not None
     shutil.copyfile(version.copy, staged)
     mode = (target if target.is_file() else staged).stat().st_mode & 0o777
@@ -263,17 +281,20 @@ def _stage(version: Version, target: Path, staged: Path) -> None:
     staged.chmod(mode)
 
 
-def carry_out(root: Path, plan: Plan) -> None:
-    """Stage the new files, keep the old, and note both in a journal. Removing the journal commits the change."""
+def apply_plan(root: Path, plan: FixPlan) -> None:
+    """Execute the plan as one transaction.
+
+    The new files are staged, the old ones are backed up, and a journal lists both. Deleting the journal commits.
+    """
     if not plan.writes and plan.record == read_record(root):
         return
     pending = root / PENDING
     pending.mkdir()
     try:
-        writes = {**plan.writes, RECORD: Version()}
+        writes = {**plan.writes, RECORD: FileVersion()}
         if plan.record:
             (pending / "record").write_text(record_text(plan.record), encoding="utf-8")
-            writes[RECORD] = Version(digest(pending / "record"), False, pending / "record")
+            writes[RECORD] = FileVersion(digest(pending / "record"), False, pending / "record")
         # Removals go first, so that a file can take a folder's place.
         steps = sorted(writes.items(), key=lambda item: item[1].sha256 is not None)
         for number, (path, version) in enumerate(steps):
@@ -296,15 +317,15 @@ def carry_out(root: Path, plan: Plan) -> None:
 
 
 def recover(root: Path) -> None:
-    """Undo a change that did not finish. A file that someone has edited since is left as it is."""
+    """Roll back an unfinished transaction. A file that someone has edited since is left as it is."""
     pending = root / PENDING
     if (pending / "journal").exists():
         with _reading(pending / "journal") as journal:
             steps = [(i, path, new, old) for i, (path, new, old) in enumerate(journal["steps"]) if stays_inside(path)]
         for number, path, new, old in reversed(steps):
-            kept = pending / f"{number}.old"
-            if digest(root / path) in (new, None) and (old is None or os.path.lexists(kept)):
-                _put(root, path, kept)
+            backup = pending / f"{number}.old"
+            if digest(root / path) in (new, None) and (old is None or os.path.lexists(backup)):
+                _put(root, path, backup)
         (pending / "journal").unlink()
     if pending.exists():
         shutil.rmtree(pending)
@@ -332,14 +353,14 @@ def run(
         if not check:
             recover(root)
         elif (root / PENDING / "journal").exists():
-            print("An earlier run was cut short, and the tree is half changed. Run this without --check.")
+            print("An earlier run was interrupted, and the tree is half changed. Run this without --check.")
         plan = plan_revert(root, series) if revert else plan_apply(root, series, chosen, merged)
         touched = [root / change.path for fix in series for change in fix.changes if change.before.copy]
         if plan.conflicts and (root / "core.tar").exists() and not any(path.exists() for path in touched):
             raise Refused(f"nothing was written: the source is not unpacked in {root}; run `tar -xf core.tar` there")
         check_plan(root, plan)
         if not check:
-            carry_out(root, plan)
+            apply_plan(root, plan)
     wording = {
         "pending": "would apply" if check else "applied",
         "reverted": "would be reverted" if check else "reverted",
@@ -359,18 +380,19 @@ def run(
 
 
 def escape_unprintable() -> None:
-    """A name that the locale can't encode must not end in a traceback."""
+    """Make standard output escape the characters that the locale can't encode, instead of raising."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit code."""
     release = Path(__file__).absolute().parents[1]  # not resolved: in the Hub's cache this file is a link
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--root", type=Path, default=release, help="the source tree (default: the folder above tools/)")
     parser.add_argument("--fixes", type=Path, help="the series (default: fixes/ in the tree, or else beside tools/)")
     parser.add_argument("--check", action="store_true", help="write nothing; only say what would happen")
-    parser.add_argument("--revert", action="store_true", help="take back the newest fix")
+    parser.add_argument("--revert", action="store_true", help="revert the newest fix")
     many: dict[str, Any] = {"action": "append", "default": [], "metavar": "ID"}
     parser.add_argument("--with", dest="chosen", help="also apply this optional fix", **many)
     parser.add_argument("--merged", help="record that you merged this fix into your own changes by hand", **many)

@@ -1,7 +1,6 @@
-"""One commit of a repository on the Hugging Face Hub, and the client's errors as ours."""
+"""This module reads a repository on the Hugging Face Hub at one commit, with retries and one-line errors."""
 
 import hashlib
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,17 +9,21 @@ from typing import Self, TypeVar
 
 from httpx2 import HTTPError
 from huggingface_hub import HfApi, RepoFile, errors
+from tenacity import RetryCallState, retry, retry_if_exception, stop_after_attempt, wait_chain, wait_fixed
 
 from reelrl.errors import InputError, ReelError, brief
 from reelrl.files import file_digest
 from reelrl.release.listing import RepoType
 
 RETRY_DELAYS_S = (1, 5, 20)
+MAX_RETRY_AFTER_S = 300
+_BACKOFF = wait_chain(*map(wait_fixed, RETRY_DELAYS_S))
 _T = TypeVar("_T")
 
 
 @contextmanager
 def hub_errors(subject: str) -> Iterator[None]:
+    """Turn huggingface_hub's exceptions into ReelErrors that name `subject`."""
     try:
         yield
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
@@ -34,48 +37,64 @@ def hub_errors(subject: str) -> Iterator[None]:
 
 
 def status_of(error: BaseException | None) -> int | None:
+    """Return the HTTP status of a Hub error, or None for any other error."""
     return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
 
 
-def patiently(call: Callable[[], _T]) -> _T:
-    """The client retries its downloads, but gives up on its other requests at the first 429 or dropped connection."""
-    for delay in RETRY_DELAYS_S:
-        try:
-            return call()
-        except HTTPError as error:
-            if (status := status_of(error)) and status != 429 and status < 500:
-                raise
-            asked = error.response.headers.get("Retry-After", "") if isinstance(error, errors.HfHubHTTPError) else ""
-            time.sleep(min(300, int(asked)) if asked.isdigit() else delay)
+def _is_transient(error: BaseException) -> bool:
+    status = status_of(error)
+    return isinstance(error, HTTPError) and (status is None or status == 429 or status >= 500)
+
+
+def _retry_delay(state: RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    asked = error.response.headers.get("Retry-After", "") if isinstance(error, errors.HfHubHTTPError) else ""
+    return min(MAX_RETRY_AFTER_S, int(asked)) if asked.isdigit() else _BACKOFF(state)
+
+
+@retry(
+    retry=retry_if_exception(_is_transient),
+    wait=_retry_delay,
+    stop=stop_after_attempt(len(RETRY_DELAYS_S) + 1),
+    reraise=True,
+)
+def with_retries(call: Callable[[], _T]) -> _T:
+    """Make a request to the Hub, and retry it after a 429, a 5xx or a dropped connection.
+
+    huggingface_hub retries downloads by itself, but none of its other requests.
+    """
     return call()
 
 
 @dataclass(frozen=True)
 class Repository:
+    """A Repository is a model or dataset on the Hub at a fixed commit."""
+
     name: str
     type: RepoType
     commit: str
 
     @classmethod
     def resolve(cls, name: str, kind: RepoType, revision: str | None) -> Self:
-        """Branches and tags move, so everything after this names the commit."""
-        info = patiently(lambda: HfApi().repo_info(name, repo_type=kind, revision=revision))
+        """Resolve a branch or tag to its commit, so that later requests are consistent even if it moves."""
+        info = with_retries(lambda: HfApi().repo_info(name, repo_type=kind, revision=revision))
         return cls(name, kind, str(info.sha))
 
     def files(self) -> dict[str, RepoFile]:
-        listed = patiently(
+        """Return the metadata of every file, by path."""
+        listed = with_retries(
             lambda: list(HfApi().list_repo_tree(self.name, recursive=True, revision=self.commit, repo_type=self.type))
         )
         return {item.path: item for item in listed if isinstance(item, RepoFile)}
 
     def download(self, path: str, folder: Path, again: bool = False) -> Path:
-        """The client checks a download's size, and not its content. `again` bypasses what it has kept."""
+        """Download a file into `folder`. Its size is checked, but not its hash. `again` bypasses the cache."""
         options = {"repo_type": self.type, "revision": self.commit, "local_dir": folder, "force_download": again}
         return Path(HfApi().hf_hub_download(self.name, path, **options))  # type: ignore[call-overload]
 
 
 def is_same(remote: RepoFile | None, path: Path, sha256: str | None = None) -> bool:
-    """The Hub knows a large file by its SHA-256, and a small one by git's SHA-1."""
+    """Return whether a local file equals the Hub's. The Hub has an LFS file's SHA-256, and any other's git SHA-1."""
     if remote is None or not path.is_file() or remote.size != path.stat().st_size:
         return False
     if remote.lfs:
