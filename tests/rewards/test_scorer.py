@@ -132,3 +132,10 @@ def test_rules_read_the_last_turn_and_a_function_the_whole_episode():
     with closing(Scorer(settings.reward)) as scorer:
         (reward,) = scorer.score([(question("?", answer="a"), "a", "<answer>b</answer>!a")])
     assert reward.parts == {"exact": 1, "function": 14 / 20}
+
+
+def test_submit_scores_one_reply_without_blocking(scorer, tmp_path):
+    """Each call waits for the other two, so a `submit` that blocked would fail."""
+    pool, asked = scorer("reward.function=toy_rewards:meets_others"), question("?", folder=str(tmp_path))
+    futures = [pool.submit(asked, reply) for reply in "abc"]
+    assert [future.result().value for future in futures] == [1, 1, 1]

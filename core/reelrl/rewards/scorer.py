@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from fnmatch import fnmatchcase
 
 from reelrl.config.schema import RewardSettings
@@ -64,6 +64,13 @@ class Scorer:
     def score(self, replies: Sequence[tuple[Question, str] | tuple[Question, str, str]]) -> list[Reward]:
         """A third item is the whole episode, tools' results included, for the user's function. Rules get the reply."""
         return list(self._threads.map(lambda pair: self._score(*pair), replies))
+
+    def submit(self, question: Question, reply: str, whole: str | None = None) -> Future[Reward]:
+        """Start scoring one reply on a background thread, and return its future.
+
+        `whole` is the transcript of the episode, tool results included. A custom function gets it instead of `reply`.
+        """
+        return self._threads.submit(self._score, question, reply, whole)
 
     def _route(self, question: Question) -> dict[str, float]:
         routes = self._settings.routes
