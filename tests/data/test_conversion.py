@@ -1,4 +1,4 @@
-"""`data video-metadata`, on a release whose rows hold their author's paths."""
+"""Test `data video-metadata` on a release whose rows hold their author's paths."""
 
 import json
 import shutil
@@ -116,7 +116,7 @@ def test_training_takes_what_the_conversion_found(release, monkeypatch, caplog):
     convert(release)
     monkeypatch.setattr(dataset, "file_digests", lambda paths: [pytest.fail("read again") for _ in paths])
     assert dataset.Dataset(data, "train").check(lambda question: None) == 5
-    facts = video_facts.VideoFacts.read(release / "data")
+    facts = video_facts.ProbeCache.read(release / "data")
     facts.videos["videos/phone.mp4"].problem = "phone.mp4 is damaged"
     facts.write(release / "data")
     dataset.Dataset(data, "train").check(lambda question: None)

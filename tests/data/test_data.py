@@ -1,4 +1,4 @@
-"""Shards, manifests and the order in which they are drawn."""
+"""Test shards, manifests and the order in which rows are sampled."""
 
 import json
 import shutil
@@ -36,7 +36,7 @@ def ids(questions):
 
 @pytest.fixture(scope="module")
 def two_sources(tmp_path_factory):
-    """Six shards of 50 rows, in row groups of 10. A third of the rows are from source b."""
+    """Return six shards of 50 rows, in row groups of 10. A third of the rows are from source b."""
     folder = tmp_path_factory.mktemp("shards")
     for shard in range(6):
         rows = [row("?", source="a" if i % 3 else "b", id=f"{i:03d}") for i in range(50 * shard, 50 * shard + 50)]
@@ -157,6 +157,7 @@ def test_bad_files(tmp_path):
             dataset(tmp_path / f"{name}.parquet").check(lambda question: None)
 
 
+@pytest.mark.slow
 def test_a_row_group_of_over_2_gb_is_read_in_small_pieces(tmp_path):
     first = pa.RecordBatch.from_pylist([row("<image>", [{"bytes": bytes(1 << 20)}], id=0)] * 100)
     ids_column = first.schema.get_field_index("extra_info")

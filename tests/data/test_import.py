@@ -1,4 +1,4 @@
-"""`data import`, from files and from a loopback Hub."""
+"""Test `data import` from local files and from a loopback Hub."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def imported(source, out, *arguments, val=None, shard_bytes=10**8, workers=2, sk
 
 @pytest.fixture
 def source(tmp_path):
-    """30 rows of three sources, in a folder with a train and a test file."""
+    """Return a folder with a train and a test file, which hold 30 rows of three data sources."""
     (folder := tmp_path / "source").mkdir()
     noise_video(folder / "clip.mp4", 4)
     noise_video(folder / "unused.mp4", 2)

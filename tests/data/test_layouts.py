@@ -1,4 +1,4 @@
-"""Rows in each layout and spelling give the same Questions, and a row that can't be read says why."""
+"""Test that every layout gives the same Questions, and that a bad row gets a clear error."""
 
 import base64
 import json
@@ -94,7 +94,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def one(folder):
-    """From a row to its only Question."""
+    """Return a function that reads a row and returns its only Question."""
 
     def parse(content, *arguments):
         (question,) = read(save(folder / "rows.jsonl", [content]), *arguments)
@@ -344,7 +344,7 @@ def test_an_authors_path_is_matched_by_its_longest_end():
         ({"question": "?", "query": "!"}, "could each be the question"),
         ({"question": "?", "Question": "!"}, "has both"),
         ({"question": "?", "photo": "a.png"}, "set data.columns.images=photo"),
-        ({"question": "?", "image": "a.png", "image_2": "b.png"}, "image_2 holds a medium"),
+        ({"question": "?", "image": "a.png", "image_2": "b.png"}, "image_2 holds an image or video"),
         ({"question": "?", "audios": ["a.wav"]}, "holds sound"),
         ({"question": "?", "chat_template_kwargs": {"chat_template": "x"}}, "it may hold"),
         ({"prompt": "?", "completion": "Wrong.", "label": False}, "preference data"),

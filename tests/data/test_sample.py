@@ -1,6 +1,7 @@
-"""The drawn sample: its answers are true, and nothing but the right place or time gives them away."""
+"""Test that the sample's answers are true, and that only the right position or time gives them away."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -43,14 +44,15 @@ def test_answers_are_true_and_need_place_or_time(sample):
 
 
 @pytest.mark.parametrize("split", ["train", "val"])
-def test_the_text_says_nothing_of_the_answer(sample, split):
+def test_the_text_says_nothing_of_the_answer(split):
     answers = defaultdict(Counter)
-    for question, _ in sample[split]:
+    for question in Dataset(load_settings().data, split, [str(ROOT / "data")]):
         answers[question.text][question.answer] += 1
     assert sum(not text.isascii() for text in answers) == 2
     assert all(len(counts) == 4 and len(set(counts.values())) == 1 for counts in answers.values())
 
 
+@pytest.mark.slow
 def test_validation_is_unseen(sample):
     assert Counter(question.modality for question, _ in sample["val"]) == {"image": 48, "video": 48}
     pixels = [b"".join(frame.tobytes() for frame in medium.frames) for _, medium in sample["train"] + sample["val"]]
@@ -64,9 +66,12 @@ def test_the_seed_decides_the_sample(sample, tmp_path):
     assert len(other) == 104 and other[0][1] != sample["val"][0][1]
     manifest = draw_sample(tmp_path)  # in place of the other
     assert {tmp_path / video.path for video in manifest.videos} == set(tmp_path.rglob("*.mp4"))
-    for (question, medium), (kept, kept_medium) in zip(read(tmp_path, "val"), sample["val"], strict=True):
-        assert (question.id, question.text, question.answer) == (kept.id, kept.text, kept.answer)
-        assert medium.kind == "video" or medium == kept_medium  # an encoder's bytes vary with its build
+    for (question, medium), (shipped, shipped_medium) in zip(read(tmp_path, "val"), sample["val"], strict=True):
+        assert (question.id, question.text, question.answer) == (shipped.id, shipped.text, shipped.answer)
+        assert replace(medium, frames=()) == replace(shipped_medium, frames=())
+        assert [frame.size for frame in medium.frames] == [frame.size for frame in shipped_medium.frames]
+        difference = abs(np.asarray(medium.frames, dtype=int) - np.asarray(shipped_medium.frames)).mean()
+        assert difference <= (2 if medium.kind == "video" else 0)  # x264's output varies slightly with its build
 
 
 def test_other_data_is_never_overwritten(tmp_path):
@@ -98,7 +103,7 @@ def test_the_probe_is_as_drawn(tmp_path, monkeypatch):
     draw_probe(tmp_path, val=4)
     for name in ("probe", "probe-traces"):
         settings = load_settings().data
-        drawn, kept = (Dataset(settings, "train", [str(folder / name)]) for folder in (tmp_path, ROOT / "data"))
-        for first, second in zip(drawn, kept, strict=False):
+        drawn, shipped = (Dataset(settings, "train", [str(folder / name)]) for folder in (tmp_path, ROOT / "data"))
+        for first, second in zip(drawn, shipped, strict=False):
             assert (first.messages, first.answer) == (second.messages, second.answer)
             assert load_media(first, settings) == load_media(second, settings)

@@ -1,4 +1,4 @@
-"""JSON, CSV and YAML files as people, Windows and spreadsheets save them."""
+"""Test JSON, CSV and YAML files as people, Windows and spreadsheets save them."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""Images: upright, opaque, 8-bit sRGB pixels, as a viewer shows them."""
+"""Test that images decode to upright, opaque, 8-bit sRGB pixels, as a viewer shows them."""
 
 import struct
 import zlib

@@ -40,7 +40,7 @@ print(json.dumps(results))
 
 
 def load_in_child(folder, *cases):
-    """For each (kind, content, options): the size or the message, and the rise in peak memory so far, in MB."""
+    """Load each (kind, content, options), and return its size or error with the rise in peak memory, in MB."""
     for i, (_, content, _) in enumerate(cases):
         (folder / str(i)).write_bytes(content)
     listed = [(kind, str(folder / str(i)), options) for i, (kind, _, options) in enumerate(cases)]
@@ -75,7 +75,7 @@ def test_oversized_images_are_refused(tmp_path):
 
 def test_oversized_videos_are_refused(tmp_path):
     def claiming(name, codec, size):
-        """A small frame in a container whose header gives this size."""
+        """Return a small frame in a container whose header claims this size."""
         small = write_video(tmp_path / f"small-{name}", [noise(64, 64)], [0], codec)
         with av.open(str(small)) as source, av.open(str(tmp_path / name), "w") as output:
             stream = output.add_stream_from_template(source.streams.video[0])

@@ -41,7 +41,7 @@ def load(path, *arguments, folder=None):
 
 
 def marked(times):
-    """The left half's grey tells the time, and a red corner tells which way is up."""
+    """Return frames whose left half encodes the time, with a red corner that shows which way is up."""
     frames = clock_frames(times, (96, 64))
     for seed, frame in enumerate(frames):
         frame.paste(noise(32, 32, seed), (64, 32))
@@ -94,7 +94,7 @@ def test_a_truncated_video_gives_the_frames_that_exist(tmp_path):
 
 
 @pytest.mark.parametrize("lost", [0, 23])
-def test_frames_that_build_on_a_spoilt_one_are_left_out(tmp_path, lost):
+def test_frames_that_depend_on_a_corrupt_one_are_left_out(tmp_path, lost):
     options = {"x264-params": "keyint=10:scenecut=0:bframes=0"}
     path = write_video(tmp_path / "clip.mp4", marked(TIMES), TIMES, **options)
     whole, content = load(path), bytearray(path.read_bytes())
@@ -103,9 +103,9 @@ def test_frames_that_build_on_a_spoilt_one_are_left_out(tmp_path, lost):
         content[packet.pos : packet.pos + packet.size] = bytes(packet.size)
     path.write_bytes(content)
     medium = load(path)
-    kept = [i for i in range(60) if not lost <= i < lost // 10 * 10 + 10]
-    assert medium.timestamps == tuple(whole.timestamps[i] for i in kept) and medium.recovered
-    assert medium.frames == tuple(whole.frames[i] for i in kept)
+    intact = [i for i in range(60) if not lost <= i < lost // 10 * 10 + 10]
+    assert medium.timestamps == tuple(whole.timestamps[i] for i in intact) and medium.recovered
+    assert medium.frames == tuple(whole.frames[i] for i in intact)
 
 
 @pytest.mark.parametrize(("suffix", "first"), [("mkv", 0), ("mkv", 13), ("avi", 13)])
@@ -163,7 +163,7 @@ def is_gone(pid):
 @pytest.mark.parametrize(
     ("fault", "reason"), [("spins", "it hung for 2 s"), ("crashes", "status -11"), ("swells", "memory_mb")]
 )
-def test_the_other_reader_takes_over(tmp_path, monkeypatch, fault, reason):
+def test_decord_takes_over_when_pyav_fails(tmp_path, monkeypatch, fault, reason):
     path = write_video(tmp_path / "clip.mp4", marked(VARIABLE), VARIABLE)
     only(monkeypatch, PyAV=getattr(toy_decoders, fault))
     first, second = (
@@ -183,24 +183,24 @@ def test_the_fallbacks_go_in_order(tmp_path, monkeypatch):
     assert_upright_and_timed(medium)
 
 
-@pytest.mark.parametrize(("fault", "tries"), [("spins", 4), ("crawls", 1)])
-def test_all_the_steps_share_one_deadline_and_it_is_paid_once(tmp_path, monkeypatch, fault, tries):
+@pytest.mark.parametrize(("fault", "tries"), [pytest.param("spins", 4, marks=pytest.mark.slow), ("crawls", 1)])
+def test_all_readers_share_one_deadline_and_a_timeout_is_cached(tmp_path, monkeypatch, fault, tries):
     path, real, spent = noise_video(tmp_path / "clip.mp4", 2), decoders.call, []
     monkeypatch.setattr(recovery, "READERS", dict.fromkeys(READERS, getattr(toy_decoders, fault)))
 
     def call_and_count(function, arguments, settings, timeout_s, stall_s):
-        assert sum(spent) + timeout_s == pytest.approx(3)
+        assert sum(spent) + timeout_s == pytest.approx(2)
         result, seconds = real(function, arguments, settings, timeout_s, stall_s)
         spent.append(seconds)
         return result, seconds
 
     monkeypatch.setattr(decoders, "call", call_and_count)
     for _ in range(2):
-        with pytest.raises(Unusable, match=r"took over 3 s"):
-            load(path, "data.video.timeout_s=3", folder=tmp_path / "bad")
+        with pytest.raises(Unusable, match=r"took over 2 s"):
+            load(path, "data.video.timeout_s=2", folder=tmp_path / "bad")
     assert len(spent) <= tries and [is_gone(pid) for pid in started(path)] == [True] * len(spent)
     monkeypatch.undo()
-    assert not load(noise_video(path, 3), "data.video.timeout_s=3", folder=tmp_path / "bad").recovered
+    assert not load(noise_video(path, 3), "data.video.timeout_s=2", folder=tmp_path / "bad").recovered
 
 
 def test_a_probe_that_spins_is_stopped(tmp_path, monkeypatch):
@@ -210,6 +210,13 @@ def test_a_probe_that_spins_is_stopped(tmp_path, monkeypatch):
     assert is_gone(*started(tmp_path / "clip.mp4"))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the scheduling policy")
+def test_encoding_av1_does_not_give_the_tests_real_time_priority(tmp_path):
+    write_video(tmp_path / "av1.mp4", marked(TIMES[:2]), TIMES[:2], "libsvtav1")
+    assert os.sched_getscheduler(0) != os.SCHED_FIFO
+
+
+@pytest.mark.slow
 def test_a_spinning_decoder_does_not_outlive_a_killed_trainer(tmp_path):
     code = (
         "import pathlib, sys, toy_decoders; from reelrl.config.schema import VideoSettings; "
@@ -230,6 +237,7 @@ def test_a_spinning_decoder_does_not_outlive_a_killed_trainer(tmp_path):
             os.kill(pid, signal.SIGKILL)
             pytest.fail("the decoder lives on")
         time.sleep(0.2)
+    assert time.monotonic() < limit, "the decoder ended late, and kept this test from running in the meantime"
 
 
 def test_a_clip_that_can_not_be_read_is_an_error_and_the_episode_goes_on(make_policy, tmp_path):
@@ -245,7 +253,7 @@ def test_a_clip_that_can_not_be_read_is_an_error_and_the_episode_goes_on(make_po
 
 
 def damaged_rows(folder):
-    """30 videos, of which 3 are cut short and 3 hold nothing."""
+    """Write 30 videos, of which 3 are truncated and 3 hold no video, and return a run's settings."""
     paths = [noise_video(folder / f"{i}.mp4", 4) for i in range(30)]
     for i in (0, 11, 22):
         cut_video(paths[i], marked(TIMES), TIMES)
@@ -261,6 +269,7 @@ def damaged_rows(folder):
     ]
 
 
+@pytest.mark.slow
 def test_two_ranks_finish_with_a_fifth_of_the_videos_damaged(run_arguments, tmp_path):
     """27 rows are usable, so six steps of nine are two epochs, but for skips after the last usable row."""
     data = damaged_rows(tmp_path)
@@ -282,6 +291,7 @@ def test_two_ranks_finish_with_a_fifth_of_the_videos_damaged(run_arguments, tmp_
     assert sum(line["rows/recovered"] for line in history[1:]) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", ["train", "sft"])
 def test_a_run_over_bad_media_resumes_exactly(run_arguments, tmp_path, job):
     cut = cut_video(tmp_path / "cut.mp4", marked(TIMES), TIMES)

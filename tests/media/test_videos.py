@@ -1,4 +1,4 @@
-"""Videos: frames as a player shows them, chosen and labelled by presentation time."""
+"""Test that video frames look as a player shows them, and are chosen and labelled by presentation time."""
 
 import io
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +15,8 @@ from reelrl.config.schema import VideoSettings
 from reelrl.errors import InputError
 from reelrl.media import container, video
 from reelrl.media.load import _assumed_rate
-from reelrl.media.probe import VideoFacts, probe_video
-from samples import clock_frames, encoded, load_medium, noise, time_shown, write_video
+from reelrl.media.probe import VideoInfo, probe_video
+from samples import clock_frames, encoded, load_medium, noise, on_own_thread, time_shown, write_video
 
 TENTHS = [i / 10 for i in range(91)]
 VARIABLE = [i / 30 for i in range(30)] + list(range(1, 10))
@@ -32,8 +32,9 @@ def probe(path, **settings):
     return probe_video(path, VideoSettings(**settings))
 
 
+@on_own_thread
 def write(path, frames, codec="libx264", options=None, rate=10, prepare=None, **tags):
-    """Frames at a constant rate. `tags` are set on the stream, and so is whatever `prepare` sets."""
+    """Write frames at a constant rate. `tags` are set on the stream, which `prepare` may change further."""
     frames = [av.VideoFrame.from_image(frame) if isinstance(frame, Image.Image) else frame for frame in frames]
     with av.open(str(path), "w") as output:
         stream = output.add_stream(codec, rate, options, width=frames[0].width, height=frames[0].height, **tags)
@@ -47,7 +48,7 @@ def write(path, frames, codec="libx264", options=None, rate=10, prepare=None, **
 
 
 def remux(source, path, shift_s=0, drop=0):
-    """As `ffmpeg -c copy` trims: in an MP4, an edit list hides the frames that come before zero."""
+    """Trim as `ffmpeg -c copy` does. In an MP4, an edit list hides the frames that come before zero."""
     with av.open(str(source)) as original, av.open(str(path), "w") as output:
         stream = output.add_stream_from_template(original.streams.video[0])
         for packet in [packet for packet in original.demux() if packet.size][drop:]:
@@ -160,7 +161,7 @@ def test_any_codec_and_container_under_any_name(tmp_path, name, codec, options):
     path = write(tmp_path / name, clock_frames(TENTHS[:31]), codec, options).rename(tmp_path / "clip.jpg")
     for source in (path, path.read_bytes()):
         assert_true_times(load({"video": source, "nframes": 4}), [0, 1, 2, 3])
-    assert probe(path) == VideoFacts(pytest.approx(3.1), pytest.approx(10), 31, 64, 64, name_of_codec(name), None)
+    assert probe(path) == VideoInfo(pytest.approx(3.1), pytest.approx(10), 31, 64, 64, name_of_codec(name), None)
 
 
 def name_of_codec(name):
@@ -243,7 +244,7 @@ def test_pixels_are_made_square(tmp_path, degrees, size):
 
 
 def flat(path, rgb, matrix, tag, size=(64, 64), pix_fmt="yuv420p", color_range=1, **tags):
-    """One colour, given from 0 to 1, converted with `matrix` and tagged with FFmpeg's number `tag`."""
+    """Write one colour, given from 0 to 1, converted with `matrix` and tagged with FFmpeg's number `tag`."""
     pixels = np.full((size[1], size[0], 3), np.array(rgb) * 65535).astype(np.uint16)
     frame = av.VideoFrame.from_ndarray(pixels, "rgb48le")
     frame = frame.reformat(format=pix_fmt, dst_colorspace=matrix, dst_color_range=color_range)
@@ -266,7 +267,7 @@ def test_an_untagged_matrix_goes_by_the_size(tmp_path, size, matrix):
 
 @pytest.mark.parametrize(("transfer", "grey", "white", "peak"), [(16, 0.38, 0.58, 0.75), (18, 0.38, 0.75, 1)])
 def test_hdr_is_neither_washed_out_nor_clipped(tmp_path, transfer, grey, white, peak):
-    """PQ and HLG, at ITU-R BT.2408's levels for a grey card and for white, and at 1000 nits."""
+    """Check PQ and HLG at ITU-R BT.2408's levels for a grey card and for white, and at 1000 nits."""
 
     def shown(*rgb):
         tags = {"color_trc": transfer, "color_primaries": 9, "pix_fmt": "yuv420p10le"}
@@ -334,8 +335,8 @@ def test_seeking_gives_the_frames_of_plain_decoding(tmp_path, monkeypatch, suffi
     path = remux(whole, tmp_path / f"clip.{suffix}", shift_s)
     with av.open(str(path)) as plain:
         frames = list(plain.decode())
-    screen = video.Screen(1, lambda size: size)
-    expected = {round(frame.time - frames[0].time, 3): screen.show(frame) for frame in frames}
+    converter = video.FrameConverter(1, lambda size: size)
+    expected = {round(frame.time - frames[0].time, 3): converter.convert(frame) for frame in frames}
     monkeypatch.delattr(video._Reader, "from_start")
     for threads, wanted in ((1, 5), (2, 23), (8, 3), (3, 100)):
         monkeypatch.setattr(video, "_threads", lambda track, threads=threads: threads)

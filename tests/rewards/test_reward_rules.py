@@ -1,4 +1,4 @@
-"""The rule-based rewards: lenient about form, strict about commitment."""
+"""Test that the rule-based rewards accept any wording of one answer, and refuse a reply that gives several."""
 
 import pytest
 

@@ -1,6 +1,7 @@
-"""Routing, users' functions in real child processes, and a judge on loopback."""
+"""Test routing, custom functions in real worker processes, and a judge on loopback."""
 
 import json
+import socket
 import threading
 from contextlib import ExitStack, closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,6 +12,7 @@ import toy_rewards
 from reelrl.config import load_settings
 from reelrl.errors import InputError
 from reelrl.rewards import Scorer
+from reelrl.rewards.judge import _request_completion
 from reelrl.types import Reward
 from samples import question
 
@@ -50,14 +52,14 @@ def test_an_async_function(scorer):
 def test_failures_are_errors_and_not_wrong_answers(scorer):
     expected = {
         "raise": f"KeyError: 'no such thing', at {toy_rewards.__file__}:",
-        "hang": "timed out after 2 s",
+        "hang": "timed out after 1 s",
         "die": "ended with status 3",
         "nan": "returned nan",
         "inf": "returned inf",
         "none": "not a number",
         "text": "not a number",
     }
-    pool = scorer("reward.function=toy_rewards:misbehaves", "reward.timeout_s=2", "reward.workers=1")
+    pool = scorer("reward.function=toy_rewards:misbehaves", "reward.timeout_s=1", "reward.workers=1")
     *failed, fine = pool.score([(question("?"), reply) for reply in [*expected, "fine"]])
     for reward, message in zip(failed, expected.values(), strict=True):
         assert reward.value is None and reward.accuracy is None and message in reward.error
@@ -87,7 +89,7 @@ def test_bad_settings_are_refused_at_once(scorer, argument, problem):
 
 
 class Judge(BaseHTTPRequestHandler):
-    """Does what the candidate's answer says."""
+    """This judge responds as the candidate's answer tells it to."""
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -97,7 +99,7 @@ class Judge(BaseHTTPRequestHandler):
         if order == "hang":
             self.server.released.wait()
             return
-        self.send_response(401 if order == "refuse" else 503 if order == "busy" and first_time else 200)
+        self.send_response({"refuse": 401, "throttle": 429, "busy": 503 if first_time else 200}.get(order, 200))
         self.end_headers()
         self.wfile.write(
             json.dumps({"choices": [{"message": {"content": order.replace("busy", "Correct.")}}]}).encode()
@@ -107,24 +109,47 @@ class Judge(BaseHTTPRequestHandler):
         pass
 
 
-def test_judge(scorer, monkeypatch):
+@pytest.fixture
+def judge(monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "test-key")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
         server.seen, server.released = [], threading.Event()
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"reward.judge.url=http://127.0.0.1:{server.server_port}/v1"
-        pool = scorer("reward.routes={test: judge}", url, "reward.judge.model=j", "reward.timeout_s=5")
-        asked = question("What is it?", answer="a heron")
-        rewards = pool.score([(asked, order) for order in ("CORRECT", "INCORRECT", "busy", "maybe", "refuse", "hang")])
+        server.url = f"http://127.0.0.1:{server.server_port}/v1"
+        server.settings = "reward.routes={test: judge}", f"reward.judge.url={server.url}", "reward.judge.model=j"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
         server.released.set()
         server.shutdown()
-    assert [reward.value for reward in rewards] == [1, 0, 1, None, None, None]
-    for reward, problem in zip(rewards[3:], ("neither CORRECT nor", "HTTP 401", "timed out"), strict=True):
+
+
+def test_judge(scorer, judge):
+    asked, orders = question("What is it?", answer="a heron"), ("CORRECT", "INCORRECT", "busy", "maybe", "refuse")
+    rewards = scorer(*judge.settings, "reward.workers=1").score([(asked, order) for order in orders])
+    assert [reward.value for reward in rewards] == [1, 0, 1, None, None]
+    for reward, problem in zip(rewards[3:], ("neither CORRECT nor", "HTTP 401"), strict=True):
         assert problem in reward.error
-    _, path, authorization, body = server.seen[0]
+    assert [seen[0] for seen in judge.seen] == ["CORRECT", "INCORRECT", "busy", "busy", "maybe", "refuse"]
+    _, path, authorization, body = judge.seen[0]
     assert (path, authorization, body["model"]) == ("/v1/chat/completions", "Bearer test-key", "j")
     assert "What is it?" in str(body) and "a heron" in str(body)
+
+
+def test_a_judge_that_hangs_times_out(scorer, judge):
+    (reward,) = scorer(*judge.settings, "reward.timeout_s=0.5").score([(question("?"), "hang")])
+    assert reward.value is None and "timed out" in reward.error
+
+
+def test_a_throttled_or_unreachable_judge_is_retried_twice(judge):
+    delays, body = [], {"messages": [{"content": "throttle"}]}
+    request = _request_completion.retry_with(sleep=delays.append)
+    with pytest.raises(ConnectionError, match="HTTP 429"):
+        request(judge.url, body, {})
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        with pytest.raises(ConnectionError, match="can't be reached"):
+            request(f"http://127.0.0.1:{not_listening.getsockname()[1]}", body, {})
+    assert delays == [0.5, 2] * 2 and len(judge.seen) == 3
 
 
 def test_rules_read_the_last_turn_and_a_function_the_whole_episode():

@@ -1,9 +1,11 @@
-"""Small media, rows and shards, made on the spot."""
+"""Generate small media, rows and shards for tests."""
 
 import io
 import struct
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from functools import wraps
 from pathlib import Path
 
 import av
@@ -33,14 +35,30 @@ def encoded(image, kind="PNG", **options):
 
 
 def png(size, depth, colour_type, *chunks):
-    """A PNG from (name, content) chunks, for what Pillow does not write."""
+    """Build a PNG from (name, content) chunks, for variants that Pillow does not write."""
     chunks = [(b"IHDR", struct.pack(">IIBB3x", *size, depth, colour_type)), *chunks, (b"IEND", b"")]
     packed = (len(data).to_bytes(4) + name + data + zlib.crc32(name + data).to_bytes(4) for name, data in chunks)
     return b"\x89PNG\r\n\x1a\n" + b"".join(packed)
 
 
+def on_own_thread(encode):
+    """Run an encoder on a throwaway thread, so that it can't change how the test process is scheduled.
+
+    As root, SVT-AV1 switches the calling thread to SCHED_FIFO, which child processes inherit. A worker that spins is
+    then never preempted, so it starves its own watchdog thread and everything else on that core.
+    """
+
+    @wraps(encode)
+    def run(*args, **kwargs):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(encode, *args, **kwargs).result()
+
+    return run
+
+
+@on_own_thread
 def write_video(path, frames, times, codec="libx264", rotation=0, container_options=None, **options):
-    """A clip that shows each frame from its time, in seconds."""
+    """Write a video that shows each frame from its time, in seconds."""
     with av.open(str(path), "w", container_options=container_options or {}) as container:
         stream = container.add_stream(codec, 30, options)
         stream.width, stream.height = frames[0].size
@@ -56,7 +74,7 @@ def write_video(path, frames, times, codec="libx264", rotation=0, container_opti
 
 
 def clock_frames(times, size=(64, 64)):
-    """Frames whose grey level tells their time: see `time_shown`."""
+    """Return frames whose grey level encodes their time, which `time_shown` reads back."""
     return [Image.new("RGB", size, (20 + round(20 * time),) * 3) for time in times]
 
 
@@ -85,7 +103,7 @@ def question(*args, **kwargs):
 
 
 def load_medium(kind, source, *settings, **options):
-    """One medium from a path, bytes or a list of frames, under `key=value` settings and a row's options."""
+    """Decode a path, bytes or a list of frames, under `key=value` settings and a row's options."""
     ref = MediaRef(kind, tuple(source) if isinstance(source, list) else source, MediaOptions(**options))
     asked = Question("q", "test", (), (ref,), None, origin="test.parquet row 7")
     return load_media(asked, load_settings(settings).data)[0]
@@ -98,7 +116,7 @@ def write_rows(path, rows, **options):
 
 
 def mixed_rows(folder, count=12):
-    """Text, image and video rows in turn, of different lengths."""
+    """Return text, image and video rows in turn, of different lengths."""
     folder.mkdir(parents=True, exist_ok=True)
     rows = []
     for i in range(count):
@@ -110,7 +128,7 @@ def mixed_rows(folder, count=12):
 
 
 def cut_video(path, frames, times, share=0.7, **options):
-    """An MP4 whose index, at its start, lists frames that a broken download lost."""
+    """Write an MP4 that is truncated like a broken download. Its index, at the start, still lists every frame."""
     write_video(path, frames, times, container_options={"movflags": "faststart"}, **options)
     content = path.read_bytes()
     start = content.index(b"mdat")

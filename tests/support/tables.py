@@ -1,4 +1,4 @@
-"""Rows saved in each format, and read back through the one reader."""
+"""Save rows in each file format, and read them back through Dataset."""
 
 import csv
 import json
@@ -9,7 +9,7 @@ from samples import write_rows
 
 
 def save(path, rows):
-    """In the format of the path's suffix. CSV cells hold lists and structs as JSON."""
+    """Save rows in the format of the path's suffix. CSV cells hold lists and structs as JSON."""
     path.parent.mkdir(parents=True, exist_ok=True)
     columns = list(dict.fromkeys(key for row in rows for key in row))
     if path.suffix == ".parquet":
@@ -33,7 +33,7 @@ def read(path, *arguments, split="train"):
 
 
 def essence(question):
-    """All that the model and the built-in rewards get, wherever the media's bytes lie."""
+    """Return what the model and the built-in rewards see of a question, wherever its media are stored."""
 
     def content(source):
         return (

@@ -1,4 +1,4 @@
-"""Readers that fail as real decoders do. Each leaves its process's id beside the video."""
+"""These readers fail in the ways that real decoders do. Most record their process id beside the video."""
 
 import ctypes
 import os
@@ -9,19 +9,19 @@ import time
 from reelrl.workers import heartbeat
 
 
-def _sign(source):
+def _record_pid(source):
     with source.with_suffix(".pids").open("a") as file:
         print(os.getpid(), file=file)
 
 
 def spins(source, *_):
-    """In C, holding the GIL. Workers ignore SIGTERM."""
-    _sign(source)
+    """Spin in C while holding the GIL, which only SIGKILL or the watchdog can stop."""
+    _record_pid(source)
     re.match(r"(a+)+$", "a" * 99 + "b")
 
 
 def crashes(source, *_):
-    _sign(source)
+    _record_pid(source)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     ctypes.string_at(0)
 
@@ -31,7 +31,7 @@ def swells(source, *_):
 
 
 def crawls(source, *_):
-    _sign(source)
+    _record_pid(source)
     while True:
         heartbeat()
         time.sleep(0.01)

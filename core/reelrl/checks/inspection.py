@@ -12,8 +12,8 @@ import numpy as np
 
 from reelrl.config import Settings
 from reelrl.data.columns import by_plain_name
+from reelrl.data.data_warnings import data_warnings
 from reelrl.data.dataset import Dataset, check_files
-from reelrl.data.doubts import doubts
 from reelrl.data.manifest import Split, changed
 from reelrl.data.shards import Shard
 from reelrl.data.tables.table import Record
@@ -147,7 +147,7 @@ class Inspection:
             raise InputError(f"{questions[0].origin} has no pair {pair}; give a --pair from 0 to {len(questions) - 1}")
         check_files(question := questions[pair])
         media = load_media(question, self._settings.data, Recovery(self._settings.data.bad_media == "recover"))
-        notes = [*doubts(question), *(f"a video that is recovered {m.recovered}" for m in media if m.recovered)]
+        notes = [*data_warnings(question), *(f"a video that is recovered {m.recovered}" for m in media if m.recovered)]
         if prompter := self._prompter:
             reserve = prompter.guard.reserve(self._settings.rollout.max_new_tokens)
             prompt, fitted = prompter.guard.fit_prompt(question, partial(prompter.encode, question), media, reserve)
@@ -175,7 +175,7 @@ def _count(found: Findings, question: Question, row: int) -> None:
     found.questions += 1
     found.sources[question.source] += 1
     found.modalities[question.modality] += 1
-    for doubt in doubts(question):
+    for doubt in data_warnings(question):
         found.notes.setdefault(doubt, []).append(row)
 
 

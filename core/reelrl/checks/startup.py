@@ -8,8 +8,8 @@ from functools import cache, partial
 from reelrl.checks.inputs import Data, Inputs, Job
 from reelrl.config import Settings
 from reelrl.config.schema import CriticSettings, RewardSettings
+from reelrl.data.data_warnings import data_warnings
 from reelrl.data.dataset import Dataset
-from reelrl.data.doubts import doubts
 from reelrl.data.manifest import Split
 from reelrl.data.stream import Stream
 from reelrl.data.turns import assistant_turns
@@ -94,7 +94,7 @@ def _check_question(
     job: Job, split: Split, settings: Settings, scorer: Scorer, media: set[str], question: Question
 ) -> None:
     media.update(medium.kind for medium in question.media)
-    for doubt in doubts(question):
+    for doubt in data_warnings(question):
         _warn_once(f"some rows have {doubt} (`reelrl data check` lists them)")
     if job == "sft":
         assistant_turns(question, settings.sft.reply)

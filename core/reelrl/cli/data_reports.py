@@ -9,7 +9,7 @@ from reelrl.errors import count
 
 if TYPE_CHECKING:
     from reelrl.checks.inspection import Findings
-    from reelrl.data.conversion import Report
+    from reelrl.data.conversion import ConversionReport
 
 EXAMPLES = 3
 _REPEATS = {
@@ -81,7 +81,7 @@ def print_import(report: dict[str, Any], out: Path) -> None:
     print(f"{out / 'import_report.json'} lists them all." if any(lines.values()) else "No duplicates, and no overlap.")
 
 
-def print_conversion(report: "Report") -> None:
+def print_conversion(report: "ConversionReport") -> None:
     for name, user in report.missing.items():
         print(f"missing: {name}, named by {user}; download it, or unpack the archive that holds it")
     for label, lines in (("damaged", report.damaged.values()), ("bad row", report.bad_rows), ("unused", report.unused)):

@@ -1,1 +1,1 @@
-"""From users' rows to Questions, in a resumable order."""
+"""Read data sets in any supported layout, and serve them as Questions in a resumable order."""

@@ -1,4 +1,4 @@
-"""Which column holds what. The layouts that people use differ mostly in these names."""
+"""Map column names to roles, such as prompt, answer or images. Data layouts differ mostly in these names."""
 
 import re
 import unicodedata
@@ -25,41 +25,48 @@ _ROLES = {name: role for role, names in NAMES.items() for name in names}
 
 
 @lru_cache(maxsize=4096)
-def plain_name(column: str) -> str:
+def normalize_name(column: str) -> str:
+    """Normalize a column name: NFKC, lower case, and underscores for spaces and hyphens."""
     return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", column).strip().lower())
 
 
 def mapped_columns(settings: ColumnSettings) -> dict[str, list[str]]:
-    """The columns that the settings name, by role."""
+    """Return the column names that `data.columns` sets, by role."""
     return {role: names if isinstance(names, list) else [names] for role, names in vars(settings).items() if names}
 
 
 class Columns:
-    """The names for one file. A mapped column that the file has replaces the usual names of its role."""
+    """Columns resolves each role to the column names of one file.
+
+    A column that is set in `data.columns`, and is present in the file, replaces the default names of its role.
+    """
 
     def __init__(self, settings: ColumnSettings, present: Iterable[str] | None = None) -> None:
-        self.mapped = {role: list(map(plain_name, names)) for role, names in mapped_columns(settings).items()}
+        self.mapped = {role: list(map(normalize_name, names)) for role, names in mapped_columns(settings).items()}
         if present is not None:
-            known = set(map(plain_name, present))
+            known = set(map(normalize_name, present))
             self.mapped = {r: ns for r, ns in self.mapped.items() if any(has_column(known, name) for name in ns)}
-        taken = {name: role for role, names in self.mapped.items() for name in names}
+        mapped_roles = {name: role for role, names in self.mapped.items() for name in names}
         self._roles = {name: role for name, role in _ROLES.items() if present is None or role not in self.mapped}
-        self._roles |= taken
+        self._roles |= mapped_roles
         self._names = {r: [n for n in ns if self._roles.get(n) == r] for r, ns in NAMES.items()} | self.mapped
 
     def role_of(self, column: str) -> str | None:
-        return self._roles.get(plain_name(column))
+        """Return the role that a column fills, or None if it has none."""
+        return self._roles.get(normalize_name(column))
 
     def filled(self, role: str, row: dict[str, Any]) -> dict[str, Any]:
-        """The row's values for a role, best first. The row's keys are plain names."""
+        """Return the row's non-empty values for a role, in order of priority. The row's keys must be normalized."""
         values = ((name, row[name] if name in row else _nested(row, name)) for name in self._names[role])
         return {name: value for name, value in values if value is not None and value != "" and value != []}
 
     def needed_for(self, role: str, column: str) -> bool:
-        return any(has_column({plain_name(column)}, name) for name in self._names[role])
+        """Return whether a role reads this column, or a field nested in it."""
+        return any(has_column({normalize_name(column)}, name) for name in self._names[role])
 
 
 def has_column(known: set[str], name: str) -> bool:
+    """Return whether `name`, or the struct that a dotted name points into, is a known column."""
     return name in known or name.partition(".")[0] in known
 
 
@@ -68,13 +75,14 @@ def _nested(row: dict[str, Any], name: str) -> Any:
         return None
     value: Any = row
     for key in name.split("."):
-        value = {plain_name(k): item for k, item in value.items()}.get(key) if isinstance(value, dict) else None
+        value = {normalize_name(k): item for k, item in value.items()}.get(key) if isinstance(value, dict) else None
     return value
 
 
 def by_plain_name(row: dict[str, Any]) -> dict[str, Any]:
-    plain = {plain_name(column): value for column, value in row.items()}
+    """Return the row with normalized keys. Raise InputError if two columns normalize to the same name."""
+    plain = {normalize_name(column): value for column, value in row.items()}
     if len(plain) < len(row):
-        twins = [column for column in row if sum(plain_name(c) == plain_name(column) for c in row) > 1]
-        raise InputError(f"it has both {twins[0]!r} and {twins[1]!r}; rename one")
+        clashing = [column for column in row if sum(normalize_name(c) == normalize_name(column) for c in row) > 1]
+        raise InputError(f"it has both {clashing[0]!r} and {clashing[1]!r}; rename one")
     return plain

@@ -1,4 +1,4 @@
-"""`data video-metadata`: probe a data set's videos, and write its video rows again for this machine."""
+"""Implement `reelrl data video-metadata`: probe a data set's videos, and rewrite its video rows with local paths."""
 
 import math
 import os
@@ -16,29 +16,31 @@ from reelrl.data.locate import Locator
 from reelrl.data.manifest import LOCAL
 from reelrl.data.shards import Shard, read_records
 from reelrl.data.sources import find_manifest, walk_files
-from reelrl.data.video_facts import Metadata, Probe, VideoFacts
+from reelrl.data.video_facts import Probe, ProbeCache, VideoMetadata
 from reelrl.data.writing import RowFormat, write_shards
 from reelrl.errors import InputError
 from reelrl.files import atomic, joint_digest
 from reelrl.threads import in_threads
 from reelrl.types import MediaRef, Question, ShowProgress, no_progress
 
-_TYPES = {name: pa.int64() if info.annotation is int else pa.float64() for name, info in Metadata.model_fields.items()}
+_TYPES = {
+    name: pa.int64() if info.annotation is int else pa.float64() for name, info in VideoMetadata.model_fields.items()
+}
 METADATA_COLUMN = {"video_metadata": pa.list_(pa.struct(_TYPES))}
 
 
 @dataclass
-class Report:
-    """Videos are named by their paths from the data's folder."""
+class ConversionReport:
+    """A ConversionReport lists what a conversion found. Video paths are relative to the data folder."""
 
     folder: str
     videos: int = 0
-    probed: int = 0  # this time
+    probed: int = 0  # in this run, not taken from the cache
     rows: int = 0
     left_out: int = 0
     shards: list[str] = field(default_factory=list)
-    missing: dict[str, str] = field(default_factory=dict)  # with who names each
-    damaged: dict[str, str] = field(default_factory=dict)  # with the reason
+    missing: dict[str, str] = field(default_factory=dict)  # video -> the row or manifest that refers to it
+    damaged: dict[str, str] = field(default_factory=dict)  # video -> the reason
     unused: list[str] = field(default_factory=list)
     bad_rows: list[str] = field(default_factory=list)
 
@@ -48,56 +50,59 @@ class Report:
 
 
 class Conversion:
-    def __init__(self, folder: Path, settings: DataSettings) -> None:
-        """`folder` is a release's or its data's. Without a manifest, the videos in it stand for one."""
-        if not folder.is_dir():
-            raise InputError(f"{folder} is not a folder; give a release's, or its data's")
-        manifest, folder = find_manifest(folder.absolute()), folder.absolute()
-        self._home = manifest.parent if manifest else folder / "data" if (folder / "data").is_dir() else folder
-        self._root = Path(settings.media_root).expanduser().absolute() if settings.media_root else self._home
-        self._found = [name for name in walk_files(self._root) if kind_by_name(name) == "video"]
-        locate = None if manifest else Locator(self._root, self._found, settings.allow_urls)
-        self._dataset, self._settings = Dataset(settings, None, [str(self._home)], locate), settings
-        self._report = Report(str(self._home / LOCAL))
+    """A Conversion probes each video of a data set, then writes metadata and converted shards to `local/`."""
 
-    def run(self, workers: int | None = None, show: ShowProgress = no_progress) -> Report:
-        report, earlier = self._report, VideoFacts.read(self._home)
-        used, shards, examples = self._survey(show)
-        listed = {self._name(path) for path in self._dataset.videos}
-        report.unused = sorted({*listed, *self._found} - used.keys())
+    def __init__(self, folder: Path, settings: DataSettings) -> None:
+        """Open a release or its data folder. Without a manifest, videos are looked up by walking the folder."""
+        if not folder.is_dir():
+            raise InputError(f"{folder} is not a folder; give a release folder or its data folder")
+        manifest, folder = find_manifest(folder.absolute()), folder.absolute()
+        self._data_dir = manifest.parent if manifest else folder / "data" if (folder / "data").is_dir() else folder
+        self._root = Path(settings.media_root).expanduser().absolute() if settings.media_root else self._data_dir
+        self._videos_on_disk = [name for name in walk_files(self._root) if kind_by_name(name) == "video"]
+        locate = None if manifest else Locator(self._root, self._videos_on_disk, settings.allow_urls)
+        self._dataset, self._settings = Dataset(settings, None, [str(self._data_dir)], locate), settings
+        self._report = ConversionReport(str(self._data_dir / LOCAL))
+
+    def run(self, workers: int | None = None, show: ShowProgress = no_progress) -> ConversionReport:
+        """Probe the new, changed and previously damaged videos, write the outputs, and return a report."""
+        report, cached = self._report, ProbeCache.read(self._data_dir)
+        used, shards, examples = self._find_used_videos(show)
+        listed = {self._relative_name(path) for path in self._dataset.videos}
+        report.unused = sorted({*listed, *self._videos_on_disk} - used.keys())
         named = dict.fromkeys(listed, "the manifest") | used
         report.missing = {name: named[name] for name in sorted(named) if not os.path.isfile(self._root / name)}  # noqa: PTH113
-        facts = VideoFacts(videos=dict(earlier.videos), shards=earlier.shards)
+        cache = ProbeCache(videos=dict(cached.videos), shards=cached.shards)
         wanted = sorted(used.keys() - report.missing.keys())
         try:
-            probes = in_threads(lambda name: self._probe(name, earlier), wanted, workers, "probing", show)
+            probes = in_threads(lambda name: self._probe(name, cached), wanted, workers, "probing", show)
             for name, probe in zip(wanted, probes, strict=True):
-                facts.videos[name] = probe
-                report.probed += probe is not earlier.videos.get(name)
-        finally:  # so that an interruption loses none
-            facts.write(self._home)
-        facts.videos = {name: facts.videos[name] for name in wanted}
+                cache.videos[name] = probe
+                report.probed += probe is not cached.videos.get(name)
+        finally:  # an interrupted run keeps the probes that finished
+            cache.write(self._data_dir)
+        cache.videos = {name: cache.videos[name] for name in wanted}
         report.videos = len(wanted)
-        report.damaged = {name: probe.problem for name, probe in facts.videos.items() if probe.problem}
-        form, local = RowFormat(examples, METADATA_COLUMN), self._home / LOCAL
+        report.damaged = {name: probe.problem for name, probe in cache.videos.items() if probe.problem}
+        row_format, local = RowFormat(examples, METADATA_COLUMN), self._data_dir / LOCAL
         for done, shard in enumerate(shards, 1):
-            stem = local / str(shard.path.relative_to(self._home)).removesuffix(".parquet")
-            written = write_shards(self._rows(shard, form, facts), form, stem, math.inf)
+            stem = local / str(shard.path.relative_to(self._data_dir)).removesuffix(".parquet")
+            written = write_shards(self._rows(shard, row_format, cache), row_format, stem, math.inf)
             report.shards += [str(path.relative_to(local)) for path in written]
             report.rows += sum(written.values())
             show("writing", done, len(shards))
-        for path in (local / name for name in set(earlier.shards) - set(report.shards)):
+        for path in (local / name for name in set(cached.shards) - set(report.shards)):
             if path.resolve().is_relative_to(local.resolve()):
                 path.unlink(missing_ok=True)
-        facts.shards = report.shards
-        facts.write(self._home)
+        cache.shards = report.shards
+        cache.write(self._data_dir)
         return report
 
-    def _name(self, path: Path) -> str:
+    def _relative_name(self, path: Path) -> str:
         return os.path.normpath(path.relative_to(self._root) if path.is_relative_to(self._root) else path)
 
-    def _survey(self, show: ShowProgress) -> tuple[dict[str, str], list[Shard], list[Question]]:
-        """Each video that is used and a row that uses it, the shards that have videos, and a few of their rows."""
+    def _find_used_videos(self, show: ShowProgress) -> tuple[dict[str, str], list[Shard], list[Question]]:
+        """Return the videos in use (each with a row that uses it), the shards with videos, and one row of each."""
         used: dict[str, str] = {}
         shards, examples = [], []
         for done, shard in enumerate(self._dataset.shards, 1):
@@ -105,7 +110,7 @@ class Conversion:
             for question in self._questions(shard, self._report.bad_rows) if shard.may_have_videos() else ():
                 videos = [ref.source for ref in question.media if ref.kind == "video"]
                 for video in (video for video in videos if isinstance(video, Path)):
-                    used.setdefault(self._name(video), question.origin)
+                    used.setdefault(self._relative_name(video), question.origin)
                 if videos and not has_videos:
                     has_videos = True
                     shards.append(shard)
@@ -121,17 +126,17 @@ class Conversion:
             except InputError as error:
                 problems.append(str(error))
 
-    def _probe(self, name: str, earlier: VideoFacts) -> Probe:
-        path, probe = self._root / name, earlier.videos.get(name)
+    def _probe(self, name: str, cached: ProbeCache) -> Probe:
+        path, probe = self._root / name, cached.videos.get(name)
         if probe and not probe.problem and probe.describes(path.stat()):
             return probe
         entry = self._dataset.videos.get(path)
         return Probe.take(path, self._settings.video, entry.sha256 if entry else None)
 
-    def _rows(self, shard: Shard, form: RowFormat, facts: VideoFacts) -> Iterator[dict[str, Any]]:
+    def _rows(self, shard: Shard, row_format: RowFormat, cache: ProbeCache) -> Iterator[dict[str, Any]]:
         for question in self._questions(shard, []):
             files = [ref.source for ref in question.media if ref.kind == "video" and isinstance(ref.source, Path)]
-            probes = {path: facts.videos.get(self._name(path)) for path in files}
+            probes = {path: cache.videos.get(self._relative_name(path)) for path in files}
             if any(probe is None or probe.problem for probe in probes.values()):
                 self._report.left_out += 1
                 continue
@@ -142,21 +147,23 @@ class Conversion:
                 continue
             known = {path: probe.metadata for path, probe in probes.items() if probe}
             metadata = [known.get(ref.source) if isinstance(ref.source, Path) else None for ref in question.media]
-            row = form.row(replace(question, media=tuple(map(_within, question.media, metadata))), self._place)
+            row = row_format.row(
+                replace(question, media=tuple(map(_cap_nframes, question.media, metadata))), self._local_path
+            )
             videos = (m for ref, m in zip(question.media, metadata, strict=True) if ref.kind == "video")
             yield row | {"video_metadata": [found and found.model_dump() for found in videos]}
 
-    def _place(self, medium: Path | bytes) -> str:
-        """Other trainers read no embedded videos."""
+    def _local_path(self, medium: Path | bytes) -> str:
+        """Return an absolute path for a video. Embedded bytes are written to a file, as other trainers need one."""
         if isinstance(medium, Path):
             return os.path.normpath(medium.absolute())
-        with atomic(path := self._home / LOCAL / "embedded" / joint_digest([medium.hex()])[:32]) as scratch:
+        with atomic(path := self._data_dir / LOCAL / "embedded" / joint_digest([medium.hex()])[:32]) as scratch:
             scratch.write_bytes(medium)
         return str(path)
 
 
-def _within(ref: MediaRef, metadata: Metadata | None) -> MediaRef:
-    """qwen-vl-utils refuses to take more frames than there are, and takes them in pairs."""
+def _cap_nframes(ref: MediaRef, metadata: VideoMetadata | None) -> MediaRef:
+    """Cap `nframes` at an even number within the video's length, as qwen-vl-utils requires."""
     if not metadata or not ref.options.nframes or ref.options.nframes < metadata.total_num_frames:
         return ref
     return replace(ref, options=replace(ref.options, nframes=max(2, metadata.total_num_frames // 2 * 2)))

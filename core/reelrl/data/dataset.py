@@ -1,4 +1,4 @@
-"""One split of the data: open its files, and check them before anything heavy loads."""
+"""Open one split of a data set, and validate it before the model loads."""
 
 import logging
 import math
@@ -9,30 +9,32 @@ from itertools import groupby, islice
 from pathlib import Path
 
 from reelrl.config.schema import DataSettings
-from reelrl.data.columns import has_column, mapped_columns, plain_name
+from reelrl.data.columns import has_column, mapped_columns, normalize_name
 from reelrl.data.entries import Locate
 from reelrl.data.locate import Locator
 from reelrl.data.manifest import FileEntry, Manifest, Split, changed, is_manifest
 from reelrl.data.shards import Block, Shard, read_blocks
 from reelrl.data.sources import find_files
-from reelrl.data.tables.table import NotRows
-from reelrl.data.video_facts import Probe, VideoFacts
+from reelrl.data.tables.table import NotADataTable
+from reelrl.data.video_facts import Probe, ProbeCache
 from reelrl.errors import InputError, count, suggest
 from reelrl.files import file_digests, joint_digest
 from reelrl.types import Question
 
-CHECK_BYTES = 256 << 20  # of shards, and again of videos, that are read before training
+CHECK_BYTES = 256 << 20  # the start-up check reads this much of the shards, and as much of the videos
 FILE_BYTES = 256 << 10  # opening a file costs about as much as reading this
 log = logging.getLogger(__name__)
 
 
 class Dataset:
+    """A Dataset indexes the shards of one split by data source, and reads their rows on demand as Questions."""
+
     def __init__(
         self, settings: DataSettings, split: Split | None, names: Sequence[str] = (), locate: Locate | None = None
     ) -> None:
-        """By default the files of `data.train` or `data.val`. No split takes all that `names` hold."""
+        """Open the paths in `names`, or by default `data.train` or `data.val`. `split=None` selects all splits."""
         self.split, self._settings, self._locate = split, settings, locate
-        self.videos: dict[Path, FileEntry] = {}  # those that a manifest lists
+        self.videos: dict[Path, FileEntry] = {}  # the videos listed in a manifest
         self._probes: dict[Path, Probe] = {}
         self._format = None
         if settings.format_prompt:
@@ -44,7 +46,9 @@ class Dataset:
             raise InputError(f"data.{split} is not set; give a file, a manifest, a folder or a glob")
         self.shards = [shard for name in names for shard in self._open(name)]
         if repeated := [path for path, n in Counter(s.path.absolute() for s in self.shards).items() if n > 1]:
-            raise InputError(f"{repeated[0]} is named twice; name it once, and use data.weights")
+            raise InputError(
+                f"{repeated[0]} is listed twice; list it once, and use data.weights to sample it more often"
+            )
         self.blocks: dict[str, list[Block]] = {}  # by source
         for block in (block for shard in self.shards for block in shard.blocks()):
             self.blocks.setdefault(block.source, []).append(block)
@@ -53,8 +57,8 @@ class Dataset:
             raise InputError(
                 f"{self._label}{', '.join(names)} has no {f'{split} ' if split else ''}rows; give a file that has some"
             )
-        _warn_of_twin_sources(self.blocks)
-        if split != "val":  # which may be in another layout
+        _warn_about_similar_sources(self.blocks)
+        if split != "val":  # the validation files may use another layout
             self._check_mapped_columns()
 
     def __len__(self) -> int:
@@ -65,7 +69,7 @@ class Dataset:
             yield from read_blocks(blocks)
 
     def __getitem__(self, index: int) -> Question:
-        """In the order of iteration. It reads the question's whole block."""
+        """Return the question at this index in iteration order. This is slow, as it reads through a block."""
         for block in (block for blocks in self.blocks.values() for block in blocks):
             if index < block.questions:
                 return next(islice(read_blocks([block]), index, None))
@@ -73,22 +77,25 @@ class Dataset:
         raise IndexError(index)
 
     def examples(self, each: int = 1) -> list[Question]:
-        """The first questions of each source."""
+        """Return the first `each` questions of every data source."""
         return [question for blocks in self.blocks.values() for question in islice(read_blocks(blocks), each)]
 
     @property
     def digest(self) -> str:
-        """Identifies the content, wherever it lies."""
+        """Return a hash of the content that does not depend on where the files are stored."""
         parts = [shard.digest for shard in self.shards] + [video.sha256 for video in self.videos.values()]
         return joint_digest(parts + ([self._format.digest] if self._format else []))
 
     def known_probe(self, path: Path) -> Probe | None:
-        """What `data video-metadata` found, unless the file has changed since."""
+        """Return the probe that `data video-metadata` cached for a video, unless the file has changed since."""
         probe = self._probes.get(path)
         return probe if probe and probe.describes(path.stat()) else None
 
     def check(self, check_question: Callable[[Question], None]) -> int:
-        """Raise on the first bad file or row within the start-up budget. Returns the number of questions checked."""
+        """Validate files and rows within the start-up budget, and return the number of questions checked.
+
+        The first bad file or row raises InputError.
+        """
         self._check_videos()
         rows = 0
         # Each source has its share, so that a large one can't use up the budget before the others are seen.
@@ -102,7 +109,7 @@ class Dataset:
         return rows
 
     def _check_videos(self) -> None:
-        unread, damaged, size = [], [], 0
+        to_hash, damaged, size = [], [], 0
         for path, entry in self.videos.items():
             _check_size(path, entry)
             if (probe := self.known_probe(path)) and probe.problem:
@@ -113,8 +120,8 @@ class Dataset:
                 not (probe and probe.sha256 == entry.sha256)
                 and (size := size + max(entry.size, FILE_BYTES)) <= CHECK_BYTES
             ):
-                unread.append(path)
-        for path, digest in zip(unread, file_digests(unread), strict=True):
+                to_hash.append(path)
+        for path, digest in zip(to_hash, file_digests(to_hash), strict=True):
             if digest != self.videos[path].sha256:
                 raise changed(path)
         if damaged:
@@ -124,23 +131,23 @@ class Dataset:
         found = {column for shard in self.shards if not shard.entry for column in shard.table.columns}
         for role, names in mapped_columns(self._settings.columns).items():
             for name in (name for name in names if found and role != "ignore"):
-                if not has_column(set(map(plain_name, found)), plain_name(name)):
+                if not has_column(set(map(normalize_name, found)), normalize_name(name)):
                     raise InputError(f"data.columns.{role} names {name}, which no file has; {suggest(name, found)}")
 
     def _open(self, name: str) -> list[Shard]:
-        """Beside its tables, a folder often holds other JSON."""
-        shards, others = [], []
+        """Open the shards under a path. JSON files that hold no rows, such as configs, are skipped with a warning."""
+        shards, non_tables = [], []
         for path in find_files(name, self.split, self._label):
             try:
                 shards += [shard for shard in self._shards(path) if shard.rows]
-            except NotRows as error:
+            except NotADataTable as error:
                 if ".json" not in path.name.lower():
                     raise
-                others.append(error)
-        if others and not shards:
-            raise others[0]
-        if others:
-            log.warning(f"{len(others)} of the files in {name} are left out: {others[0]}")
+                non_tables.append(error)
+        if non_tables and not shards:
+            raise non_tables[0]
+        if non_tables:
+            log.warning(f"{len(non_tables)} of the files in {name} were skipped: {non_tables[0]}")
         return shards
 
     def _shards(self, path: Path) -> list[Shard]:
@@ -150,7 +157,7 @@ class Dataset:
             return [Shard(path, settings, self._locate or Locator(root, (), settings.allow_urls), self._format)]
         manifest = Manifest.read(path)
         self.videos |= {root / entry.path: entry for entry in manifest.videos}
-        self._probes |= {root / name: probe for name, probe in VideoFacts.read(path.parent).videos.items()}
+        self._probes |= {root / name: probe for name, probe in ProbeCache.read(path.parent).videos.items()}
         locate = self._locate or Locator(root, (entry.path for entry in manifest.videos), settings.allow_urls)
         entries = [entry for entry in manifest.shards if self.split in (None, entry.split)]
         for entry in entries:
@@ -158,15 +165,15 @@ class Dataset:
         return [Shard(path.parent / entry.path, settings, locate, self._format, entry) for entry in entries]
 
 
-def _warn_of_twin_sources(sources: Iterable[str]) -> None:
+def _warn_about_similar_sources(sources: Iterable[str]) -> None:
     first: dict[str, str] = {}
     for source in sources:
-        if (twin := first.setdefault(plain_name(source).rstrip("."), source)) != source:
-            log.warning(f"{twin!r} and {source!r} are two sources, each with its own reward and weight; spell one way")
+        if (similar := first.setdefault(normalize_name(source).rstrip("."), source)) != source:
+            log.warning(f"{similar!r} and {source!r} are two sources, rewarded and weighted separately; use one name")
 
 
 def _first_shards(blocks: list[Block], budget: int) -> Iterator[Block]:
-    """The blocks of one shard after another, until their files have used up a budget in bytes."""
+    """Yield blocks shard by shard, until the shards' file sizes exceed `budget` bytes."""
     for shard, run in groupby(blocks, lambda block: block.shard):
         yield from run
         if (budget := budget - shard.path.stat().st_size) <= 0:
@@ -183,6 +190,7 @@ def _check_size(path: Path, entry: FileEntry) -> None:
 
 
 def check_files(question: Question) -> None:
+    """Raise InputError if a media file that the question refers to does not exist."""
     for path in (path for ref in question.media for path in ref.files):
         if not os.path.isfile(path):  # noqa: PTH113  # pathlib raises on a name that is too long
             raise InputError(f"{question.origin}: {path!s:.300} does not exist; copy it there, or set data.media_root")

@@ -1,4 +1,4 @@
-"""Download a medium that a row names by URL, once."""
+"""Download the media that rows refer to by URL into a local cache."""
 
 import os
 import time
@@ -12,10 +12,11 @@ from reelrl.errors import InputError, brief
 from reelrl.files import atomic, joint_digest, writer_lock
 
 MAX_BYTES = 4 << 30
-SILENCE_S, DEADLINE_S = 30, 600
+READ_TIMEOUT_S, DEADLINE_S = 30, 600
 
 
 def download(url: str) -> Path:
+    """Return the cached file for a URL, downloading it on first use."""
     try:
         name = Path(urlsplit(url).path)
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -30,7 +31,7 @@ def download(url: str) -> Path:
 
 def _fetch(url: str, path: Path) -> None:
     deadline = time.monotonic() + DEADLINE_S
-    with httpx2.stream("GET", url, follow_redirects=True, timeout=SILENCE_S) as response:
+    with httpx2.stream("GET", url, follow_redirects=True, timeout=READ_TIMEOUT_S) as response:
         if not response.is_success:
             raise ValueError(f"status {response.status_code}")
         with atomic(path) as scratch, scratch.open("wb") as file:

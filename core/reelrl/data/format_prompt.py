@@ -1,4 +1,4 @@
-"""EasyR1's format prompt: a Jinja file that rewrites the last user message."""
+"""Apply EasyR1's format prompt, a Jinja template that rewrites the last user message."""
 
 import re
 from dataclasses import replace
@@ -11,10 +11,12 @@ from reelrl.errors import InputError, brief
 from reelrl.files import joint_digest
 from reelrl.types import Message, Question
 
-_PLACE = re.compile("\ue000(\\d+)\ue001")  # of a medium; these characters are for private use
+_MEDIA_PLACEHOLDER = re.compile("\ue000(\\d+)\ue001")  # a media index between two private-use characters
 
 
 class FormatPrompt:
+    """A FormatPrompt renders a question's last user message through a sandboxed template, keeping its media."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
@@ -30,10 +32,12 @@ class FormatPrompt:
         old = messages[index].parts
         content = "".join(part if isinstance(part, str) else f"\ue000{part}\ue001" for part in old)
         try:
-            pieces = _PLACE.split(self._template.render(content=content, extra_info=question.extra))
+            segments = _MEDIA_PLACEHOLDER.split(self._template.render(content=content, extra_info=question.extra))
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"{self._path} fails on it ({brief(error)}); correct the template or the row") from error
-        if list(map(int, pieces[1::2])) != [part for part in old if isinstance(part, int)]:
+        if list(map(int, segments[1::2])) != [part for part in old if isinstance(part, int)]:
             raise InputError(f"{self._path} drops or repeats its media; use {{{{ content }}}} once")
-        messages[index] = Message("user", tuple(int(text) if i % 2 else text for i, text in enumerate(pieces) if text))
+        messages[index] = Message(
+            "user", tuple(int(text) if i % 2 else text for i, text in enumerate(segments) if text)
+        )
         return replace(question, messages=tuple(messages))

@@ -1,4 +1,4 @@
-"""A data set on the Hugging Face Hub, as the source of an import."""
+"""Download a data set from the Hugging Face Hub for `reelrl data import`."""
 
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -17,8 +17,10 @@ _NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "RELEASE_FILES.json", "i
 
 
 class HubSource:
+    """A HubSource downloads the tables of a Hub data set up front, and each media file when a row needs it."""
+
     def __init__(self, name: str, revision: str | None, folder: Path, include: str, allow_urls: bool) -> None:
-        """`name@split` takes the files that are named for that split, as in EasyR1."""
+        """Resolve the repository. As in EasyR1, `name@split` selects the files that are named for that split."""
         self.name, _, self._split = name.partition("@")
         with hub_errors(f"data set {self.name}, and no file here has that name"):
             self._repository = Repository.resolve(self.name, "dataset", revision)
@@ -30,15 +32,18 @@ class HubSource:
             if is_table(Path(path)) and Path(path).name not in _NOT_ROWS and fnmatchcase(path, include)
         ]
         self._known, self._fetched = KnownFiles(self._files), set[str]()
-        self._elsewhere = Locator(self.folder, (), allow_urls)
+        self._fallback_locator = Locator(self.folder, (), allow_urls)
 
     def download(self, split: Split, take_all: bool, show: ShowProgress) -> list[str]:
-        """The files of a split, here. With `take_all`, those that name no split are for this one."""
+        """Download a split's tables, and return their local paths.
+
+        With `take_all`, the repository was given for this split, so files that name no split belong to it.
+        """
         for path in (path for path in (MANIFEST, f"data/{MANIFEST}") if path in self._tables):
             if is_manifest(manifest := self._fetch(path)):
                 shards = [entry.path for entry in Manifest.read(manifest).shards if entry.split == split]
-                home = path.removesuffix(MANIFEST)
-                fetched = list(in_threads(self._fetch, [home + s for s in shards], task="downloading", show=show))
+                prefix = path.removesuffix(MANIFEST)
+                fetched = list(in_threads(self._fetch, [prefix + s for s in shards], task="downloading", show=show))
                 return [str(manifest)] if fetched else []
         if self._split:
             paths = [path for path in self._tables if self._split in path and (take_all or split == "train")]
@@ -51,9 +56,9 @@ class HubSource:
         return list(map(str, in_threads(self._fetch, paths, task="downloading", show=show)))
 
     def locate(self, kind: MediaKind, written: str) -> Path:
-        """A medium is downloaded when a row names it."""
+        """Return the local path of a media file, downloading it first if the repository has it."""
         path = None if "://" in written.removeprefix("file://") else self._known.match(written)
-        return self._fetch(path) if path else self._elsewhere(kind, written)
+        return self._fetch(path) if path else self._fallback_locator(kind, written)
 
     def _fetch(self, path: str) -> Path:
         local = self.folder / path

@@ -1,4 +1,4 @@
-"""Open what `data import` is given, here or on the Hub, as a training and a validation split."""
+"""Open the local or Hub inputs of `reelrl data import` as training and validation splits."""
 
 import re
 from pathlib import Path
@@ -22,26 +22,27 @@ def open_sources(
     revision: str | None,
     show: ShowProgress,
 ) -> dict[Split, Dataset]:
+    """Return a Dataset for each split. Without `val`, the validation split of `source` is used if it has one."""
     check_target(out)
     datasets: dict[Split, Dataset] = {}
     names: dict[Split, str] = {"train": source, "val": val or source}
     for split, name in names.items():
-        is_asked = split == "train" or val is not None
+        is_required = split == "train" or val is not None
         if _HUB_NAME.fullmatch(name) and not Path(name.partition("/")[0]).exists():
             from reelrl.data.hub_source import HubSource
 
             hub = HubSource(name, revision, out / WORK / "hub", include, settings.allow_urls)
-            if files := hub.download(split, split == "val" and is_asked, show):
+            if files := hub.download(split, split == "val" and is_required, show):
                 datasets[split] = Dataset(settings, split, files, hub.locate)
                 for shard in datasets[split].shards:
                     shard.name = f"{hub.name}/{shard.path.relative_to(hub.folder)}"
-        elif is_asked or _has_val(name):
+        elif is_required or _has_val(name):
             datasets[split] = Dataset(settings, split, [name])
     return datasets
 
 
 def _has_val(name: str) -> bool:
-    """A manifest or a folder may hold both splits. A file or a glob is all for training."""
+    """Return whether a manifest or folder has a validation split. A single file or a glob is all training data."""
     files, folder = find_files(name, None), Path(name).expanduser()
     if is_manifest(files[0]):
         return any(shard.split == "val" for shard in Manifest.read(files[0]).shards)

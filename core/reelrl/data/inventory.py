@@ -1,11 +1,11 @@
-"""The files that a data set consists of, for packing a release and for checking one."""
+"""List the files that make up a data set, in order to pack or verify a release."""
 
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from reelrl.data.entries import listed, read_entry
+from reelrl.data.entries import as_entries, read_entry
 from reelrl.data.locate import KnownFiles
 from reelrl.data.manifest import LOCAL, MANIFEST, Manifest, is_manifest
 from reelrl.data.values import without_nulls
@@ -13,7 +13,7 @@ from reelrl.errors import InputError
 from reelrl.release.selection import DataSelection
 from reelrl.types import KINDS, MediaKind, MediaRef
 
-MAX_KEY = 1000  # a longer entry holds its frames' bytes, and is not worth remembering
+MAX_KEY = 1000  # a longer entry holds its frames' bytes, and is not worth caching
 _CONVERSION = f"""
 ## Video metadata
 
@@ -30,10 +30,13 @@ Training reads `video_metadata.json` if it is there, and so knows of a damaged v
 it probes each video when a row first uses it. Convert again after you move the folder."""
 
 
-def _named_media(
+def _referenced_media(
     shard: Path, kinds: tuple[MediaKind, ...], videos: KnownFiles, seen: set[str]
 ) -> Iterator[tuple[int, MediaRef]]:
-    """Each medium, by its path in the manifest or else as written, and its row. `seen` skips repeats of a video."""
+    """Yield (row number, media) for a shard, with video paths resolved through the manifest.
+
+    Video cells that are in `seen` are skipped, and new ones are added to it.
+    """
     from reelrl.data.tables.parquet import READ_ROWS, open_parquet  # pyarrow would double the start of `verify`
 
     def locate(kind: MediaKind, written: str) -> Path:
@@ -47,7 +50,7 @@ def _named_media(
                 for name, kind in columns.items():
                     key = str(row[name])[:MAX_KEY] if kind == "video" else ""
                     if key not in seen:
-                        entries = listed(without_nulls(row[name]), kind)
+                        entries = as_entries(without_nulls(row[name]), kind)
                         yield from ((number, read_entry(kind, entry, locate)) for entry in entries)
                     if 0 < len(key) < MAX_KEY:
                         seen.add(key)
@@ -56,7 +59,7 @@ def _named_media(
 
 
 def select_data(folder: Path) -> DataSelection | None:
-    """The manifest, its shards and videos, and the images and frames that the rows name by path."""
+    """Return the files to pack: the manifest, its shards and videos, and the images that rows refer to by path."""
     if not is_manifest(folder / MANIFEST):
         return None
     manifest = Manifest.read(folder / MANIFEST)
@@ -64,7 +67,7 @@ def select_data(folder: Path) -> DataSelection | None:
     used: dict[str, set[str]] = {"train": set(), "val": set()}
     known = KnownFiles(videos)
     for entry in manifest.shards:
-        for number, ref in _named_media(folder / entry.path, KINDS, known, set()):
+        for number, ref in _referenced_media(folder / entry.path, KINDS, known, set()):
             for path in (posixpath.normpath(file) for file in ref.files):
                 is_unlisted = ref.kind == "video" and isinstance(ref.source, Path) and path not in videos
                 if is_unlisted or path.startswith(("/", "../")):
@@ -104,18 +107,18 @@ def _layout(manifest: Manifest) -> str:
 
 
 def check_data(root: Path, digests: Mapping[str, str], unreadable: set[str]) -> Iterator[tuple[str, str]]:
-    """A release's MeaningCheck: data manifests agree with the release, and each video that a shard names is in it."""
-    homes = {}  # of the paths in each shard
-    videos: dict[str, KnownFiles] = defaultdict(lambda: KnownFiles(()))  # by home
+    """Yield (path, problem) wherever a release disagrees with its data manifests, or lacks a video that a row uses."""
+    base_dirs = {}  # shard -> the folder that its paths are relative to
+    videos: dict[str, KnownFiles] = defaultdict(lambda: KnownFiles(()))  # by base folder
     for path in (path for path in digests if posixpath.basename(path) == MANIFEST and path not in unreadable):
         try:
             manifest = Manifest.read(root / path) if is_manifest(root / path) else Manifest(shards=[])
         except InputError as error:
             yield path, str(error)
             continue
-        videos[home := posixpath.dirname(path)] = KnownFiles(entry.path for entry in manifest.videos)
+        videos[base_dir := posixpath.dirname(path)] = KnownFiles(entry.path for entry in manifest.videos)
         for entry in (*manifest.shards, *manifest.videos):
-            homes[name := posixpath.normpath(posixpath.join(home, entry.path))] = home
+            base_dirs[name := posixpath.normpath(posixpath.join(base_dir, entry.path))] = base_dir
             if name not in digests:
                 yield name, f"is in {path}, and not in the release"
             elif digests[name] != entry.sha256:
@@ -125,14 +128,14 @@ def check_data(root: Path, digests: Mapping[str, str], unreadable: set[str]) -> 
     has_archives = any(path.endswith((".tar", ".tgz", ".tar.gz", ".zip")) for path in digests)
     seen: dict[str, set[str]] = defaultdict(set)
     for path in (path for path in digests if path.endswith(".parquet") and path not in unreadable):
-        is_ours, home = path in homes, homes.get(path, posixpath.dirname(path))
+        in_manifest, base_dir = path in base_dirs, base_dirs.get(path, posixpath.dirname(path))
         try:
-            named = _named_media(root / path, ("video",), videos[home], seen[home])
-            for number, ref in named if is_ours or not has_archives else ():
+            named = _referenced_media(root / path, ("video",), videos[base_dir], seen[base_dir])
+            for number, ref in named if in_manifest or not has_archives else ():
                 for file in ref.files:
-                    video = posixpath.normpath(posixpath.join(home, file))
-                    if video not in digests and (is_ours or file.name not in names):
+                    video = posixpath.normpath(posixpath.join(base_dir, file))
+                    if video not in digests and (in_manifest or file.name not in names):
                         yield video, f"is named by {path} row {number}, and is not in the release"
         except InputError as error:
-            if is_ours:  # anyone else's Parquet may be in a layout of its own
+            if in_manifest:  # a third party's Parquet may be in a layout of its own
                 yield path, str(error)

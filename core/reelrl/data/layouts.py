@@ -1,27 +1,27 @@
-"""Find the parts of a question in a row of any layout that we know."""
+"""Extract the prompt, media and ground truth from a row in any supported layout (verl, EasyR1, TRL and others)."""
 
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from reelrl.data.columns import FLAT_QUESTIONS, Columns, by_plain_name, plain_name
-from reelrl.data.entries import kind_by_name, listed
-from reelrl.data.messages import Turn, has_media, read_turns, text_of
-from reelrl.data.values import clean_text, label, structured, without_nulls
+from reelrl.data.columns import FLAT_QUESTIONS, Columns, by_plain_name, normalize_name
+from reelrl.data.entries import as_entries, kind_by_name
+from reelrl.data.messages import RawMessage, has_media, read_turns, text_of
+from reelrl.data.values import as_label, clean_text, parse_structured, without_nulls
 from reelrl.errors import InputError
 from reelrl.types import KINDS, MediaKind
 
-AS_JSON = "as_json"  # in `reward_model` and `extra_info`: what did not fit the shard's schema
+AS_JSON = "as_json"  # in `reward_model` and `extra_info`: the key of values that don't fit the shard's schema
 _TAGGED = re.compile(r"\s*(?:<think>.*</think>\s*)?<answer>((?:(?!<answer>).)*)</answer>\s*", re.S)
 _UNSUPPORTED = {"audio": "sound", "audios": "sound", "objects": "ms-swift's grounding objects"}
 _MEDIA_DEFAULTS = ("min_pixels", "max_pixels", "fps")
 
 
 @dataclass
-class Fields:
-    """A row's parts, with its media as they are written."""
+class RowFields:
+    """RowFields holds the parts of one question, before its media entries are parsed."""
 
-    turns: list[Turn] = field(default_factory=list)
+    turns: list[RawMessage] = field(default_factory=list)
     media: dict[MediaKind, list[Any]] = field(default_factory=dict)
     media_defaults: dict[str, Any] = field(default_factory=dict)
     answer: Any = None
@@ -32,18 +32,19 @@ class Fields:
 
 
 def source_of(values: dict[str, Any], columns: Columns) -> str | None:
+    """Return a row's data source, or None if it has none."""
     found = without_nulls(columns.filled("source", by_plain_name(values)))
-    return label(next(iter(found.values()))) or None if found else None
+    return as_label(next(iter(found.values()))) or None if found else None
 
 
-def read_fields(values: dict[str, Any], columns: Columns, split_pairs: bool) -> list[Fields]:
-    """One for each question in the row."""
-    row, fields = _Row(values, columns), Fields()
-    column, fields.turns = _prompt(row)
-    fields.media = _media(row)
-    _template_options(row, fields)
+def read_fields(values: dict[str, Any], columns: Columns, split_pairs: bool) -> list[RowFields]:
+    """Return the fields of each question in a row. With `split_pairs`, a LLaVA row may hold several questions."""
+    row, fields = _Row(values, columns), RowFields()
+    column, fields.turns = _read_prompt(row)
+    fields.media = _read_media(row)
+    _read_template_options(row, fields)
     reward_model, extra = row.mapping("reward_model"), row.mapping("extra_info")
-    fields.reply = _reply(row)
+    fields.reply = _read_reply(row)
     if fields.turns[-1].role == "assistant":
         fields.reply = text_of(fields.turns.pop())
     if fields.reply and isinstance(row.find("answer").get("label"), bool) and len(row.find("answer")) == 1:
@@ -53,32 +54,32 @@ def read_fields(values: dict[str, Any], columns: Columns, split_pairs: bool) -> 
     if "answer" not in columns.mapped and "ground_truth" in reward_model:
         fields.answer = reward_model["ground_truth"]
     else:
-        # After verl's and TRL's `prompt`, an assistant turn starts the reply, and is no truth.
-        said = None if "reward_model" in row.values or (column == "prompt" and not row.find("reply")) else fields.reply
-        fields.answer = _truth(row.take("answer", keep=True), said)
-    _video_r1(row, fields)
-    identity = row.take("id") if "id" in columns.mapped or "id" not in extra else extra["id"]
-    fields.id = None if identity is None else label(identity)
+        # After verl's and TRL's `prompt`, an assistant turn is a prefill, and not a ground truth.
+        reply = None if "reward_model" in row.values or (column == "prompt" and not row.find("reply")) else fields.reply
+        fields.answer = _ground_truth(row.take("answer", keep=True), reply)
+    _apply_video_r1(row, fields)
+    row_id = row.take("id") if "id" in columns.mapped or "id" not in extra else extra["id"]
+    fields.id = None if row_id is None else as_label(row_id)
     if not fields.turns:
         raise InputError("the prompt has only an assistant turn; put a question before it")
-    fields.extra = row.others(any(fields.media.values()) or any(map(has_media, fields.turns))) | extra
+    fields.extra = row.unused(any(fields.media.values()) or any(map(has_media, fields.turns))) | extra
     if "options" in fields.extra:
-        fields.extra["options"] = structured(fields.extra["options"])
-    return _pairs(fields) if split_pairs and column == "conversations" else [fields]
+        fields.extra["options"] = parse_structured(fields.extra["options"])
+    return _split_pairs(fields) if split_pairs and column == "conversations" else [fields]
 
 
 class _Row:
-    """A row's values by plain name, and which of them have been used."""
+    """A _Row holds values by normalized column name, and tracks which columns have been consumed."""
 
     def __init__(self, values: dict[str, Any], columns: Columns) -> None:
-        self._written = without_nulls({key: value for key, value in values.items() if columns.role_of(key) != "ignore"})
-        self.values, self.columns, self.used = by_plain_name(self._written), columns, {"data_source", "video_metadata"}
+        self._raw = without_nulls({key: value for key, value in values.items() if columns.role_of(key) != "ignore"})
+        self.values, self.columns, self.used = by_plain_name(self._raw), columns, {"data_source", "video_metadata"}
 
     def find(self, role: str) -> dict[str, Any]:
         return self.columns.filled(role, self.values)
 
     def take(self, role: str, keep: bool = False) -> Any:
-        """The best value for a role. With `keep`, the reward still gets the column."""
+        """Consume and return the first value for a role. With `keep`, the column is still passed to the reward."""
         for name, value in self.find(role).items():
             if not keep:
                 self.used.add(name)
@@ -90,34 +91,36 @@ class _Row:
         return self.values.get(name)
 
     def mapping(self, name: str) -> dict[str, Any]:
-        """A struct, also where it is written as JSON or spread over columns named `name.key`."""
-        value = structured(self.pop(name) or {})
+        """Consume and return a struct column, which may be stored as JSON or flattened into `name.key` columns."""
+        value = parse_structured(self.pop(name) or {})
         if not isinstance(value, dict):
             raise InputError(f"{name} is {value!r:.40}, and not a mapping; store it as a struct or as JSON")
         value |= {key.partition(".")[2]: self.pop(key) for key in self.values if key.startswith(f"{name}.")}
-        return value | more if isinstance(more := structured(value.pop(AS_JSON, None)), dict) else value
+        return value | more if isinstance(more := parse_structured(value.pop(AS_JSON, None)), dict) else value
 
-    def others(self, has_any_media: bool) -> dict[str, Any]:
-        """The columns that are left, for the reward. None of them may be something that the model was meant to get."""
-        others = {}
-        for column, value in self._written.items():
-            if (name := plain_name(column)) in self.used or value in ("", []):
+    def unused(self, has_any_media: bool) -> dict[str, Any]:
+        """Return the unused columns, which go to `extra_info`. Raise if one holds media that the model would miss."""
+        unused = {}
+        for column, value in self._raw.items():
+            if (name := normalize_name(column)) in self.used or value in ("", []):
                 continue
             ignore = f"list {column} in data.columns.ignore"
             if name in _UNSUPPORTED:
-                raise InputError(f"{column} holds {_UNSUPPORTED[name]}, which reelrl can't show a model; {ignore}")
-            first = next(iter(listed(value)), None)
+                raise InputError(
+                    f"{column} holds {_UNSUPPORTED[name]}, which reelrl does not support as model input; {ignore}"
+                )
+            first = next(iter(as_entries(value)), None)
             is_bytes = isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first)
             kind = kind_by_name(first) or ("image" if is_bytes else None)
             if kind and (not has_any_media or re.fullmatch(r"(?:image|video)_?\d+", name)):
                 remedy = f"set data.columns.{kind}s={column}, or {ignore}"
-                raise InputError(f"{column} holds a medium that the model would not see; {remedy}")
+                raise InputError(f"{column} holds an image or video that the model would not see; {remedy}")
             if not is_bytes:
-                others[column] = value
-        return others
+                unused[column] = value
+        return unused
 
 
-def _prompt(row: _Row) -> tuple[str, list[Turn]]:
+def _read_prompt(row: _Row) -> tuple[str, list[RawMessage]]:
     if not (found := row.find("prompt")):
         raise InputError("the prompt is empty or missing; give one, set data.columns.prompt, or remove the row")
     name, prompt = next(iter(found.items()))
@@ -127,31 +130,31 @@ def _prompt(row: _Row) -> tuple[str, list[Turn]]:
         prompt = f"{prompt}\n{row.pop('input')}"
     row.used.add(name)
     turns = read_turns(prompt)
-    if history := structured(row.pop("history")):
+    if history := parse_structured(row.pop("history")):
         turns = read_turns(history) + turns
     if turns[0].role != "system" and (system := row.take("system")):
-        turns.insert(0, Turn("system", str(system)))
+        turns.insert(0, RawMessage("system", str(system)))
     return name, turns
 
 
-def _media(row: _Row) -> dict[MediaKind, list[Any]]:
+def _read_media(row: _Row) -> dict[MediaKind, list[Any]]:
     media: dict[MediaKind, list[Any]] = {}
     for kind in KINDS:
         found = row.find(role := f"{kind}s")
         row.used.update(found)
         values = list(found.values())[: None if role in row.columns.mapped else 1]
-        media[kind] = [entry for value in values for entry in listed(value, kind)]
+        media[kind] = [entry for value in values for entry in as_entries(value, kind)]
     if not any(media.values()):  # Video-R1 and image folders have one column for both kinds
         stated = str(row.values.get("data_type", "")).strip().lower()
         for name in filter(row.values.get, ("path", "file_name")):
             if named := next((kind for kind in KINDS if kind == stated), None) or kind_by_name(row.values[name]):
-                return media | {named: listed(row.pop(name), named)}
+                return media | {named: as_entries(row.pop(name), named)}
         if stated in KINDS:
             raise InputError(f"its data_type is {stated}, and it has no path; give one, or remove the row")
     return media
 
 
-def _template_options(row: _Row, fields: Fields) -> None:
+def _read_template_options(row: _Row, fields: RowFields) -> None:
     options = row.mapping("chat_template_kwargs")
     for key, value in options.items():
         if key not in _MEDIA_DEFAULTS and not (key == "enable_thinking" and isinstance(value, bool)):
@@ -160,49 +163,54 @@ def _template_options(row: _Row, fields: Fields) -> None:
     fields.thinking, fields.media_defaults = options.pop("enable_thinking", None), options
 
 
-def _reply(row: _Row) -> str | None:
+def _read_reply(row: _Row) -> str | None:
     for name, value in row.find("reply").items():
         if name in ("text", "content") and (row.find("answer") or "reward_model" in row.values):
-            continue  # beside a truth, these are more likely something else
+            continue  # next to a ground truth, these columns are probably not a reply
         row.used.add(name)
         return text_of(read_turns(value)[-1]) if isinstance(value, list) else clean_text(str(value))
     return None
 
 
-def _truth(stated: Any, said: str | None) -> Any:
-    truth = said if stated is None else stated
+def _ground_truth(stated: Any, reply: str | None) -> Any:
+    truth = reply if stated is None else stated
     if not isinstance(truth, str):
         return truth
     return clean_text(tagged[1] if (tagged := _TAGGED.fullmatch(truth)) else truth).strip()
 
 
-def _video_r1(row: _Row, fields: Fields) -> None:
-    """Its options are not in the question, and its reasoning for SFT is not in the solution."""
+def _apply_video_r1(row: _Row, fields: RowFields) -> None:
+    """Apply Video-R1's layout: append the options to the question, and build the SFT reply from `process`."""
     if "problem_type" not in row.values or "problem" not in row.used or "data_type" not in row.values:
         return
     if str(row.values["problem_type"]).strip().lower() == "multiple choice":
-        options = structured(row.values.get("options"))
+        options = parse_structured(row.values.get("options"))
         if not options or not isinstance(options, list):
             raise InputError(f"it is multiple choice, and its options are {options!r:.40}; give a list")
-        fields.turns[-1] = Turn("user", "\n".join([str(fields.turns[-1].content), "Options:", *map(str, options)]))
+        fields.turns[-1] = RawMessage(
+            "user", "\n".join([str(fields.turns[-1].content), "Options:", *map(str, options)])
+        )
     if process := row.pop("process"):
         fields.reply = f"{process}\n<answer>{fields.answer}</answer>"
 
 
-def _pairs(fields: Fields) -> list[Fields]:
-    """LLaVA asks several questions about one medium in a row. A later turn with media of its own is a dialogue."""
+def _split_pairs(fields: RowFields) -> list[RowFields]:
+    """Split a LLaVA row into one question for each question-answer pair.
+
+    A row whose later turns have media of their own is a dialogue, and is not split.
+    """
     system = fields.turns[: fields.turns[0].role == "system"]
-    turns = [*fields.turns[len(system) :], Turn("assistant", fields.reply)]
+    turns = [*fields.turns[len(system) :], RawMessage("assistant", fields.reply)]
     alternates = [turn.role for turn in turns] == ["user", "assistant"] * (len(turns) // 2)
     is_simple = alternates and fields.reply is not None and not any(map(has_media, turns[1:]))
     if (
         len(turns) == 2
         or not is_simple
         or not any(fields.media.values())
-        or fields.answer != _truth(None, fields.reply)
+        or fields.answer != _ground_truth(None, fields.reply)
     ):
         return [fields]
     return [
-        replace(fields, turns=[*system, asked], reply=text_of(said), answer=_truth(None, text_of(said)))
-        for asked, said in zip(turns[::2], turns[1::2], strict=True)
+        replace(fields, turns=[*system, prompt], reply=text_of(reply), answer=_ground_truth(None, text_of(reply)))
+        for prompt, reply in zip(turns[::2], turns[1::2], strict=True)
     ]

@@ -1,4 +1,4 @@
-"""Find here the file that a row names, perhaps by a path on its author's machine."""
+"""Resolve a row's media path to a local file, even if it is a path on the author's machine."""
 
 import os
 import posixpath
@@ -17,51 +17,51 @@ _URL = re.compile(r"(?!file:)[a-z][a-z0-9+]+://", re.I)
 _ABSOLUTE = re.compile(r"/|~|[A-Za-z]:/|\$")
 
 
-def _portable(written: str) -> str:
+def _normalize(written: str) -> str:
     text = unquote(written[7:]) if written.startswith("file://") else written
     return posixpath.normpath(unicodedata.normalize("NFC", text.replace("\\", "/")))
 
 
 class KnownFiles:
-    """Relative paths, such as a manifest's, to be found by the ends of other paths."""
+    """KnownFiles indexes relative paths, such as a manifest's, for lookup by their trailing components."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self._paths = set(paths)
-        self._by_end: dict[str, dict[str, list[str]]] = {}  # by name
+        self._by_suffix: dict[str, dict[str, list[str]]] = {}  # by name
 
     @cached_property
     def _by_name(self) -> dict[str, list[str]]:
         by_name = defaultdict(list)
         for path in sorted(self._paths):
-            by_name[_portable(path).rpartition("/")[2]].append(path)
+            by_name[_normalize(path).rpartition("/")[2]].append(path)
         return by_name
 
     @cached_property
     def _folders(self) -> set[str]:
         folders = {path.rpartition("/")[0] for path in self._paths}
-        return {name for folder in folders for name in _portable(folder).split("/")[1:]}
+        return {name for folder in folders for name in _normalize(folder).split("/")[1:]}
 
-    def _ending_in(self, end: str) -> list[str]:
-        """Most names are unique, so longer ends are listed only for those that are not."""
-        if (name := end.rpartition("/")[2]) not in self._by_end:
-            by_end: dict[str, list[str]] = {}
+    def _with_suffix(self, suffix: str) -> list[str]:
+        """Return the paths with this suffix. Only file names that occur more than once get a cached suffix index."""
+        if (name := suffix.rpartition("/")[2]) not in self._by_suffix:
+            by_suffix: dict[str, list[str]] = {}
             for path in self._by_name.get(name, ()):
-                for its_end in _ends(_portable(path)):
-                    by_end.setdefault(its_end, []).append(path)
-            if len(by_end.get(name, ())) < 2:
-                return by_end.get(end, [])
-            self._by_end[name] = by_end
-        return self._by_end[name].get(end, [])
+                for path_suffix in _suffixes(_normalize(path)):
+                    by_suffix.setdefault(path_suffix, []).append(path)
+            if len(by_suffix.get(name, ())) < 2:
+                return by_suffix.get(suffix, [])
+            self._by_suffix[name] = by_suffix
+        return self._by_suffix[name].get(suffix, [])
 
     def match(self, written: str) -> str | None:
-        """The one that shares the longest end with this path."""
+        """Return the known path that shares the longest suffix with `written`, or None. A tie raises InputError."""
         if written in self._paths:
             return written
-        ends = _ends(_portable(written))
-        for longer, end in zip(["", *ends], ends, strict=False):
-            if not (found := self._ending_in(end)):
+        suffixes = _suffixes(_normalize(written))
+        for longer, suffix in zip(["", *suffixes], suffixes, strict=False):
+            if not (found := self._with_suffix(suffix)):
                 continue
-            if whole := [path for path in found if _portable(path) == end]:
+            if whole := [path for path in found if _normalize(path) == suffix]:
                 return whole[0]
             if longer.partition("/")[0] in self._folders:  # b/1.mp4 is not a/1.mp4, if there is a folder b as well
                 return None
@@ -71,37 +71,39 @@ class KnownFiles:
         return None
 
 
-def _ends(path: str) -> list[str]:
-    """Longest first."""
+def _suffixes(path: str) -> list[str]:
+    """Return the suffixes of a path in whole components, longest first."""
     parts = [part for part in path.split("/") if part not in ("", "..")]
     return ["/".join(parts[i:]) for i in range(len(parts))]
 
 
 class Locator:
+    """A Locator resolves media paths and URLs against a root folder and the videos in a manifest."""
+
     def __init__(self, root: Path, videos: Iterable[str] = (), allow_urls: bool = False) -> None:
         self.root, self._videos, self._allow_urls = root, KnownFiles(videos), allow_urls
-        self._guesses: dict[str, str] = {}  # from a file here to the first path that was taken for it
+        self._guesses: dict[str, str] = {}  # local file -> the first path that resolved to it
 
     def __call__(self, kind: MediaKind, written: str) -> Path:
-        """The path as written, from the root, if nothing is found."""
+        """Return the local file for a path or URL. If none is found, return the path joined to the root."""
         if kind == "video" and (listed := self._videos.match(written)):
-            return self.root / listed if listed == written else self._guessed(written, self.root / listed)
+            return self.root / listed if listed == written else self._record_guess(written, self.root / listed)
         if _URL.match(written):
             return self._download(written)
-        path, portable = self.root / written.removeprefix("file://"), _portable(written)
-        if kind == "video" and not path.suffix and not _exists(path) and _exists(film := Path(f"{path}.mp4")):
-            return film
-        is_absolute = _ABSOLUTE.match(portable)
+        path, normalized = self.root / written.removeprefix("file://"), _normalize(written)
+        if kind == "video" and not path.suffix and not _exists(path) and _exists(mp4 := Path(f"{path}.mp4")):
+            return mp4
+        is_absolute = _ABSOLUTE.match(normalized)
         if (not is_absolute and written.isascii() and "\\" not in written and "%" not in written) or _exists(path):
             return path
-        names = [os.path.expanduser(portable), *(_ends(portable) if is_absolute else ())]  # noqa: PTH111
+        names = [os.path.expanduser(normalized), *(_suffixes(normalized) if is_absolute else ())]  # noqa: PTH111
         candidates = (self.root / unicodedata.normalize(form, name) for name in names for form in ("NFC", "NFD"))
-        return self._guessed(written, found) if (found := next(filter(_exists, candidates), None)) else path
+        return self._record_guess(written, found) if (found := next(filter(_exists, candidates), None)) else path
 
-    def _guessed(self, written: str, found: Path) -> Path:
-        """cats/1.png and dogs/1.png can't both be the 1.png here."""
+    def _record_guess(self, written: str, found: Path) -> Path:
+        """Record a match by suffix, and refuse it if, say, cats/1.png and dogs/1.png both resolve to one file."""
         earlier = self._guesses.setdefault(str(found), written)
-        folders = {tuple(_portable(name).split("/")[-2:-1]) for name in (earlier, written)} - {()}
+        folders = {tuple(_normalize(name).split("/")[-2:-1]) for name in (earlier, written)} - {()}
         if len(folders) > 1:
             raise InputError(
                 f"{written} and {earlier} would both be {found}; copy their folders there, or set data.media_root"

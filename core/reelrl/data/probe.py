@@ -1,4 +1,4 @@
-"""Draw the visual probe: a detail that is too small to see until the model zooms in, and traces that show how."""
+"""Generate the visual probe: questions about a detail that is only visible after zooming, and SFT traces that zoom."""
 
 import io
 import json
@@ -8,19 +8,20 @@ from typing import Any
 from PIL import Image
 
 from reelrl.data.manifest import MANIFEST, Manifest, ShardEntry, Split
-from reelrl.data.sample import COLORS, SCHEMA, SHAPES, draw_shape, make_room, sample_case, sample_row
+from reelrl.data.sample import COLORS, SCHEMA, SHAPES, clear_sample_dir, draw_shape, sample_case, sample_row
 from reelrl.data.writing import write_shard
 
-QUESTIONS, TRACES = "probe", "probe-traces"  # each a data set of its own, in a folder of the sample
+QUESTIONS, TRACES = "probe", "probe-traces"  # subfolders of the sample, each with its own manifest
 SIDE, PATCH = 2000, 200
 TRAIN_ROWS = 96
 CORNERS = {"top left": (0, 0), "top right": (1, 0), "bottom left": (0, 1), "bottom right": (1, 1)}
 
 
 def draw_probe(sample: Path, seed: int = 0, val: int = 48) -> None:
+    """Write the probe's questions and its SFT traces as two data sets under `sample`."""
     sets: dict[str, dict[Split, int]] = {QUESTIONS: {"train": TRAIN_ROWS, "val": val}, TRACES: {"train": TRAIN_ROWS}}
     for name, sizes in sets.items():
-        make_room(out := sample / name)
+        clear_sample_dir(out := sample / name)
         manifest = Manifest(shards=[])
         for split, count in sizes.items():
             path = f"images/{split}-00000.parquet"
@@ -30,7 +31,7 @@ def draw_probe(sample: Path, seed: int = 0, val: int = 48) -> None:
 
 
 def _row(name: str, seed: int, split: Split, index: int) -> dict[str, Any]:
-    """Each corner has a tiny shape of another colour. Each run of four rows asks about one corner."""
+    """Build a row whose image has a tiny shape in each corner. Each group of four rows asks about one corner."""
     case = sample_case(seed, name, split, index)
     asked = list(CORNERS)[index // len(COLORS) % len(CORNERS)]
     image = Image.new("P", (SIDE, SIDE), "white")

@@ -1,4 +1,4 @@
-"""Find questions that occur twice, and validation questions that training would give away."""
+"""Find duplicate questions, and leakage between the training and validation splits."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -9,6 +9,8 @@ from reelrl.types import Question
 
 
 class Fingerprint(NamedTuple):
+    """A Fingerprint holds the hashes that rows are compared by, with the row's id and location."""
+
     question: str
     media: str  # empty if it has none
     id: str
@@ -16,7 +18,7 @@ class Fingerprint(NamedTuple):
 
 
 def fingerprint(question: Question, media_digests: Sequence[str]) -> Fingerprint:
-    """Case, spacing, the answer and the files' names make no difference. The span of a video does."""
+    """Hash a question's text, media and video spans, ignoring case, whitespace, the answer and file names."""
     turns = ("".join(p for p in m.parts if isinstance(p, str)) for m in question.messages if m.role != "system")
     spans = [f"{ref.options.video_start} {ref.options.video_end}" for ref in question.media]
     media = joint_digest([*media_digests, *spans])[:24] if media_digests else ""
@@ -25,20 +27,20 @@ def fingerprint(question: Question, media_digests: Sequence[str]) -> Fingerprint
 
 
 def find_repeats(found: Iterable[tuple[Split, Fingerprint]]) -> dict[str, list[dict[str, str]]]:
-    """Each entry names a row and the first one like it. Training rows must come first."""
+    """Return the repeated rows by kind, each with its first occurrence. Training rows must come first in `found`."""
     first: dict[tuple[str, Split, str], str] = {}
     repeats: dict[str, list[dict[str, str]]] = {"duplicates": [], "overlap": [], "shared_media": [], "repeated_ids": []}
-    for split, (question, media, identity, origin) in found:
-        likes = {"duplicates": ("question", split, question)}
+    for split, (question, media, row_id, origin) in found:
+        keys = {"duplicates": ("question", split, question)}
         if split == "val":
-            likes |= {"overlap": ("question", "train", question), "shared_media": ("media", "train", media)}
-        likes["repeated_ids"] = ("id", split, identity)
-        kinds = [kind for kind, key in likes.items() if key in first and key[2]]
+            keys |= {"overlap": ("question", "train", question), "shared_media": ("media", "train", media)}
+        keys["repeated_ids"] = ("id", split, row_id)
+        kinds = [kind for kind, key in keys.items() if key in first and key[2]]
         for kind in kinds:
             if not (kind == "shared_media" and "overlap" in kinds) and not (
                 kind == "repeated_ids" and kinds[0] != kind
             ):
-                repeats[kind].append({"row": origin, "first": first[likes[kind]]})
-        for name, value in (("question", question), ("media", media), ("id", identity)):
+                repeats[kind].append({"row": origin, "first": first[keys[kind]]})
+        for name, value in (("question", question), ("media", media), ("id", row_id)):
             first.setdefault((name, split, value), origin)
     return repeats

@@ -1,4 +1,4 @@
-"""The one reader: from a row of any layout to its Questions."""
+"""Convert a row of any layout to Questions. Training and all the data commands share this reader."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,7 +8,7 @@ from typing import Any
 
 from reelrl.data.columns import Columns
 from reelrl.data.entries import Locate, read_entry
-from reelrl.data.layouts import Fields, read_fields, source_of
+from reelrl.data.layouts import RowFields, read_fields, source_of
 from reelrl.data.messages import place_media
 from reelrl.errors import InputError
 from reelrl.types import Question
@@ -18,6 +18,8 @@ NO_SOURCE = "default"
 
 @dataclass(frozen=True)
 class RowReader:
+    """A RowReader converts the rows of one file to Questions."""
+
     columns: Columns
     locate: Locate
     split_pairs: bool = True
@@ -25,25 +27,26 @@ class RowReader:
     default_source: str = NO_SOURCE
 
     def questions(self, values: dict[str, Any], fallback_id: str, origin: str) -> list[Question]:
+        """Return the questions in a row. `origin` names the row in error messages."""
         try:
             found = read_fields(values, self.columns, self.split_pairs)
             source = source_of(values, self.columns) or self.default_source
-            identity = found[0].id or fallback_id
-            ids = [f"{identity}#{i}" for i in range(len(found))] if len(found) > 1 else [identity]
+            row_id = found[0].id or fallback_id
+            ids = [f"{row_id}#{i}" for i in range(len(found))] if len(found) > 1 else [row_id]
             return [self._question(fields, name, source, origin) for fields, name in zip(found, ids, strict=True)]
         except InputError as error:
             raise InputError(f"{origin}: {error}") from error
 
-    def _question(self, fields: Fields, identity: str, source: str, origin: str) -> Question:
+    def _question(self, fields: RowFields, row_id: str, source: str, origin: str) -> Question:
         read = partial(read_entry, locate=self.locate, defaults=fields.media_defaults)
         messages, media = place_media(fields.turns, fields.media, read)
         question = Question(
-            identity, source, messages, media, fields.answer, fields.extra, origin, fields.reply, fields.thinking
+            row_id, source, messages, media, fields.answer, fields.extra, origin, fields.reply, fields.thinking
         )
         return self.rewrite(question) if self.rewrite else question
 
     def survey(self, values: dict[str, Any], may_have_pairs: bool) -> tuple[str, int]:
-        """A row's source and its number of questions. What is wrong with it is said when it is read."""
+        """Return a row's data source and number of questions. Errors are left for `questions` to report."""
         source, count = None, 1
         with suppress(InputError):
             source = source_of(values, self.columns)

@@ -1,7 +1,7 @@
-"""Draw the sample: coloured shapes, as images and as MP4s.
+"""Generate the sample data set: coloured shapes, as images and as MP4s.
 
-Every image and video shows all four colours, and each wording has each answer equally often. So neither the text
-nor the colours present give the answer away: an image question needs position, and a video question needs time.
+Every image and video shows all four colours, and each wording has each answer equally often. So neither the text nor
+the colours present give the answer away: an image question needs position, and a video question needs time.
 """
 
 import io
@@ -27,13 +27,13 @@ IN_CHINESE = ["红", "绿", "蓝", "黄"]
 SHAPES = ("circle", "square", "triangle")
 SIDE = 256
 FPS = 8  # each colour shows for one second
-TRAIN_ROWS = 192  # of each kind
+TRAIN_ROWS = 192  # for images, and again for videos
 SHARD_ROWS = 96
-CHINESE_EVERY = 12  # one set of four answers in this many
+CHINESE_EVERY = 12  # one group of four rows in this many is in Chinese
 
 _ONE_WORD = "Answer with one word."
 # The demo model reads almost no Chinese, so those questions say in English what form the answer takes.
-_WORDINGS = {
+_PROMPTS = {
     ("image", "en"): f"<image>What color is the shape in the bottom right corner? {_ONE_WORD}",
     ("image", "zh"): f"<image>右下角的图形是什么颜色？ Which color? {_ONE_WORD}",
     ("video", "en"): f"<video>What color is the shape at the end of the video? {_ONE_WORD}",
@@ -54,7 +54,9 @@ SCHEMA = pa.schema(
 
 
 @dataclass(frozen=True)
-class Case:
+class SampleCase:
+    """A SampleCase holds the random choices that define one sample question."""
+
     kind: str
     split: Split
     index: int
@@ -68,8 +70,8 @@ class Case:
 
 
 def draw_sample(out: Path, seed: int = 0, val: int = 48) -> Manifest:
-    """Write the sample under `out`, manifest last. A row depends only on the seed, its split and its number."""
-    make_room(out)
+    """Write the sample under `out`, with the manifest last. A row depends only on the seed, its split and its index."""
+    clear_sample_dir(out)
     manifest = Manifest(shards=[])
     sizes: dict[Split, int] = {"train": TRAIN_ROWS, "val": val}
     for kind in KINDS:
@@ -81,15 +83,15 @@ def draw_sample(out: Path, seed: int = 0, val: int = 48) -> Manifest:
                 rows = [_row(case, out) for case in cases]
                 path = f"{kind}s/{split}-{start // SHARD_ROWS:05d}.parquet"
                 write_shard(out / path, rows, SCHEMA)
-                facts = {"split": split, "source": f"shapes/{kind}", "rows": len(rows)}
-                manifest.shards.append(ShardEntry.describe(out, path, **facts))
+                fields = {"split": split, "source": f"shapes/{kind}", "rows": len(rows)}
+                manifest.shards.append(ShardEntry.describe(out, path, **fields))
                 manifest.videos += [FileEntry.describe(out, video["video"]) for row in rows for video in row["videos"]]
     manifest.write(out / MANIFEST)
     return manifest
 
 
-def make_room(out: Path) -> None:
-    """An earlier sample gives way. Anyone else's data does not."""
+def clear_sample_dir(out: Path) -> None:
+    """Delete an earlier sample in `out`. Raise InputError if the folder holds any other data."""
     if (out / MANIFEST).exists():
         earlier = Manifest.read(out / MANIFEST)
         if any(not shard.source.startswith("shapes/") for shard in earlier.shards):
@@ -98,37 +100,41 @@ def make_room(out: Path) -> None:
             (out / entry.path).unlink(missing_ok=True)
         (out / MANIFEST).unlink()
     for path in (path for kind in ("images", "videos") for path in out.glob(f"{kind}/*.parquet")):
-        if not _is_ours(path):
+        if not _is_sample_shard(path):
             raise InputError(f"{out} already holds other shards, such as {path}; choose a new folder")
 
 
-def _is_ours(path: Path) -> bool:
-    """For what a killed drawing left without a manifest."""
+def _is_sample_shard(path: Path) -> bool:
+    """Return whether a shard belongs to the sample. An interrupted run leaves shards without a manifest."""
     with open_parquet(path) as file:
         sources = file.read(["data_source"]).to_pydict().get("data_source", [None])
     return all(str(source).startswith("shapes/") for source in sources)
 
 
-def sample_case(seed: int, kind: str, split: Split, index: int) -> Case:
-    four, place = divmod(index, len(COLORS))
-    answer = random.Random(derive_seed(seed, kind, split, "answers", four)).sample(list(COLORS), len(COLORS))[place]
+def sample_case(seed: int, kind: str, split: Split, index: int) -> SampleCase:
+    """Choose the colours and language of one question. Each group of four rows has every answer once."""
+    group, offset = divmod(index, len(COLORS))
+    answer = random.Random(derive_seed(seed, kind, split, "answers", group)).sample(list(COLORS), len(COLORS))[offset]
     rng = random.Random(derive_seed(seed, kind, split, index))
     others = rng.sample([color for color in COLORS if color != answer], len(COLORS) - 1)
-    return Case(kind, split, index, "zh" if four % CHINESE_EVERY == 1 else "en", [*others, answer], rng)
+    return SampleCase(kind, split, index, "zh" if group % CHINESE_EVERY == 1 else "en", [*others, answer], rng)
 
 
-def _row(case: Case, out: Path) -> dict[str, Any]:
+def _row(case: SampleCase, out: Path) -> dict[str, Any]:
     images, videos = [], []
     if case.kind == "image":
-        _corners(case).save(encoded := io.BytesIO(), "PNG", optimize=True)
+        _draw_image(case).save(encoded := io.BytesIO(), "PNG", optimize=True)
         images.append({"bytes": encoded.getvalue(), "path": None})
     else:
         videos.append({"video": f"videos/mp4/{case.id}.mp4"})
-        _write_mp4(out / videos[0]["video"], _changing(case))
-    return sample_row(case, [{"role": "user", "content": _WORDINGS[case.kind, case.language]}], images, videos)
+        _write_mp4(out / videos[0]["video"], _draw_frames(case))
+    return sample_row(case, [{"role": "user", "content": _PROMPTS[case.kind, case.language]}], images, videos)
 
 
-def sample_row(case: Case, prompt: list[Any], images: Sequence[Any] = (), videos: Sequence[Any] = ()) -> dict[str, Any]:
+def sample_row(
+    case: SampleCase, prompt: list[Any], images: Sequence[Any] = (), videos: Sequence[Any] = ()
+) -> dict[str, Any]:
+    """Build the row for a case, in verl's columns."""
     return {
         "prompt": prompt,
         "images": list(images),
@@ -146,8 +152,8 @@ def sample_row(case: Case, prompt: list[Any], images: Sequence[Any] = (), videos
     }
 
 
-def _corners(case: Case) -> Image.Image:
-    """A shape in each corner."""
+def _draw_image(case: SampleCase) -> Image.Image:
+    """Draw an image with a shape in each corner."""
     image, rng = Image.new("RGB", (SIDE, SIDE), "white"), case.rng
     for color, (x, y) in zip(case.colors, ((64, 64), (192, 64), (64, 192), (192, 192)), strict=True):
         draw_shape(
@@ -156,8 +162,8 @@ def _corners(case: Case) -> Image.Image:
     return image
 
 
-def _changing(case: Case) -> Iterator[Image.Image]:
-    """One shape that drifts, and takes each colour in turn."""
+def _draw_frames(case: SampleCase) -> Iterator[Image.Image]:
+    """Yield the frames of one moving shape that takes each colour in turn."""
     shape, radius = case.rng.choice(SHAPES), case.rng.randint(55, 80)
     x, y, end_x, end_y = (case.rng.randint(90, 166) for _ in range(4))
     count = FPS * len(case.colors)
@@ -170,6 +176,7 @@ def _changing(case: Case) -> Iterator[Image.Image]:
 
 
 def draw_shape(image: Image.Image, shape: str, color: str, x: int, y: int, radius: int) -> None:
+    """Draw a filled circle, square or triangle centred on (x, y)."""
     pen, box = ImageDraw.Draw(image), (x - radius, y - radius, x + radius, y + radius)
     if shape == "triangle":
         pen.polygon([(x, box[1]), (box[0], box[3]), (box[2], box[3])], COLORS[color])

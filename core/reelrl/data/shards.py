@@ -1,4 +1,4 @@
-"""One file of questions, cut into blocks that are read in bounded memory."""
+"""Split a data file into blocks that can be read in bounded memory."""
 
 import re
 from array import array
@@ -10,39 +10,40 @@ from itertools import groupby
 from pathlib import Path
 
 from reelrl.config.schema import ColumnSettings, DataSettings
-from reelrl.data.columns import Columns, mapped_columns, plain_name
+from reelrl.data.columns import Columns, mapped_columns, normalize_name
 from reelrl.data.entries import Locate
 from reelrl.data.manifest import ShardEntry, changed
 from reelrl.data.rows import NO_SOURCE, RowReader
 from reelrl.data.tables.opening import open_table
 from reelrl.data.tables.parquet import ParquetTable
-from reelrl.data.tables.table import GROUP_BYTES, GROUP_ROWS, NotRows, Record, RowGroup, Table
+from reelrl.data.tables.table import GROUP_BYTES, GROUP_ROWS, NotADataTable, Record, RowGroup, Table
 from reelrl.errors import InputError
 from reelrl.files import file_digest
 from reelrl.types import Question
 
 _VIDEO_HINT = re.compile(r"video|^(?:path|file_name|messages|conversations?)\b|^prompt.*content\.")
 SMALL_BYTES = 4 << 20
-_USUAL_COLUMNS = Columns(ColumnSettings())
+_DEFAULT_COLUMNS = Columns(ColumnSettings())
 
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """Rows of one source from one row group: the unit that is read, held and shuffled."""
+    """A Block is a set of rows from one data source and one row group. It is the unit of reading and shuffling."""
 
     shard: "Shard"
     source: str
     group: RowGroup
-    rows: Sequence[int]  # in the shard, rising
+    rows: Sequence[int]  # row numbers in the shard, ascending
     questions: int
 
     @property
     def bytes(self) -> int:
+        """Estimate the block's uncompressed size from its share of the row group."""
         return self.group.bytes * len(self.rows) // len(self.group.rows)
 
 
 def read_records(blocks: Iterable[Block]) -> Iterator[tuple["Shard", int, Record]]:
-    """A row group can only be read from its start, so neighbouring blocks of one share a pass."""
+    """Yield (shard, row number, record) for the blocks. Adjacent blocks of one row group are read in one pass."""
     for (shard, group), run in groupby(blocks, lambda block: (block.shard, block.group)):
         shard.verify()
         for number, record in shard.records(group, {row for block in run for row in block.rows}):
@@ -50,11 +51,14 @@ def read_records(blocks: Iterable[Block]) -> Iterator[tuple["Shard", int, Record
 
 
 def read_blocks(blocks: Iterable[Block]) -> Iterator[Question]:
+    """Yield the questions in the blocks."""
     for shard, number, record in read_records(blocks):
         yield from shard.questions(number, record)
 
 
 class Shard:
+    """A Shard is one data file, which is opened lazily and checked against its manifest entry if it has one."""
+
     def __init__(
         self,
         path: Path,
@@ -63,23 +67,23 @@ class Shard:
         rewrite: Callable[[Question], Question] | None = None,
         entry: ShardEntry | None = None,
     ) -> None:
-        """`entry` is what a manifest says of it."""
         self.path, self.entry, self.name = path, entry, str(path)
         self._settings, self._locate, self._rewrite = settings, locate, rewrite
 
     @cached_property
     def table(self) -> Table:
+        """Open the file. Raise NotADataTable if it has no prompt column."""
         table = open_table(self.path, self._settings, self._columns().role_of)
         if self.entry and self.entry.rows != sum(len(group.rows) for group in table.groups):
             raise changed(self.path)
         columns = self._columns(table.columns)
         if table.columns and not any(columns.needed_for("prompt", name) for name in table.columns):
             found, remedy = ", ".join(table.columns[:12]), "name the question's in data.columns.prompt"
-            raise NotRows(f"{self.path} has no prompt column, only {found:.200}; {remedy}")
+            raise NotADataTable(f"{self.path} has no prompt column, only {found:.200}; {remedy}")
         return table
 
     def _columns(self, present: list[str] | None = None) -> Columns:
-        return Columns(self._settings.columns, present) if mapped_columns(self._settings.columns) else _USUAL_COLUMNS
+        return Columns(self._settings.columns, present) if mapped_columns(self._settings.columns) else _DEFAULT_COLUMNS
 
     @cached_property
     def reader(self) -> RowReader:
@@ -88,7 +92,7 @@ class Shard:
 
     @property
     def groups(self) -> list[RowGroup]:
-        """A manifest may list thousands of small shards. Each is taken whole, so none is opened before its turn."""
+        """Return the row groups. A small shard in a manifest counts as one, so that start-up need not open it."""
         entry = self.entry
         if entry and entry.size <= SMALL_BYTES and 0 < entry.rows <= GROUP_ROWS and self.path.suffix == ".parquet":
             return [RowGroup(None, range(entry.rows), entry.size)]
@@ -104,25 +108,29 @@ class Shard:
 
     @property
     def digest(self) -> str:
+        """Return the file's SHA-256, from the manifest if there is one."""
         return self.entry.sha256 if self.entry else self._actual_digest
 
     def verify(self) -> None:
+        """Raise InputError if the file's hash differs from its manifest entry."""
         if self.entry and self._actual_digest != self.entry.sha256:
             raise changed(self.path)
 
     def may_have_videos(self) -> bool:
-        """False where Parquet's statistics show that it has none, so that shards of images need not be read."""
+        """Return False if Parquet's statistics rule out videos, so that image shards need not be read."""
         table = self.table
         if not isinstance(table, ParquetTable) or self.reader.columns.mapped:
             return True
-        return any(_VIDEO_HINT.search(plain_name(leaf)) for leaf in table.filled_leaves())
+        return any(_VIDEO_HINT.search(normalize_name(leaf)) for leaf in table.filled_leaves())
 
     def records(self, group: RowGroup, wanted: Collection[int]) -> Iterator[tuple[int, Record]]:
+        """Yield the wanted rows of a group, without the ignored columns."""
         return self.table.read(
             group, wanted, {c for c in self.table.columns if self.reader.columns.role_of(c) != "ignore"}
         )
 
     def questions(self, number: int, record: Record) -> list[Question]:
+        """Convert one record to its questions. Errors name the file and the row."""
         origin = f"{self.name} row {number}" + (f" (line {record.line})" if record.line else "")
         if record.problem:
             raise InputError(f"{origin}: {record.problem}")
@@ -130,28 +138,31 @@ class Shard:
         if self.entry and questions[0].source != self.entry.source:
             raise InputError(
                 f"{origin}: its data_source is {questions[0].source}, but the manifest says {self.entry.source}; "
-                "keep one source to a listed shard"
+                "a shard in a manifest must hold one data source"
             )
         if self.entry and len(questions) > 1:
-            raise InputError(f"{origin} holds several questions, and a manifest counts one; use `reelrl data import`")
+            raise InputError(
+                f"{origin} holds several questions, but a manifest allows one per row; use `reelrl data import`"
+            )
         return questions
 
     def blocks(self) -> list[Block]:
+        """Split the shard into blocks by row group, data source and size."""
         blocks = []
         for group in self.groups:
             size = max(1, min(GROUP_ROWS, GROUP_BYTES * len(group.rows) // max(1, group.bytes)))
-            by_source, counts = self._survey(group)
+            by_source, counts = self._index_group(group)
             for source, rows in by_source.items():
                 for part in (rows[start : start + size] for start in range(0, len(rows), size)):
                     more = sum(counts.get(row, 1) - 1 for row in part) if counts else 0
                     blocks.append(Block(self, source, group, part, len(part) + more))
         return blocks
 
-    def _survey(self, group: RowGroup) -> tuple[dict[str, Sequence[int]], dict[int, int]]:
-        """The group's rows by source, and the number of questions in those that hold several."""
+    def _index_group(self, group: RowGroup) -> tuple[dict[str, Sequence[int]], dict[int, int]]:
+        """Return the group's row numbers by data source, and the question counts of rows that hold several."""
         if self.entry:
             return {self.entry.source: group.rows}, {}
-        has_pairs = self.reader.split_pairs and "conversations" in map(plain_name, self.table.columns)
+        has_pairs = self.reader.split_pairs and "conversations" in map(normalize_name, self.table.columns)
         columns = [c for c in self.table.columns if self.reader.columns.needed_for("source", c)]
         if not columns and not has_pairs:
             return {self.reader.default_source: group.rows}, {}

@@ -1,4 +1,4 @@
-"""From what the user names to the files that it stands for."""
+"""Expand a file, folder, manifest or glob into the data files of a split."""
 
 import glob
 import logging
@@ -17,19 +17,22 @@ log = logging.getLogger(__name__)
 
 
 def split_named(path: str) -> str | None:
-    """`train`, `val` or `test`, by the last word in the path that names one."""
+    """Return `train`, `val` or `test` according to the last split name in a path, or None if it has none."""
     return next(filter(None, map(_SPLIT_WORDS.get, reversed(re.findall(r"[a-z]+", path.lower())))), None)
 
 
 def of_split(paths: Sequence[str], split: Split | None) -> list[str]:
-    """Files that name no split are for training, and test files are for validation where no others are."""
+    """Return the paths that belong to a split.
+
+    Files that name no split are training data. Test files serve for validation if there are no validation files.
+    """
     named = {path: split_named(path) or "train" for path in paths}
     wanted = "test" if split == "val" and "val" not in named.values() else split
     return [path for path in paths if split is None or named[path] == wanted]
 
 
 def walk_files(folder: Path) -> Iterator[str]:
-    """Relative paths, without hidden files and conversions."""
+    """Yield a folder's files as relative paths, skipping hidden files and the output of `data video-metadata`."""
     for parent, folders, names in os.walk(folder):
         is_converted = (Path(parent) / LOCAL / VIDEO_METADATA).exists()
         folders[:] = sorted(name for name in folders if name[0] != "." and not (is_converted and name == LOCAL))
@@ -37,12 +40,12 @@ def walk_files(folder: Path) -> Iterator[str]:
 
 
 def find_manifest(folder: Path) -> Path | None:
-    """A data set's, or a release's."""
+    """Return the manifest of a data folder or of a release, or None."""
     return next(filter(is_manifest, (folder / MANIFEST, folder / "data" / MANIFEST)), None)
 
 
 def find_files(name: str, split: Split | None, label: str = "") -> list[Path]:
-    """`label` says in a message where the name was given."""
+    """Return the data files of a split under `name`. `label` prefixes errors, to say which setting gave the name."""
     path = Path(name).expanduser()
     if path.is_file():
         return [path]
@@ -54,9 +57,9 @@ def find_files(name: str, split: Split | None, label: str = "") -> list[Path]:
     if manifest := find_manifest(path):
         return [manifest]
     found = sorted(file for file in walk_files(path) if Path(file).name != VIDEO_METADATA)
-    if manifests := [file for file in found if is_manifest(path / file)]:  # each stands for all of its folder
-        homes = {Path(file).parent for file in manifests}
-        found = [file for file in found if file in manifests or not homes & set(Path(file).parents)]
+    if manifests := [file for file in found if is_manifest(path / file)]:  # a manifest replaces the files in its folder
+        manifest_dirs = {Path(file).parent for file in manifests}
+        found = [file for file in found if file in manifests or not manifest_dirs & set(Path(file).parents)]
     if any(file.endswith(".arrow") for file in found) and not any(file.endswith(".parquet") for file in found):
         raise InputError(
             f"{label}{name} holds Arrow files, as `save_to_disk` writes them; save the rows with `to_parquet`"
@@ -67,5 +70,5 @@ def find_files(name: str, split: Split | None, label: str = "") -> list[Path]:
     if not chosen:
         raise InputError(f"the files in {name} are named for other splits than {split}; name them, or give a glob")
     if len(chosen) < len(tables):
-        log.info(f"{name}: by their names, {len(chosen)} of its {len(tables)} files are for {split}, as {chosen[0]} is")
+        log.info(f"{name}: {len(chosen)} of its {len(tables)} files are named for {split}, such as {chosen[0]}")
     return [path / file for file in chosen]

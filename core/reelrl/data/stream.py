@@ -1,4 +1,4 @@
-"""An endless, weighted, shuffled order over a Dataset, whose whole state is one count for each source."""
+"""Sample a Dataset endlessly, shuffled and weighted by data source. The whole state is one count for each source."""
 
 from bisect import bisect_right
 from contextlib import suppress
@@ -16,7 +16,7 @@ from reelrl.types import Question, derive_seed
 
 
 class Order(Protocol):
-    """Questions without end, from a place that a checkpoint can keep."""
+    """An Order is an endless sequence of questions whose position can be saved in a checkpoint."""
 
     @property
     def position(self) -> dict[str, int]: ...
@@ -26,12 +26,12 @@ class Order(Protocol):
     def take(self, count: int) -> list[Question]: ...
 
     def peek(self, count: int) -> list[Question]:
-        """Those that `take` will give, as far as their media can be decoded ahead."""
+        """Return up to `count` upcoming questions without consuming them, so that their media can be prefetched."""
         ...
 
 
-class _Source:
-    """Each epoch shuffles the blocks, cuts them into windows, and shuffles the rows within each window."""
+class _ShuffledSource:
+    """Each epoch, this shuffles a source's blocks, groups them into windows, and shuffles each window's rows."""
 
     def __init__(self, blocks: list[Block], window_blocks: int, seed: int) -> None:
         self._blocks, self._window_blocks, self._seed = blocks, window_blocks, seed
@@ -61,9 +61,9 @@ class _Source:
 
 
 class Stream:
-    """Sources take turns in proportion to their weights, so that every batch has the mix that was asked for.
+    """A Stream interleaves data sources in proportion to their weights, so that every batch has the requested mix.
 
-    With the default weights, the row counts, each `len(dataset)` draws hold every row once.
+    The default weights are the row counts. Then every `len(dataset)` draws contain each row once.
     """
 
     def __init__(self, dataset: Dataset, settings: DataSettings, seed: int) -> None:
@@ -71,38 +71,44 @@ class Stream:
         self._sources = {}
         for name, weight in self._weights.items():
             window = max(2, round(settings.shuffle_blocks * weight / sum(self._weights.values())))
-            self._sources[name] = _Source(dataset.blocks[name], window, derive_seed(seed, "order", name))
+            self._sources[name] = _ShuffledSource(dataset.blocks[name], window, derive_seed(seed, "order", name))
         self.seek({})
 
     @property
     def position(self) -> dict[str, int]:
-        return {name: drawn - sum(own == name for own, _ in self._ahead) for name, drawn in self._drawn.items()}
+        """Return the number of questions consumed from each data source."""
+        return {
+            name: drawn - sum(source == name for source, _ in self._prefetched) for name, drawn in self._drawn.items()
+        }
 
     def seek(self, position: dict[str, int]) -> None:
+        """Resume from a saved `position`."""
         self._drawn = {name: position.get(name, 0) for name in self._weights}
-        self._ahead: list[tuple[str, Question]] = []
+        self._prefetched: list[tuple[str, Question]] = []
 
     def take(self, count: int) -> list[Question]:
-        self._read_ahead(count)
-        taken, self._ahead = self._ahead[:count], self._ahead[count:]
+        """Consume and return the next `count` questions."""
+        self._prefetch(count)
+        taken, self._prefetched = self._prefetched[:count], self._prefetched[count:]
         return [question for _, question in taken]
 
     def peek(self, count: int) -> list[Question]:
+        """Return the next `count` questions without consuming them, or fewer if a bad row is among them."""
         with suppress(ReelError):  # a bad row stops the step that takes it, and not this one
-            self._read_ahead(count)
-        return [question for _, question in self._ahead[:count]]
+            self._prefetch(count)
+        return [question for _, question in self._prefetched[:count]]
 
-    def _read_ahead(self, count: int) -> None:
-        while len(self._ahead) < count:
+    def _prefetch(self, count: int) -> None:
+        while len(self._prefetched) < count:
             name = min(self._weights, key=lambda name: (2 * self._drawn[name] + 1) / self._weights[name])
-            self._ahead.append((name, self._sources[name][self._drawn[name]]))
+            self._prefetched.append((name, self._sources[name][self._drawn[name]]))
             self._drawn[name] += 1
 
 
 def _weights(dataset: Dataset, given: dict[str, float]) -> dict[str, Fraction]:
     sources = dataset.rows_by_source
     if unknown := sorted(given.keys() - sources.keys()):
-        raise InputError(f"data.weights names {unknown[0]}, which is no data_source; {suggest(unknown[0], sources)}")
+        raise InputError(f"data.weights names {unknown[0]}, which is not a data_source; {suggest(unknown[0], sources)}")
     if given and (missing := sorted(sources.keys() - given.keys())):
         raise InputError(f"data.weights has no weight for {', '.join(missing)}; give each source one (0 leaves it out)")
     weights = {name: Fraction(weight) for name, weight in sorted((given or sources).items()) if weight}

@@ -1,4 +1,4 @@
-"""Undo what file formats do to a row's values."""
+"""Normalize cell values, undoing the artefacts of Arrow, pandas and CSV."""
 
 import ast
 import json
@@ -16,7 +16,7 @@ _NUMPY = re.compile(rf"""(?P<item>{_STRING}|[\]}}])(?P<gap>\s+(?=b?['"\[{{]))?|\
 
 
 def without_nulls(value: Any, depth: int = 0) -> Any:
-    """Arrow gives each row of a struct column every key, as null where the row had none. pandas writes NaN."""
+    """Drop None and NaN from nested mappings. Arrow fills a struct's missing keys with null, and pandas with NaN."""
     if not isinstance(value, dict | list | tuple):
         return value
     if depth >= MAX_NESTING:
@@ -27,8 +27,8 @@ def without_nulls(value: Any, depth: int = 0) -> Any:
     return [without_nulls(item, depth + 1) for item in value]
 
 
-def structured(value: Any) -> Any:
-    """The list or mapping that a text spells in JSON, Python or NumPy, as CSV cells do. Anything else as it is."""
+def parse_structured(value: Any) -> Any:
+    """Parse text that holds a list or mapping in JSON, Python or NumPy syntax. Return any other value unchanged."""
     if not isinstance(value, str) or value[:1] + value.rstrip()[-1:] not in ("[]", "{}"):
         return value
     with suppress(ValueError, RecursionError):
@@ -36,23 +36,25 @@ def structured(value: Any) -> Any:
     # NumPy puts no commas between items, and Python would join such strings into one.
     literal = _NUMPY.sub(lambda match: (match["item"] or "") + "," * bool(match["gap"]), value)
     with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError), warnings.catch_warnings():
-        warnings.simplefilter("error")  # of a backslash that is no escape
+        warnings.simplefilter("error")  # an invalid escape sequence is otherwise only a warning
         if isinstance(parsed := ast.literal_eval(literal), list | dict):
             return without_nulls(parsed)
     return value
 
 
 def clean_text(text: str) -> str:
-    """With accents composed, as tokenizers expect them. macOS stores them apart."""
+    """Normalize text to NFC, as tokenizers expect, and refuse lone surrogates. macOS stores accents decomposed."""
     if text.isascii():
         return text
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise InputError(f"its text has half of a character ({text[error.start]!a}); remove it") from error
+        raise InputError(
+            f"its text has an unpaired surrogate, which is half of a character ({text[error.start]!a}); remove it"
+        ) from error
     return unicodedata.normalize("NFC", text)
 
 
-def label(value: Any) -> str:
-    """An id or a source's name. pandas turns a column of whole numbers into floats once one is missing."""
+def as_label(value: Any) -> str:
+    """Return an id or a data source as text, without the ".0" that pandas adds to integers in a column with gaps."""
     return re.sub(r"^(\d+)\.0$", r"\1", clean_text(str(value)).strip())

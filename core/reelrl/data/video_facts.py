@@ -1,4 +1,4 @@
-"""`local/video_metadata.json`: what is known here of each video, so that none is probed twice."""
+"""Cache probe results in `local/video_metadata.json`, so that no video is probed twice."""
 
 import os
 from pathlib import Path
@@ -12,8 +12,8 @@ from reelrl.errors import InputError
 from reelrl.files import file_digest, read_model, write_json
 
 
-class Metadata(BaseModel):
-    """The keywords of transformers' `VideoMetadata`, which refuses any others."""
+class VideoMetadata(BaseModel):
+    """VideoMetadata holds exactly the arguments of transformers' class of that name, which refuses any others."""
 
     total_num_frames: int
     fps: float
@@ -23,43 +23,52 @@ class Metadata(BaseModel):
 
 
 class Probe(BaseModel):
+    """A Probe is the cached result of decoding a whole video, with the file's size, time and hash at that moment."""
+
     size: int
     mtime_ns: int
     sha256: str
     codec: str | None = None
-    metadata: Metadata | None = None
+    metadata: VideoMetadata | None = None
     problem: str | None = None
 
     @classmethod
     def take(cls, path: Path, settings: VideoSettings, sha256: str | None = None) -> Self:
-        """`sha256` is what the manifest expects."""
+        """Hash and decode a video. Damage, or a hash that differs from `sha256`, is recorded in `problem`."""
         from reelrl.media.probe import probe_video
 
         status = path.stat()
         probe = cls(size=status.st_size, mtime_ns=status.st_mtime_ns, sha256=file_digest(path))
         try:
-            facts = probe_video(path, settings)
+            info = probe_video(path, settings)
         except InputError as error:
             probe.problem = str(error)
             return probe
-        shown = {"fps": facts.fps, "width": facts.width, "height": facts.height, "duration": facts.duration}
-        probe.codec, probe.metadata = facts.codec, Metadata.model_validate({"total_num_frames": facts.frames} | shown)
-        if facts.damage:
-            probe.problem = f"{path} is damaged ({facts.damage}); replace the file or remove its rows"
+        fields = {"fps": info.fps, "width": info.width, "height": info.height, "duration": info.duration}
+        probe.codec, probe.metadata = (
+            info.codec,
+            VideoMetadata.model_validate({"total_num_frames": info.frames} | fields),
+        )
+        if info.damage:
+            probe.problem = f"{path} is damaged ({info.damage}); replace the file or remove its rows"
         elif sha256 and sha256 != probe.sha256:
             probe.problem = str(changed(path))
         return probe
 
     def describes(self, status: os.stat_result) -> bool:
+        """Return whether the file's size and modification time are unchanged since the probe."""
         return (self.size, self.mtime_ns) == (status.st_size, status.st_mtime_ns)
 
 
-class VideoFacts(BaseModel):
+class ProbeCache(BaseModel):
+    """A ProbeCache is the content of `local/video_metadata.json`."""
+
     videos: dict[str, Probe] = {}  # by path from the data's folder
-    shards: list[str] = []  # those written beside this file
+    shards: list[str] = []  # the converted shards beside this file
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Load the cache of a data folder, or return an empty one."""
         path = folder / LOCAL / VIDEO_METADATA
         return read_model(path, cls, "video metadata") if path.exists() else cls()
 

@@ -30,13 +30,14 @@ _TYPES = {
 }
 _PLAIN: dict[str, Shape] = {"image": (("bytes", pa.binary()), ("path", _TEXT)), "video": (("video", _TEXT),)}
 _TOP_LEVEL = ("ability", "agent_name", "env_name")  # where verl and DeepEyes look for them
-_REFUSED = (pa.ArrowException, TypeError, ValueError, OverflowError)
+_ARROW_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 FOOTER_BYTES = 32 << 10
 
 
 def write_shard(path: Path, rows: list[Row], schema: pa.Schema) -> None:
+    """Write rows to one Parquet file atomically, in row groups of bounded size."""
     with ExitStack() as stack:
-        _Open(stack, path, schema).flush(rows)
+        _ShardWriter(stack, path, schema).flush(rows)
 
 
 def _as_json(value: Any) -> str:
@@ -44,16 +45,16 @@ def _as_json(value: Any) -> str:
 
 
 def _fits(value: Any, kind: pa.DataType) -> bool:
-    """Whether the value would come back the same. Arrow drops unknown keys, and turns 3 into 3.0."""
+    """Return whether a value survives a round trip through Arrow, which drops unknown keys and turns 3 into 3.0."""
     if kind == _TEXT and isinstance(value, str) and value.isascii():
         return True
-    with suppress(*_REFUSED):
+    with suppress(*_ARROW_ERRORS):
         return _as_json(without_nulls(pa.scalar(value, kind).as_py())) == _as_json(value)
     return False
 
 
 def _common_type(values: list[Any]) -> pa.DataType | None:
-    with suppress(*_REFUSED):
+    with suppress(*_ARROW_ERRORS):
         kind = pa.array(values).type
         if "struct<>" not in str(kind) and "null" not in str(kind):  # Parquet has no empty struct
             return kind
@@ -61,14 +62,15 @@ def _common_type(values: list[Any]) -> pa.DataType | None:
 
 
 def options_of(ref: MediaRef) -> dict[str, Any]:
+    """Return the options that are set on a media item."""
     return {key: value for key, value in vars(ref.options).items() if value is not None}
 
 
 class RowFormat:
-    """One schema for a whole data set, so that its shards load together. It is taken from some of the questions."""
+    """A RowFormat infers one schema from example questions, so that all the shards of a data set load together."""
 
     def __init__(self, examples: Sequence[Question], more_columns: dict[str, pa.DataType] | None = None) -> None:
-        self._truth = _common_type([q.answer for q in examples if q.answer is not None]) or _TEXT
+        self._truth_type = _common_type([q.answer for q in examples if q.answer is not None]) or _TEXT
         values = defaultdict(list)
         for key, value in (item for question in examples for item in question.extra.items()):
             values[key].append(value)
@@ -79,18 +81,18 @@ class RowFormat:
             if key not in self._top_level
         }
         self._extra = {key: kind for key, kind in types.items() if kind} | {"id": _TEXT}
-        self._more = dict.fromkeys(self._top_level, _TEXT) | (more_columns or {})
-        self._usual = dict(_PLAIN)  # for the rows that have no medium of a kind
+        self._more_columns = dict.fromkeys(self._top_level, _TEXT) | (more_columns or {})
+        self._default_shapes = dict(_PLAIN)  # for rows without media of that kind
         for kind, plain in _PLAIN.items():
             options = Counter(_shape([options_of(r)]) for q in examples for r in q.media if r.kind == kind)
-            self._usual[kind] = plain + (options.most_common(1)[0][0] if options else ())
+            self._default_shapes[kind] = plain + (options.most_common(1)[0][0] if options else ())
 
     def row(self, question: Question, place_video: Callable[[Path | bytes], str]) -> Row:
-        """Images are embedded. `place_video` gives the path to write for a video, or for one of its frames."""
+        """Convert a question to a row. Images are embedded; `place_video` returns the path for a video or a frame."""
         truth = {"style": "rule", "ground_truth": question.answer}
-        if question.answer is not None and not _fits(question.answer, self._truth):
+        if question.answer is not None and not _fits(question.answer, self._truth_type):
             text = question.answer if isinstance(question.answer, str) else _as_json(question.answer)
-            truth["ground_truth"] = text if self._truth == _TEXT else None
+            truth["ground_truth"] = text if self._truth_type == _TEXT else None
             truth[AS_JSON] = _as_json({"ground_truth": question.answer})
         extra = question.extra | {"id": question.id}
         top = {key: extra.pop(key) for key in self._top_level if isinstance(extra.get(key), str)}
@@ -108,19 +110,21 @@ class RowFormat:
         }
 
     def shapes(self, row: Row) -> tuple[Shape, ...]:
-        return tuple(_shape(row[f"{kind}s"]) or self._usual[kind] for kind in KINDS)
+        """Return the struct fields of a row's image and video entries. Rows that share them can share a shard."""
+        return tuple(_shape(row[f"{kind}s"]) or self._default_shapes[kind] for kind in KINDS)
 
     def schema(self, shapes: tuple[Shape, ...]) -> pa.Schema:
+        """Return the Arrow schema for rows with these media fields."""
         columns = {
             "prompt": pa.list_(pa.struct({"role": _TEXT, "content": _TEXT})),
             **{f"{kind}s": pa.list_(pa.struct(shape)) for kind, shape in zip(KINDS, shapes, strict=True)},
             "data_source": _TEXT,
-            "reward_model": pa.struct({"style": _TEXT, "ground_truth": self._truth, AS_JSON: _TEXT}),
+            "reward_model": pa.struct({"style": _TEXT, "ground_truth": self._truth_type, AS_JSON: _TEXT}),
             "extra_info": pa.struct(self._extra | {AS_JSON: _TEXT}),
             "response": _TEXT,
             "chat_template_kwargs": pa.struct({"enable_thinking": pa.bool_()}),
         }
-        return pa.schema(columns | self._more)
+        return pa.schema(columns | self._more_columns)
 
 
 def _shape(entries: Iterable[Row]) -> Shape:
@@ -133,7 +137,7 @@ def _image(ref: MediaRef) -> Row:
 
 
 def _videos(refs: list[MediaRef], place: Callable[[Path | bytes], str]) -> list[Row]:
-    """One key can't hold both a path and a list."""
+    """Build a row's video entries. Next to files, frame lists go under `frames`, since a key has one type."""
     frames_key = "video" if all(isinstance(ref.source, tuple) for ref in refs) else "frames"
     return [
         ({frames_key: list(map(place, ref.source))} if isinstance(ref.source, tuple) else {"video": place(ref.source)})
@@ -143,14 +147,14 @@ def _videos(refs: list[MediaRef], place: Callable[[Path | bytes], str]) -> list[
 
 
 def _size(value: Any) -> int:
-    """At least what the value takes in a shard."""
+    """Return an upper bound on the bytes that a value takes in a shard."""
     if isinstance(value, dict | list):
         return 8 + sum(map(_size, value.values() if isinstance(value, dict) else value))
     return 8 + len(value.encode() if isinstance(value, str) else value if isinstance(value, bytes) else b"")
 
 
-class _Open:
-    """A shard that is being written, in row groups of about one block. It gets its name when `stack` closes."""
+class _ShardWriter:
+    """A _ShardWriter writes row groups of about one block. The file gets its final name when `stack` closes."""
 
     def __init__(self, stack: ExitStack, path: Path, schema: pa.Schema) -> None:
         self.stack, self.path, self.rows, self.bytes = stack, path, 0, 0
@@ -172,24 +176,26 @@ class _Open:
         self._pending, self._pending_bytes = [], 0
 
 
-def write_shards(rows: Iterable[Row], form: RowFormat, stem: Path, max_bytes: float) -> dict[Path, int]:
-    """Write `stem-000.parquet` and on, and return their numbers of rows. Only a single row can exceed the size.
+def write_shards(rows: Iterable[Row], row_format: RowFormat, stem: Path, max_bytes: float) -> dict[Path, int]:
+    """Write rows to `stem-000.parquet` and onwards, and return each file's row count.
 
-    Rows whose media have other options go to another shard: Arrow would give them each other's keys as nulls, and
-    qwen-vl-utils tests only whether a key is there.
+    A shard exceeds `max_bytes` only if a single row does. Rows whose media have different options go to different
+    shards: Arrow would give them each other's keys as nulls, and qwen-vl-utils tests only whether a key is present.
     """
-    current: dict[tuple[Shape, ...], _Open] = {}
-    shards: list[_Open] = []
+    current: dict[tuple[Shape, ...], _ShardWriter] = {}
+    shards: list[_ShardWriter] = []
     with ExitStack() as stack:
         for row in rows:
-            shard, size = current.get(shapes := form.shapes(row)), _size(row)
+            shard, size = current.get(shapes := row_format.shapes(row)), _size(row)
             if shard and shard.bytes + size > 0.99 * max_bytes - FOOTER_BYTES:
                 shard.flush()
                 shard.stack.close()
                 shard = None
             if not shard:
                 path = stem.with_name(f"{stem.name}-{len(shards):03d}.parquet")
-                shard = current[shapes] = _Open(stack.enter_context(ExitStack()), path, form.schema(shapes))
+                shard = current[shapes] = _ShardWriter(
+                    stack.enter_context(ExitStack()), path, row_format.schema(shapes)
+                )
                 shards.append(shard)
             shard.add(row, size)
         for shard in current.values():

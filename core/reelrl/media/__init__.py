@@ -1,4 +1,4 @@
-"""From bytes to upright RGB pixels with true timestamps."""
+"""Decode images and videos to upright RGB pixels with accurate timestamps."""
 
 from reelrl.media.load import load_media
 

@@ -1,4 +1,4 @@
-"""From any of Pillow's modes to 8-bit sRGB on white."""
+"""Convert an image in any Pillow mode to 8-bit sRGB on a white background."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ _KEY_TO_8_BITS: dict[str, Callable] = {
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """A new image without tags. It is made in strips, so that no step needs a full-size copy of its own."""
+    """Return an sRGB copy of an image, without metadata. It is converted in strips to limit peak memory."""
     if isinstance(image, ImageFile.ImageFile) and image.format == "PNG" and image.tile and "transparency" in image.info:
         rescale = _KEY_TO_8_BITS.get(str(image.tile[0].args), lambda key: key)
         image.info["transparency"] = rescale(image.info["transparency"])
@@ -45,7 +45,7 @@ def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
 
 
 def _levels(image: Image.Image) -> tuple[float, float]:
-    """The values that stand for black and white in deep grey. Pillow's `convert` would clip them at 255."""
+    """Return the black and white levels of a high-bit-depth grey image. Pillow's `convert` would clip it at 255."""
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
         tags = getattr(image, "tag_v2", {})
         white = 2 ** tags.get(Base.BitsPerSample, (16,))[0] - 1
@@ -70,7 +70,10 @@ def _to_8_bits(image: Image.Image, black: float, white: float) -> Image.Image:
 
 
 def _profile_transform(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
-    """None where there is no profile, or one that is broken or for another mode: viewers ignore those."""
+    """Return the transform from the image's ICC profile to sRGB.
+
+    Return None if the profile is missing, broken or meant for another mode, since viewers ignore those.
+    """
     if not (content := image.info.get("icc_profile")) or image.mode == "LAB":
         return None
     mode = "CMYK" if image.mode == "CMYK" else "L" if Image.getmodebase(image.mode) == "L" else "RGB"

@@ -1,4 +1,4 @@
-"""Open a video's stream with FFmpeg, within the limits."""
+"""Open a video stream with FFmpeg, enforcing the size and time limits."""
 
 import io
 from collections.abc import Iterator
@@ -15,7 +15,16 @@ from av.video.codeccontext import VideoCodecContext
 from reelrl.config.schema import VideoSettings
 from reelrl.errors import InputError, brief
 from reelrl.media.geometry import check_size
-from reelrl.media.source import REMEDY, Source, Undecodable, name_of, open_source, read_head, too_slow, unreadable
+from reelrl.media.source import (
+    REMEDY,
+    DecodeError,
+    Source,
+    name_of,
+    open_source,
+    read_head,
+    timeout_error,
+    unreadable_error,
+)
 from reelrl.workers import heartbeat
 
 CUE_TOLERANCE_S = 0.25
@@ -26,6 +35,8 @@ _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 
 
 class Deadline:
+    """A Deadline limits the time spent on decoding one video."""
+
     def __init__(self, name: str, seconds: float) -> None:
         self.name, self.seconds = name, seconds
         self.renew()
@@ -34,14 +45,15 @@ class Deadline:
         self.end = monotonic() + self.seconds
 
     def check(self) -> None:
+        """Send the worker's heartbeat, and raise DecodeTimeout if the deadline has passed."""
         heartbeat()
         if monotonic() > self.end:
-            raise too_slow(self.name, self.seconds)
+            raise timeout_error(self.name, self.seconds)
 
 
 @dataclass(frozen=True)
-class Track:
-    """A video stream and its decoder, for one thread."""
+class VideoTrack:
+    """A VideoTrack is an open video stream with its decoder. It is not thread-safe."""
 
     name: str
     container: InputContainer
@@ -49,16 +61,17 @@ class Track:
     decoder: VideoCodecContext
     limit_pixels: int
     deadline: Deadline
-    cut_short: bool
-    stamps: list[int] = field(default_factory=list)  # of the packets that have been read
+    truncated: bool
+    timestamps: list[int] = field(default_factory=list)  # of the packets read so far
 
     @property
-    def tick_s(self) -> float:
+    def time_base_s(self) -> float:
+        """Return the length of one timestamp unit, in seconds."""
         return float(self.stream.time_base or 0)
 
     @property
-    def period_s(self) -> float:
-        """The nominal time from one frame to the next."""
+    def frame_interval_s(self) -> float:
+        """Return the nominal time between frames, in seconds."""
         rates = self.stream.guessed_rate, self.decoder.framerate
         return 1 / float(next((rate for rate in rates if rate and 0 < rate <= 1000), DEFAULT_FPS))
 
@@ -67,34 +80,37 @@ class Track:
         return float(self.stream.sample_aspect_ratio or 1)
 
     def packets(self) -> Iterator[av.Packet]:
-        """From the next keyframe on: a recording may begin with frames that refer to some before it."""
+        """Yield packets from the next keyframe on, since a recording may start with frames that can't be decoded."""
         # If an MP4's index starts with a keyframe, a first packet that is none is damage, and must be seen.
         started = "mp4" in self.container.format.name and any(e.is_keyframe for e in self.stream.index_entries[:1])
         for packet in self.container.demux(self.stream):
             self.deadline.check()
             if packet.size:
-                self.stamps.append(packet.pts or 0)
+                self.timestamps.append(packet.pts or 0)
             started = started or packet.is_keyframe
             if started and packet.size:
                 yield packet
 
     def has_lost_packets(self) -> bool:
-        """After one whole pass. AVI's and Matroska's readers pass over spoilt bytes, but their index tells."""
+        """Return whether the index lists packets that a full pass did not see.
+
+        Call this after reading all packets. The AVI and Matroska demuxers skip corrupt bytes silently.
+        """
         if self.container.format.name == "avi":
-            return len(self.stamps) < sum(entry.size > 0 for entry in self.stream.index_entries)
-        if "matroska" not in self.container.format.name or not self.stamps:
+            return len(self.timestamps) < sum(entry.size > 0 for entry in self.stream.index_entries)
+        if "matroska" not in self.container.format.name or not self.timestamps:
             return False
         with suppress(av.FFmpegError):
-            self.container.seek(max(self.stamps), stream=self.stream)  # makes it read the index
-        found = np.array([-np.inf, *sorted(self.stamps), np.inf])
+            self.container.seek(max(self.timestamps), stream=self.stream)  # makes it read the index
+        found = np.array([-np.inf, *sorted(self.timestamps), np.inf])
         listed = np.array([entry.timestamp for entry in self.stream.index_entries])
         after = found.searchsorted(listed)
         return bool(
-            (np.minimum(found[after] - listed, listed - found[after - 1]) * self.tick_s > CUE_TOLERANCE_S).any()
+            (np.minimum(found[after] - listed, listed - found[after - 1]) * self.time_base_s > CUE_TOLERANCE_S).any()
         )
 
     def decode(self, packet: av.Packet | None) -> list[av.VideoFrame]:
-        """The frames that are ready after this packet. None ends the stream, and gives those held back."""
+        """Decode a packet, and return the frames that are ready. None flushes the decoder."""
         try:
             frames = self.decoder.decode(packet)
         except av.FFmpegError:
@@ -106,7 +122,8 @@ class Track:
 
 
 @contextmanager
-def open_track(source: Source, settings: VideoSettings, deadline: Deadline, threads: int = 1) -> Iterator[Track]:
+def open_track(source: Source, settings: VideoSettings, deadline: Deadline, threads: int = 1) -> Iterator[VideoTrack]:
+    """Open the main video stream of a file or of bytes. FFmpeg's errors are raised as InputError."""
     name = name_of(source, "video")
     head = read_head(source, name)
     # Decoders count their padding too. This stops them from allocating, and `check_size` holds the exact limit.
@@ -117,31 +134,31 @@ def open_track(source: Source, settings: VideoSettings, deadline: Deadline, thre
         with open_source(source, name) as file:
             size = file.seek(0, io.SEEK_END)
             file.seek(max(0, size - 256))
-            cut_short = _declared_size(head) > size or _is_unfinished_gif(head, file.read())
+            truncated = _declared_size(head) > size or _is_unfinished_gif(head, file.read())
             file.seek(0)
             with av.open(file, "r", options=options, metadata_errors="replace") as container:
                 if container.format.name in _TEXT_FORMATS:
-                    raise unreadable(head, name, "is not a video")
+                    raise unreadable_error(head, name, "is not a video")
                 stream = _video_stream(container, name)
                 check_size((stream.width, stream.height), settings.limit_pixels, name, "video")
                 decoder = _decoder(stream)
                 decoder.options = guard
                 decoder.thread_type, decoder.thread_count = "AUTO", threads
-                cut_short |= any(entry.pos + entry.size > size for entry in stream.index_entries[-1:])
-                yield Track(name, container, stream, decoder, settings.limit_pixels, deadline, cut_short)
+                truncated |= any(entry.pos + entry.size > size for entry in stream.index_entries[-1:])
+                yield VideoTrack(name, container, stream, decoder, settings.limit_pixels, deadline, truncated)
     except (av.FFmpegError, OSError) as error:
-        raise unreadable(head, name, f"can't be decoded ({error.strerror or brief(error)})") from error
+        raise unreadable_error(head, name, f"can't be decoded ({error.strerror or brief(error)})") from error
 
 
 def _video_stream(container: InputContainer, name: str) -> av.VideoStream:
-    """The stream that a player would show. The others are not even read."""
-    stills = Disposition.attached_pic | Disposition.timed_thumbnails
-    videos = [stream for stream in container.streams.video if not stream.disposition & stills]
+    """Return the stream that a player would show, and discard the others."""
+    thumbnails = Disposition.attached_pic | Disposition.timed_thumbnails
+    videos = [stream for stream in container.streams.video if not stream.disposition & thumbnails]
     if not videos:
         raise InputError(f"{name} has {'only sound and ' * bool(container.streams.audio)}no video stream; {REMEDY}")
     videos = [stream for stream in videos if stream.codec_context is not None]
     if not videos:
-        raise Undecodable(f"{name} uses a codec for which there is no decoder; convert it to H.264")
+        raise DecodeError(f"{name} uses a codec for which there is no decoder; convert it to H.264")
     best = max(videos, key=lambda s: (s.frames != 1, Disposition.default in s.disposition, s.width * s.height))
     for stream in container.streams:
         if stream is not best:
@@ -159,12 +176,12 @@ def _decoder(stream: av.VideoStream) -> VideoCodecContext:
 
 
 def _is_unfinished_gif(head: bytes, tail: bytes) -> bool:
-    """A GIF's last frame ends in a zero. The trailer after it may be missing, or be followed by junk."""
+    """Return whether a GIF is truncated. Its last frame must end in a zero byte; the trailer is optional."""
     return head.startswith(b"GIF8") and not tail.endswith(b"\0") and b"\0;" not in tail
 
 
 def _declared_size(head: bytes) -> int:
-    """The length in an AVI's or a Matroska file's header, else 0. Their index is at the end, and lost with it."""
+    """Return the file size in an AVI or Matroska header, or 0. Truncation loses their index, which is at the end."""
     if head.startswith(b"RIFF"):
         size = int.from_bytes(head[4:8], "little")
         return 0 if size == 2**32 - 1 else size  # all ones, here and below, is a live stream's "unknown"

@@ -1,4 +1,4 @@
-"""The processes that decode video. A decoder that hangs holds the GIL, so that only SIGKILL can stop it."""
+"""Run video decoders in worker processes. A hung decoder holds the GIL, so only SIGKILL can stop it."""
 
 import atexit
 import os
@@ -15,33 +15,35 @@ from reelrl.errors import InputError, ReelError
 from reelrl.threads import MAX_WORKERS
 from reelrl.workers import CallFailed, WorkerPool
 
-SIZE = max(2, min(MAX_WORKERS, os.cpu_count() or 1))
-free_worker = threading.BoundedSemaphore(SIZE)  # held around calls, so that none waits on its own deadline
+POOL_SIZE = max(2, min(MAX_WORKERS, os.cpu_count() or 1))
+worker_slots = threading.BoundedSemaphore(POOL_SIZE)  # held around calls, so queueing doesn't count against a deadline
 
 
 def _warm_up() -> None:
-    import reelrl.media.load  # noqa: F401
-
-    with Path(os.devnull).open("w") as nowhere:  # decoders print there whatever they find
-        os.dup2(nowhere.fileno(), 1)
-        os.dup2(nowhere.fileno(), 2)
+    """Silence a new worker. Unpickling this function imports the package, so no call's deadline pays for that."""
+    with Path(os.devnull).open("w") as devnull:  # FFmpeg and decord print their own diagnostics
+        os.dup2(devnull.fileno(), 1)
+        os.dup2(devnull.fileno(), 2)
 
 
 # OpenBLAS would set memory aside for each core, and that counts against the cap.
-_pool = WorkerPool(SIZE, [(_warm_up, ())], {"OPENBLAS_NUM_THREADS": "1"})
+_pool = WorkerPool(POOL_SIZE, [(_warm_up, ())], {"OPENBLAS_NUM_THREADS": "1"})
 atexit.register(_pool.close)
 
 
 def call(
     function: Callable[..., Any], arguments: tuple[Any, ...], settings: VideoSettings, timeout_s: float, stall_s: float
 ) -> tuple[Any, float]:
-    """(The result, its InputError, or a CallFailed; the seconds that it took, without a worker's start)."""
+    """Run a function in a worker, and return (outcome, seconds taken, not counting the worker's start-up).
+
+    The outcome is the function's result, the InputError that it raised, or CallFailed if it crashed or timed out.
+    """
     try:
         with _pool.worker() as worker:
             started = monotonic()
             try:
                 outcome = worker.call(
-                    _capped, (function, arguments, settings.memory_mb, Path.cwd()), timeout_s, stall_s
+                    _call_with_memory_limit, (function, arguments, settings.memory_mb, Path.cwd()), timeout_s, stall_s
                 )
             except CallFailed as error:
                 outcome = error
@@ -50,7 +52,10 @@ def call(
         raise ReelError(f"no process to decode videos could be started ({error}); check the free memory") from error
 
 
-def _capped(function: Callable[..., Any], arguments: tuple[Any, ...], memory_mb: int, folder: Path) -> Any:
+def _call_with_memory_limit(
+    function: Callable[..., Any], arguments: tuple[Any, ...], memory_mb: int, folder: Path
+) -> Any:
+    """Call a function in the worker, under a memory limit and in the caller's working directory."""
     os.chdir(folder)
     _, hard = limits = resource.getrlimit(resource.RLIMIT_DATA)
     with suppress(ValueError):  # the user's own limit is lower

@@ -1,4 +1,4 @@
-"""Turn a decoded video frame into what a player shows."""
+"""Convert a decoded video frame to the image that a player would show."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from PIL import Image
 from reelrl.media.geometry import Size, on_background, square_pixels
 from reelrl.media.hdr import exceeds_srgb, to_srgb
 
-Fit = Callable[[Size], Size]  # from a frame's displayed size to the size that is wanted
+Fit = Callable[[Size], Size]  # maps a frame's displayed size to its target size
 UNSPECIFIED_MATRIX = 2
 SD_LINES = 576
 _FORMATS = {(False, False): "rgb24", (False, True): "rgba", (True, False): "rgb48le", (True, True): "rgba64le"}
@@ -18,42 +18,44 @@ _SCALING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FU
 
 
 def displayed_size(frame: av.VideoFrame, pixel_aspect: float) -> Size:
-    return _turned(square_pixels((frame.width, frame.height), pixel_aspect), frame)
+    """Return a frame's size after applying its pixel aspect ratio and rotation."""
+    return _rotated_size(square_pixels((frame.width, frame.height), pixel_aspect), frame)
 
 
-class Screen:
-    """Converts and scales in one step, and keeps FFmpeg's tables from one frame to the next. For one thread."""
+class FrameConverter:
+    """A FrameConverter converts and scales frames in one step, reusing FFmpeg's scaler. It is not thread-safe."""
 
     def __init__(self, pixel_aspect: float, fit: Fit) -> None:
         self.pixel_aspect, self.fit = pixel_aspect, fit
         self.reformatter = VideoReformatter()
 
-    def show(self, frame: av.VideoFrame) -> Image.Image:
-        width, height = _turned(self.fit(displayed_size(frame, self.pixel_aspect)), frame)
+    def convert(self, frame: av.VideoFrame) -> Image.Image:
+        """Return a frame as an upright sRGB image, at the size that `fit` chooses."""
+        width, height = _rotated_size(self.fit(displayed_size(frame, self.pixel_aspect)), frame)
         has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
-        deep = exceeds_srgb(frame.color_trc, frame.color_primaries)
+        needs_mapping = exceeds_srgb(frame.color_trc, frame.color_primaries)
         # Players take an untagged HD picture for BT.709, and FFmpeg takes any for BT.601.
         untagged_hd = frame.colorspace == UNSPECIFIED_MATRIX and min(frame.width, frame.height) > SD_LINES
         rgb = self.reformatter.reformat(
             frame,
             width,
             height,
-            _FORMATS[deep, has_alpha],
+            _FORMATS[needs_mapping, has_alpha],
             src_colorspace=Colorspace.ITU709 if untagged_hd else None,
             interpolation=_SCALING,
             threads=1,
         )
         pixels = rgb.to_ndarray()
-        image = Image.fromarray(to_srgb(pixels, frame.color_trc, frame.color_primaries) if deep else pixels)
+        image = Image.fromarray(to_srgb(pixels, frame.color_trc, frame.color_primaries) if needs_mapping else pixels)
         return _upright(on_background(image, image) if has_alpha else image, rgb)
 
 
-def _turned(size: Size, frame: av.VideoFrame) -> Size:
+def _rotated_size(size: Size, frame: av.VideoFrame) -> Size:
     return (size[1], size[0]) if round(frame.rotation / 90) % 2 else size
 
 
 def _upright(image: Image.Image, frame: av.VideoFrame) -> Image.Image:
-    """Apply the display matrix, to the nearest quarter turn: (x, y) goes to (ax + cy, bx + dy)."""
+    """Apply the display matrix, rounded to a quarter turn. It maps (x, y) to (ax + cy, bx + dy)."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return image

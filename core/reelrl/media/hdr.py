@@ -1,4 +1,4 @@
-"""HDR and wide-gamut video on an sRGB screen.
+"""Tone-map HDR and wide-gamut video to sRGB.
 
 FFmpeg's scaler can do this too, but takes seconds to build a table for each video, and clips the highlights.
 """
@@ -18,13 +18,14 @@ _HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
 
 
 def exceeds_srgb(transfer: int, primaries: int) -> bool:
+    """Return whether frames with these colour tags are HDR or wide-gamut."""
     return transfer in _HDR or primaries in _TO_SRGB
 
 
 def to_srgb(pixels: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
-    """From 16-bit RGB or RGBA, [H, W, C], to 8-bit."""
+    """Convert 16-bit RGB or RGBA pixels of shape [H, W, C] to 8-bit sRGB."""
     signal = pixels.astype(np.float32) / 65535
-    light = _light(signal[..., :3], transfer)
+    light = _to_linear(signal[..., :3], transfer)
     matrix = _TO_SRGB.get(ColorPrimaries.BT2020 if primaries == ColorPrimaries.UNSPECIFIED else primaries, np.eye(3))
     light = np.einsum("hwc,dc->hwd", light, np.asarray(matrix, np.float32)).clip(0)
     if transfer in _HDR:  # by the brightest channel, which keeps the hue
@@ -35,8 +36,8 @@ def to_srgb(pixels: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
     return (signal.clip(0, 1) * 255).round().astype(np.uint8)
 
 
-def _light(signal: np.ndarray, transfer: int) -> np.ndarray:
-    """Linear light, with white at 1. PQ and HLG are as in ITU-R BT.2100."""
+def _to_linear(signal: np.ndarray, transfer: int) -> np.ndarray:
+    """Convert a signal to linear light, with diffuse white at 1. PQ and HLG follow ITU-R BT.2100."""
     if transfer == ColorTrc.SMPTE2084:
         power = signal ** (1 / 78.84375)
         return ((power - 0.8359375).clip(0) / (18.8515625 - 18.6875 * power)) ** (8192 / 1305) * (10000 / WHITE_NITS)

@@ -1,4 +1,4 @@
-"""Decode one image as a viewer shows it."""
+"""Decode an image to the pixels that a viewer would show."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from PIL.ExifTags import Base
 from reelrl.errors import InputError, brief
 from reelrl.media.colour import to_rgb
 from reelrl.media.geometry import Size, check_size, resize, square_pixels
-from reelrl.media.source import REMEDY, Source, name_of, open_source, read_head, unreadable
+from reelrl.media.source import REMEDY, Source, name_of, open_source, read_head, unreadable_error
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -27,29 +27,30 @@ _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b
 
 # Pillow calls this hook before it allocates, also for a frame or an icon that is larger than its file's header says.
 # Its own limit is one number for the whole process, so the hook asks for the limit of the read in progress instead.
-_guard: ContextVar[Callable[[Size], None]] = ContextVar("guard", default=lambda size: None)
-Image._decompression_bomb_check = lambda size, *_, **__: _guard.get()(size)
+_size_check: ContextVar[Callable[[Size], None]] = ContextVar("guard", default=lambda size: None)
+Image._decompression_bomb_check = lambda size, *_, **__: _size_check.get()(size)
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin")  # remarks on broken EXIF
 
 
 def read_image(source: Source, limit_pixels: int, kind: str = "image") -> Image.Image:
-    """Of an animation, the first frame. `kind` names the setting that `limit_pixels` comes from."""
+    """Decode an image, or an animation's first frame, to upright sRGB. `kind` names the limit's setting in errors."""
     with open_image(source, limit_pixels, kind) as image:
         size = square_pixels(image.size, _pixel_aspect(image))
-        _guard.get()(size)
-        rgb, turn = to_rgb(image), _turn(image)
+        _size_check.get()(size)
+        rgb, orientation = to_rgb(image), _exif_transpose(image)
     rgb = resize(rgb, size)
-    return rgb if turn is None else rgb.transpose(turn)
+    return rgb if orientation is None else rgb.transpose(orientation)
 
 
 @contextmanager
 def open_image(source: Source, limit_pixels: int, kind: str) -> Iterator[ImageFile.ImageFile]:
+    """Open an image with Pillow under a pixel limit. Decoding errors are raised as InputError."""
     name = name_of(source, kind)
     head = read_head(source, name)
     is_heif = head[4:8] == b"ftyp" and head[8:12] in _HEIF_BRANDS and b"avif" not in head[:64]
     if is_heif and not _register_heif():
         raise InputError(f"{name} is a HEIC image; run `pip install pillow-heif`, or convert it to JPEG")
-    token = _guard.set(partial(check_size, limit_pixels=limit_pixels, name=name, kind=kind))
+    token = _size_check.set(partial(check_size, limit_pixels=limit_pixels, name=name, kind=kind))
     try:
         with open_source(source, name) as file:
             image = Image.open(file)
@@ -63,11 +64,11 @@ def open_image(source: Source, limit_pixels: int, kind: str) -> Iterator[ImageFi
     except InputError:
         raise
     except UnidentifiedImageError as error:
-        raise unreadable(head, name, "is not in a known image format") from error
+        raise unreadable_error(head, name, "is not in a known image format") from error
     except Exception as error:  # Pillow's decoders raise many kinds on bad bytes
         raise InputError(f"{name} can't be decoded ({brief(error)}); {REMEDY}") from error
     finally:
-        _guard.reset(token)
+        _size_check.reset(token)
 
 
 @cache
@@ -80,8 +81,8 @@ def _register_heif() -> bool:
     return True
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    """What is left to do after loading: a TIFF or a HEIC has turned itself by then."""
+def _exif_transpose(image: Image.Image) -> Image.Transpose | None:
+    """Return the transpose that the EXIF orientation still needs after loading. TIFF and HEIC apply theirs on load."""
     try:
         return _UPRIGHT.get(image.getexif().get(Base.Orientation, 1))
     except Exception:  # viewers show a picture whose EXIF is broken
@@ -89,7 +90,7 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 
 
 def _pixel_aspect(image: Image.Image) -> float:
-    """From a TIFF's resolution, as in a fax. Browsers ignore the densities in other formats."""
+    """Return the pixel aspect ratio from a TIFF's resolution. Browsers ignore the densities of other formats."""
     tags = getattr(image, "tag_v2", {})
     across, down = tags.get(Base.XResolution), tags.get(Base.YResolution)
     if tags.get(Base.Orientation) in (5, 6, 7, 8):

@@ -1,4 +1,4 @@
-"""Decode a question's media under the settings and the row's own options."""
+"""Decode a question's media, applying the data settings and the row's own options."""
 
 import logging
 from dataclasses import replace
@@ -14,7 +14,7 @@ from reelrl.media.image import read_image
 from reelrl.media.recovery import Recovery, sample_video
 from reelrl.media.source import Source
 from reelrl.media.timeline import Timeline, spread
-from reelrl.media.video import Timed
+from reelrl.media.video import TimedFrames
 from reelrl.types import MediaOptions, MediaRef, Medium, Question
 
 FRAME_LIST_FPS = 2.0  # what qwen-vl-utils assumes where a row gives no `sample_fps`
@@ -23,8 +23,15 @@ log = logging.getLogger(__name__)
 
 
 def load_media(question: Question, settings: DataSettings, recovery: Recovery = STRICT) -> list[Medium]:
+    """Decode all of a question's images and videos.
+
+    A bad file raises Unusable, so that the row is skipped, or a plain InputError if `data.bad_media` is `stop`.
+    """
     try:
-        return [_image(r, settings) if r.kind == "image" else _video(r, settings, recovery) for r in question.media]
+        return [
+            _load_image(r, settings) if r.kind == "image" else _load_video(r, settings, recovery)
+            for r in question.media
+        ]
     except InputError as error:
         raise (InputError if settings.bad_media == "stop" else Unusable)(f"{question.origin}: {error}") from error
 
@@ -32,82 +39,84 @@ def load_media(question: Question, settings: DataSettings, recovery: Recovery = 
 def load_clip(
     ref: MediaRef, start: float, end: float, frames: int, settings: DataSettings, recovery: Recovery = STRICT
 ) -> Medium:
-    """Up to this many frames from a span of a video, with their times in the whole."""
+    """Decode up to `frames` frames between `start` and `end` seconds. Timestamps are relative to the whole video."""
     options = replace(ref.options, video_start=start, video_end=end, nframes=frames, max_frames=None)
     settings = settings.model_copy(update={"video": settings.video.model_copy(update={"max_frames": frames})})
-    return _video(replace(ref, options=options), settings, recovery, is_clip=True)
+    return _load_video(replace(ref, options=options), settings, recovery, is_clip=True)
 
 
-def image_medium(original: Image, min_pixels: int, max_pixels: int, asked: Size | None = None) -> Medium:
-    image, coverage = resize(original, within(asked, max_pixels)) if asked else original, (1.0, 1.0)
+def image_medium(original: Image, min_pixels: int, max_pixels: int, requested: Size | None = None) -> Medium:
+    """Wrap an image as a Medium, resizing it to `requested` if given, and padding an extreme aspect ratio."""
+    image, coverage = resize(original, within(requested, max_pixels)) if requested else original, (1.0, 1.0)
     if (canvas := padded(image.size)) != image.size:  # within the budget, or a long strip would become a huge page
         coverage = image.width / canvas[0], image.height / canvas[1]
         image = letterbox(image, padded(within(canvas, max_pixels)))
-    kept = None if image is original else original
-    return Medium("image", (image,), (), min(min_pixels, max_pixels), max_pixels, kept, coverage)
+    unresized = None if image is original else original
+    return Medium("image", (image,), (), min(min_pixels, max_pixels), max_pixels, unresized, coverage)
 
 
-def _image(ref: MediaRef, settings: DataSettings) -> Medium:
+def _load_image(ref: MediaRef, settings: DataSettings) -> Medium:
     assert not isinstance(ref.source, tuple)
     limits, options = settings.image, ref.options
-    most = min(limits.max_pixels, options.max_pixels or limits.max_pixels)
-    asked = _asked_size(ref, limits.limit_pixels)
+    max_pixels = min(limits.max_pixels, options.max_pixels or limits.max_pixels)
+    requested = _requested_size(ref, limits.limit_pixels)
     return image_medium(
-        read_image(ref.source, limits.limit_pixels), options.min_pixels or limits.min_pixels, most, asked
+        read_image(ref.source, limits.limit_pixels), options.min_pixels or limits.min_pixels, max_pixels, requested
     )
 
 
-def _video(ref: MediaRef, settings: DataSettings, recovery: Recovery, is_clip: bool = False) -> Medium:
+def _load_video(ref: MediaRef, settings: DataSettings, recovery: Recovery, is_clip: bool = False) -> Medium:
     video, options = settings.video, ref.options
-    most = min(video.max_pixels, options.max_pixels or video.max_pixels)
-    fit, recovered = partial(_fit, _asked_size(ref, video.limit_pixels), most), None
+    max_pixels = min(video.max_pixels, options.max_pixels or video.max_pixels)
+    fit, recovered = partial(_fit, _requested_size(ref, video.limit_pixels), max_pixels), None
     if isinstance(ref.source, tuple):
         timed = _read_frame_list(ref.source, options, fit, video, is_clip)
     else:
         timed, recovered = sample_video(ref.source, options, fit, video, recovery, is_clip)
     if options.total_pixels:  # qwen-vl-utils counts these over pairs of frames
-        most = max(1, min(most, 2 * options.total_pixels // len(timed)))
-    return replace(frames_medium(timed, options.min_pixels or video.min_pixels, most), recovered=recovered)
+        max_pixels = max(1, min(max_pixels, 2 * options.total_pixels // len(timed)))
+    return replace(frames_medium(timed, options.min_pixels or video.min_pixels, max_pixels), recovered=recovered)
 
 
-def _fit(asked: Size | None, max_pixels: int, size: Size) -> Size:
-    return within(asked or size, max_pixels)
+def _fit(requested: Size | None, max_pixels: int, size: Size) -> Size:
+    return within(requested or size, max_pixels)
 
 
-def frames_medium(timed: Timed, min_pixels: int, most: int) -> Medium:
+def frames_medium(timed: TimedFrames, min_pixels: int, max_pixels: int) -> Medium:
+    """Wrap timestamped frames as a Medium, letterboxed to one size within `max_pixels`."""
     largest = max((frame.size for _, frame in timed), key=lambda size: size[0] * size[1])
-    canvas = padded(within(padded(largest), most))
+    canvas = padded(within(padded(largest), max_pixels))
     return Medium(
         "video",
         tuple(letterbox(frame, canvas) for _, frame in timed),
         tuple(time for time, _ in timed),
-        min(most, min_pixels),
-        most,
+        min(max_pixels, min_pixels),
+        max_pixels,
     )
 
 
 def _read_frame_list(
     sources: tuple[Source, ...], options: MediaOptions, fit: Fit, settings: VideoSettings, is_clip: bool
-) -> Timed:
+) -> TimedFrames:
     if not sources:
         raise InputError("a video's list of frames is empty; add frames or remove the row")
     rate = options.sample_fps or _assumed_rate()
     times = [i / rate for i in range(len(sources))]
     if is_clip:
-        kept = Timeline.of(times, 1 / rate).choose(options, settings, "the list of frames")
+        indices = Timeline.of(times, 1 / rate).choose(options, settings, "the list of frames")
     else:  # as in qwen-vl-utils, a row's own span and rate apply only to files
-        kept = spread(times, min(len(times), settings.max_frames))
-    frames = ((times[i], read_image(sources[i], settings.limit_pixels, "video")) for i in kept)
+        indices = spread(times, min(len(times), settings.max_frames))
+    frames = ((times[i], read_image(sources[i], settings.limit_pixels, "video")) for i in indices)
     return [(time, resize(frame, fit(frame.size))) for time, frame in frames]
 
 
-@cache  # so that it is said once
+@cache  # warn only once
 def _assumed_rate() -> float:
-    log.warning(f"a video's list of frames has no sample_fps, so {FRAME_LIST_FPS:g} a second is assumed for all such")
+    log.warning(f"a video's list of frames has no sample_fps, so {FRAME_LIST_FPS:g} fps is assumed for all such lists")
     return FRAME_LIST_FPS
 
 
-def _asked_size(ref: MediaRef, limit_pixels: int) -> Size | None:
+def _requested_size(ref: MediaRef, limit_pixels: int) -> Size | None:
     if not (ref.options.resized_width and ref.options.resized_height):
         return None
     size = ref.options.resized_width, ref.options.resized_height

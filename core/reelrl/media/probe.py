@@ -1,4 +1,4 @@
-"""What a video really holds, found by decoding all of it."""
+"""Measure a video by decoding all of it, without trusting its header."""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +14,9 @@ from reelrl.workers import CallFailed
 
 
 @dataclass(frozen=True)
-class VideoFacts:
+class VideoInfo:
+    """A VideoInfo holds a video's measured properties, and a description of any damage."""
+
     duration: float  # seconds from the first frame to the end of the last
     fps: float  # frames / duration
     frames: int  # those that decode
@@ -24,9 +26,9 @@ class VideoFacts:
     damage: str | None
 
 
-def probe_video(path: Source, settings: VideoSettings) -> VideoFacts:
-    """Uses one core, and may be called from several threads. `timeout_s` bounds the wait for each frame."""
-    with decoders.free_worker:
+def probe_video(path: Source, settings: VideoSettings) -> VideoInfo:
+    """Decode a whole video on one core. This is thread-safe, and `timeout_s` limits the wait for each frame."""
+    with decoders.worker_slots:
         outcome, _ = decoders.call(_probe, (path, settings), settings, math.inf, settings.timeout_s)
     if isinstance(outcome, CallFailed):
         raise InputError(f"{name_of(path, 'video')} can't be decoded ({outcome}); {REMEDY}")
@@ -35,12 +37,12 @@ def probe_video(path: Source, settings: VideoSettings) -> VideoFacts:
     return outcome
 
 
-def _probe(path: Source, settings: VideoSettings) -> VideoFacts:
+def _probe(path: Source, settings: VideoSettings) -> VideoInfo:
     deadline = Deadline(name_of(path, "video"), settings.timeout_s)
     if is_webp(path):
-        scan = scan_webp(path, settings, deadline, patient=True)
+        scan = scan_webp(path, settings, deadline, per_frame_timeout=True)
     else:
         with open_track(path, settings, deadline) as track:
-            scan = scan_track(track, patient=True)
+            scan = scan_track(track, per_frame_timeout=True)
     frames, duration = len(scan.timeline.times), scan.timeline.duration
-    return VideoFacts(duration, frames / duration, frames, *scan.size, scan.codec, scan.damage)
+    return VideoInfo(duration, frames / duration, frames, *scan.size, scan.codec, scan.damage)

@@ -1,4 +1,4 @@
-"""Sample a video in a worker process, and fall back in steps when that fails. All steps share one deadline."""
+"""Sample a video in a worker process, falling back to other readers on failure. All attempts share one deadline."""
 
 import hashlib
 import signal
@@ -13,73 +13,76 @@ from reelrl.config.schema import Settings, VideoSettings
 from reelrl.errors import InputError
 from reelrl.files import read_json, write_json
 from reelrl.media import decoders
+from reelrl.media.decord_reader import read_with_decord
 from reelrl.media.frame import Fit
-from reelrl.media.other_reader import read_with_decord
-from reelrl.media.source import REMEDY, Damaged, Source, TooSlow, Undecodable, name_of, too_slow
-from reelrl.media.video import Timed, read_frames, read_in_order, read_what_exists
+from reelrl.media.source import REMEDY, DamagedVideo, DecodeError, DecodeTimeout, Source, name_of, timeout_error
+from reelrl.media.video import TimedFrames, read_frames, read_intact_frames, read_sequentially
 from reelrl.types import MediaOptions
 from reelrl.workers import CallFailed, OutOfTime
 
-Reader = Callable[[Source, MediaOptions, Fit, VideoSettings], Timed]
+Reader = Callable[[Source, MediaOptions, Fit, VideoSettings], TimedFrames]
 LAST_RESORT = "surviving frames"
 READERS: dict[str, Reader] = {
     "PyAV": read_frames,
     "decord": read_with_decord,
-    "sequential decoding": read_in_order,
-    LAST_RESORT: read_what_exists,
+    "sequential decoding": read_sequentially,
+    LAST_RESORT: read_intact_frames,
 }
 
 
 @dataclass(frozen=True)
 class Recovery:
+    """A Recovery says whether to try the fallback readers, and where to cache slow failures."""
+
     falls_back: bool = False
-    folder: Path | None = None  # for the failures that cost time; all ranks share it, and it outlasts a resume
+    folder: Path | None = None  # caches crashes and timeouts; shared by all ranks, and reused on resume
 
     @classmethod
     def of_run(cls, settings: Settings) -> Self:
+        """Return the recovery policy that a run's `data.bad_media` selects."""
         policy = settings.data.bad_media
         return cls(policy == "recover", None if policy == "stop" else settings.run.folder / "bad_videos")
 
 
 def sample_video(
     source: Source, options: MediaOptions, fit: Fit, settings: VideoSettings, recovery: Recovery, is_clip: bool
-) -> tuple[Timed, str | None]:
-    """The frames, and how they were recovered, if they were."""
-    name, known = name_of(source, "video"), _Failures(recovery.folder, source, settings)
+) -> tuple[TimedFrames, str | None]:
+    """Return the sampled frames, and a description of the fallback that produced them, or None if none was needed."""
+    name, failures = name_of(source, "video"), _FailureCache(recovery.folder, source, settings)
     readers = list(READERS.items())[: None if recovery.falls_back else 1]
-    deadline = "clip deadline" if is_clip else "deadline"  # one slow span says nothing of the others
+    deadline = "clip deadline" if is_clip else "deadline"  # a slow clip does not mean the whole video is slow
     left_s, stall_s = settings.timeout_s, settings.timeout_s / len(readers)
     errors: list[InputError] = []
-    with decoders.free_worker:
-        if known.get(deadline):
-            raise too_slow(name, settings.timeout_s)
+    with decoders.worker_slots:
+        if failures.get(deadline):
+            raise timeout_error(name, settings.timeout_s)
         for step, reader in readers:
-            if step != LAST_RESORT and any(isinstance(error, Damaged) for error in errors):
+            if step != LAST_RESORT and any(isinstance(error, DamagedVideo) for error in errors):
                 continue  # no reader can give what the file does not hold, and decord would spin on it
-            if failure := known.get(step):
+            if failure := failures.get(step):
                 outcome: object = CallFailed(failure)
             else:
                 outcome, seconds = decoders.call(reader, (source, options, fit, settings), settings, left_s, stall_s)
                 left_s -= seconds
             if isinstance(outcome, list):
                 return outcome, f"by {step}: {str(errors[0]).rpartition('; ')[0]}" if errors else None
-            if isinstance(outcome, OutOfTime | TooSlow):
-                known.add(deadline, "out of time")
-                raise too_slow(name, settings.timeout_s)
+            if isinstance(outcome, OutOfTime | DecodeTimeout):
+                failures.add(deadline, "out of time")
+                raise timeout_error(name, settings.timeout_s)
             if isinstance(outcome, CallFailed):
-                if not failure and not str(outcome).endswith(f"status {-signal.SIGKILL}"):  # that came from outside
-                    known.add(step, str(outcome))
-                outcome = Undecodable(f"{name} can't be decoded ({step}: {outcome}); {REMEDY}")
+                if not failure and not str(outcome).endswith(f"status {-signal.SIGKILL}"):  # an external kill
+                    failures.add(step, str(outcome))
+                outcome = DecodeError(f"{name} can't be decoded ({step}: {outcome}); {REMEDY}")
             assert isinstance(outcome, InputError)
-            if not isinstance(outcome, Undecodable):  # such as an empty file
+            if not isinstance(outcome, DecodeError):  # such as an empty file
                 raise outcome
             errors.append(outcome)
     raise errors[0]
 
 
 @dataclass(frozen=True)
-class _Failures:
-    """One video's. A new file, or another limit, starts afresh."""
+class _FailureCache:
+    """A _FailureCache records one video's crashes and timeouts on disk, keyed by the file and the limits."""
 
     folder: Path | None
     source: Source
@@ -106,6 +109,6 @@ class _Failures:
 
     def add(self, step: str, failure: str) -> None:
         if path := self._path(step):
-            own = path.with_name(f".{uuid.uuid4().hex}")  # two ranks may find the same fault at once
-            write_json(own, {"video": name_of(self.source, "video"), "step": step, "failure": failure})
-            own.replace(path)
+            temporary = path.with_name(f".{uuid.uuid4().hex}")  # two ranks may find the same fault at once
+            write_json(temporary, {"video": name_of(self.source, "video"), "step": step, "failure": failure})
+            temporary.replace(path)

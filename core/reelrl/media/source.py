@@ -1,4 +1,4 @@
-"""Open a medium's bytes, and say what they are when they are no medium."""
+"""Open a media file or its bytes, and diagnose files that are not media at all."""
 
 import io
 import re
@@ -11,27 +11,29 @@ Source = Path | bytes
 REMEDY = "replace the file or remove the row"
 
 
-class Undecodable(InputError):
-    """One reader failed, and another may not."""
+class DecodeError(InputError):
+    """One reader failed to decode the file. Another reader may succeed."""
 
 
-class Damaged(Undecodable):
-    """A part of the video is missing or spoilt. The rest may be sound."""
+class DamagedVideo(DecodeError):
+    """Part of the video is missing or corrupt. The remaining frames may be usable."""
 
 
-class TooSlow(InputError):
-    pass
+class DecodeTimeout(InputError):
+    """Decoding took longer than `data.video.timeout_s`."""
 
 
-def too_slow(name: str, seconds: float) -> TooSlow:
-    return TooSlow(f"{name} took over {seconds:g} s to decode; raise data.video.timeout_s")
+def timeout_error(name: str, seconds: float) -> DecodeTimeout:
+    return DecodeTimeout(f"{name} took over {seconds:g} s to decode; raise data.video.timeout_s")
 
 
 def name_of(source: Source, kind: str) -> str:
+    """Return the name to use for a source in error messages."""
     return str(source) if isinstance(source, Path) else f"the embedded {kind}"
 
 
 def open_source(source: Source, name: str) -> BinaryIO:
+    """Open a path or bytes as a binary file. Raise InputError if it is missing or unreadable."""
     if isinstance(source, bytes):
         return io.BytesIO(source)
     try:
@@ -47,12 +49,13 @@ def open_source(source: Source, name: str) -> BinaryIO:
 
 
 def read_head(source: Source, name: str) -> bytes:
+    """Return the first 1024 bytes of a source, from which its format is detected."""
     with open_source(source, name) as file:
         return file.read(1024)
 
 
-def unreadable(head: bytes, name: str, problem: str) -> InputError:
-    """The error for a file that starts with `head`: what a failed download leaves, or else `problem`."""
+def unreadable_error(head: bytes, name: str, problem: str) -> InputError:
+    """Return the error for a file that starts with `head`: a diagnosis of a failed download, or else `problem`."""
     if not head:
         return InputError(f"{name} is empty; {REMEDY}")
     if head.startswith(b"version https://git-lfs"):
@@ -60,4 +63,4 @@ def unreadable(head: bytes, name: str, problem: str) -> InputError:
     if not re.search(rb"[\x00-\x08\x0e-\x1f]", head) and "\ufffd" not in head.decode(errors="replace")[:-1]:
         kind = "an HTML page" if re.search(rb"<html|<!doctype html", head, re.IGNORECASE) else "a text file"
         return InputError(f"{name} is {kind}, perhaps left by a failed download; {REMEDY}")
-    return Undecodable(f"{name} {problem}; {REMEDY}")
+    return DecodeError(f"{name} {problem}; {REMEDY}")

@@ -1,4 +1,4 @@
-"""Animated WebP as video, through Pillow: FFmpeg does not decode it."""
+"""Read animated WebP as video through Pillow, since FFmpeg does not decode it."""
 
 from collections.abc import Iterator
 
@@ -23,14 +23,15 @@ def is_webp(source: Source) -> bool:
     return head[:4] + head[8:12] == b"RIFFWEBP"
 
 
-def scan_webp(source: Source, settings: VideoSettings, deadline: Deadline, patient: bool = False) -> Scan:
+def scan_webp(source: Source, settings: VideoSettings, deadline: Deadline, per_frame_timeout: bool = False) -> Scan:
+    """Decode all frames to find their times. With `per_frame_timeout`, the deadline restarts at each frame."""
     seconds = []
     with open_image(source, settings.limit_pixels, "video") as image:
         for frame in ImageSequence.Iterator(image):
             deadline.check()
             frame.load()
             seconds.append((frame.info["duration"] or UNTIMED_MS) / 1000)
-            if patient:
+            if per_frame_timeout:
                 deadline.renew()
         return Scan(Timeline.of(np.cumsum([0, *seconds[:-1]]), seconds[-1]), image.size, "webp", None)
 
@@ -38,6 +39,7 @@ def scan_webp(source: Source, settings: VideoSettings, deadline: Deadline, patie
 def webp_frames(
     source: Source, indices: list[int], fit: Fit, settings: VideoSettings, deadline: Deadline
 ) -> Iterator[Image.Image]:
+    """Yield the frames at these indices as sRGB images, at the size that `fit` chooses."""
     with open_image(source, settings.limit_pixels, "video") as image:
         for index in indices:
             deadline.check()

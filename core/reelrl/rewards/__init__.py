@@ -1,4 +1,4 @@
-"""Score replies, routed by data source."""
+"""Score replies with the reward functions that are configured for each data source."""
 
 from reelrl.rewards.scorer import Scorer
 

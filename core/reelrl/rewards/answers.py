@@ -1,4 +1,4 @@
-"""Find the answers that a reply commits to, and the numbers in them."""
+"""Extract the final answers from a reply, and parse the numbers in them."""
 
 import re
 import unicodedata
@@ -6,7 +6,7 @@ from fractions import Fraction
 
 _TAGGED = re.compile(r"<answer>(.*?)</answer>", re.S | re.I)
 _BOXED = re.compile(r"\\boxed\s*\{")
-_ANNOUNCED = re.compile(r"\banswer\s*(?:is\b\s*:?|:)|答案\s*(?:[是为]\s*:?|:)|^####(?!#)", re.I | re.M)
+_ANSWER_PREFIX = re.compile(r"\banswer\s*(?:is\b\s*:?|:)|答案\s*(?:[是为]\s*:?|:)|^####(?!#)", re.I | re.M)
 _REASON = re.compile(r"\b(?:because|since)\b|因为", re.I)
 
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen"
@@ -29,16 +29,16 @@ MAX_DIGITS = 1000
 
 
 def final_answers(reply: str) -> list[str]:
-    """Every answer that the reply marks as final, or else the whole reply. Thinking does not count.
+    """Return every answer that the reply marks as final, or else the whole reply. Text in <think> is ignored.
 
-    Scores look at all of them, so that a reply gains nothing by giving two.
+    Rewards check all of the answers, so a reply gains nothing by giving several.
     """
     text = unicodedata.normalize("NFC", reply).rpartition("</think>")[2].partition("<think>")[0].replace("：", ":")
     tagged = _TAGGED.findall(text)
     if marked := [inner for part in tagged for inner in _boxed(part) or [part]] + _boxed(_TAGGED.sub("", text)):
         return [answer.strip() for answer in marked]
-    announced = [_REASON.split(part)[0].strip() for part in _ANNOUNCED.split(text)[1:]]
-    return list(filter(None, announced)) or [text.strip()]
+    prefixed = [_REASON.split(part)[0].strip() for part in _ANSWER_PREFIX.split(text)[1:]]
+    return list(filter(None, prefixed)) or [text.strip()]
 
 
 def _boxed(text: str) -> list[str]:
@@ -54,12 +54,12 @@ def _boxed(text: str) -> list[str]:
 
 
 def fold(text: str) -> str:
-    """Without the differences of case, width and spacing."""
+    """Normalize case, character width and whitespace."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().replace("−", "-").split())
 
 
 def numbers(text: str) -> list[Fraction]:
-    """The numbers in a text, written in digits, or in English or Chinese words."""
+    """Return the numbers in a text, whether written in digits or in English or Chinese words."""
     text = re.sub(r"\\d?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", _NOT_A_COUNT.sub(" ", fold(text)))
     found = []
     for match in _NUMBER.finditer(text):

@@ -1,4 +1,4 @@
-"""Load and call the user's reward function, as verl calls `compute_score`."""
+"""Load and call a custom reward function, using verl's `compute_score` convention."""
 
 import asyncio
 import inspect
@@ -16,26 +16,26 @@ KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 @cache
 def _load(spec: str) -> tuple[Callable[..., Any], tuple[str, ...]]:
-    """The function, and those of the keywords that it takes."""
+    """Import the function, and return it with the subset of KEYWORDS that it accepts."""
     function = import_function(spec)
     signature = inspect.signature(function)
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-    taken = tuple(keyword for keyword in KEYWORDS if takes_any or keyword in signature.parameters)
-    signature.bind(**dict.fromkeys(taken))
-    return function, taken
+    accepted = tuple(keyword for keyword in KEYWORDS if takes_any or keyword in signature.parameters)
+    signature.bind(**dict.fromkeys(accepted))
+    return function, accepted
 
 
 def check_function(spec: str) -> str:
-    """Load it. Returns the digest of the file that defines it."""
+    """Import the function, check its signature, and return the hash of the file that defines it."""
     path = getattr(sys.modules.get(_load(spec)[0].__module__), "__file__", None)
     return file_digest(Path(path)) if path else ""
 
 
 def call_function(spec: str, source: str, reply: str, truth: Any, extra: dict[str, Any]) -> dict[str, float]:
-    """The result as a mapping with a `score`. Entries that are not numbers are dropped."""
-    function, taken = _load(spec)
+    """Call the function, and return its numeric outputs as a mapping that includes `score`."""
+    function, accepted = _load(spec)
     arguments = dict(zip(KEYWORDS, (source, reply, truth, extra), strict=True))
-    result = function(**{keyword: arguments[keyword] for keyword in taken})
+    result = function(**{keyword: arguments[keyword] for keyword in accepted})
     if inspect.iscoroutine(result):
         result = asyncio.run(result)
     entries = result if isinstance(result, dict) else {"score": result}

@@ -1,4 +1,4 @@
-"""The rule-based rewards. Each is a pure function that raises ValueError on a ground truth that it can't use."""
+"""Define the rule-based rewards. Each is a pure function that raises ValueError on a ground truth that it can't use."""
 
 import re
 import string
@@ -24,35 +24,40 @@ def has_truth(truth: Any) -> bool:
     return truth is not None and bool(str(truth).strip())
 
 
-def _truth(truth: Any) -> str:
-    """The truth as text, out of its `<answer>` tags or box if it has them."""
+def _truth_text(truth: Any) -> str:
+    """Return the ground truth as text, without any `<answer>` tags or box around it."""
     if not has_truth(truth):
         raise ValueError("it has no ground truth (reward_model.ground_truth, answer, solution), or an empty one")
     return final_answers(str(truth))[-1]
 
 
-def _plain(text: str) -> str:
+def _normalize(text: str) -> str:
     return re.sub(r"^(?:the|an?) ", "", fold(text).lstrip(" \"'*`“").rstrip(" .,;:!?\"'*`。”"))
 
 
 def exact(reply: str, truth: Any, extra: dict[str, Any]) -> float:
-    """The same text, apart from case, spacing, a leading article and end punctuation. A list gives alternatives."""
-    accepted = {_plain(_truth(item)) for item in (truth if isinstance(truth, list) and truth else [truth])}
-    return float({_plain(answer) for answer in final_answers(reply)} <= accepted)
+    """Score 1 for the same text, ignoring case, spacing, a leading article and end punctuation.
+
+    A list as the ground truth gives several accepted answers.
+    """
+    accepted = {_normalize(_truth_text(item)) for item in (truth if isinstance(truth, list) and truth else [truth])}
+    return float({_normalize(answer) for answer in final_answers(reply)} <= accepted)
 
 
 def choice(reply: str, truth: Any, extra: dict[str, Any]) -> float:
-    """The right option and no other, by its letter or, where `extra_info.options` lists them, by its text."""
+    """Score 1 if the reply picks only the correct option, by its letter or by its text in `extra_info.options`."""
     listed = [str(option) for option in extra.get("options") or []]
     options = [label[2] if (label := _LABEL.fullmatch(option)) else option for option in listed]
-    names = {_plain(name): i for texts in (options, extra.get("option_aliases") or []) for i, name in enumerate(texts)}
+    names = {
+        _normalize(name): i for texts in (options, extra.get("option_aliases") or []) for i, name in enumerate(texts)
+    }
     letters = string.ascii_uppercase[: len(options) or DEFAULT_LETTERS]
-    text = _truth(truth)
+    text = _truth_text(truth)
     letter = (label[1] if (label := _LABEL.fullmatch(text)) else text.strip("(). ")).upper()
     if len(letter) == 1 and letter in letters:
         right = letters.index(letter)
-    elif _plain(text) in names:
-        right, letters = names[_plain(text)], letters if options != listed else ""
+    elif _normalize(text) in names:
+        right, letters = names[_normalize(text)], letters if options != listed else ""
     else:
         raise ValueError(f"the ground truth {text!r} is neither an option's letter nor in extra_info.options")
     chosen = set()
@@ -79,8 +84,11 @@ def _by_name(answer: str, names: dict[str, int]) -> set[int]:
 
 
 def numeric(reply: str, truth: Any, extra: dict[str, Any]) -> float:
-    """One number, in digits or words, within a millionth of the truth."""
-    if len(expected := numbers(_truth(truth))) != 1:
+    """Score 1 if the reply gives one number, in digits or words, that matches the ground truth.
+
+    Integers must be equal. Other numbers may differ by a relative 1e-6.
+    """
+    if len(expected := numbers(_truth_text(truth))) != 1:
         raise ValueError(f"the ground truth {truth!r} is not one number")
     given = {number for answer in final_answers(reply) for number in numbers(answer)}
     tolerance = 0 if expected[0].denominator == 1 else abs(expected[0]) * Fraction(1, 10**6)
@@ -88,8 +96,8 @@ def numeric(reply: str, truth: Any, extra: dict[str, Any]) -> float:
 
 
 def temporal_iou(reply: str, truth: Any, extra: dict[str, Any]) -> float:
-    """Intersection over union of one time span with the true one, in seconds or as [h:]mm:ss."""
-    expected = _times(_truth(truth))
+    """Return the intersection over union of the reply's time span and the true one, in seconds or [h:]mm:ss."""
+    expected = _times(_truth_text(truth))
     if len(expected) != 2 or expected[0] >= expected[1]:
         raise ValueError(f"the ground truth {truth!r} is not a span [start, end]")
     spans = {_times(answer) for answer in final_answers(reply)}
@@ -104,8 +112,8 @@ def _times(text: str) -> tuple[float, ...]:
     return tuple(sum(float(part) * 60**place for place, part in enumerate(parts)) for parts in stamps)
 
 
-def well_formed(reply: str, truth: Any, extra: dict[str, Any]) -> float:
-    """One think block, then one answer block. `<think>` is optional: Qwen3.5's prompt already ends in it."""
+def format_reward(reply: str, truth: Any, extra: dict[str, Any]) -> float:
+    """Score 1 for one think block followed by one answer block. `<think>` is optional: Qwen3.5's prompt ends in it."""
     if any(reply.count(tag) != 1 for tag in ("</think>", "<answer>", "</answer>")):
         return 0.0
     match = _FORMAT.fullmatch(reply)
@@ -113,14 +121,14 @@ def well_formed(reply: str, truth: Any, extra: dict[str, Any]) -> float:
 
 
 def maths(reply: str, truth: Any, extra: dict[str, Any]) -> float:
-    """Equal by math-verify. Its own time-outs are off: the caller's process is killed instead."""
+    """Score 1 if math-verify finds the answers equal. Its timeouts are off, because the worker is killed instead."""
     from math_verify import parse, verify
 
     def read(text: str) -> list[Any]:
         is_prose = "$" in text or re.search(r"\\[(\[]|(?<![\\a-zA-Z{])[a-zA-Z]{2,} ", text)
         return parse(text if is_prose else f"${text}$", parsing_timeout=None)
 
-    text = _truth(truth)
+    text = _truth_text(truth)
     if not (expected := read(text)):
         raise ValueError(f"math-verify can't read the ground truth {truth!r}")
     answers = final_answers(reply)
@@ -133,10 +141,10 @@ def maths(reply: str, truth: Any, extra: dict[str, Any]) -> float:
 
 
 def video_r1(reply: str, truth: Any, extra: dict[str, Any]) -> float:
-    """Video-R1's score for `extra_info.problem_type`. Of several answers, the worst counts."""
+    """Return Video-R1's score for `extra_info.problem_type`. Of several answers, the lowest score counts."""
     if (score := SCORES.get(problem_type(extra))) is None:
         raise ValueError(f"its problem_type is {extra.get('problem_type')!r}, and not one of {', '.join(SCORES)}")
-    return min(score(answer, _truth(truth)) for answer in final_answers(reply))
+    return min(score(answer, _truth_text(truth)) for answer in final_answers(reply))
 
 
 RULES: dict[str, Rule] = {
@@ -145,18 +153,18 @@ RULES: dict[str, Rule] = {
     "numeric": numeric,
     "math": maths,
     "temporal_iou": temporal_iou,
-    "format": well_formed,
+    "format": format_reward,
     "video_r1": video_r1,
 }
 
 
 def infer_rule(truth: Any, extra: dict[str, Any]) -> str:
-    """The rule that the row's problem type, or else the ground truth's form, calls for."""
+    """Choose a rule from the row's problem type, or else from the form of the ground truth."""
     if problem_type(extra) in SCORES:
         return "video_r1"
     if isinstance(truth, list):
         return "temporal_iou" if len(truth) == 2 and all(isinstance(t, int | float) for t in truth) else "exact"
-    text = _truth(truth)
+    text = _truth_text(truth)
     if extra.get("options") or re.fullmatch(r"\(?[A-J]\)?", text):
         return "choice"
     if _PLAIN_NUMBER.fullmatch(text) and len(numbers(text)) == 1:

@@ -1,4 +1,4 @@
-"""Route each reply to its rewards, and combine their parts."""
+"""Route each reply to its reward functions, and combine their scores."""
 
 import logging
 import math
@@ -25,6 +25,12 @@ def _warm_up(function: str | None) -> None:
 
 
 class Scorer:
+    """A Scorer computes rewards concurrently.
+
+    Custom functions, the judge and math-verify run in worker processes under a timeout. A failure becomes a Reward with
+    an `error`, and never a score of zero.
+    """
+
     def __init__(self, settings: RewardSettings) -> None:
         _check_routes(settings)
         self._settings = settings
@@ -42,17 +48,18 @@ class Scorer:
                 ) from error
 
     def close(self) -> None:
+        """Cancel the pending calls, and stop the worker processes."""
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._pool.close()
 
     def check_sources(self, sources: Collection[str]) -> None:
-        """A mistyped route would leave its source on the default reward, so say which routes are idle."""
+        """Warn about routes that match no data source, since a typo would leave a source on the default reward."""
         for pattern in self._settings.routes:
             if not any(source == pattern or fnmatchcase(source, pattern) for source in sources):
                 log.warning(f"reward.routes has {pattern}, which matches no data_source; {suggest(pattern, sources)}")
 
     def check(self, question: Question) -> None:
-        """Refuse a ground truth that the question's rules can't use."""
+        """Raise InputError if the question's rules can't use its ground truth."""
         try:
             for name in self._route(question):
                 if name in RULES:
@@ -62,7 +69,7 @@ class Scorer:
             raise InputError(f"{question.origin}: {error}; correct the row, or {remedy}") from error
 
     def score(self, replies: Sequence[tuple[Question, str] | tuple[Question, str, str]]) -> list[Reward]:
-        """A third item is the whole episode, tools' results included, for the user's function. Rules get the reply."""
+        """Score each (question, reply) or (question, reply, whole) like `submit`, and return the rewards in order."""
         return list(self._threads.map(lambda pair: self._score(*pair), replies))
 
     def submit(self, question: Question, reply: str, whole: str | None = None) -> Future[Reward]:
@@ -84,18 +91,18 @@ class Scorer:
         try:
             route = self._route(question)
             for name in route:
-                parts |= self._part(name, question, whole if whole and name == "function" else reply)
+                parts |= self._score_part(name, question, whole if whole and name == "function" else reply)
         except CallFailed as error:
             return Reward(error=f"{name}: {error}")
         except (ValueError, TypeError) as error:
             return Reward(error=f"{name}: {describe(error)}")
-        if broken := [name for name, value in parts.items() if not math.isfinite(value)]:
-            return Reward(error=f"{broken[0]}: returned {parts[broken[0]]}")
+        if non_finite := [name for name, value in parts.items() if not math.isfinite(value)]:
+            return Reward(error=f"{non_finite[0]}: returned {parts[non_finite[0]]}")
         low, high = self._settings.clamp or (-math.inf, math.inf)
         total = min(high, max(low, sum(weight * parts[name] for name, weight in route.items())))
         return Reward(total, _accuracy(route, parts), parts)
 
-    def _part(self, name: str, question: Question, reply: str) -> dict[str, float]:
+    def _score_part(self, name: str, question: Question, reply: str) -> dict[str, float]:
         settings, case = self._settings, (reply, question.answer, question.extra)
         if name == "function":
             scores = self._pool.call(call_function, (settings.function, question.source, *case), settings.timeout_s)
@@ -108,7 +115,7 @@ class Scorer:
 
 
 def _accuracy(route: dict[str, float], parts: dict[str, float]) -> float:
-    """The part of a reward that is about being right: what the user's function calls so, or all but the format."""
+    """Return the custom function's `acc` or `accuracy`, or else the mean of all the parts except `format`."""
     for key in ("function/acc", "function/accuracy"):
         if key in parts:
             return parts[key]

@@ -1,4 +1,4 @@
-"""The scores of Video-R1's five problem types (arXiv 2503.21776), each of (answer, truth)."""
+"""Score Video-R1's five problem types (arXiv 2503.21776). Each function takes an answer and a ground truth."""
 
 import math
 import re
@@ -30,20 +30,20 @@ def _true_number(truth: str) -> float:
 
 
 def numerical(answer: str, truth: str) -> float:
-    """Equal at two decimals, and written with a point or comma on both sides or on neither."""
+    """Score 1 if the numbers are equal at two decimals, and both or neither contain a point or comma."""
     expected, given = _true_number(truth), _number(answer)
     same_form = bool(re.search("[.,]", answer)) == bool(re.search("[.,]", truth))
     return float(given is not None and same_form and round(given, 2) == round(expected, 2))
 
 
 def regression(answer: str, truth: str) -> float:
-    """1 - the relative error."""
+    """Return 1 minus the relative error, clipped at 0."""
     expected, given = _true_number(truth), _number(answer)
     return 0.0 if given is None else max(0.0, 1 - abs(given - expected) / (abs(expected) + 1e-9))
 
 
 def ocr(answer: str, truth: str) -> float:
-    """1 - the word error rate."""
+    """Return 1 minus the word error rate, clipped at 0."""
     expected, given = truth.split(), answer.split()
     edits = list(range(len(expected) + 1))
     for i, word in enumerate(given, 1):
@@ -55,7 +55,7 @@ def ocr(answer: str, truth: str) -> float:
 
 @cache
 def _rouge() -> Any:
-    """Its own tokenizer drops Chinese, Japanese and Korean, so each such character is made a word."""
+    """Build a ROUGE scorer that treats each CJK character as a word. The default tokenizer drops them."""
     from rouge_score import rouge_scorer, tokenizers
 
     stemmed = tokenizers.DefaultTokenizer(use_stemmer=True).tokenize
@@ -67,7 +67,7 @@ def _rouge() -> Any:
 
 
 def free_form(answer: str, truth: str) -> float:
-    """The mean F of ROUGE-1, -2 and -L, on stems."""
+    """Return the mean F-measure of ROUGE-1, ROUGE-2 and ROUGE-L, with stemming."""
     return fmean(score.fmeasure for score in _rouge().score(truth, answer).values()) if answer else 0.0
 
 

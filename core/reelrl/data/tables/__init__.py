@@ -1,1 +1,1 @@
-"""A file of rows, whatever its format: Parquet, JSON, JSON Lines or CSV."""
+"""Read Parquet, JSON, JSON Lines and CSV files through one Table interface."""

@@ -1,4 +1,4 @@
-"""Stream the rows of a CSV or TSV file, as spreadsheets and people save them. Every cell stays text."""
+"""Stream the rows of a CSV or TSV file, tolerating the quirks of spreadsheet exports. Every cell stays text."""
 
 import csv
 import logging
@@ -22,28 +22,30 @@ csv.field_size_limit(2**31 - 1)  # a cell may hold an image
 def read_csv_rows(
     file: TextIO, name: str, role_of: Callable[[str], str | None], decimal_mark: str | None
 ) -> Iterator[Record]:
-    """`role_of` gives the role of a column's name, which tells the header from the titles above it."""
-    above, separator = _find_header(list(islice(file, HEADER_WITHIN)), role_of)
+    """Yield a file's records. `role_of` recognizes column names, which tells the header from title lines above it."""
+    header_line, separator = _find_header(list(islice(file, HEADER_WITHIN)), role_of)
     file.seek(0)
-    if titles := [line for line in islice(file, above) if re.search(r"\w", line) and not line.startswith("sep=")]:
-        log.info(f"{name}: the header is line {above + 1}; left out above it: {titles[0].strip():.60}")
+    if titles := [line for line in islice(file, header_line) if re.search(r"\w", line) and not line.startswith("sep=")]:
+        log.info(f"{name}: the header is line {header_line + 1}; skipped above it: {titles[0].strip():.60}")
     header: list[str] = []
-    for line, cells in _cells(file, name, separator, above):
+    for line, cells in _cells(file, name, separator, header_line):
         if not header:
             header = cells
-            if twice := [column for column in header if column and header.count(column) > 1]:
-                raise InputError(f"{name} line {line} has the column {twice[0]} twice; rename one")
+            if duplicates := [column for column in header if column and header.count(column) > 1]:
+                raise InputError(f"{name} line {line} has the column {duplicates[0]} twice; rename one")
             answers = [column for column in header if role_of(column) == "answer"]
         elif len(cells) > len(header) or len(cells) == 1 < len(header):
             found = f"{len(cells)} filled cell{'s' * (len(cells) > 1)}, and the header has {len(header)}"
             yield Record({}, line, f"it has {found}; complete it, and put a text that holds {separator!r} in quotes")
-        elif cells != header:  # joined files repeat it
+        elif cells != header:  # concatenated files repeat the header
             values = {column: cell or None for column, cell in zip(header, cells, strict=False) if column}
-            yield _with_numbers(dict.fromkeys(filter(None, header)) | values, line, answers, separator, decimal_mark)
+            yield _apply_decimal_mark(
+                dict.fromkeys(filter(None, header)) | values, line, answers, separator, decimal_mark
+            )
 
 
 def _find_header(lines: list[str], role_of: Callable[[str], str | None]) -> tuple[int, str]:
-    """The line and the separator that give the most known columns; failing that, the most columns in the first line."""
+    """Return the line index and separator that give the most known columns, or else the most columns in line one."""
     scores = {(0, SEPARATORS[0]): (0, 0, 0)}
     for number, line in enumerate(lines):
         for separator in SEPARATORS:
@@ -54,10 +56,10 @@ def _find_header(lines: list[str], role_of: Callable[[str], str | None]) -> tupl
     return max(scores, key=scores.__getitem__)
 
 
-def _cells(file: TextIO, name: str, separator: str, above: int) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with its first line and without its empty cells at the end."""
+def _cells(file: TextIO, name: str, separator: str, header_line: int) -> Iterator[tuple[int, list[str]]]:
+    """Yield (line number, cells) for each non-blank row, without trailing empty cells."""
     lines = (line.removeprefix("\ufeff") for line in file)
-    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), above + 1
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), header_line + 1
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
@@ -65,17 +67,21 @@ def _cells(file: TextIO, name: str, separator: str, above: int) -> Iterator[tupl
                 cells.pop()
             if cells and cells != ["```"]:
                 yield line, cells
-            line = above + reader.line_num + 1
+            line = header_line + reader.line_num + 1
     except csv.Error as error:
         raise InputError(
             f'{name} line {line} is not valid CSV ({brief(error)}); close its quotes, and write a quote inside as ""'
         ) from error
 
 
-def _with_numbers(
+def _apply_decimal_mark(
     values: dict[str, str | None], line: int, answers: list[str], separator: str, decimal_mark: str | None
 ) -> Record:
-    """Spreadsheets separate by semicolons where the comma marks decimals, and there 1,5 may be a number or a list."""
+    """Build a record, applying `decimal_mark` to its answers.
+
+    Spreadsheets separate by semicolons where the comma marks decimals. There, 1,5 may be a number or a list, so it is
+    refused unless `decimal_mark` is set.
+    """
     for column in answers:
         if (text := values[column]) and (_DECIMAL_COMMA.fullmatch(text) or _GROUPED.fullmatch(text)):
             if decimal_mark == ",":

@@ -1,44 +1,46 @@
-"""Stream the rows of a JSON array, of JSON Lines, or of objects that follow one another."""
+"""Stream the rows of a JSON array, of JSON Lines, or of concatenated JSON objects."""
 
 import json
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
-from reelrl.data.tables.table import NotRows, Record
+from reelrl.data.tables.table import NotADataTable, Record
 from reelrl.errors import InputError
 
 CHUNK = 1 << 20
-_BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```)[^\n]*\n)*")  # comments, fences, joined files' marks
+_BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```)[^\n]*\n)*")  # comments, fences, byte-order marks
 _NEVER_A_ROW = ("//", "#", "```")
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(mapping := dict(pairs)) < len(pairs):
         keys = [key for key, _ in pairs]
         raise ValueError(f"the key {next(key for key in keys if keys.count(key) > 1)!r} is given twice")
     return mapping
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique, strict=False)
+_DECODER = json.JSONDecoder(object_pairs_hook=_reject_duplicate_keys, strict=False)
 
 
 def read_json_rows(file: TextIO, name: str, is_question: Callable[[str], bool]) -> Iterator[Record]:
-    """`is_question` knows the names of the columns that can hold one."""
+    """Yield a file's records. `is_question` says whether a key names a prompt column."""
     lines = [line for line in map(str.strip, file.read(CHUNK).split("\n")) if line.startswith(("{", "["))]
     file.seek(0)
     starts_broken = len(lines) > 1 and not lines[0].endswith(("[", "{")) and not name.lower().endswith(".json")
-    if len(lines) > 1 and (_is_whole(lines[0]) or (starts_broken and lines[0][0] == "{" and _is_whole(lines[1]))):
-        yield from _lines(file)
+    if len(lines) > 1 and (
+        _is_complete_object(lines[0]) or (starts_broken and lines[0][0] == "{" and _is_complete_object(lines[1]))
+    ):
+        yield from _read_json_lines(file)
         return
-    for count, (value, line, in_array) in enumerate(_Values(file, name)):
+    for count, (value, line, in_array) in enumerate(_JsonScanner(file, name)):
         if count or in_array:
             yield _record(value, line)
         else:
-            yield from (_record(row, None) for row in _unwrapped(value, name, is_question))
+            yield from (_record(row, None) for row in _unwrap_rows(value, name, is_question))
 
 
-def _is_whole(line: str) -> bool:
+def _is_complete_object(line: str) -> bool:
     try:
         return isinstance(_DECODER.decode(line.removesuffix(",")), dict)
     except (ValueError, RecursionError):
@@ -51,8 +53,8 @@ def _record(value: Any, line: int | None) -> Record:
     return Record({}, line, f"it is {json.dumps(value, ensure_ascii=False):.40}; write each row as an object")
 
 
-def _lines(file: TextIO) -> Iterator[Record]:
-    """A broken line costs only itself, so that one check finds them all."""
+def _read_json_lines(file: TextIO) -> Iterator[Record]:
+    """Yield the records of JSON Lines. A broken line becomes a record with a problem, so one check finds them all."""
     for number, line in enumerate(file, 1):
         if (text := line.strip().lstrip("\ufeff")) and not text.startswith(_NEVER_A_ROW):
             try:
@@ -76,8 +78,8 @@ def _explain(error: Exception) -> str:
     return f"it is not valid JSON ({cause}); correct it"
 
 
-class _Values:
-    """(value, line, whether in an array) for each top-level value, or for each item where that is an array."""
+class _JsonScanner:
+    """A _JsonScanner yields (value, line, in_array) for each top-level value, or each item of a top-level array."""
 
     def __init__(self, file: TextIO, name: str) -> None:
         self._file, self._name = file, name
@@ -104,7 +106,7 @@ class _Values:
         self._at = end
 
     def _skip(self) -> str:
-        """Go to the next value or bracket, and give its first character."""
+        """Advance to the next value or bracket, and return its first character."""
         while True:
             if between := _BETWEEN_ROWS.match(self._text, self._at):
                 self._advance(between.end())
@@ -127,14 +129,14 @@ class _Values:
             return value
 
 
-def _unwrapped(value: Any, name: str, is_question: Callable[[str], bool]) -> list[Any]:
-    """The rows in an object: itself, its columns as pandas writes them, its one list, or its values by id."""
+def _unwrap_rows(value: Any, name: str, is_question: Callable[[str], bool]) -> list[Any]:
+    """Return the rows in a top-level object, which may be one row, pandas' columns, a wrapped list, or rows by id."""
     if not isinstance(value, dict) or not value:
         return [value]
     members = list(value.values())
-    if asked := [value[key] for key in value if is_question(key)]:
+    if prompts := [value[key] for key in value if is_question(key)]:
         indices = [range(len(m)) if isinstance(m, list) else list(m) if isinstance(m, dict) else None for m in members]
-        is_messages = isinstance(asked[0], list) and any(isinstance(item, dict) for item in asked[0])
+        is_messages = isinstance(prompts[0], list) and any(isinstance(item, dict) for item in prompts[0])
         if not is_messages and indices[0] and all(index == indices[0] for index in indices):
             return [{key: column[i] for key, column in value.items()} for i in indices[0]]
         return [value]
@@ -148,5 +150,5 @@ def _unwrapped(value: Any, name: str, is_question: Callable[[str], bool]) -> lis
     if len(lists) > 1:
         raise InputError(f"{name} holds several lists of rows ({', '.join(lists)}); save each as a file of its own")
     if not lists and value.keys() >= {"columns", "data"}:
-        raise NotRows(f'{name} is in pandas\' "split" form; save it with orient="records"')
+        raise NotADataTable(f'{name} is in pandas\' "split" form; save it with orient="records"')
     return value[lists[0]] if lists else [value]

@@ -1,4 +1,4 @@
-"""Tell a file's format, and open it as a Table."""
+"""Detect a data file's format, and open it as a Table."""
 
 import gzip
 import io
@@ -29,10 +29,12 @@ def _suffix(path: Path) -> str:
 
 
 def is_table(path: Path) -> bool:
+    """Return whether a path has the extension of a supported format, gzipped or not."""
     return _suffix(path) in (".parquet", *_JSON, *_CSV)
 
 
 def open_table(path: Path, settings: DataSettings, role_of: Callable[[str], str | None]) -> Table:
+    """Open a file as Parquet, JSON or CSV, going by its first bytes and its extension."""
     with path.open("rb") as file:
         start = file.read(32)
     for mark, problem in _NOT_TABLES.items():

@@ -1,4 +1,4 @@
-"""Read Parquet in bounded memory."""
+"""Read Parquet files in bounded memory."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -18,6 +18,7 @@ READ_ROWS = 64
 
 @contextmanager
 def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
+    """Open a Parquet file for streaming, and turn any read error into an InputError."""
     try:
         with path.open("rb") as source, pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False) as file:
             yield file
@@ -26,7 +27,7 @@ def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
 
 
 def _class_names(schema: pa.Schema) -> dict[str, dict[int, str]]:
-    """`datasets` stores a ClassLabel as its number, and the names in the schema."""
+    """Return the label names of each ClassLabel column, which `datasets` stores in the schema's metadata."""
     with suppress(KeyError, TypeError, ValueError, AttributeError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         labels = {name: f for name, f in features.items() if isinstance(f, dict) and f.get("_type") == "ClassLabel"}
@@ -35,6 +36,8 @@ def _class_names(schema: pa.Schema) -> dict[str, dict[int, str]]:
 
 
 class ParquetTable:
+    """A ParquetTable reads the row groups of a Parquet file in small batches."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self.groups: list[RowGroup] = []
@@ -52,7 +55,7 @@ class ParquetTable:
         return Record(values)
 
     def filled_leaves(self) -> set[str]:
-        """The dotted paths of the fields, but for those that are known to be null in every row."""
+        """Return the dotted paths of all leaf fields, except those whose statistics show only nulls."""
         with open_parquet(self._path) as file:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             chunks = [group.column(i) for group in groups for i in range(group.num_columns)]
@@ -68,8 +71,10 @@ class ParquetTable:
                 READ_ROWS, None if group.index is None else [group.index], names, use_threads=False
             ):
                 if numbers := [number for number in range(start, start + len(batch)) if number in wanted]:
-                    kept = batch if len(numbers) == len(batch) else batch.take([number - start for number in numbers])
-                    yield from zip(numbers, map(self._record, kept.to_pylist(maps_as_pydicts="lossy")), strict=True)
+                    selected = (
+                        batch if len(numbers) == len(batch) else batch.take([number - start for number in numbers])
+                    )
+                    yield from zip(numbers, map(self._record, selected.to_pylist(maps_as_pydicts="lossy")), strict=True)
                 start += len(batch)
                 if start > last:
                     break

@@ -1,4 +1,4 @@
-"""Give a file that can only be read from its start the groups of a Table, by way of a temporary file."""
+"""Give random access to JSON and CSV rows by spooling them to a temporary file."""
 
 import pickle
 import threading
@@ -12,6 +12,8 @@ IN_MEMORY_BYTES = 256 << 10
 
 
 class SpooledTable:
+    """A SpooledTable consumes a stream of records once, and stores them in row groups that can be read in any order."""
+
     def __init__(self, records: Iterable[Record]) -> None:
         self._file, self._lock = SpooledTemporaryFile(IN_MEMORY_BYTES), threading.Lock()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -22,7 +24,7 @@ class SpooledTable:
         size = 0
         for record in records:
             columns |= dict.fromkeys(record.values)
-            pending.append(_packed(record))
+            pending.append(_serialize(record))
             if (size := size + len(pending[-1])) >= GROUP_BYTES or len(pending) == GROUP_ROWS:
                 self._add(pending)
                 pending, size = [], 0
@@ -44,12 +46,12 @@ class SpooledTable:
         for number, packed in zip(group.rows, rows, strict=True):
             if number in wanted:
                 values, line, problem = pickle.loads(packed)
-                kept = {key: value for key, value in values.items() if columns is None or key in columns}
-                yield number, Record(kept, line, problem)
+                selected = {key: value for key, value in values.items() if columns is None or key in columns}
+                yield number, Record(selected, line, problem)
 
 
-def _packed(record: Record) -> bytes:
+def _serialize(record: Record) -> bytes:
     try:
         return pickle.dumps((record.values, record.line, record.problem))
     except RecursionError:
-        return _packed(Record({}, record.line, "it is nested too deeply; flatten it"))
+        return _serialize(Record({}, record.line, "it is nested too deeply; flatten it"))
