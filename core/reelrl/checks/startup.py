@@ -9,8 +9,8 @@ from reelrl.algo.plugins import load_plugins
 from reelrl.checks.inputs import Data, Inputs, Job
 from reelrl.config import Settings
 from reelrl.config.schema import CriticSettings, RewardSettings
+from reelrl.data.data_warnings import data_warnings
 from reelrl.data.dataset import Dataset
-from reelrl.data.doubts import doubts
 from reelrl.data.manifest import Split
 from reelrl.data.stream import Stream
 from reelrl.data.turns import assistant_turns
@@ -97,7 +97,7 @@ def _check_question(
     job: Job, split: Split, settings: Settings, scorer: Scorer, media: set[str], question: Question
 ) -> None:
     media.update(medium.kind for medium in question.media)
-    for doubt in doubts(question):
+    for doubt in data_warnings(question):
         _warn_once(f"some rows have {doubt} (`reelrl data check` lists them)")
     if job == "sft":
         assistant_turns(question, settings.sft.reply)
