@@ -11,7 +11,7 @@ import pytest
 
 from made_up_runs import answers, made_up
 from reelrl.evidence.comparison import compare
-from reelrl.evidence.recorded import Recorded
+from reelrl.evidence.recorded import RecordedRun
 from releases import edit_json, reelrl, run, write_tree
 from samples import mixed_rows, write_rows
 
@@ -81,5 +81,5 @@ def test_a_run_on_another_machine_is_judged_by_its_interval(tmp_path, loss, resu
         made_up(tmp_path / name, {4: answers(random, hard, 0.8 - less)}) for name, less in (("a", 0), ("b", loss))
     )
     edit_json(second / "run.json", lambda record: record.update(versions={"torch": "3.0"}))
-    found = compare(Recorded(first), Recorded(second))
+    found = compare(RecordedRun(first), RecordedRun(second))
     assert (found.result, found.environment) == (result, ["torch: None -> 3.0"])

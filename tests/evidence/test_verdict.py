@@ -10,7 +10,7 @@ from made_up_runs import answers, made_up
 from reelrl.errors import InputError
 from reelrl.evidence import intervals
 from reelrl.evidence.criteria import Criteria
-from reelrl.evidence.recorded import Arm, Recorded, Scores, read_arms
+from reelrl.evidence.recorded import Arm, RecordedRun, ValidationScores, read_arms
 from reelrl.evidence.verdict import judge
 from reelrl.files import write_json, write_text
 from releases import edit_json, reelrl
@@ -38,13 +38,15 @@ def pair(tmp_path):
     return make
 
 
-class InMemory(Recorded):
+class InMemory(RecordedRun):
     def __init__(self, folder, by_step):
         super().__init__(folder)
         self._by_step, self.validations = by_step, dict.fromkeys(by_step)
 
     def scores(self, step):
-        return Scores(self._by_step[step].mean(), len(self._by_step[step]), dict(enumerate(self._by_step[step])))
+        return ValidationScores(
+            self._by_step[step].mean(), len(self._by_step[step]), dict(enumerate(self._by_step[step]))
+        )
 
 
 def simulated(folder, trials, questions, loss, gain=0.4, seeds=1, spread=0.0):
@@ -97,10 +99,10 @@ def test_as_many_questions_as_it_asks_for_mostly_decide(pair, tmp_path):
 
 
 def test_agreement_on_a_few_questions_proves_nothing():
-    assert intervals.paired([dict.fromkeys("abcdefghij", 0.0)]).reach > 0.15
+    assert intervals.paired([dict.fromkeys("abcdefghij", 0.0)]).half_width > 0.15
 
 
-def test_run_63_is_inconclusive(tmp_path):
+def test_short_runs_on_few_questions_are_inconclusive(tmp_path):
     control = made_up(
         tmp_path / "dense", {0: 0.208, 25: 0.192, 50: 0.213, 75: 0.188, 100: 0.254}, steps=102, questions=30
     )

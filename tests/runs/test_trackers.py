@@ -53,6 +53,7 @@ def assert_both_have(history, folder):
     assert in_wandb(folder) == losses and in_tensorboard(folder) == pytest.approx(losses)
 
 
+@pytest.mark.slow
 def test_trackers_that_join_a_run_get_its_earlier_steps(run_arguments, tmp_path):
     train(run_arguments("run"))
     assert_both_have(train(run_arguments("run", "train.steps=4", "run.trackers=wandb,tensorboard")), tmp_path / "run")

@@ -128,7 +128,7 @@ def reproduce(
         note("\n".join(f"  {step}" if str(step).isprintable() else f"  {str(step)!r}" for step in steps))
         if not yes and not (sys.stdin.isatty() and typer.confirm("Run it?", err=True)):
             raise InputError("none of it was run; if you trust its author, answer yes, or add --yes")
-        found = reproduction.carry_out(steps)
+        found = reproduction.run(steps)
     result = max((each.result for each in found), key=["identical", "within noise", "different"].index)
     if as_json:
         print_json({"result": result, "runs": list(map(asdict, found))})

@@ -1,1 +1,1 @@
-"""Judge runs: the verdict, the report, the evidence bundle and reproduction."""
+"""This package evaluates recorded runs: it gives a verdict, writes a report, bundles them and reproduces them."""

@@ -1,4 +1,4 @@
-"""What a release carries of its runs: enough to judge them again, and to repeat them, without their checkpoints."""
+"""Write the evidence bundle: the files that a release needs to judge and reproduce its runs, without checkpoints."""
 
 import json
 import logging
@@ -9,13 +9,13 @@ from typing import Any
 
 from reelrl.errors import InputError
 from reelrl.evidence.criteria import Criteria
-from reelrl.evidence.recorded import Arm, Recorded
+from reelrl.evidence.recorded import Arm, RecordedRun
 from reelrl.evidence.report import report
 from reelrl.evidence.verdict import judge
 from reelrl.evidence.verdict_text import markdown
 from reelrl.files import atomic, file_digest, read_json, remove_folder, write_json, write_text
 from reelrl.release.pins import pinned_files
-from reelrl.runs.folder import MIRRORED, trajectory_file
+from reelrl.runs.folder import MIRRORED
 
 INDEX = "index.json"
 PRESENT, PINNED, REPORTS_ONLY = "present", "pinned upstream", "reports only"
@@ -23,7 +23,10 @@ log = logging.getLogger(__name__)
 
 
 def write_bundle(arms: Sequence[Arm], criteria: Criteria, out: Path) -> dict[str, Any]:
-    """The folder above `out` is the release's root, and paths below it are written as from there. Returns the index."""
+    """Write the bundle to `out`, and return its index.
+
+    The parent of `out` is taken as the release's root, and absolute paths inside it are rewritten as relative ones.
+    """
     if out.exists() and any(out.iterdir()) and not (out / INDEX).is_file():
         raise InputError(f"{out} is not empty, and is no evidence bundle; choose another folder")
     root, runs = out.absolute().parent, [run for arm in arms for run in arm.runs if run.metrics]
@@ -34,12 +37,12 @@ def write_bundle(arms: Sequence[Arm], criteria: Criteria, out: Path) -> dict[str
     texts["report.html"] = report(arms, verdict, 24)
     with atomic(out) as scratch:
         for name, text in texts.items():
-            write_text(scratch / name, _from_root(text, root))
+            write_text(scratch / name, _make_relative(text, root))
         for run in runs:
-            for path in _kept_files(run):
+            for path in _bundled_files(run):
                 write_text(
                     scratch / "runs" / run.name / path.relative_to(run.path),
-                    _from_root(path.read_text(encoding="utf-8"), root),
+                    _make_relative(path.read_text(encoding="utf-8"), root),
                 )
         files = sorted(path for path in scratch.rglob("*") if path.is_file())
         artifacts = [_artifact(f"{out.name}/{path.relative_to(scratch)}", file_digest(path), PRESENT) for path in files]
@@ -53,20 +56,20 @@ def write_bundle(arms: Sequence[Arm], criteria: Criteria, out: Path) -> dict[str
     return index
 
 
-def _from_root(text: str, root: Path) -> str:
+def _make_relative(text: str, root: Path) -> str:
     return re.sub(rf"(?<![\w./-]){re.escape(str(root))}/", "", text)
 
 
-def _kept_files(run: Recorded) -> list[Path]:
-    """Of the training's trajectories, only the first and last."""
+def _bundled_files(run: RecordedRun) -> list[Path]:
+    """Return the run's records, its validations, and the trajectories of its first and last training steps."""
     names = ["run.json", "config.yaml", "metrics.jsonl", MIRRORED]
-    names += [trajectory_file("train", step) for step in sorted({1, run.last_step})]
-    return [
-        path for path in (*(run.path / name for name in names), *run.validations.values()) if path and path.exists()
-    ]
+    paths = [run.path / name for name in names]
+    paths += [run.folder.trajectory_path("train", step) for step in sorted({1, run.last_step})]
+    return [path for path in (*paths, *run.validations.values()) if path and path.exists()]
 
 
-def _inputs_and_outputs(run: Recorded, root: Path) -> Iterator[dict[str, str]]:
+def _inputs_and_outputs(run: RecordedRun, root: Path) -> Iterator[dict[str, str]]:
+    """Yield an index entry for the run's model, each data split and each checkpoint file."""
     digests, settings = run.record.get("digests", {}), run.settings
     used = {"model": [settings.model.path or ""], "data.train": settings.data.train, "data.val": settings.data.val}
     for key, names in ((key, names) for key, names in used.items() if key in digests):
@@ -77,7 +80,7 @@ def _inputs_and_outputs(run: Recorded, root: Path) -> Iterator[dict[str, str]]:
                 f"{run.name} can't be reproduced from the release: its {key} is outside {root.resolve()}, "
                 "the folder above --out; put the bundle beside it, or train from a copy in that folder"
             )
-        yield _artifact(f"{key}: {_from_root(', '.join(names), root)}", digests[key], state)
+        yield _artifact(f"{key}: {_make_relative(', '.join(names), root)}", digests[key], state)
     for state_file in sorted(run.path.glob("checkpoints/global_step_*/state.json")):
         for name, digest in read_json(state_file)["files"].items():
             yield _artifact(f"{run.name}: {state_file.parent.name}/{name}", digest, REPORTS_ONLY)

@@ -1,24 +1,27 @@
-"""Whether a run repeats a recorded one."""
+"""Compare a reproduced run with the recorded one."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from reelrl.evidence import intervals
-from reelrl.evidence.criteria import difference
-from reelrl.evidence.recorded import Recorded
+from reelrl.evidence.criteria import accuracy_difference
+from reelrl.evidence.recorded import RecordedRun
 
 Result = Literal["identical", "within noise", "different"]
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """A Comparison says whether a reproduced run matches the recorded one, and where it differs."""
+
     name: str
     result: Result
     details: list[str]
-    environment: list[str]  # what differs in it
+    environment: list[str]  # differences in versions, machine, source and fixes
 
 
-def compare(recorded: Recorded, repeated: Recorded) -> Comparison:
+def compare(recorded: RecordedRun, repeated: RecordedRun) -> Comparison:
+    """Compare all metrics but timings exactly; if they differ, test whether the difference is within noise."""
     environment = _changes(_environment(recorded), _environment(repeated))
     if (first := _first_change(recorded, repeated)) is None:
         return Comparison(
@@ -31,7 +34,7 @@ def compare(recorded: Recorded, repeated: Recorded) -> Comparison:
         details.append(f"steps: {recorded.last_step} -> {repeated.last_step}")
     measured = {}
     if step := max(recorded.validations.keys() & repeated.validations.keys(), default=0):
-        measured[f"accuracy at step {step}"] = difference([((repeated, step), (recorded, step))])
+        measured[f"accuracy at step {step}"] = accuracy_difference([((repeated, step), (recorded, step))])
     old, new = (run.curve("reward/mean") for run in (recorded, repeated))
     if rewards := {str(step): new[step] - old[step] for step in old.keys() & new.keys()}:
         measured["reward"] = intervals.paired([rewards], extreme=max(map(abs, rewards.values())))
@@ -44,8 +47,8 @@ def compare(recorded: Recorded, repeated: Recorded) -> Comparison:
     return Comparison(recorded.name, "within noise" if is_noise else "different", details, environment)
 
 
-def _first_change(recorded: Recorded, repeated: Recorded) -> str | None:
-    """A later version may record more."""
+def _first_change(recorded: RecordedRun, repeated: RecordedRun) -> str | None:
+    """Describe the first metric that differs. Extra metrics are ignored, since a later version may record more."""
     new = {line["step"]: line for line in repeated.metrics}
     for line in recorded.metrics:
         for key, value in line.items():
@@ -54,7 +57,7 @@ def _first_change(recorded: Recorded, repeated: Recorded) -> str | None:
     return None if recorded.last_step == repeated.last_step else f"first after step {recorded.last_step}"
 
 
-def _environment(run: Recorded) -> dict[str, Any]:
+def _environment(run: RecordedRun) -> dict[str, Any]:
     record = run.record
     source = {"source": run.experiment.get("digest of source"), "fixes": record.get("fixes")}
     return record.get("versions", {}) | record.get("machine", {}) | source

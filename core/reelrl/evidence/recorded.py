@@ -1,4 +1,4 @@
-"""A run as its folder tells of it, finished or not. Only `metrics.jsonl` has to be there."""
+"""Read run folders for analysis, and group them into the arms of an experiment."""
 
 import json
 import re
@@ -18,26 +18,29 @@ from reelrl.config.load import FIELDS, flat_settings
 from reelrl.config.schema import OPERATIONAL
 from reelrl.errors import InputError, brief
 from reelrl.files import read_json
-from reelrl.runs.folder import ACCURACY, MIRRORED, VALIDATED, Metrics, RunFolder, has_trained, trajectory_file
+from reelrl.runs.folder import ACCURACY, MIRRORED, VALIDATED, Metrics, RunFolder, has_trained
 
 
 @dataclass(frozen=True)
-class Scores:
-    """One validation."""
+class ValidationScores:
+    """ValidationScores holds one validation's mean accuracy and, if its trajectories exist, each question's."""
 
     mean: float
     count: int | None
     by_question: dict[str, float] | None
 
 
-class Recorded:
+class RecordedRun:
+    """A RecordedRun is a read-only view of a run folder, finished or not. Only `metrics.jsonl` is required."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.name = path, path.resolve().name
-        self._scores: dict[int, Scores | None] = {}
+        self.folder = RunFolder(path)
+        self._scores: dict[int, ValidationScores | None] = {}
         if path.is_file():
             raise InputError(f"{path} is a file; give the run's folder")
         self.record = read_json(path / "run.json") if (path / "run.json").exists() else {}
-        self.metrics: list[Metrics] = RunFolder(path).metrics()
+        self.metrics: list[Metrics] = self.folder.metrics()
         for line in self.metrics:
             if not (isinstance(line, dict) and isinstance(line.get("step"), int)) or not all(
                 isinstance(value, int | float | None) for value in line.values()
@@ -50,21 +53,22 @@ class Recorded:
 
     @property
     def last_step(self) -> int:
-        """That it trained."""
+        """Return the last training step, or 0 if there is none."""
         return max((line["step"] for line in self.metrics if has_trained(line)), default=0)
 
     @property
     def why_empty(self) -> str:
+        """Explain why the run has no metrics."""
         return f"{self.path} {'has no metrics.jsonl with a step in it' if self.path.exists() else 'does not exist'}"
 
     @property
     def command(self) -> str:
-        """As it reached the trainer, with a launch command's variables resolved."""
+        """Return the command line that the trainer received, with a launch script's variables resolved."""
         return shlex.join(["reelrl", *self.record["command"][1:]]) if self.record.get("command") else ""
 
     @cached_property
     def experiment(self) -> dict[str, Any]:
-        """The settings that define it, and the digests of what it read."""
+        """Return the settings that define the experiment, and the digests of its model, data and source."""
         own = {k: v for k, v in flat_settings(self.settings).items() if OPERATIONAL not in FIELDS[k].metadata}
         return own | {f"digest of {key}": value[:12] for key, value in self.record.get("digests", {}).items()}
 
@@ -73,43 +77,49 @@ class Recorded:
         return read_json(self.path / MIRRORED).get("steps", []) if (self.path / MIRRORED).exists() else []
 
     def curve(self, key: str) -> dict[int, float]:
+        """Return one metric by step, for the steps that have it."""
         return {line["step"]: line[key] for line in self.metrics if line.get(key) is not None}
 
     @cached_property
     def validations(self) -> dict[int, Path | None]:
-        """By step, the file of trajectories if there is one. Those of `reelrl eval` stand in where the run has none."""
+        """Map each validated step to its trajectory file, or to None if that is missing.
+
+        Results of `reelrl eval` count for the steps that the run did not validate itself.
+        """
         files = sorted(self.path.glob("eval/step_*.jsonl"), key=lambda path: path.stat().st_mtime)
         found: dict[int, Path | None] = {int(m[1]): p for p in files if (m := re.match(r"step_(\d+)", p.name))}
         for step in self.curve(ACCURACY):
-            found[step] = path if (path := self.path / trajectory_file("val", step)).exists() else None
+            found[step] = path if (path := self.folder.trajectory_path("val", step)).exists() else None
         return dict(sorted(found.items()))
 
     def is_from_checkpoint(self, step: int) -> bool:
-        """Whether that validation was made afterwards, and not by the run as it trained."""
+        """Return whether this step was validated afterwards from a checkpoint, rather than during training."""
         return step > 0 and not any(
             line["step"] == step and ACCURACY in line and has_trained(line) for line in self.metrics
         )
 
-    def scores(self, step: int) -> Scores | None:
+    def scores(self, step: int) -> ValidationScores | None:
+        """Return the scores of a step in `validations`, or None if it recorded no accuracy."""
         if step not in self._scores:
             self._scores[step] = self._read_scores(step)
         return self._scores[step]
 
-    def _read_scores(self, step: int) -> Scores | None:
+    def _read_scores(self, step: int) -> ValidationScores | None:
         found, lines, count = defaultdict(list), 0, self.curve(VALIDATED).get(step)
-        for line in trajectories(path) if (path := self.validations[step]) else ():
-            lines += line.get("episodes") != []  # which a skipped row has
+        for line in read_trajectories(path) if (path := self.validations[step]) else ():
+            lines += line.get("episodes") != []  # a skipped row has an empty list
             if line.get("accuracy") is not None:
                 found[f"{line.get('source')}/{line.get('id')}"].append(line["accuracy"])
         if path and step in self.curve(ACCURACY) and lines < (count or 0):
             raise InputError(f"{path} has {lines:,} of that validation's {count:,} questions; copy the file again")
         if by_question := {key: fmean(values) for key, values in found.items()}:
-            return Scores(fmean(by_question.values()), len(by_question), by_question)
+            return ValidationScores(fmean(by_question.values()), len(by_question), by_question)
         mean = self.curve(ACCURACY).get(step)
-        return None if mean is None else Scores(mean, int(count) if count else None, None)
+        return None if mean is None else ValidationScores(mean, int(count) if count else None, None)
 
 
-def trajectories(path: Path) -> Iterator[dict[str, Any]]:
+def read_trajectories(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the parsed lines of a trajectory file."""
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
@@ -120,29 +130,29 @@ def trajectories(path: Path) -> Iterator[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class Arm:
-    """Runs that differ only in their seed, and perhaps in the data that was drawn for it."""
+    """An Arm is one configuration in an experiment: runs that differ only in their seed and the data drawn for it."""
 
     name: str
-    runs: list[Recorded]
+    runs: list[RecordedRun]
 
 
 def read_arms(paths: Sequence[Path]) -> list[Arm]:
-    """The first is the control."""
-    runs, arms = list(map(Recorded, paths)), list[Arm]()
+    """Read run folders and group them into arms. The first arm is the control."""
+    runs, arms = list(map(RecordedRun, paths)), list[Arm]()
     if not runs[0].metrics:
         inside = "".join(f", such as {path.parent}" for path in sorted(paths[0].glob("*/metrics.jsonl"))[:1])
         raise InputError(f"{runs[0].why_empty}; give the control's run folder first{inside}")
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError("a run is named twice; name each once")
     for run in runs:
-        if arm := next((arm for arm in arms if all(_is_other_seed(run, other) for other in arm.runs)), None):
+        if arm := next((arm for arm in arms if all(_differs_only_in_seed(run, other) for other in arm.runs)), None):
             arm.runs.append(run)
         else:
             arms.append(Arm(str(run.path) if any(arm.name == run.name for arm in arms) else run.name, [run]))
     return arms
 
 
-def _is_other_seed(run: Recorded, other: Recorded) -> bool:
+def _differs_only_in_seed(run: RecordedRun, other: RecordedRun) -> bool:
     differing = {
         key for key in run.experiment | other.experiment if run.experiment.get(key) != other.experiment.get(key)
     }

@@ -1,4 +1,4 @@
-"""Take a release from its download to the comparison with its recorded runs. Steps that are done are not repeated."""
+"""Download a release, repeat its recorded runs and compare the results. A second attempt skips finished steps."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ from reelrl.data.inventory import check_data
 from reelrl.errors import InputError, ReelError, suggest
 from reelrl.evidence.bundle import INDEX
 from reelrl.evidence.comparison import Comparison, compare
-from reelrl.evidence.recorded import Recorded
+from reelrl.evidence.recorded import RecordedRun
 from reelrl.files import file_digest, joint_digest, read_json, write_json
 from reelrl.release.contents import EVIDENCE, PATCHER
 from reelrl.release.fetch import fetch
@@ -28,18 +28,22 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Step:
+class ReproductionStep:
+    """A ReproductionStep is one command to run in the unpacked release."""
+
     title: str
-    words: list[str]
-    once: bool = True
+    command: list[str]
+    once: bool = True  # whether a later attempt skips it once it has succeeded
 
     def __str__(self) -> str:
-        return shlex.join(self.words)
+        return shlex.join(self.command)
 
 
 class Reproduction:
+    """A Reproduction repeats a release's runs in a working folder: call `plan`, and then `run` with its steps."""
+
     def __init__(self, release: str, work: Path, show: ShowProgress) -> None:
-        """Fetches, verifies and unpacks, for which none of the release's code runs."""
+        """Fetch, verify and unpack the release. None of its code runs yet."""
         self.work, source = work.absolute(), Path(release).expanduser()
         if not source.exists() and (source.parent.is_dir() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", release)):
             raise InputError(f"{release} does not exist; give a packed release's folder, or owner/name on the Hub")
@@ -56,10 +60,15 @@ class Reproduction:
                 "ask its author to run `reelrl bundle`"
             )
         names = read_json(self.work / EVIDENCE / INDEX)["runs"]
-        self.recorded = {name: Recorded(self.work / EVIDENCE / "runs" / Path(name).name) for name in names}
+        self.recorded = {name: RecordedRun(self.work / EVIDENCE / "runs" / Path(name).name) for name in names}
 
-    def plan(self, chosen: Sequence[str], settings: Sequence[str], own_python: bool, tests: bool) -> list[Step]:
-        """`own_python` runs the release's source in this environment, in place of the one that it recorded."""
+    def plan(
+        self, chosen: Sequence[str], settings: Sequence[str], own_python: bool, tests: bool
+    ) -> list[ReproductionStep]:
+        """Return the commands that reproduce the chosen runs, or all runs if none is chosen.
+
+        `settings` are `key=value` overrides. `own_python` uses this Python environment instead of the release's.
+        """
         for name in set(chosen) - self.recorded.keys():
             raise InputError(f"the release has no run {name}; {suggest(name, self.recorded)}")
         for word in (word for word in settings if "=" not in word):
@@ -68,9 +77,12 @@ class Reproduction:
             load_settings([str(self.recorded[name].path / "config.yaml"), *settings])
         restores = [] if own_python else sorted(self.work.glob("environments/*/restore.sh"))
         self._python = str(self.work / ".venv/bin/python") if restores else sys.executable
-        steps = [Step("apply the fixes", [sys.executable, PATCHER], once=False)]
-        steps += [Step(f"restore {p.parent.name}", ["bash", str(p.relative_to(self.work))]) for p in restores]
-        steps += [Step("convert the video metadata", [self._python, CONVERTER])] * (self.work / CONVERTER).exists()
+        steps = [ReproductionStep("apply the fixes", [sys.executable, PATCHER], once=False)]
+        for script in restores:
+            restore = ["bash", str(script.relative_to(self.work))]
+            steps.append(ReproductionStep(f"restore {script.parent.name}", restore))
+        if (self.work / CONVERTER).exists():
+            steps.append(ReproductionStep("convert the video metadata", [self._python, CONVERTER]))
         # Other settings are another experiment, and so get another folder.
         suffix = f"-{joint_digest(settings)[:8]}" if settings else ""
         self._folders = {name: f"runs/reproduced/{name}{suffix}" for name in chosen or self.recorded}
@@ -78,16 +90,19 @@ class Reproduction:
             name: [*settings, f"run.dir={folder}", "run.trackers=", "mirror.url="]
             for name, folder in self._folders.items()
         }
-        for name, more in runs.items():
-            steps.append(Step(f"preflight {name}", self._command(name, more, preflight=True)))
+        for name, overrides in runs.items():
+            steps.append(ReproductionStep(f"preflight {name}", self._command(name, overrides, preflight=True)))
         if tests and (self.work / "Makefile").exists():
-            steps.append(Step("run the tests", ["make", "test-release", f"BIN={Path(self._python).parent}"]))
-        return steps + [Step(f"train {name}", self._command(name, more), once=False) for name, more in runs.items()]
+            make = ["make", "test-release", f"BIN={Path(self._python).parent}"]
+            steps.append(ReproductionStep("run the tests", make))
+        for name, overrides in runs.items():
+            steps.append(ReproductionStep(f"train {name}", self._command(name, overrides), once=False))
+        return steps
 
-    def _command(self, name: str, more: list[str], preflight: bool = False) -> list[str]:
+    def _command(self, name: str, overrides: list[str], preflight: bool = False) -> list[str]:
         record = self.recorded[name].record
         if launch := record.get("launch"):
-            return ["env", *launch, *more, *(["--preflight", "--warn"] if preflight else [])]
+            return ["env", *launch, *overrides, *(["--preflight", "--warn"] if preflight else [])]
         if record.get("command", [""] * 2)[1:2] != ["train"] or record.get("machine", {}).get("ranks", 1) > 1:
             raise InputError(f"{name} was not started by a launch command or `reelrl train`; leave it out with --run")
         job = ["preflight", "--warn"] if preflight else ["train"]
@@ -97,10 +112,11 @@ class Reproduction:
             "reelrl",
             *job,
             *(word for word in record["command"][2:] if word != "--json"),
-            *more,
+            *overrides,
         ]
 
-    def carry_out(self, steps: Sequence[Step]) -> list[Comparison]:
+    def run(self, steps: Sequence[ReproductionStep]) -> list[Comparison]:
+        """Run the planned steps, and compare each new run with the recorded one."""
         release, path = file_digest(self.work / LISTING), self.work / STATE
         state = read_json(path)
         done = state.get("done", []) if state.get("release") == release else []
@@ -110,8 +126,8 @@ class Reproduction:
             if str(step) in done:
                 continue
             python = {} if step.title.startswith("restore") else {"PYTHON": self._python, "PYTHONPATH": source}
-            if code := subprocess.run(step.words, cwd=self.work, env=os.environ | python, stdout=2).returncode:
-                raise ReelError(f"the step `{step.title}` ended with {code}; see above, and run this again to go on")
+            if code := subprocess.run(step.command, cwd=self.work, env=os.environ | python, stdout=2).returncode:
+                raise ReelError(f"the step `{step.title}` exited with {code}; see above, and run this again to resume")
             done += [str(step)] * step.once
             write_json(path, {"release": release, "done": done})
-        return [compare(self.recorded[name], Recorded(self.work / folder)) for name, folder in self._folders.items()]
+        return [compare(self.recorded[name], RecordedRun(self.work / folder)) for name, folder in self._folders.items()]

@@ -1,38 +1,52 @@
-"""Judge arms against their control."""
+"""Apply the criteria to each arm of an experiment, and combine the findings into a verdict."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from statistics import fmean
 from typing import Any
 
-from reelrl.evidence import criteria as ask
-from reelrl.evidence.criteria import Criteria, Finding, Outcome
-from reelrl.evidence.recorded import Arm, Recorded
+from reelrl.evidence.criteria import (
+    Criteria,
+    Finding,
+    Outcome,
+    check_finite,
+    check_floor,
+    check_headline,
+    check_learned,
+    check_length,
+    check_mirror,
+    check_reward,
+)
+from reelrl.evidence.recorded import Arm, RecordedRun
 
 
 @dataclass(frozen=True)
-class Judged:
+class ArmVerdict:
+    """An ArmVerdict holds one arm's outcome and findings. Its fields are stored in `verdict.json`."""
+
     name: str
     verdict: Outcome
     findings: list[Finding]
     labels: list[str]
     seeds: list[int] = field(default_factory=list)
     commands: list[str] = field(default_factory=list)
-    step: int | None = None  # at which it is compared
-    accuracy: float | None = None  # there
-    start: float | None = None
+    step: int | None = None  # the step at which it is compared with the control
+    accuracy: float | None = None  # at that step
+    start: float | None = None  # the accuracy at step 0
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """A Verdict holds the outcome of the whole experiment, and that of each arm."""
+
     verdict: Outcome
-    arms: list[Judged]  # the control first
+    arms: list[ArmVerdict]  # the control first
     differences: dict[str, list[Any]]  # for each setting in which they differ, each arm's value
     criteria: Criteria
 
     @property
     def reasons(self) -> list[str]:
-        """Fatal ones first, and one that several arms share only once."""
+        """List the findings that did not pass, fatal ones first and without duplicates."""
         found = [(arm.name, f) for arm in self.arms for f in arm.findings if f.outcome != "PASS"]
         found.sort(key=lambda pair: not pair[1].is_fatal)
         return list(
@@ -43,6 +57,7 @@ class Verdict:
         )
 
     def as_json(self) -> dict[str, Any]:
+        """Return the content of `verdict.json`."""
         needed = [f.questions_needed for arm in self.arms for f in arm.findings if f.questions_needed]
         return {
             "format": 1,
@@ -56,26 +71,28 @@ class Verdict:
 
 
 def judge(arms: Sequence[Arm], criteria: Criteria) -> Verdict:
-    judged = [_judge(arm, arms[0], criteria) for arm in arms]
+    """Judge every arm against the first, which is the control."""
+    judged = [_judge_arm(arm, arms[0], criteria) for arm in arms]
     return Verdict(_outcome(f for arm in judged for f in arm.findings), judged, _differences(arms), criteria)
 
 
 def _outcome(findings: Iterable[Finding]) -> Outcome:
+    """Combine findings: a fatal failure comes first, then INCONCLUSIVE, then any other failure."""
     outcomes = {"fatal" if finding.is_fatal else finding.outcome for finding in findings}
     if "fatal" not in outcomes and "INCONCLUSIVE" in outcomes:
         return "INCONCLUSIVE"
     return "FAIL" if outcomes - {"PASS"} else "PASS"
 
 
-def _judge(arm: Arm, control: Arm, criteria: Criteria) -> Judged:
+def _judge_arm(arm: Arm, control: Arm, criteria: Criteria) -> ArmVerdict:
     if not any(run.metrics for run in arm.runs):
         missing = Finding("headline", "INCONCLUSIVE", f"it was not run: {arm.runs[0].why_empty}")
-        findings = [*filter(lambda found: found.is_fatal, [ask.finite(arm)]), missing]
-        return Judged(arm.name, _outcome(findings), findings, ["not run"])
-    pairs = _pairs(arm, control)
+        findings = [*filter(lambda found: found.is_fatal, [check_finite(arm)]), missing]
+        return ArmVerdict(arm.name, _outcome(findings), findings, ["not run"])
+    pairs = _pair_runs(arm, control)
     step = max(set.intersection(*({*run.validations} for pair in pairs for run in pair)) - {0}, default=None)
     runs, accuracy = [run for run, _ in pairs], None
-    found = [ask.finite(arm), ask.length(arm, criteria), ask.mirrored(arm, criteria)]
+    found = [check_finite(arm), check_length(arm, criteria), check_mirror(arm, criteria)]
     if step is None:
         remedy = "score a checkpoint of the same step in each with `reelrl eval`"
         if any(run.record.get("status") == "running" for pair in pairs for run in pair):
@@ -83,30 +100,33 @@ def _judge(arm: Arm, control: Arm, criteria: Criteria) -> Judged:
         found.append(Finding("headline", "INCONCLUSIVE", f"no validation after step 0 can be compared; {remedy}"))
     else:
         accuracy = _accuracy(runs, step)
-        found.append(ask.learned([base for _, base in pairs], step, criteria))
+        found.append(check_learned([base for _, base in pairs], step, criteria))
         if arm is not control:
-            found += [ask.headline(pairs, step, criteria), ask.reward(pairs, step, criteria)]
+            found += [check_headline(pairs, step, criteria), check_reward(pairs, step, criteria)]
         elif accuracy is not None:
-            found.append(ask.floor(accuracy, criteria))
+            found.append(check_floor(accuracy, criteria))
     findings = list(filter(None, found))
     seeds, commands = [run.settings.train.seed for run in runs], [run.command for run in runs if run.command]
     labels = _labels(arm, pairs, step)
-    return Judged(arm.name, _outcome(findings), findings, labels, seeds, commands, step, accuracy, _accuracy(runs, 0))
+    return ArmVerdict(
+        arm.name, _outcome(findings), findings, labels, seeds, commands, step, accuracy, _accuracy(runs, 0)
+    )
 
 
-def _pairs(arm: Arm, control: Arm) -> list[tuple[Recorded, Recorded]]:
-    """By seed where they share any, and otherwise in order."""
+def _pair_runs(arm: Arm, control: Arm) -> list[tuple[RecordedRun, RecordedRun]]:
+    """Pair the arm's runs with the control's: by seed if they share any, and otherwise in order."""
     by_seed = {run.settings.train.seed: run for run in control.runs}
     shared = [(run, by_seed[run.settings.train.seed]) for run in arm.runs if run.settings.train.seed in by_seed]
     return shared or list(zip(arm.runs, control.runs, strict=False))
 
 
-def _accuracy(runs: list[Recorded], step: int) -> float | None:
+def _accuracy(runs: list[RecordedRun], step: int) -> float | None:
     scores = [run.scores(step) if step in run.validations else None for run in runs]
     return fmean(found.mean for found in scores if found) if all(scores) else None
 
 
-def _labels(arm: Arm, pairs: list[tuple[Recorded, Recorded]], step: int | None) -> list[str]:
+def _labels(arm: Arm, pairs: list[tuple[RecordedRun, RecordedRun]], step: int | None) -> list[str]:
+    """List the caveats to show beside an arm, such as a run that stopped early."""
     labels = []
     for run, control in pairs:
         planned = max(run.settings.train.steps * ("settings" in run.record), control.last_step)

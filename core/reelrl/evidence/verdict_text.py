@@ -1,4 +1,4 @@
-"""A verdict as tables, and those as Markdown."""
+"""Format a verdict as tables and as Markdown."""
 
 import json
 import re
@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from reelrl.evidence.verdict import Verdict
 
-Table = list[list[str]]  # the first row is its head
+Table = list[list[str]]  # the first row is the header
 
 
 def summary(verdict: Verdict) -> Table:
+    """Return a table with one row for each arm."""
     rows = [["arm", "verdict", "accuracy", "against the control", "at step", "at the start", "seeds", "notes"]]
     for number, arm in enumerate(verdict.arms):
         change = next((f.interval for f in arm.findings if f.criterion == "headline"), None)
@@ -31,11 +32,13 @@ def summary(verdict: Verdict) -> Table:
 
 
 def findings(verdict: Verdict) -> Table:
+    """Return a table with one row for each arm and criterion."""
     rows = [[arm.name, f.criterion, f.outcome, f.message] for arm in verdict.arms for f in arm.findings]
     return [["arm", "criterion", "outcome", "finding"], *rows]
 
 
 def differences(verdict: Verdict) -> Table:
+    """Return a table of the settings in which the arms differ."""
     rows = [
         [key, *(v if isinstance(v, str) else json.dumps(v) for v in values)]
         for key, values in verdict.differences.items()
@@ -44,7 +47,8 @@ def differences(verdict: Verdict) -> Table:
 
 
 def markdown(verdict: Verdict) -> str:
-    parts = [f"# Verdict: {verdict.verdict}", "\n".join(f"- {_plain(reason)}." for reason in verdict.reasons)]
+    """Return the content of `verdict.md`."""
+    parts = [f"# Verdict: {verdict.verdict}", "\n".join(f"- {_escape(reason)}." for reason in verdict.reasons)]
     parts += [
         _table(summary(verdict)),
         f"Brackets hold 95% intervals. An arm may lose up to {verdict.criteria.band:g}.",
@@ -57,9 +61,9 @@ def markdown(verdict: Verdict) -> str:
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
-    head, *body = ("| " + " | ".join(map(_plain, row)) + " |" for row in rows)
+    head, *body = ("| " + " | ".join(map(_escape, row)) + " |" for row in rows)
     return "\n".join([head, "|---" * len(rows[0]) + "|", *body])
 
 
-def _plain(text: str) -> str:
+def _escape(text: str) -> str:
     return re.sub(r"([|<*\\])", r"\\\1", " ".join(text.splitlines()))

@@ -15,7 +15,7 @@ from reelrl.jobs.stop import StopSignal
 from reelrl.runs.checkpoint import Checkpoint, newest_checkpoint
 from reelrl.runs.folder import Metrics, RunFolder, has_trained
 from reelrl.runs.mirror import Mirror
-from reelrl.runs.uploads import follow
+from reelrl.runs.uploads import start_uploaders
 from reelrl.types import ShowProgress, no_progress
 
 REWARD = "reward.function"
@@ -54,7 +54,7 @@ def _begin(stack: ExitStack, folder: RunFolder, inputs: Inputs, start: Start, ra
     reward = {REWARD: inputs.data.scorer.function_digest} if settings.reward.function else {}
     followers = stack.enter_context(ExitStack())  # they end last, and so see the final status
     stack.enter_context(folder.running(inputs.job, settings, inputs.digests | reward))
-    follow(followers, folder, settings)
+    start_uploaders(followers, folder, settings)
     ranks.on_abort.append(lambda reason: folder.set_status("failed", reason))
     # Not refused: a run that stopped on a failing reward has to be able to go on with a mended one.
     if earlier and start.progress.step and earlier["digests"].get(REWARD) != reward.get(REWARD):

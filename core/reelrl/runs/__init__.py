@@ -1,1 +1,1 @@
-"""What a run stores: its folder, checkpoints and trajectories, and their uploads."""
+"""This package stores a run's metrics, trajectories and checkpoints, and uploads them to trackers and buckets."""

@@ -1,4 +1,4 @@
-"""Checkpoint folders: what one says of itself, which is the newest, and how many stay."""
+"""Save, find, verify and prune checkpoint folders. The trainer supplies the tensors in them."""
 
 import re
 from collections.abc import Callable
@@ -16,24 +16,29 @@ STATE, NAME = "state.json", r"global_step_\d+"
 
 @dataclass(frozen=True)
 class Progress:
-    """With the weights and Adam's moments, all that the next step depends on. Randomness is keyed, so has no state."""
+    """Progress holds the state that resuming needs, apart from tensors.
+
+    There is no random state to save, because every seed is derived from the step and the sample.
+    """
 
     step: int
-    position: dict[str, int]  # in the data
+    position: dict[str, int]  # in the training data
     metrics: dict[str, Any]  # of that step
-    updates: int = 0  # that Adam has made
-    nonfinite_streak: int = 0
+    updates: int = 0  # optimizer steps applied so far
+    nonfinite_streak: int = 0  # consecutive optimizer steps skipped for a non-finite gradient
     critic_updates: int = 0
     critic_nonfinite_streak: int = 0
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A Checkpoint is a `global_step_N` folder, as its `state.json` describes it."""
+
     path: Path
     progress: Progress
     settings: dict[str, Any]
-    digests: dict[str, str]
-    files: dict[str, str]
+    digests: dict[str, str]  # of the starting model and the data
+    files: dict[str, str]  # the SHA-256 of each tensor file, by name
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -46,10 +51,11 @@ class Checkpoint:
             raise InputError(f"{path / STATE} is incomplete; remove {path} to use an earlier checkpoint") from error
 
     def paths(self, kind: str) -> list[Path]:
-        """The files of one kind: `weights.safetensors`, or one with a number for each rank that wrote."""
+        """Return the files of one kind, such as `weights.safetensors`, or its shards if several ranks wrote it."""
         return [self.path / name for name in sorted(self.files) if re.fullmatch(rf"{kind}(-\d+)?\.safetensors", name)]
 
     def verify(self, names: list[str]) -> None:
+        """Raise InputError if one of these files is missing or does not match its recorded digest."""
         present = [name for name in names if (self.path / name).is_file()]
         found = dict(zip(present, file_digests(self.path / name for name in present), strict=True))
         for name in (name for name in names if found.get(name) != self.files[name]):
@@ -58,18 +64,19 @@ class Checkpoint:
             )
 
     def check_model(self, digest: str, name: str) -> None:
-        """A checkpoint holds only what was trained. The rest comes from the model that it started from."""
+        """Raise InputError unless training started from this model, which supplies all the frozen weights."""
         if self.digests["model"] != digest:
             started = self.settings["model"]["path"]
             raise InputError(f"{self.path} started from other model files than {name}'s; set model.path to {started}")
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first. A folder has its name only once it is whole."""
+    """Return the checkpoint folders, oldest first. One that is still being written has another name."""
     return sorted((path for path in folder.glob("global_step_*") if re.fullmatch(NAME, path.name)), key=step_of)
 
 
 def step_of(checkpoint: Path | str) -> int:
+    """Return the step in a checkpoint folder's name."""
     return int(str(checkpoint).rpartition("_")[2])
 
 
@@ -86,7 +93,11 @@ def save_checkpoint(
     ranks: Ranks,
     write_tensors: Callable[[Path], list[Path]],
 ) -> Path:
-    """All ranks write into one hidden folder, and rank 0 gives it its name."""
+    """Save a checkpoint atomically, and return its path. All ranks must call this.
+
+    Each rank's `write_tensors` writes into one shared temporary folder, and returns the files that it wrote.
+    Rank 0 then adds `state.json` and renames the folder.
+    """
     path = folder / f"global_step_{progress.step}"
     with ExitStack() as stack:
 
@@ -104,5 +115,6 @@ def save_checkpoint(
 
 
 def prune_checkpoints(folder: Path, keep: int) -> None:
+    """Delete all but the newest `keep` checkpoints. With `keep` at 0, delete none."""
     for path in list_checkpoints(folder)[:-keep] if keep else []:
         remove_folder(path)

@@ -1,4 +1,4 @@
-"""The run folder: its status, settings, metrics, log and trajectories."""
+"""Read and write a run folder: its status, settings, metrics, log and trajectories."""
 
 import errno
 import fcntl
@@ -24,25 +24,24 @@ from reelrl.runs.provenance import included_fixes, machine, source_digest, versi
 Metrics = dict[str, Any]
 ACCURACY = "val/accuracy"
 VALIDATED = "val/questions"  # a key of every line that has a validation
-MIRRORED = "mirror.json"
+MIRRORED = "mirror.json"  # lists what the mirror has uploaded
+HISTORY_FILES = ("run.json", "config.yaml", "train.log", "metrics.jsonl", "trajectories/*.jsonl")
 _CONTENTS = ("config.yaml", "metrics.jsonl", "train.log", "trajectories", "checkpoints")
 
 
 def has_trained(line: Metrics) -> bool:
-    """Whether it is of a step, and not only of a validation."""
+    """Return whether a metrics line comes from a training step, rather than from a validation alone."""
     return any(key != "step" and not key.startswith(("val/", "time/val")) for key in line)
 
 
-def trajectory_file(split: str, step: int) -> str:
-    return f"trajectories/{split}_{step:06d}.jsonl"
-
-
-class _Log(logging.FileHandler):
+class _QuietFileHandler(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk stops the run at its next write, with one message."""
+        """Ignore a failed log write. On a full disk, the run's next write reports the error once."""
 
 
 class RunFolder:
+    """A RunFolder knows the layout of `run.dir`, and reads and writes the files in it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
@@ -52,7 +51,10 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep a second process out. The kernel drops the lock however its holder ends."""
+        """Lock the folder against other processes, and delete files left by interrupted writes.
+
+        The kernel releases the lock even if this process is killed.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
         with (self.path / ".lock").open("w") as lock:
             try:
@@ -67,7 +69,7 @@ class RunFolder:
             yield
 
     def record(self) -> dict[str, Any] | None:
-        """`run.json`, or None if no run has started here."""
+        """Return the content of `run.json`, or None if no run has started here."""
         if self._record.exists():
             return read_json(self._record)
         if taken := [name for name in _CONTENTS if (self.path / name).exists()]:
@@ -76,7 +78,7 @@ class RunFolder:
 
     @contextmanager
     def running(self, job: str, settings: Settings, digests: dict[str, str]) -> Iterator[None]:
-        """Log to `train.log`, and keep `run.json` true to how the block ends."""
+        """Write `run.json` and `config.yaml`, log to `train.log`, and record how the block ends as the run's status."""
         resolved = settings.model_dump(mode="json")
         self._running = record = {
             "job": job,
@@ -90,7 +92,7 @@ class RunFolder:
         }
         write_json(self._record, {"status": "running", **record})
         write_text(self.path / "config.yaml", yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
-        log, handler = logging.getLogger("reelrl"), _Log(self.path / "train.log", encoding="utf-8")
+        log, handler = logging.getLogger("reelrl"), _QuietFileHandler(self.path / "train.log", encoding="utf-8")
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         log.setLevel(logging.INFO)
         log.addHandler(handler)
@@ -108,14 +110,14 @@ class RunFolder:
                 handler.close()
 
     def set_status(self, status: str, reason: str) -> None:
-        """On a full disk it stays `running`, as after a kill, so that the first error is the one that is reported."""
+        """Record why the run stopped. Write errors are ignored, so that they can't hide the original error."""
         with suppress(OSError):
             with (self.path / "train.log").open("a", encoding="utf-8") as file:
                 file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {status}: {reason}\n")
             write_json(self._record, {"status": status, "reason": reason, **self._running})
 
     def metrics(self) -> list[Metrics]:
-        """The whole lines of `metrics.jsonl`: a kill can leave half of a last one."""
+        """Return the lines of `metrics.jsonl`, without a partial last line left by a killed process."""
         lines = self._metrics.read_bytes().split(b"\n")[:-1] if self._metrics.exists() else []
         found: list[Metrics] = []
         try:
@@ -125,31 +127,36 @@ class RunFolder:
         return found
 
     def metrics_stamp(self) -> tuple[int, int]:
-        """Changes whenever `metrics.jsonl` does."""
+        """Return the size and modification time of `metrics.jsonl`, to detect changes cheaply."""
         facts = self._metrics.stat() if self._metrics.exists() else None
         return (facts.st_size, facts.st_mtime_ns) if facts else (0, 0)
 
     def append_metrics(self, metrics: Metrics) -> None:
+        """Append a line to `metrics.jsonl`, and flush it to disk."""
         with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(_line(metrics))
+            file.write(_json_line(metrics))
             file.flush()
             os.fsync(file.fileno())
 
+    def trajectory_path(self, split: str, step: int) -> Path:
+        """Return the trajectory file of one step. `split` is `train` or `val`."""
+        return self._trajectories / f"{split}_{step:06d}.jsonl"
+
     def write_trajectories(self, split: str, step: int, lines: Iterable[str]) -> None:
-        write_text(self.path / trajectory_file(split, step), "".join(lines))
+        write_text(self.trajectory_path(split, step), "".join(lines))
 
     def rewind(self, step: int) -> None:
-        """Forget all that was recorded after `step`, which is about to be done again."""
-        write_text(self._metrics, "".join(_line(metrics) for metrics in self.metrics() if metrics["step"] <= step))
+        """Delete the metrics and trajectories of all steps after `step`, which a resumed run will repeat."""
+        write_text(self._metrics, "".join(_json_line(metrics) for metrics in self.metrics() if metrics["step"] <= step))
         for path in self._trajectories.glob("*_" + "[0-9]" * 6 + "*.jsonl"):
             if int(path.stem.rpartition("_")[2]) > step:
                 path.unlink()
 
     def replace_last_metrics(self, metrics: Metrics) -> None:
-        write_text(self._metrics, "".join(map(_line, [*self.metrics()[:-1], metrics])))
+        write_text(self._metrics, "".join(map(_json_line, [*self.metrics()[:-1], metrics])))
 
 
-def _line(metrics: Metrics) -> str:
-    """JSON has no NaN, so a value that is not finite is written as null."""
+def _json_line(metrics: Metrics) -> str:
+    """Serialize metrics. JSON has no NaN, so a value that is not finite is written as null."""
     finite = {key: value if value is not None and math.isfinite(value) else None for key, value in metrics.items()}
     return json.dumps(finite, ensure_ascii=False) + "\n"

@@ -1,4 +1,4 @@
-"""Copy a run's checkpoints and history to a bucket, and bring them back to a run that has none."""
+"""Upload a run's checkpoints and history to a bucket, and restore them into a run folder that has lost them."""
 
 import logging
 import re
@@ -10,15 +10,16 @@ from reelrl.config import Settings
 from reelrl.errors import ReelError
 from reelrl.files import atomic, read_json, write_json
 from reelrl.release.apply_fixes import stays_inside
-from reelrl.runs.bucket import Bucket, Damaged
+from reelrl.runs.bucket import Bucket, CorruptObject
 from reelrl.runs.checkpoint import NAME, STATE, Checkpoint, list_checkpoints, step_of
-from reelrl.runs.folder import MIRRORED, RunFolder
+from reelrl.runs.folder import HISTORY_FILES, MIRRORED, RunFolder
 
-_HISTORY = ("run.json", "config.yaml", "train.log", "metrics.jsonl", "trajectories/*.jsonl")
 log = logging.getLogger(__name__)
 
 
 class Mirror:
+    """A Mirror keeps a copy of a run folder in a bucket, and records in `mirror.json` what it has uploaded."""
+
     title = "the mirror"
 
     def __init__(self, folder: RunFolder, settings: Settings) -> None:
@@ -28,21 +29,22 @@ class Mirror:
         record = read_json(self._record) if self._record.exists() else {}
         record = record if record.get("url") == self._bucket.url else {}
         self._steps: list[int] = record.get("steps", [])
-        self._sent: dict[str, list[int]] = record.get("history", {})  # each file's size and time
+        self._uploaded: dict[str, list[int]] = record.get("history", {})  # each file's size and modification time
 
     def catch_up(self) -> None:
-        """The newest first: it is the one that a lost node would cost."""
+        """Upload the checkpoints that the bucket lacks, newest first, since a resumed run needs that one."""
         while waiting := [p for p in list_checkpoints(self._folder.checkpoints) if step_of(p) not in self._steps]:
-            self._send_history()
-            with suppress(FileNotFoundError):  # it has just made way for a newer one
-                self._send(waiting[-1])
+            self._upload_history()
+            with suppress(FileNotFoundError):  # it was pruned in the meantime
+                self._upload_checkpoint(waiting[-1])
 
     def close(self) -> None:
-        self._send_history()
+        """Upload the final status, metrics and trajectories."""
+        self._upload_history()
 
-    def _send(self, path: Path) -> None:
+    def _upload_checkpoint(self, path: Path) -> None:
         name, state = f"checkpoints/{path.name}", (path / STATE).read_bytes()
-        with ExitStack() as stack:  # open files outlast the pruning of their checkpoint
+        with ExitStack() as stack:  # open files stay readable if the checkpoint is pruned
             digests = Checkpoint.read(path).files
             files = {file: stack.enter_context((path / file).open("rb")) for file in digests}
             self._bucket.remove(f"{name}/{STATE}")
@@ -50,46 +52,49 @@ class Mirror:
                 self._bucket.put(f"{name}/{file}", content, digests[file])
         self._bucket.put(f"{name}/{STATE}", BytesIO(state))
         self._steps = sorted([*self._steps, step_of(path)])
-        self._save()
+        self._save_record()
         log.info(f"mirrored step {step_of(path)} to {self._bucket.url}")
 
-    def _send_history(self) -> None:
-        for path in (path for pattern in _HISTORY for path in sorted(self._folder.path.glob(pattern))):
+    def _upload_history(self) -> None:
+        for path in (path for pattern in HISTORY_FILES for path in sorted(self._folder.path.glob(pattern))):
             name, facts = str(path.relative_to(self._folder.path)), path.stat()
-            if not path.name.startswith(".") and self._sent.get(name) != [facts.st_size, facts.st_mtime_ns]:
+            if not path.name.startswith(".") and self._uploaded.get(name) != [facts.st_size, facts.st_mtime_ns]:
                 self._bucket.put(name, BytesIO(path.read_bytes()))
-                self._sent[name] = [facts.st_size, facts.st_mtime_ns]
-        self._save()
+                self._uploaded[name] = [facts.st_size, facts.st_mtime_ns]
+        self._save_record()
 
-    def _save(self) -> None:
-        write_json(self._record, {"url": self._bucket.url, "steps": self._steps, "history": self._sent})
+    def _save_record(self) -> None:
+        write_json(self._record, {"url": self._bucket.url, "steps": self._steps, "history": self._uploaded})
 
     def restore(self) -> None:
-        """Where there is no checkpoint. One of the mirror's counts only with its `state.json`, which went last."""
+        """Download the newest intact checkpoint and the run's history, unless the folder has a checkpoint.
+
+        `state.json` is uploaded last, so a checkpoint without it is incomplete and is ignored.
+        """
         if list_checkpoints(self._folder.checkpoints):
             return
         names = [name for name in self._bucket.names() if stays_inside(name)]
-        whole = [found[1] for name in names if (found := re.fullmatch(rf"checkpoints/({NAME})/{STATE}", name))]
-        for name in sorted(whole, key=step_of, reverse=True):
+        complete = [found[1] for name in names if (found := re.fullmatch(rf"checkpoints/({NAME})/{STATE}", name))]
+        for name in sorted(complete, key=step_of, reverse=True):
             try:
-                return self._fetch(
-                    name, [n for pattern in _HISTORY for n in names if Path("/", n).match(f"/{pattern}")]
+                return self._download(
+                    name, [n for pattern in HISTORY_FILES for n in names if Path("/", n).match(f"/{pattern}")]
                 )
-            except Damaged as error:
+            except CorruptObject as error:
                 log.warning(f"{error}; trying an earlier checkpoint")
-        if whole:
-            raise ReelError(f"{self._bucket.url} has no sound checkpoint; to start afresh, change run.experiment")
+        if complete:
+            raise ReelError(f"{self._bucket.url} has no intact checkpoint; to start afresh, change run.experiment")
 
-    def _fetch(self, checkpoint: str, history: list[str]) -> None:
+    def _download(self, checkpoint: str, history: list[str]) -> None:
         log.info(f"fetching {checkpoint} from {self._bucket.url}")
         for name in history:
             self._bucket.get(name, self._folder.path / name)
         self._folder.rewind(step_of(checkpoint))
-        with atomic(self._folder.checkpoints / checkpoint) as scratch:  # last, so that a fetch that is cut is repeated
+        with atomic(self._folder.checkpoints / checkpoint) as scratch:  # last, so an interrupted download restarts
             self._bucket.get(f"checkpoints/{checkpoint}/{STATE}", scratch / STATE)
             for file, digest in Checkpoint.read(scratch).files.items():
                 name = f"checkpoints/{checkpoint}/{file}"
                 if not stays_inside(file) or self._bucket.get(name, scratch / file) != digest:
-                    raise Damaged(f"{self._bucket.url}/{name} is damaged")
-        self._steps, self._sent = [step_of(checkpoint)], {}
-        self._save()
+                    raise CorruptObject(f"{self._bucket.url}/{name} is damaged")
+        self._steps, self._uploaded = [step_of(checkpoint)], {}
+        self._save_record()

@@ -1,4 +1,4 @@
-"""Which code and machine a run used."""
+"""Describe the code, packages and machine that a run used, for its `run.json`."""
 
 import os
 import platform
@@ -16,6 +16,7 @@ PACKAGES = {"reelrl", "torch", "torchvision", "transformers", "peft", "pyarrow",
 
 
 def versions() -> dict[str, str]:
+    """Return the versions of Python and of the packages that affect results."""
     found = {"python": platform.python_version()}
     for name in sorted(PACKAGES):
         try:
@@ -26,7 +27,7 @@ def versions() -> dict[str, str]:
 
 
 def machine() -> dict[str, Any]:
-    """What else changes the last bits of a result."""
+    """Describe the hardware and the thread and rank counts, which affect floating-point rounding."""
     cpu = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     gpus = [path.read_text() for path in sorted(Path("/proc/driver/nvidia/gpus").glob("*/information"))]
     return {
@@ -39,7 +40,7 @@ def machine() -> dict[str, Any]:
 
 
 def included_fixes() -> list[str]:
-    """Those of the source tree that is running. An installed wheel has no such tree."""
+    """Return the ids of the fixes applied to the running source tree. An installed wheel has none."""
     tree = Path(reelrl.__file__).parents[2]
     if (tree / apply_fixes.PENDING / "journal").exists():
         raise InputError(f"{tree} is half changed by a fix that was cut short; run tools/apply_fixes.py again")
@@ -47,5 +48,6 @@ def included_fixes() -> list[str]:
 
 
 def source_digest() -> str:
+    """Return one digest of all the package's Python files."""
     root = Path(reelrl.__file__).parent
     return joint_digest(f"{path.relative_to(root)} {file_digest(path)}" for path in sorted(root.rglob("*.py")))

@@ -1,4 +1,4 @@
-"""Weights & Biases and TensorBoard. Both read `metrics.jsonl`, so that whatever one has missed is sent later."""
+"""Log metrics to Weights & Biases and TensorBoard. Both read `metrics.jsonl`, so missed steps can be sent later."""
 
 import netrc
 import os
@@ -15,36 +15,42 @@ from reelrl.runs.folder import Metrics, RunFolder
 
 
 class Tracker(ABC):
+    """A Tracker is an uploader that copies each line of `metrics.jsonl` to an experiment tracker."""
+
     title: str
 
     def __init__(self, folder: RunFolder, settings: Settings) -> None:
         self._folder, self._settings = folder, settings
-        self._next: int | None = None  # the first step that it lacks, once it is open
-        self._read: tuple[int, int] | None = None  # the stamp of the metrics that it has all of
+        self._next_step: int | None = None  # the first step not logged yet; None until the tracker is opened
+        self._logged_stamp: tuple[int, int] | None = None  # of `metrics.jsonl`, when it was last logged in full
         self.remedy = f"run: reelrl backfill {folder.path}"
 
     def catch_up(self) -> None:
-        if self._next is None:
-            self._next = self._open()
-        if (stamp := self._folder.metrics_stamp()) == self._read:
+        """Log the steps that the tracker does not have yet."""
+        if self._next_step is None:
+            self._next_step = self._open()
+        if (stamp := self._folder.metrics_stamp()) == self._logged_stamp:
             return
         for line in self._folder.metrics():
-            if line["step"] >= self._next:
-                self._send(line["step"], {k: v for k, v in line.items() if k != "step" and v is not None})
-                self._next = line["step"] + 1
-        self._read = stamp
+            if line["step"] >= self._next_step:
+                self._log(line["step"], {k: v for k, v in line.items() if k != "step" and v is not None})
+                self._next_step = line["step"] + 1
+        self._logged_stamp = stamp
 
     @abstractmethod
-    def _open(self) -> int: ...
+    def _open(self) -> int:
+        """Start the client, and return the first step that it needs."""
 
     @abstractmethod
-    def _send(self, step: int, values: Metrics) -> None: ...
+    def _log(self, step: int, values: Metrics) -> None: ...
 
     @abstractmethod
     def close(self) -> None: ...
 
 
 class Wandb(Tracker):
+    """This tracker logs to Weights & Biases, under one run id across resumes."""
+
     title = "Weights & Biases"
 
     def _open(self) -> int:
@@ -66,7 +72,7 @@ class Wandb(Tracker):
         )
         return int(self._run.step)
 
-    def _send(self, step: int, values: Metrics) -> None:
+    def _log(self, step: int, values: Metrics) -> None:
         self._run.log(values, step=step, commit=True)
 
     def close(self) -> None:
@@ -74,17 +80,19 @@ class Wandb(Tracker):
 
 
 class TensorBoard(Tracker):
+    """This tracker writes event files to the run's `tensorboard/` folder."""
+
     title = "TensorBoard"
 
     def _open(self) -> int:
-        """It starts afresh, since a resumed run may have taken steps back."""
+        """Rewrite the event files from step 0, because a resumed run may have discarded steps."""
         from tensorboard.summary import Writer
 
         shutil.rmtree(path := self._folder.path / "tensorboard", ignore_errors=True)
         self._writer = Writer(str(path))
         return 0
 
-    def _send(self, step: int, values: Metrics) -> None:
+    def _log(self, step: int, values: Metrics) -> None:
         for key, value in values.items():
             self._writer.add_scalar(key, value, step)
         self._writer.flush()
@@ -97,7 +105,7 @@ TRACKERS: dict[str, type[Tracker]] = {"wandb": Wandb, "tensorboard": TensorBoard
 
 
 def check_tracker(name: str) -> None:
-    """Without the network: that it is installed, and has a key if it needs one."""
+    """Check, without using the network, that the tracker is installed and has an API key if it needs one."""
     require_extra(name, "run.trackers", name)
     if name == "wandb" and not _is_offline() and not _has_key():
         raise InputError("Weights & Biases has no key; set WANDB_API_KEY, run `wandb login`, or set WANDB_MODE=offline")

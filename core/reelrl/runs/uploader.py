@@ -1,4 +1,4 @@
-"""Work that follows a run from a thread, so that neither its failures nor its waits reach the training."""
+"""Run an uploader in a background thread, so that its failures and delays never affect training."""
 
 import logging
 import threading
@@ -8,45 +8,52 @@ from typing import Protocol
 
 from reelrl.errors import brief
 
-POLL_S, LONGEST_PAUSE_S = 1.0, 300.0
+POLL_S, MAX_BACKOFF_S = 1.0, 300.0
 log = logging.getLogger(__name__)
 
 
-class Follower(Protocol):
-    title: str
-    remedy: str  # for when it is still behind at the end
+class Uploader(Protocol):
+    """An Uploader copies what a run writes in its folder to somewhere else: a tracker or the mirror."""
+
+    title: str  # its name in messages
+    remedy: str  # shown if the upload is incomplete when the run ends
 
     def catch_up(self) -> None:
-        """Take all that the run's folder has gained. After an error it is called again."""
+        """Upload everything new in the run folder. After an error it is called again, so it must be safe to retry."""
         ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Finish the upload, once the run has ended."""
+        ...
 
 
 @contextmanager
-def following(follower: Follower, wait_s: float) -> Iterator[None]:
-    """At the end it gets one more try, for at most `wait_s`."""
+def uploading_in_background(uploader: Uploader, wait_s: float) -> Iterator[None]:
+    """Poll the uploader while the block runs, with exponential backoff after errors.
+
+    When the block ends, the uploader gets one last attempt, which is awaited for at most `wait_s`.
+    """
     ending, done = threading.Event(), threading.Event()
 
-    def follow() -> None:
+    def poll() -> None:
         pause = POLL_S
         while True:
             is_last = ending.is_set()
             try:
-                follower.catch_up()
+                uploader.catch_up()
                 if is_last:
-                    follower.close()
+                    uploader.close()
                     done.set()
                 pause = POLL_S
-            except Exception as error:  # other people's clients raise anything
+            except Exception as error:  # third-party clients can raise anything
                 if pause == POLL_S or is_last:
-                    log.warning(f"{follower.title} failed ({brief(error)}); the run goes on")
-                pause = min(2 * pause, LONGEST_PAUSE_S)
+                    log.warning(f"{uploader.title} failed ({brief(error)}); training continues")
+                pause = min(2 * pause, MAX_BACKOFF_S)
             if is_last:
                 return
             ending.wait(pause)
 
-    thread = threading.Thread(target=follow, daemon=True)
+    thread = threading.Thread(target=poll, daemon=True)
     thread.start()
     try:
         yield
@@ -54,4 +61,4 @@ def following(follower: Follower, wait_s: float) -> Iterator[None]:
         ending.set()
         thread.join(wait_s)
         if not done.is_set():
-            log.warning(f"{follower.title} is behind the run; {follower.remedy}")
+            log.warning(f"{uploader.title} is behind the run; {uploader.remedy}")

@@ -1,4 +1,4 @@
-"""One HTML file that shows some runs, and needs nothing else."""
+"""Render runs as one self-contained HTML page."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +16,7 @@ TEMPLATE = Path(__file__).with_name("page.html")
 
 
 def report(arms: Sequence[Arm], verdict: Verdict, questions: int) -> str:
-    """Everything from data or a model passes through the template's escaping. The page has no script."""
+    """Return the page, with up to `questions` example questions. It has no script, and escapes all data and replies."""
     template = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     page = template.from_string(TEMPLATE.read_text(encoding="utf-8")).render(
         verdict=verdict,

@@ -1,4 +1,4 @@
-"""Each arm's curves, as points in a chart's own coordinates."""
+"""Turn each arm's metrics into the report's line charts."""
 
 import math
 from collections import defaultdict
@@ -20,12 +20,14 @@ CURVES = {
     "comm/weight_bytes": "Weight bytes sent to servers",
     "time/step_s": "Seconds for a step",
 }
-MOST_POINTS = 150
+MAX_POINTS = 150
 LEFT, RIGHT, TOP, BOTTOM = 46, 312, 8, 158  # in a view of 320 by 180
 
 
 @dataclass(frozen=True)
 class Chart:
+    """A Chart holds one metric's lines and axis ticks, in SVG coordinates."""
+
     title: str
     lines: dict[int, list[tuple[float, float]]]  # by the arm's number
     x_ticks: list[tuple[float, str]]
@@ -33,6 +35,7 @@ class Chart:
 
 
 def charts(arms: Sequence[Arm]) -> list[Chart]:
+    """Return a chart for each metric in CURVES that some arm recorded."""
     found = {title: {i: c for i, arm in enumerate(arms) if (c := _curve(arm, key))} for key, title in CURVES.items()}
     return [
         _chart(title, curves)
@@ -42,18 +45,18 @@ def charts(arms: Sequence[Arm]) -> list[Chart]:
 
 
 def _curve(arm: Arm, key: str) -> list[tuple[float, float]]:
-    """The mean over seeds, and in a long run over neighbouring steps."""
+    """Average a metric over seeds, and in a long run also over neighbouring steps."""
     by_step = defaultdict(list)
     for step, value in (pair for run in arm.runs for pair in run.curve(key).items() if math.isfinite(pair[1])):
         by_step[step].append(value)
-    steps, size = sorted(by_step), max(1, math.ceil(len(by_step) / MOST_POINTS))
+    steps, size = sorted(by_step), max(1, math.ceil(len(by_step) / MAX_POINTS))
     parts = [steps[start : start + size] for start in range(0, len(steps), size)]
     return [(fmean(part), fmean(fmean(by_step[step]) for step in part)) for part in parts]
 
 
 def _chart(title: str, curves: dict[int, list[tuple[float, float]]]) -> Chart:
     points = [point for curve in curves.values() for point in curve]
-    xs = _ticks(0, max(1, *(step for step, _ in points)), least=1)
+    xs = _ticks(0, max(1, *(step for step, _ in points)), min_gap=1)
     ys = _ticks(min(0, *(value for _, value in points)), max(0, *(value for _, value in points)))
 
     def x(step: float) -> float:
@@ -66,11 +69,11 @@ def _chart(title: str, curves: dict[int, list[tuple[float, float]]]) -> Chart:
     return Chart(title, lines, [(x(v), _label(v)) for v in xs], [(y(v), _label(v)) for v in ys])
 
 
-def _ticks(low: float, high: float, least: float = 0) -> list[float]:
-    """Round values that reach past both ends."""
+def _ticks(low: float, high: float, min_gap: float = 0) -> list[float]:
+    """Return round axis values that cover the range from `low` to `high`."""
     high = high if high > low else low + 1
     power = 10.0 ** math.floor(math.log10((high - low) / 5))
-    gap = max(least, next(power * n for n in (1, 2, 5, 10) if (high - low) / (power * n) <= 5))
+    gap = max(min_gap, next(power * n for n in (1, 2, 5, 10) if (high - low) / (power * n) <= 5))
     return [n * gap for n in range(math.floor(low / gap), math.ceil(high / gap - 1e-9) + 1)]
 
 

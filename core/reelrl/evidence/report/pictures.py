@@ -1,4 +1,4 @@
-"""Thumbnails of what the model saw. Trajectories hold no pixels, so they are made again from the run's data."""
+"""Make thumbnails of what the model saw. Trajectories hold no pixels, so they are decoded again from the data."""
 
 import base64
 import io
@@ -11,31 +11,35 @@ from PIL.Image import Image
 from reelrl.data.dataset import Dataset
 from reelrl.data.manifest import Split
 from reelrl.errors import ReelError
-from reelrl.evidence.recorded import Recorded
+from reelrl.evidence.recorded import RecordedRun
 from reelrl.media import load_media
 from reelrl.media.load import load_clip
 from reelrl.media.recovery import Recovery
 from reelrl.types import Medium, Question
 
-IMAGE_SIDE, FRAME_SIDE, MOST_FRAMES = 260, 130, 8
+IMAGE_SIDE, FRAME_SIDE, MAX_FRAMES = 260, 130, 8
 Key = tuple[str, str]
 
 
 @dataclass(frozen=True)
 class Picture:
+    """A Picture is a thumbnail as a data URL, with an optional box to draw on it."""
+
     url: str
     caption: str
-    box: Sequence[float] = ()  # left, top, right and bottom, as shares
+    box: Sequence[float] = ()  # left, top, right and bottom, as fractions of the image's size
 
 
 class Pictures:
-    def __init__(self, run: Recorded, split: Split, wanted: set[Key]) -> None:
+    """Pictures makes the thumbnails for some questions of a run. If any can't be made, `problem` says why."""
+
+    def __init__(self, run: RecordedRun, split: Split, wanted: set[Key]) -> None:
         self._settings, self._questions, self.problem = run.settings.data, dict[Key, Question](), ""
         self._loaded: dict[Key, list[Medium]] = {}
         if not wanted:
             return
         if run.settings.env.url:
-            self.problem = "An environment's pictures are not kept."
+            self.problem = "An environment's pictures are not stored."
             return
         try:
             dataset = Dataset(self._settings, split)
@@ -59,11 +63,12 @@ class Pictures:
                 self.problem = f"Some pictures are missing: {error}."
         return self._loaded.get(key, [])
 
-    def of_question(self, key: Key) -> list[Picture]:
+    def for_question(self, key: Key) -> list[Picture]:
+        """Return thumbnails of the question's images and video frames."""
         return [picture for medium in self._media(key) for picture in _pictures(medium)]
 
-    def of_tools(self, key: Key, returned: list[dict[str, Any]]) -> list[Picture]:
-        """A zoom as its box and its crop, and a clip as its frames. What a user's tool made can't be made again."""
+    def for_tool_results(self, key: Key, returned: list[dict[str, Any]]) -> list[Picture]:
+        """Return the box and crop of each zoom, and the frames of each clip. Custom tools' media can't be rebuilt."""
         media, shown = self._media(key), []
         images: list[Image | None] = [m.original or m.frames[0] for m in media if m.kind == "image"]
         videos = [ref for ref in self._questions[key].media if ref.kind == "video"] if media else []
@@ -73,8 +78,8 @@ class Pictures:
                 images.append(crop := source and _crop(source, found["box"]))
                 if source and crop:
                     shown += [
-                        Picture(_url(source, FRAME_SIDE), "box", found["box"]),
-                        Picture(_url(crop, FRAME_SIDE), "zoom"),
+                        Picture(_data_url(source, FRAME_SIDE), "box", found["box"]),
+                        Picture(_data_url(crop, FRAME_SIDE), "zoom"),
                     ]
             elif found.get("of", len(videos)) < len(videos):
                 times = found["timestamps"]
@@ -90,19 +95,19 @@ class Pictures:
 
 
 def _crop(image: Image, box: Sequence[float]) -> Image:
-    left, top, right, bottom = (round(share * side) for share, side in zip(box, image.size * 2, strict=True))
+    left, top, right, bottom = (round(fraction * side) for fraction, side in zip(box, image.size * 2, strict=True))
     return image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
 
 
 def _pictures(medium: Medium) -> list[Picture]:
     if medium.kind == "image":
-        return [Picture(_url(medium.frames[0], IMAGE_SIDE), "")]
+        return [Picture(_data_url(medium.frames[0], IMAGE_SIDE), "")]
     last = len(medium.frames) - 1
-    places = sorted({round(i * last / (MOST_FRAMES - 1)) for i in range(MOST_FRAMES)})
-    return [Picture(_url(medium.frames[i], FRAME_SIDE), f"{medium.timestamps[i]:.2f} s") for i in places]
+    places = sorted({round(i * last / (MAX_FRAMES - 1)) for i in range(MAX_FRAMES)})
+    return [Picture(_data_url(medium.frames[i], FRAME_SIDE), f"{medium.timestamps[i]:.2f} s") for i in places]
 
 
-def _url(image: Image, side: int) -> str:
+def _data_url(image: Image, side: int) -> str:
     scale = side / max(image.size)
     image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale)))).save(
         file := io.BytesIO(), "JPEG", quality=80
