@@ -20,10 +20,10 @@ release: .venv/.dev  ## SFT, export and pack
 	$(BIN)/reelrl release pack . --out dist/release
 
 test: .venv/.dev  ## The quick suite
-	$(PYTEST) -m "not slow and not learning and not exhaustive and not engines"
+	$(PYTEST) -m "not slow and not learning and not exhaustive and not engines and not gpu"
 
 test-all: .venv/.dev .venv/.deepspeed .venv/verl/.ready  ## Also the slow tests
-	$(PYTEST) -m "not learning and not exhaustive and not engines"
+	$(PYTEST) -m "not learning and not exhaustive and not engines and not gpu"
 
 test-engines: .venv/.dev .venv/engines/sglang/.ready  ## Train against real SGLang servers
 	$(ONE_BY_ONE) -m "engines and not exhaustive"
@@ -42,7 +42,7 @@ test-learning: .venv/.dev  ## The real model learns, on three seeds of the sampl
 
 # Takes .venv as it finds it, so that a restored environment needs no network.
 test-release: | $(BIN)/pytest  ## The offline suite, which needs nothing outside core.tar
-	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not learning and not exhaustive and not real_model and not repository and not engines"
+	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not learning and not exhaustive and not real_model and not repository and not engines and not gpu"
 
 test-verl: .venv/.dev .venv/verl/.ready  ## Compare with the published verl: its formulas, keys and defaults
 	$(ONE_BY_ONE) -m verl
@@ -67,6 +67,30 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/data_scale.py
 	$(BIN)/python benchmarks/video_speed.py
 	$(BIN)/python benchmarks/slow_link.py
+
+# docs/gpu.md explains these variables.
+DEVICE ?= cuda
+BUDGET ?= 420
+GPU_KIT ?= .gpu-kit
+GPU_RUN = DEVICE=$(DEVICE) BUDGET=$(BUDGET) GPU_KIT=$(GPU_KIT) PYTHON=$(PYTHON) bash tests/gpu/run.sh
+GPU_NEEDS := $(if $(wildcard $(GPU_KIT)),,$(BIN)/pytest)
+.PHONY: gpu-kit test-gpu bench-gpu
+
+# Unpacked and compressed together, the wheels are much smaller. Of trl, the tests need only the chat templates.
+gpu-kit:  ## Download what the next two targets need on an offline machine with Python 3.12
+	rm -rf build/gpu-kit
+	$(PYTHON) -m pip install --quiet --no-deps --no-compile --only-binary :all: --python-version 3.12 \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --target build/gpu-kit/site -r tests/gpu/wheels.txt
+	find build/gpu-kit/site/trl -type f ! -name '*.jinja' ! -path '*/trl/__init__.py' -delete
+	cd build/gpu-kit && $(PYTHON) -m tarfile --create wheels.tar.xz site
+	mkdir -p $(GPU_KIT) && mv build/gpu-kit/wheels.tar.xz $(GPU_KIT) && rm -r build/gpu-kit
+	du -sh $(GPU_KIT)
+
+test-gpu: | $(GPU_NEEDS)  ## The tests on one GPU, the most telling first, for at most BUDGET seconds
+	@$(GPU_RUN) -m pytest tests/gpu -m gpu -v --capture=no --tb=short -o verbosity_test_cases=2 --no-header -p no:cacheprovider $(ARGS)
+
+bench-gpu: | $(GPU_NEEDS)  ## A table of step times and memory on one GPU, for at most BUDGET seconds
+	@$(GPU_RUN) benchmarks/gpu.py $(ARGS)
 
 payload: .venv/.train  ## Rewrite the files that are generated from the package, then the manifests
 	cp core/reelrl/config/base.yaml commands/base.yaml

@@ -1,37 +1,43 @@
-"""The same claims on a GPU. Skipped where there is none."""
+"""The CPU suite's claims on a GPU, with tiny models of every family."""
 
 import pytest
 import torch
 
 from arms import ARMS, SMALL
-from oracle import both_ways, episodes, gradient_error, load_plain
+from oracle import episodes
 from rank_gradients import assert_as_one_process
 from reelrl.config import load_settings
 from reelrl.engines.embedded import EmbeddedEngine
 from reelrl.engines.servers.parking import parked
 from reelrl.jobs.smoke import smoke
 from runs import outcome, train
+from same_precision import errors_against_plain
 from tiny import FAMILIES
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def in_bfloat16(device):
+    """Return the settings of a bfloat16 run, which is the default on CUDA."""
+    return ["model.device=cuda"] if device == "cuda" else ["model.device=cpu", "model.dtype=bfloat16"]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.25)])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_fast_path_matches_plain_transformers_on_the_cpu(make_policy, questions, monkeypatch, name, dtype, tolerance):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_fast_path_matches_plain_transformers(make_policy, questions, device, name, dtype, tolerance):
+    """In float32 the plain model runs on the CPU, so that the two share no kernel."""
     arguments = [f"model.dtype={dtype}", "model.freeze_vision=false", "model.activation_checkpointing=true"]
-    policy, settings = make_policy(name, "model.device=cuda", *arguments)
-    plain = load_plain(settings.model.path, policy)
-    for question in questions.values():
-        assert both_ways(policy, settings, plain, question, episodes([1, 2, 9, 70])) < tolerance
-    assert gradient_error(policy, plain) < tolerance
+    policy, settings = make_policy(name, f"model.device={device}", *arguments)
+    plain_device = "cpu" if dtype == "float32" else device
+    errors = errors_against_plain(policy, settings, plain_device, questions.values(), episodes([1, 2, 9, 70]))
+    assert errors.logprobs < tolerance and errors.gradients < tolerance
 
 
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_bfloat16_run_resumes_exactly(run_arguments, tmp_path, name, offload):
-    settings = ["model.device=cuda", "objective.kl_coef=0.01"]
+def test_a_bfloat16_run_resumes_exactly(run_arguments, tmp_path, in_bfloat16, name, offload):
+    settings = [*in_bfloat16, "objective.kl_coef=0.01"]
     settings += [f"model.offload_optimizer={offload}", f"model.offload_reference={offload}"]
     for folder, steps in (("unbroken", 3), ("run", 1), ("run", 3)):
         history = train(run_arguments(folder, *settings, f"train.steps={steps}", model=name))
@@ -40,9 +46,9 @@ def test_a_bfloat16_run_resumes_exactly(run_arguments, tmp_path, name, offload):
 
 
 @pytest.mark.parametrize("codec", ["powersgd", "mask"])
-def test_a_compressed_run_resumes_exactly(run_arguments, tmp_path, codec):
+def test_a_compressed_run_resumes_exactly(run_arguments, tmp_path, in_bfloat16, codec):
     settings = [
-        "model.device=cuda",
+        *in_bfloat16,
         *SMALL,
         *ARMS["4_signed_ema_b50_lookahead"],
         f"compress.activations.method={codec}",
@@ -54,10 +60,10 @@ def test_a_compressed_run_resumes_exactly(run_arguments, tmp_path, codec):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.05)])
 @pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
-def test_two_shards_on_one_gpu(model_folder, questions, name, dtype, tolerance):
+def test_two_shards_on_one_gpu(model_folder, questions, device, name, dtype, tolerance):
     """Over gloo: NCCL takes one rank for each GPU."""
     settings = [
-        "model.device=cuda",
+        f"model.device={device}",
         f"model.dtype={dtype}",
         "model.activation_checkpointing=true",
         "parallel.replicas=1",
@@ -66,20 +72,21 @@ def test_two_shards_on_one_gpu(model_folder, questions, name, dtype, tolerance):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_bfloat16_run_with_tools(run_arguments, name):
-    history = train(run_arguments("run", "model.device=cuda", "rollout.max_turns=3", model=f"{name}+tools"))
+def test_a_bfloat16_run_with_tools(run_arguments, in_bfloat16, name):
+    history = train(run_arguments("run", *in_bfloat16, "rollout.max_turns=3", model=f"{name}+tools"))
     assert history[-1]["tools/calls"] > history[-1]["tools/errors"]
     assert max(value for line in history for key, value in line.items() if key.startswith("logprob_gap/")) < 0.25
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_smoke_in_bfloat16(run_arguments, name):
-    settings = ["model.device=cuda", "model.freeze_vision=false", "rollout.context=300", "train.prompts_per_step=12"]
+def test_smoke_in_bfloat16(run_arguments, in_bfloat16, name):
+    settings = [*in_bfloat16, "model.freeze_vision=false", "rollout.context=300", "train.prompts_per_step=12"]
     checks = list(smoke(load_settings(run_arguments("run", *settings, model=name))))
     print(*(check.message for check in checks), sep="\n")
     assert [check.ok for check in checks] == [True] * 3
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_parked_trainer_leaves_the_gpu_and_goes_on_as_if_it_had_not(run_arguments, tmp_path, monkeypatch):
     train(run_arguments("unbroken", "model.device=cuda", "train.steps=3"))
     left, run = [], EmbeddedEngine.run

@@ -60,6 +60,11 @@ def build(name, folder, vision_options=None, **text_options):
     return Path(folder)
 
 
+def configure(name, **text_options):
+    """Return the configuration and the processor of the model called `name`, without building its weights."""
+    return _BUILDERS[name](name, text_options)
+
+
 def _tokenizer(named=None, others=()):
     """One token for each byte, and the special ones."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
