@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from reelrl.algo.values import gae, mean_and_deviation, moments, value_loss
 
 from reelrl.algo import LossInputs, group_advantages, policy_loss, sequence_weights
-from reelrl.algo.values import gae, mean_and_deviation, moments, value_loss
 from reelrl.config.schema import ObjectiveSettings
 from reelrl.from_verl.keys import COMM
 from reelrl.from_verl.translate import translate

@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
+from reelrl.jobs.optimizer import learning_rate
 
 from reelrl.algo import LossInputs, group_advantages, policy_loss, sequence_weights
 from reelrl.config import load_settings
-from reelrl.jobs.optimizer import learning_rate
 
 
 @pytest.mark.parametrize(

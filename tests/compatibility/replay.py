@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 
 from reelrl.engines.embedded import EmbeddedEngine
-from reelrl.types import Episode, StopReason
+from reelrl.types import Completion, Span, StopReason
 from runs import train
 
 MESSAGE_FIELDS = ("reason", "error")  # their wording may change
@@ -20,13 +20,10 @@ def scripted_engine(replies):
     This is the only part of these tests that depends on the engine's internal interface.
     """
 
-    def turn(seed):
+    async def generate(engine, context, params, seed):
         reply = replies[str(seed)]
-        ids, logprobs = list(reply["ids"]), list(reply["logprobs"])
-        return Episode(ids, [True] * len(ids), logprobs, reply["entropy"], StopReason(reply["stop_reason"]))
-
-    def generate(engine, requests, sampling):
-        return [[turn(seed) for seed in request.seeds] for request in requests]
+        span, logprobs = Span(context, tuple(reply["ids"])), tuple(reply["logprobs"])
+        return Completion(span, logprobs, StopReason(reply["stop_reason"]), reply["entropy"])
 
     return patch.object(EmbeddedEngine, "generate", generate)
 

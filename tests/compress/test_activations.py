@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from reelrl.models.tokens import Tokens
 from safetensors.torch import load_file
 
 from oracle import encode, episodes, load_plain, plain_logprobs
@@ -15,7 +16,6 @@ from reelrl.compress.schedule import Fire, Schedule
 from reelrl.config.schema import ActivationSettings, AnchorSettings
 from reelrl.distributed.group import Group
 from reelrl.models import scoring
-from reelrl.models.tokens import Tokens
 from reelrl.types import Prompt
 from runs import distance, lines, outcome, saved, train, weights
 

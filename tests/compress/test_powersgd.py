@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.distributed as dist
+from reelrl.compress.saved import Share
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 
 from cluster import joined, on_ranks
 from reelrl.compress.powersgd import PowerSgd
-from reelrl.compress.saved import Share
 from reelrl.distributed.ranks import Ranks
 
 RANK = 3

@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 
 import real_shapes
-from oracle import episodes
+from oracle import random_replies
 from runs import outcome, train
 from same_precision import errors_against_plain
 from samples import noise, noise_video, question, row, write_rows
@@ -70,7 +70,7 @@ def test_shared_prefix_matches_plain_transformers(make_policy, real_model, video
     arguments += ["model.freeze_vision=false", "model.trainable=^(?!.*embed_tokens)"]
     policy, settings = make_policy(real_model(name), *arguments)
     asked = question("<video> then <image> Compare.", [noise(256, 384)], [video])
-    errors = errors_against_plain(policy, settings, device, [asked], episodes([1, 70, 300]))
+    errors = errors_against_plain(policy, settings, device, [asked], random_replies([1, 70, 300]))
     assert errors.keys > 1300
     assert errors.logprobs < tolerance and errors.gradients < tolerance
 

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
+from reelrl.engines.servers.parking import parked
 
 from arms import ARMS, SMALL
-from oracle import episodes
+from oracle import random_replies
 from rank_gradients import assert_as_one_process
 from reelrl.config import load_settings
 from reelrl.engines.embedded import EmbeddedEngine
-from reelrl.engines.servers.parking import parked
 from reelrl.jobs.smoke import smoke
 from runs import outcome, train
 from same_precision import errors_against_plain
@@ -30,7 +30,7 @@ def test_fast_path_matches_plain_transformers(make_policy, questions, device, na
     arguments = [f"model.dtype={dtype}", "model.freeze_vision=false", "model.activation_checkpointing=true"]
     policy, settings = make_policy(name, f"model.device={device}", *arguments)
     plain_device = "cpu" if dtype == "float32" else device
-    errors = errors_against_plain(policy, settings, plain_device, questions.values(), episodes([1, 2, 9, 70]))
+    errors = errors_against_plain(policy, settings, plain_device, questions.values(), random_replies([1, 2, 9, 70]))
     assert errors.logprobs < tolerance and errors.gradients < tolerance
 
 

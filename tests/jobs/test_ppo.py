@@ -4,11 +4,11 @@ import signal
 
 import pytest
 import torch
+from reelrl.algo.values import gae
 
 from cluster import on_ranks, train_rank
 from marks import slow, zero
 from oracle import encode, episodes
-from reelrl.algo.values import gae
 from reelrl.errors import InputError
 from reelrl.jobs.export import export
 from reelrl.models import scoring

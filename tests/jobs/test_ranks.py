@@ -122,9 +122,10 @@ def test_another_rank_count_keeps_the_mean_of_the_error_feedback(run_arguments, 
 
 def save_again(meeting, arguments, out):
     """Load the run's checkpoint on these ranks, and write what they then hold."""
-    from reelrl.jobs.actor import Actor
     from reelrl.jobs.meeting import meet
     from reelrl.jobs.optimizer import Optimizer
+
+    from reelrl.jobs.actor import Actor
     from reelrl.runs import checkpoint
 
     settings = load_settings([*arguments, meeting])

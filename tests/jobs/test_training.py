@@ -8,6 +8,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 import yaml
+from reelrl.jobs.optimizer import Optimizer
+from reelrl.jobs.update import Updater
+from reelrl.rollout.prompts import Prompter
 from safetensors.torch import load_file
 
 from marks import slow
@@ -16,9 +19,6 @@ from reelrl.config import load_settings
 from reelrl.distributed.ranks import Ranks
 from reelrl.errors import Diverged, InputError, ReelError
 from reelrl.jobs import launch
-from reelrl.jobs.optimizer import Optimizer
-from reelrl.jobs.update import Updater
-from reelrl.rollout.prompts import Prompter
 from reelrl.types import Group, Reward
 from runs import distance, lines, status, train, weights
 from tiny import FAMILIES

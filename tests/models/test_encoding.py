@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 import torch
+from reelrl.rollout.prompts import Prompter
 
 from oracle import encode
 from reelrl.errors import InputError
-from reelrl.rollout.prompts import Prompter
 from samples import clock_frames, encoded, noise, question, write_video
 from tiny import FAMILIES
 

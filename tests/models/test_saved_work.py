@@ -5,6 +5,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from reelrl.models.cache import Prefix
+from reelrl.models.reuse import KeptPasses
+from reelrl.parallel.masters import ADDS_IN_PLACE
 
 from oracle import encode, episodes
 from reelrl.config import load_settings
@@ -13,12 +16,9 @@ from reelrl.data.stream import Stream
 from reelrl.engines.base import Sampling
 from reelrl.engines.embedded import EmbeddedEngine
 from reelrl.models import history, scoring
-from reelrl.models.cache import Prefix
 from reelrl.models.cpu import LARGE_WEIGHT, tune_for_cpu
 from reelrl.models.features import ENTRY_BYTES, FeatureCache
 from reelrl.models.policy import Policy
-from reelrl.models.reuse import KeptPasses
-from reelrl.parallel.masters import ADDS_IN_PLACE
 from reelrl.rollout import loading
 from reelrl.types import Prompt
 from runs import outcome, train

@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from oracle import both_ways, encode, episodes, gradient_error, load_plain, plain_logprobs
+from oracle import both_ways, encode, gradient_error, load_plain, plain_logprobs, random_replies
 from reelrl.models import attention, scoring
 from reelrl.models.loading import tower_names
 from tiny import FAMILIES, OTHER_MODELS, TEXT_MODELS, build
@@ -29,7 +29,7 @@ def make_policy(make_policy, tmp_path_factory):
 def assert_equal_to_plain(policy, settings, questions, temperature=1.0):
     plain = load_plain(settings.model.path, policy)
     for seed, question in enumerate(questions):
-        assert both_ways(policy, settings, plain, question, episodes(LENGTHS, seed), temperature) < TOLERANCE
+        assert both_ways(policy, settings, plain, question, random_replies(LENGTHS, seed), temperature) < TOLERANCE
         assert gradient_error(policy, plain) < TOLERANCE
         plain.zero_grad()
         policy.model.zero_grad()
@@ -71,7 +71,7 @@ def test_lora_matches_plain_peft(make_policy, questions, name):
     plain = load_plain(settings.model.path, policy)
     get_peft_model(plain, LoraConfig(r=2, lora_alpha=32, target_modules="|".join(layers)))
     plain.load_state_dict(policy.model.state_dict())
-    assert both_ways(policy, settings, plain, questions["both"], episodes(LENGTHS)) < TOLERANCE
+    assert both_ways(policy, settings, plain, questions["both"], random_replies(LENGTHS)) < TOLERANCE
     assert gradient_error(policy, plain) < TOLERANCE
 
 
@@ -102,7 +102,7 @@ def test_tower_and_prompt_run_once_for_a_group(make_policy, questions, name):
     tower = base.vision_model if name == "smolvlm" else base.visual
     tower.register_forward_hook(lambda *_: tower_calls.append(1))
     policy.model.get_decoder().norm.register_forward_hook(lambda _, __, out: tokens.append(out.shape[:2].numel()))
-    scoring.backward(policy, prompt, episodes([5] * 8), lambda scores: scores.logprobs.sum(), 1.0)
+    scoring.backward(policy, prompt, random_replies([5] * 8), lambda scores: scores.logprobs.sum(), 1.0)
     assert len(tower_calls) == 1
     assert sum(tokens) == len(prompt) + 8 * 4
 
@@ -114,7 +114,7 @@ def test_logits_exist_only_a_chunk_at_a_time(make_policy, questions):
     policy.model.lm_head.register_forward_hook(lambda _, __, out: sizes.append(len(out)))
     prompt = encode(policy, settings, questions["text"])
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
-        scoring.backward(policy, prompt, episodes([50] * 4), lambda scores: scores.logprobs.sum(), 1.0)
+        scoring.backward(policy, prompt, random_replies([50] * 4), lambda scores: scores.logprobs.sum(), 1.0)
     assert max(sizes) == 16
     assert not [shape for shape in saved if shape[-1:] == (vocabulary,) and shape[0] <= 16]
 
@@ -123,7 +123,7 @@ def test_logits_exist_only_a_chunk_at_a_time(make_policy, questions):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_stray_placeholder_is_survived_and_carries_no_loss(make_policy, questions, name, shared):
     policy, settings = make_policy(name, f"train.shared_prefix={shared}")
-    prompt, (episode,) = encode(policy, settings, questions["image"]), episodes([6])
+    prompt, (episode,) = encode(policy, settings, questions["image"]), random_replies([6])
     blocked = policy.family.placeholder_ids
     expected = plain_logprobs(load_plain(settings.model.path, policy), prompt, episode.ids[:3], blocked)
     episode.ids[3] = blocked[-1]

@@ -57,23 +57,23 @@ def _rank(rank, count, folder, function, arguments):
     sys.exit(code)
 
 
-def joined(meeting, *arguments):
-    from reelrl.distributed.initialize import join
+def joined(rendezvous, *arguments):
+    from reelrl.distributed.initialize import init_distributed
     from reelrl.distributed.layout import Launch
 
-    return join(Launch.from_environment(), load_settings([meeting, *arguments]).parallel, on_gpu=False)
+    return init_distributed(Launch.from_environment(), load_settings([rendezvous, *arguments]).parallel, on_gpu=False)
 
 
-def train_rank(meeting, arguments, job="train"):
+def train_rank(rendezvous, arguments, job="train"):
     from runs import train
 
-    return train([*arguments, meeting], job)
+    return train([*arguments, rendezvous], job)
 
 
-def signalled_rank(meeting, arguments, victim, *how):
+def signalled_rank(rendezvous, arguments, victim, *how):
     """One rank signals itself as `runs.signalled` describes."""
     from runs import arm
 
     if int(os.environ["RANK"]) == victim:
         arm(arguments, *how)
-    return train_rank(meeting, arguments)
+    return train_rank(rendezvous, arguments)

@@ -5,9 +5,11 @@ import random
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from reelrl.batching.examples import Example
+from reelrl.batching.micro_batch import LogprobOptions, split_by_example
 from reelrl.media import load_media
-from reelrl.models import scoring
-from reelrl.types import Episode, StopReason
+from reelrl.trainer.runner import ModelRunner
+from reelrl.types import Completion, Episode, Span
 
 
 def load_plain(folder, policy):
@@ -23,42 +25,82 @@ def encode(policy, settings, question):
     return policy.family.encode(question, load_media(question, settings.data))
 
 
-def episodes(lengths, seed=0):
+def random_replies(lengths, seed=0):
     rng = random.Random(seed)
-    return [Episode(rng.choices(range(20, 256), k=n), [True] * n, [0.0] * n, 0.0, StopReason.LENGTH) for n in lengths]
+    return [rng.choices(range(20, 256), k=n) for n in lengths]
+
+
+def episode(prompt, *parts, **fields):
+    """An episode from lists of ids: a reply, an observation, a reply, and so on."""
+    spans = [prompt]
+    for ids in parts:
+        spans.append(Span(spans[-1], tuple(ids)))
+    return Episode(tuple(Completion(span, (0.0,) * len(span.tokens)) for span in spans[1::2]), **fields)
+
+
+def examples(episodes):
+    return [Example.of(each, (0, number)) for number, each in enumerate(episodes)]
+
+
+def micro_batches(policy, settings, episodes, temperature=1.0):
+    return ModelRunner(policy, settings).pack(examples(episodes), LogprobOptions(temperature)).micro_batches
+
+
+def _by_episode(batches, values):
+    return [own for _, own in sorted(split_by_example(batches, values), key=lambda pair: pair[0].index)]
+
+
+def trainer_logprobs(policy, settings, episodes, temperature=1.0):
+    """For each episode, the log-probs of its sampled tokens as the trainer computes them."""
+    batches = micro_batches(policy, settings, episodes, temperature)
+    return _by_episode(batches, ModelRunner(policy, settings).compute_logprobs(batches))
+
+
+def sampled_logprobs(episode):
+    return torch.tensor([value for completion in episode.completions for value in completion.logprobs])
+
+
+def coefficients(number, length):
+    """A different weight for each token of each episode, so that errors can't cancel."""
+    return torch.cos(torch.arange(length) + 3.0 * number)
+
+
+def backward(policy, settings, episodes, temperature=1.0):
+    """Add the gradient of the log-probs, weighted by `coefficients`, to the policy. Returns each episode's log-probs."""
+    batches, found = micro_batches(policy, settings, episodes, temperature), []
+    for batch in batches:
+        logprobs, _ = policy(batch)
+        pairs = zip(batch.tree.examples, batch.lengths, strict=True)
+        if logprobs.requires_grad:
+            logprobs.backward(torch.cat([coefficients(example.index[1], n) for example, n in pairs]).to(policy.device))
+        found.append(logprobs.detach())
+    return _by_episode(batches, found)
+
+
+def plain_inputs(prompt):
+    return {"input_ids": torch.tensor([prompt.tokens]), **(prompt.media.inputs if prompt.media else {})}
 
 
 def plain_logprobs(model, prompt, ids, blocked, temperature=1.0):
-    inputs, reply = dict(prompt.inputs), torch.tensor([ids])
+    inputs, reply = plain_inputs(prompt), torch.tensor([list(ids)])
     inputs["input_ids"] = torch.cat([inputs["input_ids"], reply], dim=1)
     for key in inputs.keys() & {"mm_token_type_ids", "token_type_ids"}:
         inputs[key] = torch.cat([inputs[key], torch.zeros_like(reply)], dim=1)
     model.base_model.rope_deltas = None
-    logits = model(**inputs, use_cache=False).logits[0, len(prompt) - 1 : -1] / temperature
+    logits = model(**inputs, use_cache=False).logits[0, prompt.end - 1 : -1] / temperature
     logits = logits.index_fill(-1, torch.tensor(blocked, dtype=torch.long), -torch.inf)
     return logits.log_softmax(-1).gather(-1, reply.T)[:, 0]
 
 
-def _coefficients(row, length):
-    """A different weight for each token, so that errors can't cancel."""
-    return torch.cos(torch.arange(length) + 3.0 * row)
-
-
 def both_ways(policy, settings, plain, question, replies, temperature=1.0):
     """Add the gradient of the same loss to both models. Returns the largest difference in log-probs."""
-    prompt, found = encode(policy, settings, question), {}
-    expected = [plain_logprobs(plain, prompt, e.ids, policy.family.placeholder_ids, temperature) for e in replies]
-    total = sum((values * _coefficients(row, len(values))).sum() for row, values in enumerate(expected))
+    prompt = encode(policy, settings, question)
+    expected = [plain_logprobs(plain, prompt, ids, policy.family.placeholder_ids, temperature) for ids in replies]
+    total = sum((values * coefficients(number, len(values))).sum() for number, values in enumerate(expected))
     if total.requires_grad:
         total.backward()
-
-    def loss(scores):
-        found.update(zip(scores.rows, scores.logprobs.detach().cpu(), strict=True))
-        weights = torch.stack([_coefficients(row, scores.logprobs.shape[1]) for row in scores.rows])
-        return (scores.logprobs * weights.to(policy.device)).sum()
-
-    scoring.backward(policy, prompt, replies, loss, temperature)
-    return max(float((found[row][: len(values)] - values.detach()).abs().max()) for row, values in enumerate(expected))
+    found = backward(policy, settings, [episode(prompt, ids) for ids in replies], temperature)
+    return max(float((ours - theirs.detach()).abs().max()) for ours, theirs in zip(found, expected, strict=True))
 
 
 def gradient_error(policy, plain):

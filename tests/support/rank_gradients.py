@@ -4,23 +4,24 @@ import pytest
 import torch
 
 from cluster import joined, on_ranks
-from oracle import encode, episodes
+from oracle import encode, episode, examples, random_replies
+from reelrl.batching.micro_batch import LogprobOptions
 from reelrl.config import load_settings
 from reelrl.distributed.ranks import Ranks
-from reelrl.jobs import passes
-from reelrl.jobs.optimizer import Optimizer
 from reelrl.models.families import load_family
 from reelrl.models.policy import Policy
 from reelrl.models.source import find_model
-from reelrl.models.work import Work
+from reelrl.trainer.trainer import Trainer
 from samples import SMALL_MEDIA
 
-# For each of two ranks, its questions and their replies' lengths. A micro-batch holds 40 tokens.
+# For each of two ranks, its questions and their episodes: a reply's length, or those of replies and observations in
+# turn. A micro-batch holds 40 tokens.
 CASES = {
     "alike": ([("image", [3, 5])], [("image", [4, 2])]),
     "only text": ([("both", [3, 5])], [("text", [4, 2])]),
     "only video": ([("image", [3, 5]), ("both", [2])], [("video", [4, 2])]),
     "fewer micro-batches": ([("image", [1]), ("text", [30, 29, 28])], [("video", [1, 1])]),
+    "three levels": ([("video", [(4, 3, 5), (4, 3, 1), (4, 1, 2), 4, 6])], [("text", [(1, 1, 1)]), ("image", [9])]),
     "nothing": ([], [("video", [30, 29]), ("image", [3])]),
     "nothing at all": ([], []),
 }
@@ -30,20 +31,23 @@ def gradients(ranks, arguments, questions):
     """This rank's rows of each case's gradient, as Adam got it: its first moment tells. The weights stay still."""
     settings = load_settings(arguments)
     source = find_model(settings.model)
-    policy = Policy(source, load_family(source), settings)
-    optimizer, found = Optimizer(policy, ranks, settings), {}
+    trainer, found = Trainer(Policy(source, load_family(source), settings), ranks, settings), {}
     for case, parts in CASES.items():
         own = [item for place, part in enumerate(parts) if place * (ranks.size - 1) == ranks.rank for item in part]
-        works = [Work(encode(policy, settings, questions[kind]), episodes(lengths), []) for kind, lengths in own]
-        with optimizer.backend.training():
-            passes.backward(policy, optimizer.backend, ranks, works, lambda work, scores: scores.logprobs.sum(), 1.0)
-            norm = optimizer.step(0.0)
-        found[case] = norm, {name: rows.clone() for name, rows in optimizer.backend.state("exp_avg")}
+        episodes = [
+            episode(prompt, *random_replies(lengths if isinstance(lengths, tuple) else [lengths]))
+            for kind, shapes in own
+            for prompt in [encode(trainer.policy, settings, questions[kind])]
+            for lengths in shapes
+        ]
+        trainer.forward_backward(trainer.pack(examples(episodes), LogprobOptions()), lambda logprobs, _: (logprobs, {}))
+        norm = trainer.optimizer_step(0.0)
+        found[case] = norm, {name: rows.clone() for name, rows in trainer.backend.state("exp_avg")}
     return ranks.replicas.index, found
 
 
-def rank_gradients(meeting, arguments, questions):
-    with joined(meeting, *arguments) as ranks:
+def rank_gradients(rendezvous, arguments, questions):
+    with joined(rendezvous, *arguments) as ranks:
         return gradients(ranks, arguments, questions)
 
 

@@ -17,8 +17,9 @@ from reelrl.runs.checkpoint import list_checkpoints, newest_checkpoint
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
     [
-        "reelrl.jobs.trainer",
-        "reelrl.parallel.fsdp",
+        "reelrl.jobs.loop",
+        "reelrl.jobs.rl",
+        "reelrl.trainer.fsdp",
         "reelrl.distributed.initialize",
         "pytest",
         *(f"transformers.models.qwen3_vl.{part}_qwen3_vl" for part in ("modeling", "processing")),

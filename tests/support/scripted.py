@@ -1,46 +1,70 @@
-"""Episodes whose turns are written out beforehand."""
+"""Run episodes against a scripted or an embedded engine, outside of any job."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 
-from reelrl.engines.base import Sampling
+from reelrl.config.schema import RewardSettings
+from reelrl.engines.base import SamplingParams
+from reelrl.engines.embedded import EmbeddedEngine
 from reelrl.engines.limits import RULES, Limit
+from reelrl.envs.dataset import DatasetEnv
 from reelrl.envs.tools import open_tools
-from reelrl.rollout.prompts import Prompter
-from reelrl.rollout.turns import play
-from reelrl.types import Episode, Skip, StopReason
+from reelrl.event_loop import EventLoop
+from reelrl.rewards import Scorer
+from reelrl.rollout.encoding import Encoder
+from reelrl.rollout.scheduler import run_groups
+from reelrl.rollout.session import SessionContext
+from reelrl.types import Completion, Span, StopReason
 
 
 class ScriptedEngine:
-    """Each turn is text, which gets an end token, or ids. The last one repeats."""
+    """Each turn is text, which gets an end token, or ids. The last one repeats. `seen` has each request's ids."""
 
     def __init__(self, tokenizer, turns):
         self.turns = [[*tokenizer.encode(t), tokenizer.eos_token_id] if isinstance(t, str) else t for t in turns]
         self.seen = []
 
-    keeping_prompts = staticmethod(nullcontext)
+    def count_episodes(self, change):
+        pass
 
-    def generate(self, requests, sampling):
-        return [[self.reply(request, sampling) for _ in request.seeds] for request in requests]
-
-    def reply(self, request, sampling):
-        history = request.history or Episode([], [], [], 0.0, StopReason.END)
-        self.seen.append(request.prompt.ids + history.ids)
-        whole = self.turns[min(len(history.observations), len(self.turns) - 1)]
-        ids = whole[: request.budget]
-        return Episode(
-            ids, [True] * len(ids), [-1.0] * len(ids), 1.0, StopReason.END if ids == whole else StopReason.LENGTH
-        )
+    async def generate(self, context, params, seed):
+        self.seen.append(context.all_tokens)
+        whole = self.turns[min(len(context.path) // 2, len(self.turns) - 1)]
+        ids = whole[: params.max_new_tokens]
+        reason = StopReason.END if ids == whole else StopReason.LENGTH
+        return Completion(Span(context, tuple(ids)), (-1.0,) * len(ids), reason, 1.0)
 
 
-def played(family, settings, question, engine, samples=1, sampling=None, rule=None):
-    """The question's group, or its Skip. `engine` may be a list of turns, and `rule` names a row of RULES."""
-    engine = ScriptedEngine(family.tokenizer, engine) if isinstance(engine, list) else engine
-    sampling = sampling or Sampling(settings.rollout.max_new_tokens)
-    with open_tools(settings) as tools:
-        prompter = Prompter(family, tools, settings)
+@contextmanager
+def event_loop():
+    with ExitStack() as stack:
+        yield EventLoop(stack)
+
+
+def generate(policy, settings, requests, params):
+    """Sample with the embedded engine. For each (context, seeds), returns a Completion for each seed."""
+    with event_loop() as loop:
+        engine = EmbeddedEngine(policy, settings.rollout, loop)
+        found = iter(loop.run_all([engine.generate(c, params, seed) for c, seeds in requests for seed in seeds]))
+        return [[next(found) for _ in seeds] for _, seeds in requests]
+
+
+def run_group(policy, settings, question, engine=None, samples=1, params=None, rule=None):
+    """The question's group, or its Skip, with the settings' tools. `rule` names a row of RULES.
+
+    `engine` is an Engine, or a list of turns for a ScriptedEngine. By default the embedded engine samples from `policy`.
+    """
+    family, params = policy.family, params or SamplingParams(settings.rollout.max_new_tokens)
+    with ExitStack() as stack:
+        loop, encoder = EventLoop(stack), Encoder(family, stack.enter_context(open_tools(settings)), settings)
+        stack.callback(encoder.loader.close)
         if rule:
-            prompter.guard.limit = Limit(settings.rollout.context, RULES[rule])
-        (opening,) = prompter.open([question], sampling.max_new_tokens)
-        return (
-            opening if isinstance(opening, Skip) else play(engine, prompter, [opening], [range(samples)], sampling)[0]
-        )
+            encoder.guard.limit = Limit(settings.rollout.context, RULES[rule])
+        if isinstance(engine, list):
+            engine = ScriptedEngine(family.tokenizer, engine)
+        engine = engine or EmbeddedEngine(policy, settings.rollout, loop)
+        scorer = stack.enter_context(closing(Scorer(RewardSettings())))
+        env = DatasetEnv(stack, encoder.toolbox, scorer, family.view_size)
+        params = replace(params, stop_text=encoder.toolbox.stop_text)
+        shared = SessionContext(engine, encoder, loop, params, settings.rollout.max_turns)
+        return loop.run(run_groups(env, shared, [question], [range(samples)]))[0]

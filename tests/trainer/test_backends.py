@@ -1,10 +1,10 @@
 """On every back end, several ranks give one process's gradients, whatever each rank has to do."""
 
 import pytest
+from reelrl.parallel.balance import assign, rebalance
 
 from marks import slow, zero
 from rank_gradients import assert_as_one_process
-from reelrl.parallel.balance import assign, rebalance
 
 MODELS = (("qwen3_vl", "train.seed=0"), ("qwen3_5", "model.activation_checkpointing=true"))
 

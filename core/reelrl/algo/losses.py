@@ -60,7 +60,7 @@ def clipped(logprobs: Tensor, inputs: LossInputs, settings: ObjectiveSettings) -
 
 
 def gspo(logprobs: Tensor, inputs: LossInputs, settings: ObjectiveSettings) -> LossOutputs:
-    """Return the clipped loss with each episode's geometric-mean ratio, and each token's gradient (arXiv 2507.18071)."""
+    """Return the clipped loss with an episode's geometric-mean ratio, and each token's gradient (arXiv 2507.18071)."""
     log_ratio = logprobs - inputs.old_logprobs
     log_ratio = log_ratio - log_ratio.detach() + inputs.episode_mean(log_ratio.detach())
     return _surrogate(log_ratio, inputs.advantages, settings, None)
@@ -96,7 +96,7 @@ def regularized(policy_loss: LossFn, settings: ObjectiveSettings) -> LossFn:
 
 
 def low_var_kl(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
-    """Return the k3 estimate of KL(policy || reference): exp(d) - d - 1 with d = ref - logp, capped at 10 as in verl."""
+    """Return the k3 estimate of KL(policy || ref): exp(d) - d - 1 with d = ref - logp, capped at 10 as in verl."""
     difference = (ref_logprobs - logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     return (difference.expm1() - difference).clamp(max=10)
 

@@ -97,7 +97,9 @@ def flatten(mini_batches: Sequence[MiniBatch]) -> list[MicroBatch]:
 
 def with_values(mini_batches: Sequence[MiniBatch], **fields: Sequence[Tensor]) -> list[MiniBatch]:
     """Set fields of the micro-batches. Each keyword has one tensor for each of `flatten(mini_batches)`."""
-    values: Iterator[dict[str, Any]] = (dict(zip(fields, own, strict=True)) for own in zip(*fields.values(), strict=True))
+    values: Iterator[dict[str, Any]] = (
+        dict(zip(fields, own, strict=True)) for own in zip(*fields.values(), strict=True)
+    )
     return [
         replace(mini_batch, micro_batches=tuple(replace(batch, **next(values)) for batch in mini_batch.micro_batches))
         for mini_batch in mini_batches

@@ -150,7 +150,9 @@ class Inspection:
         notes = [*data_warnings(question), *(f"a video that is recovered {m.recovered}" for m in media if m.recovered)]
         if encoder := self._encoder:
             reserve = encoder.guard.reserve(self._settings.rollout.max_new_tokens)
-            prompt, fitted = encoder.guard.fit_prompt(question, partial(encoder.encode_unguarded, question), media, reserve)
+            prompt, fitted = encoder.guard.fit_prompt(
+                question, partial(encoder.encode_unguarded, question), media, reserve
+            )
             media, notes = fitted.media, notes + [f"media that are {n.action} {n.reason}" for n in fitted.events]
         shown = {
             "id": question.id,

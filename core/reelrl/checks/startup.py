@@ -71,7 +71,10 @@ def check_settings(settings: Settings, job: Job) -> None:
         train = settings.train
         updates = train.steps * train.epochs_per_step * train.prompts_per_step // train.mini_batch
         if settings.compress.anchor.cadence > updates and not train.data_epochs:
-            log.warning(f"compress.anchor.cadence is over the run's {count(updates, 'optimizer step')}, so the anchor never runs")
+            log.warning(
+                f"compress.anchor.cadence is over the run's {count(updates, 'optimizer step')}, "
+                "so the anchor never runs"
+            )
 
 
 def open_data(stack: ExitStack, settings: Settings, job: Job) -> Data:

@@ -43,7 +43,9 @@ class CompressionHooks(TrainerHooks):
         if isinstance(backend, MasterWeights):
             sharding = RowSharding(trainer.ranks, backend.spans)
             if compress.gradients.method == "powersgd":
-                self._powersgd = PowerSgd(backend.shapes, sharding, compress.gradients.rank, trainer.settings.train.seed)
+                self._powersgd = PowerSgd(
+                    backend.shapes, sharding, compress.gradients.rank, trainer.settings.train.seed
+                )
             if compress.anchor.enabled:
                 self._matrices = _block_matrices(trainer)
                 self._anchor = Anchor(compress.anchor, backend, sharding, self._matrices)

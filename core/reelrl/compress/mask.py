@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from reelrl.config.schema import ActivationSettings
 from reelrl.compress.token_info import TokenInfo, signed
+from reelrl.config.schema import ActivationSettings
 
 
 def _shift(value: Tensor, bits: int) -> Tensor:

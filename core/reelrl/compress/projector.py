@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from reelrl.compress.powersgd import orthonormal
-from reelrl.distributed.group import RankGroup
 from reelrl.compress.token_info import TokenInfo
+from reelrl.distributed.group import RankGroup
 from reelrl.types import derive_seed
 
 
@@ -44,7 +44,9 @@ class Projector:
             return False
         for block, total in zip(self.bases, totals, strict=True):
             basis = (
-                orthonormal(total) if self.is_fitted else torch.linalg.eigh(total.double())[1][:, -self.sent_per_token :].flip(1)
+                orthonormal(total)
+                if self.is_fitted
+                else torch.linalg.eigh(total.double())[1][:, -self.sent_per_token :].flip(1)
             )
             self.bases[block] = basis.float().contiguous()
         self.is_fitted = True

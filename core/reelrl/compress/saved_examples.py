@@ -68,7 +68,11 @@ def load_examples(records: list[dict[str, Any]], read: Callable[[str], Tensor], 
                     spans.append(Span(spans[-1], tuple(token for token, _ in run)))
                 if is_sampled:
                     completions.append(Completion(spans[-1], (0.0,) * len(spans[-1].tokens)))
-            advantage, weight, index = record["advantages"][row], record["weights"][row], (record.get("group", number), row)
+            advantage, weight, index = (
+                record["advantages"][row],
+                record["weights"][row],
+                (record.get("group", number), row),
+            )
             examples.append(
                 Example(tuple(spans), tuple(completions), advantage, weight, index, seed, derive_seed(seed, row))
             )

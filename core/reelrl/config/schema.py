@@ -396,7 +396,7 @@ class EnvSettings(Section):
 
 class ObjectiveSettings(Section):
     advantage: Annotated[str, _name_or_function("grpo", "dr_grpo", "rloo", "ppo")] = "grpo"
-    """`grpo`, `dr_grpo`, `rloo`, `ppo` (GAE from a critic), or [your own](objectives.md#your-own-advantage-or-loss)."""
+    """`grpo`, `dr_grpo`, `rloo`, `ppo` (with a critic), or [your own](objectives.md#your-own-advantage-or-loss)."""
     loss: Annotated[str, _name_or_function("clipped", "gspo")] = "clipped"
     """`clipped` (a ratio for each token), `gspo`, or [your own](objectives.md#your-own-advantage-or-loss)."""
     clip_low: Fraction = 0.2

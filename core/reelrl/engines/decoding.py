@@ -26,7 +26,9 @@ class Decoder:
         on_host = torch.tensor([i for i, count in enumerate(copies) for _ in range(count)])
         lengths, positions = torch.tensor([(prefix.span.end, prefix.span.next_position) for prefix in prefixes]).T
         visible = torch.arange(int(lengths.max()), 0, -1) <= lengths[:, None]
-        self._shared = SharedPrompts(on_host, visible, policy.device) if max(copies) > 1 and _can_share(policy) else None
+        self._shared = (
+            SharedPrompts(on_host, visible, policy.device) if max(copies) > 1 and _can_share(policy) else None
+        )
         self._is_padded = not visible.all()
         owners, visible, self._positions = policy.to_device((on_host, visible, positions[on_host]))
         self.logits = policy.head.logits(torch.cat([prefix.last_hidden for prefix in prefixes]))[owners]

@@ -94,7 +94,9 @@ class EmbeddedEngine:
         for batch in self._batches(requests):
             interval = SYNC_INTERVAL[policy.device.type] if policy.shared_prefix else 1
             sequences, params, tokenizer = [r.sequence for r in batch], batch[0].params, policy.family.tokenizer
-            sampler = Sampler(policy.head, policy.stop_ids, sequences, params, tokenizer.decode, policy.device, interval)
+            sampler = Sampler(
+                policy.head, policy.stop_ids, sequences, params, tokenizer.decode, policy.device, interval
+            )
             if policy.shared_prefix:
                 self._decode_shared(batch, sampler, contexts)
             else:
@@ -132,7 +134,7 @@ class EmbeddedEngine:
             decoder.advance(tokens)
 
     def _decode_unshared(self, batch: list[_Request], sampler: Sampler) -> None:
-        """Let transformers' `generate`, which knows every model, run one context, while our sampler picks the tokens."""
+        """Let transformers' `generate`, which knows every model, run one context, with our sampler's tokens."""
         policy, context, running = self._policy, batch[0].context, list(range(len(batch)))
 
         def pick(ids: Tensor, logits: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 from reelrl.envs.base import ChatMessage, ContextOverflow, Session
-from reelrl.envs.tools import ToolContext, Toolbox
+from reelrl.envs.tools import Toolbox, ToolContext
 from reelrl.media.geometry import Size
 from reelrl.rewards import Scorer
 from reelrl.types import Medium, Question, Reward, StopReason

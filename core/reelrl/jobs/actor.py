@@ -87,7 +87,9 @@ class Actor:
                 stack.enter_context(runner.offloaded())
             yield
 
-    def sample(self, questions: Sequence[Question], params: SamplingParams, samples: int, key: int | str) -> RolloutBatch:
+    def sample(
+        self, questions: Sequence[Question], params: SamplingParams, samples: int, key: int | str
+    ) -> RolloutBatch:
         """Return scored groups from the current weights. Some of a server's replies are checked against the policy."""
         rollouts = self.rollouts.collect(questions, self.runners[0].weights(), params, samples, key)
         if isinstance(self.engine, ServerEngine):

@@ -24,10 +24,10 @@ def export(path: Path, out: Path, model: str | None, dtype: str | None, shard_by
 
     import torch
 
-    from reelrl.trainer.checkpointing import load_trained_weights
     from reelrl.models.export import write_export
     from reelrl.models.families import load_family
     from reelrl.models.policy import Policy
+    from reelrl.trainer.checkpointing import load_trained_weights
 
     family = load_family(source)
     stored = family.config.dtype or family.config.get_text_config().dtype or torch.float32

@@ -21,7 +21,11 @@ log = logging.getLogger(__name__)
 
 
 def draw_usable(
-    rollouts: RolloutBatch, data: Order, count: int, make: Callable[[list[Question]], RolloutBatch], limits: DataSettings
+    rollouts: RolloutBatch,
+    data: Order,
+    count: int,
+    make: Callable[[list[Question]], RolloutBatch],
+    limits: DataSettings,
 ) -> RolloutBatch:
     """Add `count` usable questions. All ranks learn of each skip, and so all take the same next rows in its place."""
     while count:

@@ -28,7 +28,9 @@ log = logging.getLogger(__name__)
 class Run:
     """A Run records each step, so that a stop at any moment leaves a folder from which the same command goes on."""
 
-    def __init__(self, inputs: Inputs, algorithm: Algorithm, folder: RunFolder, start: Start, show: ShowProgress) -> None:
+    def __init__(
+        self, inputs: Inputs, algorithm: Algorithm, folder: RunFolder, start: Start, show: ShowProgress
+    ) -> None:
         """Restore the trainers and the data's order from the checkpoint that the run starts from, if any."""
         self._inputs, self._algorithm, self._folder, self._show = inputs, algorithm, folder, show
         self._settings, self._ranks = inputs.settings, algorithm.trainer.ranks

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+from rich.filesize import decimal
 
 from reelrl.batching.examples import Example
 from reelrl.batching.micro_batch import LogprobOptions
@@ -26,7 +27,6 @@ from reelrl.models.policy import Policy
 from reelrl.rollout.encoding import EncodedPrompt
 from reelrl.runs.folder import Metrics
 from reelrl.types import Completion, Episode, Group, Question, Reward, RolloutBatch, Span, StopReason
-from rich.filesize import decimal
 
 # For float32, and for less: the gradients' relative error, and the largest gap in a log-prob.
 GRADIENT_ERROR, LOGPROB_GAP = (1e-3, 0.2), (1e-3, 1.0)

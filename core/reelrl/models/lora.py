@@ -32,7 +32,9 @@ class Adapters:
         torch.manual_seed(seed)
         pattern = "|".join(map(re.escape, targets))
         self._model = model
-        self._peft = get_peft_model(model, LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=pattern))
+        self._peft = get_peft_model(
+            model, LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=pattern)
+        )
         self._peft.eval()
 
     @contextmanager

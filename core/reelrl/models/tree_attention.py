@@ -116,7 +116,7 @@ class TreeAttention:
         def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return (key <= query) & (query < subtree_end[key])
 
-        counts_and_indices = [
+        counts_and_indices: Any = [
             tensor.int()[None, None].to(self._device, non_blocking=True)
             for blocks in (partial, full)
             for tensor in (blocks.sum(1), blocks.int().argsort(dim=1, descending=True, stable=True))

@@ -104,7 +104,9 @@ def _forward(layer: Any, original: Callable[..., Tensor], hidden_states: Tensor,
     kernels: Any = sys.modules[type(layer).__module__]  # transformers' functions, which use fused kernels if installed
     hidden = hidden_states[0]
     mixed = _with_zeros(layer.in_proj_qkv(hidden))[tree.conv_inputs].T[None]
-    mixed = kernels.causal_conv1d_fn(mixed, layer.conv1d.weight.squeeze(1), layer.conv1d.bias, activation=layer.activation)
+    mixed = kernels.causal_conv1d_fn(
+        mixed, layer.conv1d.weight.squeeze(1), layer.conv1d.bias, activation=layer.activation
+    )
     mixed = _with_zeros(mixed[0].T[tree.conv_outputs])
     # Padding has beta = 0 and a log-decay of 0, and so leaves the state as it is.
     beta = _with_zeros(layer.in_proj_b(hidden).sigmoid())

@@ -56,7 +56,9 @@ class Encoder:
         """Encode a prompt at its full size, with the tools that the question is offered."""
         return self.family.encode(self.toolbox.offer(question), media)
 
-    def encode_observation(self, question: Question, observation: Observation, reply: Span, reply_tokens: int) -> Fitted:
+    def encode_observation(
+        self, question: Question, observation: Observation, reply: Span, reply_tokens: int
+    ) -> Fitted:
         """Encode an observation as a child of `reply`, with room for another reply of up to `reply_tokens`."""
         parts: list[str | int] = []
         for part in observation.parts:

@@ -47,7 +47,7 @@ class Fsdp(MasterWeights):
         with torch.no_grad():  # FSDP2 sets itself up in the first forward pass, and may move the shards then
             policy(padding_batch(policy.tree_options(), policy.device))
         self.release_weights()
-        self._trained: dict[str, Any] = policy.trainable_weights()
+        self._trained = dict[str, Any](policy.trainable_weights())
         self.shapes = {name: weight.shape for name, weight in self._trained.items()}
         self._hold({name: weight.to_local() for name, weight in self._trained.items()}, group, adam, offload)
 

@@ -56,8 +56,8 @@ def memory(subject: Subject) -> str:
         )
     if peak > there:
         raise Doubt(
-            f"a rank may need about {_size(peak)}, and has {_size(there)}; set model.activation_checkpointing=true, lower "
-            "train.micro_batch_tokens and rollout.batch_tokens, or measure it with `reelrl preflight --smoke`"
+            f"a rank may need about {_size(peak)}, and has {_size(there)}; set model.activation_checkpointing=true, "
+            "lower train.micro_batch_tokens and rollout.batch_tokens, or measure it with `reelrl preflight --smoke`"
         )
     return f"about {_size(peak)} of a rank's {_size(there)}, of which {_size(held)} are weights and optimizer"
 

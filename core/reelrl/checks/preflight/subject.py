@@ -16,10 +16,10 @@ from reelrl.distributed.layout import Launch
 from reelrl.errors import InputError, ReelError, brief
 from reelrl.media.recovery import Recovery
 from reelrl.models.families import Family, load_family
-from reelrl.models.source import ModelSource, find_model
 from reelrl.models.loading import make_trainable
-from reelrl.rollout.loading import MediaLoader
+from reelrl.models.source import ModelSource, find_model
 from reelrl.rollout.encoding import EncodedPrompt, Encoder
+from reelrl.rollout.loading import MediaLoader
 from reelrl.types import Medium, Question, Skip
 
 ROWS_A_SOURCE, ROWS_A_SPLIT = 3, 24
@@ -91,4 +91,6 @@ class Subject:
     def prompts(self) -> list[EncodedPrompt | Skip]:
         """Of the rows whose media decode."""
         pairs = zip(self.rows, self.media, strict=True)
-        return [self.encoder.encode_prompt(q, media, wanted) for (q, wanted), media in pairs if not isinstance(media, Skip)]
+        return [
+            self.encoder.encode_prompt(q, media, wanted) for (q, wanted), media in pairs if not isinstance(media, Skip)
+        ]

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from reelrl.engines.base import EngineLost
-from reelrl.event_loop import gather
 from reelrl.errors import brief
+from reelrl.event_loop import gather
 
 
 async def _in_daemon_thread(collective: Callable[[], None]) -> None:
@@ -26,7 +26,8 @@ async def _in_daemon_thread(collective: Callable[[], None]) -> None:
 
     def run() -> None:
         try:
-            done.set_result(collective())
+            collective()
+            done.set_result(None)
         except Exception as error:
             done.set_exception(error)
 

@@ -45,7 +45,9 @@ def _runs(family: Family, ids: Sequence[int]) -> Iterator[tuple[MediaKind, int, 
         start += length
 
 
-def _patches(family: Qwen3VL, inputs: Mapping[str, Tensor], kind: MediaKind, runs: list[tuple[MediaKind, int, int]]) -> list[MediaItem]:
+def _patches(
+    family: Qwen3VL, inputs: Mapping[str, Tensor], kind: MediaKind, runs: list[tuple[MediaKind, int, int]]
+) -> list[MediaItem]:
     if not runs:
         return []
     pixels, grids = (inputs[key] for key in INPUTS[kind])

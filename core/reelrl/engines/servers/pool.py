@@ -10,14 +10,14 @@ from pathlib import Path
 from reelrl.config import Settings
 from reelrl.distributed.layout import Launch
 from reelrl.distributed.ranks import Ranks
-from reelrl.engines.limits import Limit
 from reelrl.engines.base import EngineLost
-from reelrl.event_loop import EventLoop
+from reelrl.engines.limits import Limit
 from reelrl.engines.servers.processes import Placement, Process, start_servers
 from reelrl.engines.servers.server import Server
 from reelrl.engines.servers.sglang import Sglang
 from reelrl.engines.servers.vllm import Vllm
 from reelrl.errors import InputError, ReelError, count
+from reelrl.event_loop import EventLoop
 from reelrl.models.families import Family
 from reelrl.models.loading import choose_device
 
@@ -94,7 +94,9 @@ class ServerPool:
                 await server.sleep()
                 self._asleep.add(server)
 
-        self.loop.run_all(put_to_sleep(server) for server in self.owned if self.is_colocated and server not in self._asleep)
+        self.loop.run_all(
+            put_to_sleep(server) for server in self.owned if self.is_colocated and server not in self._asleep
+        )
 
     async def _revive(self, server: Server) -> None:
         process = self._processes.get(server.url)

@@ -17,7 +17,7 @@ import torch
 from reelrl.config import Settings
 from reelrl.distributed.layout import Launch
 from reelrl.engines.servers.http import given_key
-from reelrl.engines.servers.server import Server, LaunchSpec
+from reelrl.engines.servers.server import LaunchSpec, Server
 from reelrl.errors import InputError
 from reelrl.models.loading import choose_device, choose_dtype
 

@@ -30,7 +30,9 @@ class ServerInfo:
     limit: Limit
     dtype: str
     workers: int  # processes that hold its weights
-    raw_logprobs: bool = False  # whether its log-probs are taken before the temperature, and before placeholders are blocked
+    raw_logprobs: bool = (
+        False  # whether its log-probs are taken before the temperature, and before placeholders are blocked
+    )
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Talk to SGLang by its native route. With reelrl's plugin it takes the trainer's patches; without it, images as PNG."""
+"""Talk to SGLang by its native route. With reelrl's plugin it takes the trainer's patches, or else PNG images."""
 
 import base64
 import io
@@ -14,13 +14,13 @@ from PIL import Image
 from torch import Tensor
 
 from reelrl.config import Settings
-from reelrl.engines.limits import RULES, Limit, Rule
 from reelrl.engines.base import EngineLost
-from reelrl.engines.servers.http import RequestRefused
-from reelrl.event_loop import gather
+from reelrl.engines.limits import RULES, Limit, Rule
 from reelrl.engines.servers.broadcast import ProcessGroupBroadcast
+from reelrl.engines.servers.http import RequestRefused
 from reelrl.engines.servers.media_items import MediaItem, normalisation, unnormalised
-from reelrl.engines.servers.server import GenerateRequest, Buckets, ServerInfo, GenerateResponse, Server, LaunchSpec
+from reelrl.engines.servers.server import Buckets, GenerateRequest, GenerateResponse, LaunchSpec, Server, ServerInfo
+from reelrl.event_loop import gather
 from reelrl.models.families import Family
 from reelrl.models.families.qwen import Qwen3VL
 
@@ -67,7 +67,7 @@ class Sglang(Server):
         server, model = await self.client.get("/server_info"), await self.client.get("/model_info")
         self._truncates = server["allow_auto_truncate"]
         self._takes_seeds = server["enable_deterministic_inference"]  # a seed needs that mode's kernels
-        with suppress(RequestRefused):  # it wants the key before it reads the request, which is empty and so changes nothing
+        with suppress(RequestRefused):  # it checks the key before it reads the request, which is empty and harmless
             await self.client.post("/update_weights_from_disk")
         self.has_plugin = self.family.sees_media and await self._detect_plugin()
         context = server["max_req_input_len"] + INPUT_MARGIN
@@ -173,7 +173,9 @@ class Sglang(Server):
 
     async def _join(self, device: torch.device) -> ProcessGroupBroadcast:
         name = f"reelrl-{uuid.uuid4().hex}"
-        broadcaster = ProcessGroupBroadcast(self.url, device, 1 + self.info.workers, name, self.settings.server.timeout_s)
+        broadcaster = ProcessGroupBroadcast(
+            self.url, device, 1 + self.info.workers, name, self.settings.server.timeout_s
+        )
         group = {"master_address": broadcaster.address, "master_port": broadcaster.port, "backend": broadcaster.backend}
         group |= {"rank_offset": 1, "world_size": broadcaster.size, "group_name": name}
         await broadcaster.alongside(self.client.post("/init_weights_update_group", group), broadcaster.join)

@@ -12,10 +12,18 @@ from torch import Tensor
 
 from reelrl.config import Settings
 from reelrl.engines.limits import RULES, Limit
-from reelrl.event_loop import gather
 from reelrl.engines.servers.broadcast import NcclBroadcast
 from reelrl.engines.servers.media_items import MediaItem, normalisation, unnormalised
-from reelrl.engines.servers.server import GenerateRequest, Buckets, ServerInfo, GenerateResponse, Server, LaunchSpec, dtype_name
+from reelrl.engines.servers.server import (
+    Buckets,
+    GenerateRequest,
+    GenerateResponse,
+    LaunchSpec,
+    Server,
+    ServerInfo,
+    dtype_name,
+)
+from reelrl.event_loop import gather
 from reelrl.models.families import Family
 from reelrl.models.families.qwen import INPUTS, Qwen3VL
 from reelrl.models.families.smolvlm import SmolVLM
@@ -120,7 +128,9 @@ class Vllm(Server):
 
     async def sample(self, request: GenerateRequest) -> list[GenerateResponse]:
         size = self._most_samples
-        parts = await gather(self._sample(request, request.seeds[i : i + size]) for i in range(0, len(request.seeds), size))
+        parts = await gather(
+            self._sample(request, request.seeds[i : i + size]) for i in range(0, len(request.seeds), size)
+        )
         return [reply for part in parts for reply in part]
 
     async def _sample(self, request: GenerateRequest, seeds: Sequence[int]) -> list[GenerateResponse]:
@@ -184,13 +194,19 @@ class Vllm(Server):
 
     async def _join(self, device: torch.device) -> NcclBroadcast:
         broadcaster = NcclBroadcast(self.url, device, 1 + self.info.workers)
-        group = {"nccl_unique_id_b64": base64.b64encode(broadcaster.id).decode(), "rank_offset": 1, "world_size": broadcaster.size}
-        await broadcaster.alongside(self.client.post("/init_weight_transfer_engine", {"init_info": group}), broadcaster.join)
+        group = {
+            "nccl_unique_id_b64": base64.b64encode(broadcaster.id).decode(),
+            "rank_offset": 1,
+            "world_size": broadcaster.size,
+        }
+        await broadcaster.alongside(
+            self.client.post("/init_weight_transfer_engine", {"init_info": group}), broadcaster.join
+        )
         return broadcaster
 
     async def leave(self) -> None:
         if self._broadcaster:
-            broadcaster, self._broadcaster = self._broadcaster, None  # noqa: F841 (both ends have to be there until the server has left)
+            broadcaster, self._broadcaster = self._broadcaster, None  # noqa: F841 (it must outlive the server's end)
             await self.client.post("/shutdown_weight_transfer_engine")
 
     async def _pause(self) -> None:

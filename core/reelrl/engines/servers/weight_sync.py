@@ -15,10 +15,10 @@ from reelrl.config import Settings
 from reelrl.distributed.ranks import Ranks
 from reelrl.engines.base import EngineLost, WeightUpdate
 from reelrl.engines.servers.http import RequestRefused
-from reelrl.models.loading import choose_device
 from reelrl.engines.servers.pool import ServerPool
 from reelrl.engines.servers.server import Server
 from reelrl.errors import ReelError, brief
+from reelrl.models.loading import choose_device
 
 
 def weights_folder(settings: Settings) -> Path:

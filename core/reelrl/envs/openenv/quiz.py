@@ -15,8 +15,7 @@ from reelrl.config import Settings
 from reelrl.data.dataset import Dataset
 from reelrl.data.manifest import Split
 from reelrl.envs.openenv.fields import MARKER
-from reelrl.envs.tools import Scene, Toolbox, ToolWorld, open_tools
-from reelrl.envs.world import Turn
+from reelrl.envs.tools import Toolbox, ToolContext, open_tools
 from reelrl.errors import InputError, ReelError, suggest
 from reelrl.media import load_media
 from reelrl.media.geometry import Size, shrink, within
@@ -72,8 +71,7 @@ class Attempt:
             messages = quiz.toolbox.offer(question).messages
         except ReelError as error:
             raise _private("the question can't be read", error) from None
-        scene = Scene(question, [medium for medium in media if medium.kind == "image"], _view_size)
-        self._world = ToolWorld(quiz.toolbox, scene) if quiz.toolbox.for_question(question) else None
+        self._context = ToolContext(question, media if quiz.toolbox.tools else (), _view_size)
         parts: list[str | Medium] = []
         for message in messages:
             parts += ["\n\n" * bool(parts) + f"{message.role}: " * (len(messages) > 1)]
@@ -81,13 +79,15 @@ class Attempt:
         self.first = _shown(parts)
 
     def reply(self, text: str) -> Shown:
-        turn = Turn(self.turns, text, text, False, self.turns + 1 == self._quiz.settings.rollout.max_turns)
+        toolbox, turn = self._quiz.toolbox, self.turns
         self.turns += 1
         self._said.append(text)
-        if self._world and (result := self._world.respond(turn)).goes_on:
-            self._world.show(result.media)
-            self._said += [part for part in result.parts if isinstance(part, str)]
-            return _shown(result.parts)
+        may_call = toolbox.for_question(self._question) and self.turns != self._quiz.settings.rollout.max_turns
+        if may_call and (calls := toolbox.format.find(text)):
+            observation = toolbox.run(self._context, calls, turn).observation
+            self._context.add_returned(observation.media)
+            self._said += [part for part in observation.parts if isinstance(part, str)]
+            return _shown(observation.parts)
         (reward,) = self._quiz.scorer.score([(self._question, text, "\n".join(self._said))])
         if reward.error:
             raise _private("the reward failed", f"{self._question.origin}: {reward.error}")

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from reelrl.config import Settings
-from reelrl.envs.tools.tool import BadCall, Output, ToolContext, Tool, Unreadable, index, number
+from reelrl.envs.tools.tool import BadCall, Output, Tool, ToolContext, Unreadable, index, number
 from reelrl.errors import InputError
 from reelrl.media.load import load_clip
 from reelrl.media.recovery import Recovery

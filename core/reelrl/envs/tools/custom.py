@@ -11,7 +11,7 @@ from PIL.Image import Image
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
 from reelrl.config import Settings
-from reelrl.envs.tools.tool import BadCall, Output, ToolContext, Tool
+from reelrl.envs.tools.tool import BadCall, Output, Tool, ToolContext
 from reelrl.errors import InputError
 from reelrl.files import first_validation_error
 from reelrl.media.colour import to_rgb

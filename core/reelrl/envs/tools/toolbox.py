@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 
 from reelrl.config import Settings
 from reelrl.config.schema import ToolSettings
+from reelrl.envs.base import Observation
 from reelrl.envs.tools import zoom
 from reelrl.envs.tools.clip import clip_tool
 from reelrl.envs.tools.custom import custom_tool, inspect_tool
 from reelrl.envs.tools.formats import FORMATS, Written, format_of
-from reelrl.envs.tools.tool import BadCall, ToolContext, Tool, Unreadable, quoted
-from reelrl.envs.base import Observation
+from reelrl.envs.tools.tool import BadCall, Tool, ToolContext, Unreadable, quoted
 from reelrl.errors import InputError, suggest
 from reelrl.types import Event, Medium, Message, Question, ToolCall
 from reelrl.workers import WorkerPool
@@ -111,7 +111,9 @@ class Toolbox:
                     events.append(Event("unreadable", str(error.__cause__)))
                 message = str(error).encode(errors="replace").decode()
                 call, output = replace(call, error=message), [f"Error: {message}"]
-            before, after = self._around(turn, len(context.returned) + sum(isinstance(part, Medium) for part in parts) + 1)
+            before, after = self._around(
+                turn, len(context.returned) + sum(isinstance(part, Medium) for part in parts) + 1
+            )
             parts += ["\n" * bool(count) + before, *output, after]
             made.append(call)
         return ToolResults(Observation(tuple(parts)), made, events)

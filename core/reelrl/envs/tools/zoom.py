@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from reelrl.config import Settings
-from reelrl.envs.tools.tool import BadCall, Output, ToolContext, Tool, index, number
+from reelrl.envs.tools.tool import BadCall, Output, Tool, ToolContext, index, number
 from reelrl.media.geometry import MAX_ASPECT
 from reelrl.media.load import image_medium
 from reelrl.types import Medium
