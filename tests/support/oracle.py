@@ -66,7 +66,7 @@ def coefficients(number, length):
 
 
 def backward(policy, settings, episodes, temperature=1.0):
-    """Add the gradient of the log-probs, weighted by `coefficients`, to the policy. Returns each episode's log-probs."""
+    """Add the gradient of the log-probs, weighted by `coefficients`, and return each episode's log-probs."""
     batches, found = micro_batches(policy, settings, episodes, temperature), []
     for batch in batches:
         logprobs, _ = policy(batch)

@@ -52,7 +52,7 @@ def generate(policy, settings, requests, params):
 def run_group(policy, settings, question, engine=None, samples=1, params=None, rule=None):
     """The question's group, or its Skip, with the settings' tools. `rule` names a row of RULES.
 
-    `engine` is an Engine, or a list of turns for a ScriptedEngine. By default the embedded engine samples from `policy`.
+    `engine` is an Engine, or a list of turns for a ScriptedEngine. By default the embedded engine samples.
     """
     family, params = policy.family, params or SamplingParams(settings.rollout.max_new_tokens)
     with ExitStack() as stack:

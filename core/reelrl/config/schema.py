@@ -466,7 +466,7 @@ class TrainSettings(Section):
     reuse_mb: Annotated[NonNegativeInt, OPERATIONAL] = 1000
     """Has no effect. It is accepted so that older settings still load."""
     micro_batch_tokens: Annotated[PositiveInt, OPERATIONAL] = 8192
-    """Tokens in one forward and backward pass. A long prompt's tree [may exceed it](models.md#the-shared-prefix-path)."""
+    """Tokens in one forward and backward pass. One prompt's tree [may exceed it](models.md#the-shared-prefix-path)."""
     logprob_chunk: Annotated[PositiveInt, OPERATIONAL] = 256
     """Tokens whose logits exist at one time."""
     save_freq: Annotated[NonNegativeInt, OPERATIONAL] = 10

@@ -116,13 +116,13 @@ class TreeAttention:
         def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return (key <= query) & (query < subtree_end[key])
 
-        counts_and_indices: Any = [
-            tensor.int()[None, None].to(self._device, non_blocking=True)
-            for blocks in (partial, full)
-            for tensor in (blocks.sum(1), blocks.int().argsort(dim=1, descending=True, stable=True))
-        ]
+        def compressed(blocks: Tensor) -> list[Tensor]:
+            rows = blocks.sum(1), blocks.int().argsort(dim=1, descending=True, stable=True)
+            return [tensor.int()[None, None].to(self._device, non_blocking=True) for tensor in rows]
+
+        (counts, indices), (full_counts, full_indices) = compressed(partial), compressed(full)
         return BlockMask.from_kv_blocks(
-            *counts_and_indices, BLOCK_SIZE=FLEX_BLOCK, mask_mod=is_visible, seq_lengths=(length, length)
+            counts, indices, full_counts, full_indices, FLEX_BLOCK, is_visible, seq_lengths=(length, length)
         )
 
 
