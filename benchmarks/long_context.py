@@ -18,8 +18,8 @@ TEMPLATE_TOKENS = 19  # that the chat template adds; the tiny tokenizer has one 
 TESTS = Path(__file__).parents[1] / "tests/support"
 
 
-def main(folder: Path, family: str, tokens: int, samples: int) -> None:
-    build = f"tiny.build({family!r}, {str(folder / 'model')!r}, vocab_size={VOCABULARY}, max_position_embeddings=10**6)"
+def main(folder: Path, family: str, tokens: int, reply_tokens: int, samples: int, vocabulary: int) -> None:
+    build = f"tiny.build({family!r}, {str(folder / 'model')!r}, vocab_size={vocabulary}, max_position_embeddings=10**6)"
     run_python("-c", f"import sys; sys.path.append({str(TESTS)!r}); import tiny; {build}")
     pq.write_table(pa.table({"prompt": ["x" * (tokens - TEMPLATE_TOKENS)]}), folder / "rows.parquet")
     (step,), peak = run_reelrl(
@@ -28,9 +28,9 @@ def main(folder: Path, family: str, tokens: int, samples: int) -> None:
         "model.device=cpu",
         f"data.train={folder / 'rows.parquet'}",
         f"rollout.samples={samples}",
-        f"rollout.min_new_tokens={tokens}",
-        f"rollout.max_new_tokens={tokens}",
-        f"rollout.batch_tokens={2 * samples * (tokens + 100)}",
+        f"rollout.min_new_tokens={reply_tokens}",
+        f"rollout.max_new_tokens={reply_tokens}",
+        f"rollout.batch_tokens={2 * samples * (tokens + reply_tokens)}",
         "train.prompts_per_step=1",
         "train.steps=1",
     )
@@ -45,6 +45,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--family", default="qwen3_vl", choices=["qwen2_5_vl", "qwen3_vl", "qwen3_5"])
     parser.add_argument("--tokens", type=int, default=16384)
+    parser.add_argument("--reply-tokens", type=int, default=16384)
+    parser.add_argument("--vocabulary", type=int, default=VOCABULARY)
     parser.add_argument("--samples", type=int, default=2)
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch), **vars(parser.parse_args()))

@@ -8,7 +8,8 @@ import math
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
@@ -24,22 +25,22 @@ import torch  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from reelrl.config import load_settings  # noqa: E402
-from reelrl.jobs import jobs  # noqa: E402
+from reelrl.jobs import launch  # noqa: E402
 from reelrl.models.cpu import product  # noqa: E402
 
 PHASES = {
-    "tower": "reelrl.models.model.Policy.features",
-    "prompt": "reelrl.models.model.Policy.prefill",
-    "decoding": "reelrl.engines.embedded.EmbeddedEngine._sample_shared",
-    "replies": "reelrl.models.scoring.backward",
+    "tower": "reelrl.models.policy.Policy.features",
+    "prefill": "reelrl.engines.prefix_cache.prefill",
+    "decoding": "reelrl.engines.embedded.EmbeddedEngine._decode_shared",
+    "forward": "reelrl.trainer.trainer.Trainer.forward_backward",
     "backward": "torch.Tensor.backward",
-    "Adam": "reelrl.jobs.optimizer.Optimizer.step",
-    "rest": "reelrl.jobs.trainer.Trainer._step",
+    "Adam": "reelrl.trainer.trainer.Trainer.optimizer_step",
 }
+STEPS = "reelrl.jobs.run.Run.steps"
 
 
 class Operations(TorchDispatchMode):
-    """Of matrix products and attention."""
+    """This mode counts the floating-point operations of matrix products and attention."""
 
     total = 0
 
@@ -54,7 +55,7 @@ class Operations(TorchDispatchMode):
 
 
 def matmul_peak() -> float:
-    """The best of torch's own product and the one that reelrl uses: which is faster depends on the CPU."""
+    """Return the FLOP/s of torch's product or of the one that reelrl uses, whichever is faster on this CPU."""
     best = 0.0
     for rows, inner, columns in [(2048, 2048, 2048), (1024, 768, 3072)] * 20:
         left, right, out = torch.randn(rows, inner), torch.randn(inner, columns), torch.zeros(rows, columns)
@@ -66,21 +67,22 @@ def matmul_peak() -> float:
 
 
 def profile(load: Workload, folder: Path) -> tuple[Counter[str], int]:
-    """The second step's seconds in each phase, without the phases inside it, and the third's operations."""
+    """Return the second step's seconds in each phase, without the phases inside it, and the third's operations."""
     steps, inside, operations = [Counter[str]()], [0.0], Operations()
 
-    def timed(phase: str, function: Any) -> Any:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            steps.extend([Counter()] * (phase == "rest"))
-            inside.append(0.0)
-            started = time.perf_counter()
-            with operations if phase == "rest" and len(steps) == 4 else nullcontext():
-                result = function(*args, **kwargs)
-            steps[-1][phase] += (seconds := time.perf_counter() - started) - inside.pop()
-            inside[-1] += seconds
-            return result
+    @contextmanager
+    def timing(phase: str) -> Iterator[None]:
+        inside.append(0.0)
+        started = time.perf_counter()
+        yield
+        steps[-1][phase] += (seconds := time.perf_counter() - started) - inside.pop()
+        inside[-1] += seconds
 
-        return run
+    def timed_steps(run: Any, original: Any = resolve_name(STEPS)) -> Iterator[int]:  # noqa: B008
+        for step in original(run):
+            steps.append(Counter())
+            with timing("rest"), operations if step == 3 else nullcontext():
+                yield step
 
     load.write(folder, 3)
     settings = [
@@ -93,8 +95,9 @@ def profile(load: Workload, folder: Path) -> tuple[Counter[str], int]:
     settings += [f"reward.function={Path(__file__).with_name('measure.py')}:reward", "reward.workers=1"]
     with ExitStack() as stack:
         for phase, name in PHASES.items():
-            stack.enter_context(patch(name, timed(phase, resolve_name(name))))
-        jobs.train(load_settings([*load.settings(folder), *settings]))
+            stack.enter_context(patch(name, timing(phase)(resolve_name(name))))
+        stack.enter_context(patch(STEPS, timed_steps))
+        launch.train(load_settings([*load.settings(folder), *settings]))
     return steps[2], operations.total
 
 
@@ -103,9 +106,9 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=["image", "video", "tower", "reply"])
     keys, peak = parser.parse_args().only, matmul_peak()
     print(f"The matmul peak is {peak / 1e9:.0f} GFLOP/s.\n")
-    print(f"| workload | {' | '.join(PHASES)} | GFLOP | of the peak |\n" + "|---" * (len(PHASES) + 3) + "|")
+    print(f"| workload | {' | '.join(PHASES)} | rest | GFLOP | of the peak |\n" + "|---" * (len(PHASES) + 4) + "|")
     for key in keys:
         with tempfile.TemporaryDirectory() as scratch:
             seconds, total = profile(WORKLOADS[key], Path(scratch))
-        cells = [f"{seconds[phase]:.1f}" for phase in PHASES] + [f"{total / 1e9:.0f}"]
+        cells = [f"{seconds[phase]:.1f}" for phase in (*PHASES, "rest")] + [f"{total / 1e9:.0f}"]
         print(f"| {WORKLOADS[key].name} | {' | '.join(cells)} | {total / seconds.total() / peak:.0%} |", flush=True)

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from reelrl.algo.values import gae, mean_and_deviation, moments, value_loss
 
-from reelrl.algo import LossInputs, group_advantages, policy_loss, sequence_weights
+from formulas import advantages_of, objective
+from reelrl.algo.gae import gae, mean_and_deviation, moments
+from reelrl.algo.losses import LossInputs, token_weights, value_loss
 from reelrl.config.schema import ObjectiveSettings
 from reelrl.from_verl.keys import COMM
 from reelrl.from_verl.translate import translate
@@ -53,8 +54,15 @@ def random(seed):
     return mask, places == last, *torch.randn(3, ROWS, TOKENS, generator=generator, dtype=torch.float64)
 
 
-def weights(mask, aggregation):
-    return torch.tensor(sequence_weights(mask.sum(-1).tolist(), aggregation, TOKENS), dtype=torch.float64)
+def flat_inputs(mask, **padded):
+    """Turn verl's padded rows into our flat tokens."""
+    tensors = dict.fromkeys(["advantages", "rollout_logprobs", "old_logprobs"], torch.zeros(ROWS, 1)) | padded
+    return LossInputs(mask.nonzero()[:, 0], **{key: value.expand_as(mask)[mask] for key, value in tensors.items()})
+
+
+def aggregated(losses, mask, aggregation):
+    weights = torch.tensor(token_weights(mask.sum(-1).tolist(), aggregation, TOKENS), dtype=torch.float64)
+    return (losses * weights[mask.nonzero()[:, 0]]).sum()
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -66,7 +74,7 @@ def test_group_advantages(verl, estimator, seed):
         theirs, _ = verl.compute_rloo_outcome_advantage(rewards, mask, index)
     else:
         theirs, _ = verl.compute_grpo_outcome_advantage(rewards, mask, index, 1e-6, estimator == "grpo")
-    ours = [value for group in rewards.sum(-1).view(-1, 4).tolist() for value in group_advantages(group, estimator)]
+    ours = [value for group in rewards.sum(-1).view(-1, 4).tolist() for value in advantages_of(group, estimator)]
     assert ours == pytest.approx(theirs[is_last].tolist(), abs=1e-9)
 
 
@@ -74,10 +82,11 @@ def test_group_advantages(verl, estimator, seed):
 def test_gae(verl, seed, gamma, lam):
     mask, is_last, rewards, values, _ = random(seed)
     theirs, returns = verl.compute_gae_advantage_return(rewards * is_last, values, mask.double(), gamma, lam)
-    raw = torch.stack([gae(*row, gamma, lam) for row in zip(values, mask, rewards[is_last].tolist(), strict=True)])
-    mean, deviation = mean_and_deviation([moments([raw[:5][mask[:5]]]), moments([raw[5:][mask[5:]]])])
-    torch.testing.assert_close(((raw - mean) / deviation)[mask], theirs[mask])
-    torch.testing.assert_close((raw + values)[mask], returns[mask])
+    rows = zip(values, mask, rewards[is_last].tolist(), strict=True)
+    raw = [gae(row[own], reward, gamma, lam) for row, own, reward in rows]
+    mean, deviation = mean_and_deviation([moments(raw[:5]), moments(raw[5:])])
+    torch.testing.assert_close((torch.cat(raw) - mean) / deviation, theirs[mask])
+    torch.testing.assert_close(torch.cat(raw) + values[mask], returns[mask])
 
 
 def assert_same_loss(ours, theirs, inputs):
@@ -94,20 +103,23 @@ def test_policy_losses(verl, loss, by_token, cap, aggregation):
     _, _, reference, sampled, entropy = random(99)
     advantages, logprobs = advantages if by_token else advantages[:, :1], new.requires_grad_()
     settings = ObjectiveSettings(loss=loss, clip_high=0.28, kl_coef=0.3, entropy_coef=0.1, importance_cap=cap)
-    inputs = LossInputs(logprobs, old, advantages, mask, weights(mask, aggregation), reference * 2, entropy, sampled)
+    padded = {"advantages": advantages, "rollout_logprobs": sampled, "old_logprobs": old, "entropy": entropy}
+    inputs = flat_inputs(mask, ref_logprobs=reference * 2, **padded)
+    ours = aggregated(objective(settings)(logprobs[mask], inputs)[0], mask, aggregation)
     config = ActorConfig(clip_ratio=0.2, clip_ratio_low=0.2, clip_ratio_high=0.28, global_batch_info={})
     theirs, _ = verl.get_policy_loss_fn("gspo" if loss == "gspo" else "vanilla")(
         old, logprobs, advantages, mask, aggregation, config, cap and (old - sampled).exp().clamp(max=cap)
     )
     others = 0.3 * verl.kl_penalty(logprobs, reference * 2, "low_var_kl") - 0.1 * entropy
-    assert_same_loss(policy_loss(inputs, settings).loss, theirs + verl.agg_loss(others, mask, aggregation), logprobs)
+    assert_same_loss(ours, theirs + verl.agg_loss(others, mask, aggregation), logprobs)
 
 
 @pytest.mark.parametrize("aggregation", AGGREGATIONS)
 def test_the_value_loss(verl, aggregation):
     mask, _, values, old, returns = random(0)
     theirs, _ = verl.compute_value_loss(values.requires_grad_(), returns, old, mask, 0.5, aggregation)
-    assert_same_loss(value_loss(values, old, returns, mask, weights(mask, aggregation), 0.5), theirs, values)
+    losses, _ = value_loss(values[mask], flat_inputs(mask, old_values=old, returns=returns), 0.5)
+    assert_same_loss(aggregated(losses, mask, aggregation), theirs, values)
 
 
 def flat(tree, prefix=""):

@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from reelrl.engines.servers.parking import parked
 
 from arms import ARMS, SMALL
 from oracle import random_replies
 from rank_gradients import assert_as_one_process
 from reelrl.config import load_settings
-from reelrl.engines.embedded import EmbeddedEngine
+from reelrl.jobs.actor import Actor
 from reelrl.jobs.smoke import smoke
 from runs import outcome, train
 from same_precision import errors_against_plain
@@ -87,18 +86,17 @@ def test_smoke_in_bfloat16(run_arguments, in_bfloat16, name):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_a_parked_trainer_leaves_the_gpu_and_goes_on_as_if_it_had_not(run_arguments, tmp_path, monkeypatch):
+def test_an_offloaded_trainer_leaves_the_gpu_and_goes_on_as_if_it_had_not(run_arguments, tmp_path, monkeypatch):
     train(run_arguments("unbroken", "model.device=cuda", "train.steps=3"))
-    left, run = [], EmbeddedEngine.run
+    left, sample = [], Actor.sample
 
-    def after_parking(self, work):
-        weights = list(self._policy.model.parameters())
-        before = torch.cuda.memory_allocated()
-        with parked(self._policy.device):
-            left.append((before - torch.cuda.memory_allocated()) / sum(weight.numel() for weight in weights))
-        return run(self, work)
+    def after_offloading(self, *arguments, **options):
+        count, before = sum(weight.numel() for weight in self.policy.parameters()), torch.cuda.memory_allocated()
+        with self.runners[0].offloaded():
+            left.append((before - torch.cuda.memory_allocated()) / count)
+        return sample(self, *arguments, **options)
 
-    monkeypatch.setattr(EmbeddedEngine, "run", after_parking)
+    monkeypatch.setattr(Actor, "sample", after_offloading)
     train(run_arguments("run", "model.device=cuda", "train.steps=3"))
     assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
     assert left[0] >= 2 and left[-1] > left[0]  # bytes for each weight; Adam's moments come later

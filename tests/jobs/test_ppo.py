@@ -4,38 +4,37 @@ import signal
 
 import pytest
 import torch
-from reelrl.algo.values import gae
 
 from cluster import on_ranks, train_rank
 from marks import slow, zero
-from oracle import encode, episodes
+from oracle import encode, episode, random_replies, trainer_logprobs
+from reelrl.algo.gae import gae
 from reelrl.errors import InputError
 from reelrl.jobs.export import export
-from reelrl.models import scoring
-from reelrl.models.source import find_model
-from reelrl.models.value import value_model
+from reelrl.models.value import ValueModel
 from runs import distance, lines, outcome, saved, signalled, train, weights
 
 PPO = ["objective.advantage=ppo", "critic.lr=1e-3", "critic.lam=0.9", "train.mini_batch_prompts=2"]
 
 
-def test_gae_steps_over_observations():
-    values, mask = torch.tensor([1.0, 9.0, 2.0, 4.0]), torch.tensor([True, False, True, True])
+def test_gae_by_hand():
+    values = torch.tensor([1.0, 2.0, 4.0])
     last = 3 - 4
     middle = (0.5 * 4 - 2) + 0.25 * last
-    assert gae(values, mask, 3, 0.5, 0.5).tolist() == [(0.5 * 2 - 1) + 0.25 * middle, 0, middle, last]
+    assert gae(values, 3, 0.5, 0.5).tolist() == [(0.5 * 2 - 1) + 0.25 * middle, middle, last]
 
 
 @pytest.mark.parametrize("model", ["qwen3_vl", "llama"])
-def test_a_value_is_that_of_the_state_before_its_token(make_policy, questions, model):
+def test_each_sampled_token_has_the_value_of_the_state_before_it(make_policy, questions, model):
     policy, settings = make_policy(model)
-    critic, question = value_model(find_model(settings.model), policy.family, settings), questions["text"]
+    critic, prompt = ValueModel(policy, settings), encode(policy, settings, questions["text"])
     layer = critic.model.get_output_embeddings()
     torch.nn.init.normal_(layer.weight)
-    prompt, (episode,) = encode(policy, settings, question), episodes([5])
-    (found,) = scoring.logprobs(critic, prompt, [episode], 1.0)
-    hidden = policy.model.base_model(input_ids=torch.tensor([prompt.ids + episode.ids])).last_hidden_state
-    torch.testing.assert_close(found, layer(hidden)[0, len(prompt) - 1 : -1, 0], atol=1e-4, rtol=1e-4)
+    played = episode(prompt, *random_replies([5, 2, 3]))
+    (found,) = trainer_logprobs(critic, settings, [played])
+    hidden = policy.model.base_model(input_ids=torch.tensor([played.spans[-1].all_tokens])).last_hidden_state
+    values = layer(hidden)[0, prompt.end - 1 : -1, 0]
+    torch.testing.assert_close(found, torch.cat([values[:5], values[7:]]), atol=1e-4, rtol=1e-4)
 
 
 def test_in_the_warm_up_only_the_critic_learns(run_arguments, make_policy, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from functools import partial
 from signal import SIGKILL, SIGSTOP, SIGTERM
 
 import pytest
@@ -90,8 +91,9 @@ def test_the_activation_method_is_the_same_under_sharding(run_arguments):
 def test_killed_and_resumed_bit_for_bit(run_arguments, tmp_path, arm, count, layout):
     settings = [*SMALL, *ARMS[arm], *layout.split(), "train.steps=4", "train.save_freq=1"]
     last = on_ranks(count, train_rank, run_arguments("unbroken", *settings))[0][-1]
-    codes, errors = launch(count, signalled_rank, arguments := run_arguments("run", *settings), 1, SIGKILL, "adam", 6)
-    assert codes[:2] == [1, -SIGKILL] and "ended without a word" in (errors[0] or "ended without a word")
+    codes, _ = launch(count, signalled_rank, arguments := run_arguments("run", *settings), 1, SIGKILL, "adam", 6)
+    assert codes[:2] == [1, -SIGKILL]
+    assert "ended without a word" in json.loads((tmp_path / "run/run.json").read_text())["reason"]
     assert status(tmp_path / "run") == "failed" and len(lines(tmp_path / "run/metrics.jsonl")) == 2
     on_ranks(count, train_rank, arguments)
     assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
@@ -120,19 +122,19 @@ def test_another_rank_count_keeps_the_mean_of_the_error_feedback(run_arguments, 
     assert train(run_arguments("run", *settings, "train.steps=4"))[-1]["anchor/projections"] == 2
 
 
-def save_again(meeting, arguments, out):
+def save_again(rendezvous, arguments, out):
     """Load the run's checkpoint on these ranks, and write what they then hold."""
-    from reelrl.jobs.meeting import meet
-    from reelrl.jobs.optimizer import Optimizer
-
     from reelrl.jobs.actor import Actor
+    from reelrl.jobs.algorithm import make_trainer
+    from reelrl.jobs.rank_setup import start_ranks
     from reelrl.runs import checkpoint
+    from reelrl.trainer.checkpointing import load_trainer, save_trainer
 
-    settings = load_settings([*arguments, meeting])
-    with meet(settings, "train") as (inputs, ranks):
-        optimizer = Optimizer(Actor(inputs, ranks).policy, ranks, settings)
-        optimizer.load(old := checkpoint.newest_checkpoint(settings.run.folder / "checkpoints"))
-        checkpoint.save_checkpoint(out, old.progress, old.settings, old.digests, ranks, optimizer.save)
+    settings = load_settings([*arguments, rendezvous])
+    with start_ranks(settings, "train") as (inputs, ranks):
+        trainer = make_trainer(Actor(inputs, ranks).policy, ranks, settings)
+        load_trainer(trainer, old := checkpoint.newest_checkpoint(settings.run.folder / "checkpoints"))
+        checkpoint.save_checkpoint(out, old.progress, old.settings, old.digests, ranks, partial(save_trainer, trainer))
 
 
 @pytest.mark.slow
@@ -142,12 +144,12 @@ def test_a_signal_to_one_rank_stops_all_with_a_checkpoint(run_arguments, tmp_pat
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["global_step_2"]
 
 
-def crashing(meeting, arguments):
-    from reelrl.jobs.update import Updater
+def crashing(rendezvous, arguments):
+    from reelrl.trainer import trainer
 
     if os.environ["RANK"] == "1":
-        Updater._loss = lambda *_: [][0]
-    return train_rank(meeting, arguments)
+        trainer._loss_inputs = lambda *_: [][0]
+    return train_rank(rendezvous, arguments)
 
 
 def test_the_others_exit_with_a_ranks_error(run_arguments, tmp_path):
@@ -157,13 +159,13 @@ def test_the_others_exit_with_a_ranks_error(run_arguments, tmp_path):
     assert errors[0] in (reason, False)  # False if the watchdog was first
 
 
-def freezing(meeting, arguments):
+def freezing(rendezvous, arguments):
     """Rank 1 stops dead, with its sockets open, as a node that has lost its power does. A helper ends it afterwards."""
     if os.environ["RANK"] == "1":
         subprocess.Popen(
             ["sh", "-c", f"while ! grep -q failed {arguments[0]}; do sleep 0.2; done; kill -9 {os.getpid()}"]
         )
-    return signalled_rank(meeting, arguments[1:], 1, SIGSTOP, "adam", 1)
+    return signalled_rank(rendezvous, arguments[1:], 1, SIGSTOP, "adam", 1)
 
 
 @pytest.mark.slow
@@ -173,12 +175,12 @@ def test_a_silent_rank_is_no_hang(run_arguments, tmp_path):
     assert codes[0] == 1 and "rank 1 has been silent for 4 s" in record.read_text()
 
 
-def differing(meeting, arguments):
-    return train_rank(meeting, [*arguments, f"train.seed={os.environ['RANK']}"])
+def differing(rendezvous, arguments):
+    return train_rank(rendezvous, [*arguments, f"train.seed={os.environ['RANK']}"])
 
 
-def lacking(meeting, arguments):
-    return train_rank(meeting, [*arguments, *["data.train=/none"] * int(os.environ["RANK"])])
+def lacking(rendezvous, arguments):
+    return train_rank(rendezvous, [*arguments, *["data.train=/none"] * int(os.environ["RANK"])])
 
 
 @pytest.mark.slow

@@ -3,22 +3,20 @@
 import json
 import shutil
 from statistics import fmean
-from types import SimpleNamespace
 
 import pytest
 import torch
 import yaml
-from reelrl.jobs.optimizer import Optimizer
-from reelrl.jobs.update import Updater
-from reelrl.rollout.prompts import Prompter
 from safetensors.torch import load_file
 
 from marks import slow
-from oracle import encode, episodes, load_plain, plain_logprobs
+from oracle import encode, episode, load_plain, plain_logprobs, random_replies
 from reelrl.config import load_settings
-from reelrl.distributed.ranks import Ranks
-from reelrl.errors import Diverged, InputError, ReelError
+from reelrl.errors import InputError, ReelError
 from reelrl.jobs import launch
+from reelrl.jobs.actor import Actor
+from reelrl.jobs.rank_setup import start_ranks
+from reelrl.jobs.rl import Reinforcement
 from reelrl.types import Group, Reward
 from runs import distance, lines, status, train, weights
 from tiny import FAMILIES
@@ -148,35 +146,34 @@ def test_bfloat16_keeps_updates_that_it_could_not_hold(run_arguments, model_fold
     assert 0 < distance({name: start[name].bfloat16().float() for name in end}, end) < 1e-3
 
 
-def test_flat_groups_skip_their_pass_and_stay_in_the_denominator(make_policy, questions):
-    policy, settings = make_policy("qwen3_vl", "objective.advantage=dr_grpo")
-    groups = []
-    for kind, lengths, rewards in (("image", [3, 5, 50], [1, 0, None]), ("video", [4, 8], [1, 1])):
-        groups.append(Group(questions[kind], encode(policy, settings, questions[kind]), episodes(lengths)))
-        for episode, value in zip(groups[-1].episodes, rewards, strict=True):
-            episode.reward = Reward(value)
-    plain, (right, wrong, _) = load_plain(settings.model.path, policy), groups[0].episodes
-    total = [
-        plain_logprobs(plain, groups[0].prompt, e.ids, policy.family.placeholder_ids).sum() for e in (right, wrong)
-    ]
-    (-(0.5 * total[0] - 0.5 * total[1]) / (3 + 5 + 4 + 8)).backward()
-    prefills, prefill = [], policy.prefill
-    policy.prefill = lambda prompt: prefills.append(prompt) or prefill(prompt)
-
-    optimizer = Optimizer(policy, Ranks(), settings)
-    optimizer.backend.step = lambda lr, adjust: 1.0  # so that the gradient stays on the weights
-    metrics = Updater(policy, Prompter(policy.family, [], settings), None, optimizer, settings).update(groups, 1)
-    assert metrics["groups/skipped"] == 1 and len(prefills) == 1
+def test_zero_variance_groups_skip_their_pass_and_stay_in_the_denominator(run_arguments, questions):
+    settings = load_settings(run_arguments("run", "objective.advantage=dr_grpo"))
+    with start_ranks(settings, "train") as (inputs, ranks):
+        algorithm, groups = Reinforcement(inputs, Actor(inputs, ranks)), []
+        policy = algorithm.trainer.policy
+        for kind, lengths, rewards in (("image", [3, 5, 50], [1, 0, None]), ("video", [4, 8], [1, 1])):
+            prompt, pairs = (
+                encode(policy, settings, questions[kind]),
+                zip(random_replies(lengths), rewards, strict=True),
+            )
+            groups.append(Group(questions[kind], prompt, tuple(episode(prompt, i, reward=Reward(r)) for i, r in pairs)))
+        batch = algorithm.prepare(groups, 1)
+        algorithm.trainer.forward_backward(*batch.mini_batches, algorithm.loss_fn)
+    plain, blocked = load_plain(settings.model.path, policy), policy.family.placeholder_ids
+    right, wrong = (plain_logprobs(plain, groups[0].prompt, ids, blocked).sum() for ids in random_replies([3, 5]))
+    (-(0.5 * right - 0.5 * wrong) / (3 + 5 + 4 + 8)).backward()
+    assert batch.metrics["groups/skipped"] == 1
+    assert [example.index for example in batch.mini_batches[0].examples] == [(0, 0), (0, 1)]
     torch.testing.assert_close(policy.model.lm_head.weight.grad, plain.lm_head.weight.grad, atol=1e-6, rtol=1e-4)
 
 
-def test_a_kl_term_keeps_flat_groups_in(run_arguments):
+def test_a_kl_term_keeps_zero_variance_groups_in(run_arguments):
     flat = "reward.function=toy_rewards:constant"
     assert [(line["groups/skipped"], line["grad_norm"]) for line in train(run_arguments("a", flat))] == [(4, 0)] * 2
     assert train(run_arguments("b", flat, "objective.kl_coef=0.1"))[-1]["groups/skipped"] == 0
 
 
-def test_refills_replace_flat_groups(run_arguments, tmp_path):
+def test_refills_replace_zero_variance_groups(run_arguments, tmp_path):
     history = train(run_arguments("run", "reward.function=toy_rewards:flat_on_text", "train.refill_rounds=5"))
     assert all(line["groups/sampled"] > 4 and line["groups/skipped"] == 0 for line in history)
     groups = lines(tmp_path / "run/trajectories/train_000001.jsonl")
@@ -208,22 +205,3 @@ def test_a_damaged_video_can_stop_the_run_with_its_work_saved(run_arguments, mix
     shutil.copy(mixed_shard.parent / video.name, video)
     train(arguments)
     assert distance(weights(tmp_path / "run"), weights(tmp_path / "unbroken")) == 0
-
-
-def test_gradients_are_clipped_and_dropped_when_not_finite():
-    weight = torch.nn.Parameter(torch.zeros(4))
-    optimizer = Optimizer(
-        SimpleNamespace(trainable_weights=lambda: {"w": weight}, weights_changed=list), Ranks(), load_settings()
-    )
-
-    def step(value):
-        (weight * value).sum().backward()
-        return optimizer.step(0.1)
-
-    step(torch.nan)
-    assert not weight.any()
-    assert [step(1.0), step(100.0)] == [2, 200]
-    assert weight.tolist() == pytest.approx([-0.2] * 4, abs=1e-3)  # clipped to one size, both steps are Adam's full lr
-    step(torch.inf), step(torch.inf)
-    with pytest.raises(Diverged, match="3 gradients in a row"):
-        step(torch.inf)

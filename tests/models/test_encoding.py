@@ -6,16 +6,17 @@ import shutil
 
 import pytest
 import torch
-from reelrl.rollout.prompts import Prompter
 
-from oracle import encode
+from oracle import encode, episode, plain_inputs, trainer_logprobs
+from reelrl.engines.prefix_cache import prefill
 from reelrl.errors import InputError
+from reelrl.rollout.encoding import Encoder
 from samples import clock_frames, encoded, noise, question, write_video
 from tiny import FAMILIES
 
 
 def shown(policy, prompt):
-    return policy.family.tokenizer.decode(prompt.ids)
+    return policy.family.tokenizer.decode(prompt.tokens)
 
 
 @pytest.fixture(scope="module")
@@ -46,16 +47,17 @@ def test_true_times_reach_the_prompt(make_policy, ten_seconds, name, pattern, ex
 def test_true_times_reach_qwen25s_positions(make_policy, ten_seconds):
     policy, settings = make_policy("qwen2_5_vl")
     for asked in ten_seconds:
-        inputs = encode(policy, settings, asked).inputs
+        media = encode(policy, settings, asked).media
+        inputs = media.inputs
         assert inputs["second_per_grid_ts"].tolist() == pytest.approx([6])
-        first, second = policy.family.positions(policy.model, inputs)[0][inputs["mm_token_type_ids"] == 2].unique()
+        first, second = media.positions[0][inputs["mm_token_type_ids"][0] == 2].unique()
         assert second - first == 6 * policy.model.config.vision_config.tokens_per_second
 
 
 @pytest.mark.parametrize("name", FAMILIES[1:])
 def test_clips_of_different_lengths_share_a_prompt(make_policy, questions, name):
     policy, settings = make_policy(name)
-    assert encode(policy, settings, questions["both"]).inputs["video_grid_thw"][:, 0].tolist() == [4, 2]
+    assert encode(policy, settings, questions["both"]).media.inputs["video_grid_thw"][:, 0].tolist() == [4, 2]
 
 
 @pytest.mark.parametrize("count", [1, 3, 31])
@@ -65,8 +67,8 @@ def test_an_odd_frame_is_paired_with_itself(make_policy, tmp_path, name, count):
     times = [i / 10 for i in range(count)]
     path = write_video(tmp_path / "clip.mp4", clock_frames(times), times)
     prompt = encode(policy, settings, question("<video>", videos=[{"video": str(path), "nframes": 32}]))
-    assert prompt.inputs["video_grid_thw"][0, 0] == (count + 1) // 2
-    assert policy.prefill(prompt).last_hidden.isfinite().all()
+    assert prompt.media.inputs["video_grid_thw"][0, 0] == (count + 1) // 2
+    assert prefill(policy, None, [prompt]).last_hidden.isfinite().all()
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "llava", "gemma3"])
@@ -77,7 +79,7 @@ def test_every_family_takes_extreme_shapes(make_policy, name):
     asked = [question("<image>", [image]) for image in (*shapes, squeezed)]
     asked += [question("<video>", videos=[{"video": [frame] * 2, "sample_fps": 1}]) for frame in shapes]
     for each in asked:
-        assert policy.prefill(encode(policy, settings, each)).last_hidden.isfinite().all()
+        assert trainer_logprobs(policy, settings, [episode(encode(policy, settings, each), [30])])[0].isfinite().all()
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "llava", "gemma3"])
@@ -92,7 +94,7 @@ def test_an_image_is_encoded_as_by_the_models_own_processor(make_policy, name):
         return_dict=True,
         return_tensors="pt",
     )
-    inputs = encode(policy, settings, question("看 <image>?", [image])).inputs
+    inputs = plain_inputs(encode(policy, settings, question("看 <image>?", [image])))
     for key in ("input_ids", "pixel_values"):
         torch.testing.assert_close(inputs[key], expected[key])
 
@@ -101,8 +103,8 @@ def test_an_image_is_encoded_as_by_the_models_own_processor(make_policy, name):
 def test_smolvlms_tiles_follow_the_pixel_budget(make_policy, pixels, tiles, side):
     policy, settings = make_policy("smolvlm", f"data.image.max_pixels={pixels}")
     prompt = encode(policy, settings, question("<image>", [noise(256, 256)]))
-    assert prompt.inputs["pixel_values"].shape == (1, tiles, 3, side, side)
-    assert prompt.ids.count(policy.family.placeholder_ids[0]) == tiles * (side // 16) ** 2
+    assert prompt.media.inputs["pixel_values"].shape == (1, tiles, 3, side, side)
+    assert prompt.tokens.count(policy.family.placeholder_ids[0]) == tiles * (side // 16) ** 2
 
 
 def test_a_prompt_is_refused_rather_than_cut(make_policy):
@@ -110,7 +112,7 @@ def test_a_prompt_is_refused_rather_than_cut(make_policy):
         "qwen2_5_vl", "rollout.context=60", "rollout.overlong=stop", "data.image.max_pixels=50176"
     )
     with pytest.raises(InputError, match=r"test.parquet row 7: its \d+ prompt tokens .* context of 60; lower data.im"):
-        Prompter(policy.family, [], settings).open([question("x" * 20 + "<image>", [noise(224, 224)])], 4)
+        Encoder(policy.family, [], settings).encode_prompts([question("x" * 20 + "<image>", [noise(224, 224)])], 4)
 
 
 @pytest.mark.parametrize(("name", "with_image"), [("smolvlm", False), ("qwen3_vl", False), ("qwen2_5_vl", True)])

@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from oracle import both_ways, encode, gradient_error, load_plain
+from oracle import both_ways, encode, gradient_error, load_plain, trainer_logprobs
 from reelrl.data.dataset import Dataset
 from reelrl.data.sample import draw_sample
-from reelrl.engines.base import Request, Sampling
-from reelrl.engines.embedded import EmbeddedEngine
-from reelrl.models import scoring
+from reelrl.engines.base import SamplingParams
+from reelrl.types import Episode
 from runs import train
+from scripted import generate
 
 pytestmark = pytest.mark.real_model
 ROOT = Path(__file__).parents[2]
@@ -24,11 +24,12 @@ def test_sampler_trainer_and_plain_transformers_agree(make_policy):
     plain = load_plain(MODEL, policy)
     for question in Dataset(settings.data, "val").examples():
         prompt = encode(policy, settings, question)
-        assert prompt.ids.count(policy.model.config.image_token_id) == 16
-        (replies,) = EmbeddedEngine(policy, 65536).generate([Request(prompt, [0, 1])], Sampling(5, 5, 0.6))
-        for reply, values in zip(replies, scoring.logprobs(policy, prompt, replies, 0.6), strict=True):
+        assert prompt.tokens.count(policy.model.config.image_token_id) == 16
+        (replies,) = generate(policy, settings, [(prompt, [0, 1])], SamplingParams(5, 5, 0.6))
+        trained = trainer_logprobs(policy, settings, [Episode((reply,)) for reply in replies], 0.6)
+        for reply, values in zip(replies, trained, strict=True):
             torch.testing.assert_close(torch.tensor(reply.logprobs), values, atol=1e-4, rtol=0)
-        assert both_ways(policy, settings, plain, question, replies, 0.6) < 1e-4
+        assert both_ways(policy, settings, plain, question, [reply.span.tokens for reply in replies], 0.6) < 1e-4
     assert gradient_error(policy, plain) < 1e-4
 
 

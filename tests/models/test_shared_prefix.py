@@ -5,9 +5,22 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from oracle import both_ways, encode, gradient_error, load_plain, plain_logprobs, random_replies
-from reelrl.models import attention, scoring
+from oracle import (
+    backward,
+    both_ways,
+    encode,
+    episode,
+    episodes_both_ways,
+    gradient_error,
+    load_plain,
+    micro_batches,
+    plain_logprobs,
+    random_replies,
+    trainer_logprobs,
+)
+from reelrl.models import attention, tree_attention
 from reelrl.models.loading import tower_names
+from samples import question
 from tiny import FAMILIES, OTHER_MODELS, TEXT_MODELS, build
 
 TOLERANCE = 1e-4
@@ -28,8 +41,8 @@ def make_policy(make_policy, tmp_path_factory):
 
 def assert_equal_to_plain(policy, settings, questions, temperature=1.0):
     plain = load_plain(settings.model.path, policy)
-    for seed, question in enumerate(questions):
-        assert both_ways(policy, settings, plain, question, random_replies(LENGTHS, seed), temperature) < TOLERANCE
+    for seed, asked in enumerate(questions):
+        assert both_ways(policy, settings, plain, asked, random_replies(LENGTHS, seed), temperature) < TOLERANCE
         assert gradient_error(policy, plain) < TOLERANCE
         plain.zero_grad()
         policy.model.zero_grad()
@@ -62,6 +75,35 @@ def test_ways_of_running_change_nothing(make_policy, questions, name, arguments)
     assert_equal_to_plain(policy, settings, [questions["both"], questions["text"]], temperature=0.6)
 
 
+def deep_tree(prompt):
+    """Return episodes that branch at the prompt, after a reply and after an observation, with one-token spans."""
+    first, seen, other, second, long, a, b, c = random_replies([4, 3, 2, 5, 70, 1, 1, 1], seed=prompt.end)
+    paths = [
+        (first, seen, second),
+        (first, seen, a),
+        (first, other, long),
+        (first, seen, second, b, c),
+        (first,),  # it ends where others go on
+        (a, b, c),
+        (a, c, b),
+        (b,),
+        (first, seen, second),  # a copy, with its own weights
+    ]
+    return [episode(prompt, *path) for path in paths]
+
+
+@pytest.mark.parametrize("budget", [10_000, 12])
+@pytest.mark.parametrize("name", [*FAMILIES, "mistral"])
+def test_deep_trees_of_several_prompts_match_plain_transformers(make_policy, questions, name, budget):
+    policy, settings = make_policy(name, "model.freeze_vision=false", f"train.micro_batch_tokens={budget}")
+    asked = [questions["text"], question("How so?")] if name == "mistral" else questions.values()
+    episodes = [each for own in asked for each in deep_tree(encode(policy, settings, own))]
+    assert (len(micro_batches(policy, settings, episodes)) == 1) == (budget == 10_000)
+    plain = load_plain(settings.model.path, policy)
+    assert episodes_both_ways(policy, settings, plain, episodes) < TOLERANCE
+    assert gradient_error(policy, plain) < TOLERANCE
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_lora_matches_plain_peft(make_policy, questions, name):
     policy, settings = make_policy(name, "model.lora.rank=2", "model.freeze_vision=false")
@@ -77,13 +119,15 @@ def test_lora_matches_plain_peft(make_policy, questions, name):
 
 def test_attention_in_blocks_changes_nothing(make_policy, questions, monkeypatch):
     monkeypatch.setattr(attention, "MASK_ELEMENTS", 1000)
+    monkeypatch.setattr(tree_attention, "MIN_QUERIES", 8)
+    monkeypatch.setattr(tree_attention, "MAX_QUERIES", 24)
     assert_equal_to_plain(*make_policy("qwen3_vl"), [questions["video"]])
 
 
 @pytest.mark.parametrize("name", TEXT_MODELS)
-def test_text_models_share_their_prompt(make_policy, questions, name):
+def test_text_models_share_their_prompt_if_sdpa_can_run_them(make_policy, questions, name):
     policy, settings = make_policy(name)
-    assert policy.shared_prefix
+    assert policy.shared_prefix == (name != "gemma2")  # which caps its attention scores
     assert_equal_to_plain(policy, settings, [questions["text"]])
 
 
@@ -96,15 +140,15 @@ def test_other_image_models_take_the_plain_path(make_policy, questions, name):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_tower_and_prompt_run_once_for_a_group(make_policy, questions, name):
-    policy, settings = make_policy(name, "model.freeze_vision=false", "train.micro_batch_tokens=1")
+    policy, settings = make_policy(name, "model.freeze_vision=false")
     prompt, tower_calls, tokens = encode(policy, settings, questions["image"]), [], []
     base = policy.model.base_model
     tower = base.vision_model if name == "smolvlm" else base.visual
     tower.register_forward_hook(lambda *_: tower_calls.append(1))
     policy.model.get_decoder().norm.register_forward_hook(lambda _, __, out: tokens.append(out.shape[:2].numel()))
-    scoring.backward(policy, prompt, random_replies([5] * 8), lambda scores: scores.logprobs.sum(), 1.0)
+    backward(policy, settings, [episode(prompt, ids) for ids in random_replies([5] * 8)])
     assert len(tower_calls) == 1
-    assert sum(tokens) == len(prompt) + 8 * 4
+    assert sum(tokens) == prompt.end + 8 * 4
 
 
 def test_logits_exist_only_a_chunk_at_a_time(make_policy, questions):
@@ -114,7 +158,7 @@ def test_logits_exist_only_a_chunk_at_a_time(make_policy, questions):
     policy.model.lm_head.register_forward_hook(lambda _, __, out: sizes.append(len(out)))
     prompt = encode(policy, settings, questions["text"])
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
-        scoring.backward(policy, prompt, random_replies([50] * 4), lambda scores: scores.logprobs.sum(), 1.0)
+        backward(policy, settings, [episode(prompt, ids) for ids in random_replies([50] * 4)])
     assert max(sizes) == 16
     assert not [shape for shape in saved if shape[-1:] == (vocabulary,) and shape[0] <= 16]
 
@@ -123,17 +167,23 @@ def test_logits_exist_only_a_chunk_at_a_time(make_policy, questions):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_stray_placeholder_is_survived_and_carries_no_loss(make_policy, questions, name, shared):
     policy, settings = make_policy(name, f"train.shared_prefix={shared}")
-    prompt, (episode,) = encode(policy, settings, questions["image"]), random_replies([6])
+    prompt, (ids,) = encode(policy, settings, questions["image"]), random_replies([6])
     blocked = policy.family.placeholder_ids
-    expected = plain_logprobs(load_plain(settings.model.path, policy), prompt, episode.ids[:3], blocked)
-    episode.ids[3] = blocked[-1]
-    (found,) = scoring.logprobs(policy, prompt, [episode], 1.0)
+    expected = plain_logprobs(load_plain(settings.model.path, policy), prompt, ids[:3], blocked)
+    ids[3] = blocked[-1]
+    (found,) = trainer_logprobs(policy, settings, [episode(prompt, ids)])
     torch.testing.assert_close(found[:3], expected, atol=TOLERANCE, rtol=0)
-    assert found[3] == 0 and (found[4:] > -50).all()
+    assert len(found) == 5 and (found > -50).all()
 
 
-def test_micro_batches_stay_within_the_budget():
-    lengths = [5, 90, 30, 31, 200, 1, 29]
-    batches = scoring.split_by_tokens(lengths, 2, 100)
-    assert sorted(i for batch in batches for i in batch) == list(range(7))
-    assert [[lengths[i] for i in batch] for batch in batches] == [[200], [90], [31, 30, 29], [5, 1]]
+def test_equal_replies_run_once_and_each_keeps_its_weight(make_policy, questions):
+    first, second = random_replies([4, 3])
+    found = []
+    for shared in (True, False):
+        policy, settings = make_policy("qwen3_vl", f"train.shared_prefix={shared}")
+        prompt, shapes = encode(policy, settings, questions["image"]), []
+        policy.blocks[0].register_forward_pre_hook(lambda _, given, shapes=shapes: shapes.append(given[0].shape[:2]))
+        backward(policy, settings, [episode(prompt, ids) for ids in (first, second, first, first)])
+        assert shapes == [(1, prompt.end + 3 + 2) if shared else (4, prompt.end + 3)]
+        found.append(torch.cat([weight.grad.flatten() for weight in policy.trainable_weights().values()]))
+    assert (found[0] - found[1]).norm() < TOLERANCE * found[1].norm()

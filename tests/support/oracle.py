@@ -95,11 +95,21 @@ def plain_logprobs(model, prompt, ids, blocked, temperature=1.0):
 def both_ways(policy, settings, plain, question, replies, temperature=1.0):
     """Add the gradient of the same loss to both models. Returns the largest difference in log-probs."""
     prompt = encode(policy, settings, question)
-    expected = [plain_logprobs(plain, prompt, ids, policy.family.placeholder_ids, temperature) for ids in replies]
+    return episodes_both_ways(policy, settings, plain, [episode(prompt, ids) for ids in replies], temperature)
+
+
+def episodes_both_ways(policy, settings, plain, episodes, temperature=1.0):
+    """Do the same for episodes of any prompts, whose observations are text."""
+    expected = []
+    for each in episodes:
+        prompt, *later = each.spans
+        ids = later[-1].all_tokens[prompt.end :]
+        values = plain_logprobs(plain, prompt, ids, policy.family.placeholder_ids, temperature)
+        expected.append(torch.cat(values.split([len(span.tokens) for span in later])[::2]))
     total = sum((values * coefficients(number, len(values))).sum() for number, values in enumerate(expected))
     if total.requires_grad:
         total.backward()
-    found = backward(policy, settings, [episode(prompt, ids) for ids in replies], temperature)
+    found = backward(policy, settings, episodes, temperature)
     return max(float((ours - theirs.detach()).abs().max()) for ours, theirs in zip(found, expected, strict=True))
 
 

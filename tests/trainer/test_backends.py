@@ -1,7 +1,6 @@
 """On every back end, several ranks give one process's gradients, whatever each rank has to do."""
 
 import pytest
-from reelrl.parallel.balance import assign, rebalance
 
 from marks import slow, zero
 from rank_gradients import assert_as_one_process
@@ -41,9 +40,3 @@ def test_two_replicas_of_two_shards(model_folder, questions):
 )
 def test_other_ways_to_train_under_sharding(model_folder, questions, backend, name, setting, tolerance):
     assert_as_one_process(2, model_folder(name), questions, backend, setting, tolerance=tolerance)
-
-
-def test_work_is_shared_by_its_size():
-    assert assign([1, 9, 4, 5, 1], 2) == [0, 0, 1, 1, 1]
-    assert rebalance([10, 10, 10, 10], [1] * 4, [0, 0, 0, 1], 2) == [1, 0, 0, 1]
-    assert rebalance([10, 10], [10, 10], [0, 0], 2) == [0, 0]

@@ -4,9 +4,9 @@ import math
 
 import pytest
 import torch
-from reelrl.jobs.optimizer import learning_rate
 
-from reelrl.algo import LossInputs, group_advantages, policy_loss, sequence_weights
+from formulas import advantages_of, objective
+from reelrl.algo.losses import LossInputs, token_weights
 from reelrl.config import load_settings
 
 
@@ -19,9 +19,9 @@ from reelrl.config import load_settings
     ],
 )
 def test_advantages(estimator, expected):
-    assert group_advantages([1, 0, 0, 0], estimator) == pytest.approx(expected, abs=1e-5)
-    assert group_advantages([0.1] * 3, estimator) == [0, 0, 0]
-    assert group_advantages([1], estimator) == [0]
+    assert advantages_of([1, 0, 0, 0], estimator) == pytest.approx(expected, abs=1e-5)
+    assert advantages_of([0.1] * 3, estimator) == [0, 0, 0]
+    assert advantages_of([1], estimator) == [0]
 
 
 def test_aggregations():
@@ -31,18 +31,19 @@ def test_aggregations():
         "seq-mean-token-sum": [1 / 2, 1 / 2],
         "seq-mean-token-sum-norm": [1 / 20, 1 / 20],
     }
-    assert {name: sequence_weights([1, 3], name, 10) for name in expected} == expected
+    assert {name: token_weights([1, 3], name, 10) for name in expected} == expected
 
 
 def loss_and_gradient(ratios, advantage, *arguments, **others):
-    """For one sequence, with a masked token of nonsense at its end."""
-    logprobs = torch.tensor([[*ratios, 1e30]]).log().requires_grad_()
-    mask = torch.tensor([[True] * len(ratios) + [False]])
-    others = {key: torch.tensor([[*values, 9.0]]) for key, values in others.items()}
-    inputs = LossInputs(logprobs, torch.zeros_like(logprobs), torch.tensor([advantage]), mask, torch.ones(1), **others)
-    loss = policy_loss(inputs, load_settings(arguments).objective).loss
-    *gradient, masked = torch.autograd.grad(loss, logprobs)[0][0].tolist()
-    assert masked == 0
+    """Return the loss of one episode, and its gradient. Another episode, of nonsense, follows it with weight 0."""
+    logprobs, zeros = torch.tensor([*ratios, 1e30]).log().requires_grad_(), torch.zeros(len(ratios) + 1)
+    episode = torch.tensor([0] * len(ratios) + [1])
+    others = {key: torch.tensor([*values, 9.0]) for key, values in others.items()}
+    inputs = LossInputs(episode, zeros + advantage, zeros, zeros, **others)
+    losses, _ = objective(load_settings(arguments).objective)(logprobs, inputs)
+    loss = (losses * (episode == 0)).sum()
+    *gradient, other = torch.autograd.grad(loss, logprobs)[0].tolist()
+    assert other == 0
     return [loss.item(), *gradient]
 
 
@@ -69,20 +70,6 @@ def test_gspo_clips_the_sequences_geometric_mean():
 
 
 def test_kl_and_entropy_terms():
-    found = loss_and_gradient([1.0], 0.0, "objective.kl_coef=0.5", reference_logprobs=[math.log(2)])
+    found = loss_and_gradient([1.0], 0.0, "objective.kl_coef=0.5", ref_logprobs=[math.log(2)])
     assert found == pytest.approx([0.5 * (1 - math.log(2)), -0.5])
     assert loss_and_gradient([1.0], 0.0, "objective.entropy_coef=0.1", entropy=[3.0])[0] == pytest.approx(-0.3)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "expected"),
-    [
-        ([], [1, 1, 1, 1, 1, 1]),
-        (["train.warmup_steps=4"], [0.25, 0.5, 0.75, 1, 1, 1]),
-        (["train.warmup_steps=2", "train.schedule=linear"], [0.5, 1, 1, 0.75, 0.5, 0.25]),
-        (["train.warmup_steps=3", "train.schedule=cosine", "train.min_lr_ratio=0.2"], [1 / 3, 2 / 3, 1, 1, 0.8, 0.4]),
-    ],
-)
-def test_schedules(arguments, expected):
-    settings = load_settings(["train.lr=1", "train.steps=6", *arguments]).train
-    assert [learning_rate(settings, step) for step in range(1, 7)] == pytest.approx(expected)
