@@ -27,6 +27,8 @@ def _import_deepspeed(device: torch.device) -> Any:
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)  # it logs to standard output
+    # On a CPU it would spend minutes compiling an all-reduce that only its inference engine uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed
 
 
