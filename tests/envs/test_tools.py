@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from reelrl.config import load_settings
-from reelrl.envs.tools import Scene, Toolbox, open_tools
+from reelrl.envs.tools import Toolbox, ToolContext, open_tools
 from reelrl.errors import InputError
 from reelrl.media import load_media
 from samples import clock_frames, encoded, noise, question, time_shown, write_video
@@ -34,17 +34,18 @@ def results(replies, *arguments, asked=ASKED):
     """The result of each reply, as turns of one episode. The model sees an image at a quarter of its size."""
     settings = load_settings(["rollout.max_turns=9", *arguments])
     images = [medium for medium in load_media(asked, settings.data) if medium.kind == "image"]
-    scene, found = Scene(asked, images, lambda medium: tuple(side // 4 for side in medium.frames[0].size)), []
+    context = ToolContext(asked, images, lambda medium: tuple(side // 4 for side in medium.frames[0].size))
+    found = []
     with open_tools(settings) as tools:
         toolbox = Toolbox(tools, "", settings)
         for turn, reply in enumerate(replies):
-            found.append(toolbox.run(scene, toolbox.format.find(reply), turn))
-            scene.show(found[-1].media)
+            found.append(toolbox.run(context, toolbox.format.find(reply), turn))
+            context.add_returned(found[-1].observation.media)
     return found
 
 
 def pixels(result):
-    (medium,) = result.media
+    (medium,) = result.observation.media
     return np.asarray(medium.frames[0]).tolist()
 
 
@@ -77,7 +78,9 @@ def test_a_crop_can_be_zoomed_into_and_a_box_is_clamped():
     ]
     first, second, third = results([grounding(bbox_2d=box, source=s) for box, s in boxes], "tools.format=grounding")
     assert (pixels(first), pixels(second)) == (crop(400, 200, 800, 400), crop(400, 200, 600, 300))
-    assert second.parts[0] == "Observation 2:\n" and "observation_1 or observation_2" in third.calls[0].error
+    assert (
+        second.observation.parts[0] == "Observation 2:\n" and "observation_1 or observation_2" in third.calls[0].error
+    )
 
 
 def test_a_box_on_a_padded_strip_is_found_in_the_original():
@@ -107,8 +110,8 @@ def test_a_box_on_a_padded_strip_is_found_in_the_original():
 )
 def test_a_bad_call_gets_an_error(reply, error):
     (result,) = results([reply])
-    assert error in result.calls[0].error and not result.media
-    assert "".join(result.parts) == f"<tool_response>\nError: {result.calls[0].error}\n</tool_response>"
+    assert error in result.calls[0].error and not result.observation.media
+    assert "".join(result.observation.parts) == f"<tool_response>\nError: {result.calls[0].error}\n</tool_response>"
 
 
 def test_no_mangled_call_raises():
@@ -127,7 +130,7 @@ def test_which_calls_count():
     good = hermes(ZOOM, bbox_2d=[0, 0, 500, 500])
     thought, answered, many = results([f"<think>{good}</think>No.", f"{good}<answer>a</answer>", good * 9])
     assert not thought.calls and not answered.calls
-    assert len(many.media) == 4 and "only the first 4" in many.calls[-1].error
+    assert len(many.observation.media) == 4 and "only the first 4" in many.calls[-1].error
 
 
 @pytest.fixture(scope="module")
@@ -145,8 +148,8 @@ def test_a_clip_has_true_times_from_the_rows_own_video(uneven, start, end, times
     (result,) = results(
         [call], "tools.clip_frames=3", "data.video.max_frames=2", asked=question("<video>", videos=[uneven])
     )
-    assert list(result.media[0].timestamps) == times
-    assert [time_shown(frame) for frame in result.media[0].frames] == pytest.approx(times, abs=0.15)
+    assert list(result.observation.media[0].timestamps) == times
+    assert [time_shown(frame) for frame in result.observation.media[0].frames] == pytest.approx(times, abs=0.15)
 
 
 def test_a_clip_stays_within_the_video_and_the_rows_span(uneven):
@@ -156,14 +159,18 @@ def test_a_clip_stays_within_the_video_and_the_rows_span(uneven):
     assert whole[2].calls[0].error == "the video ends at 10 s"
     part = question("<video>", videos=[{"video": str(uneven), "video_start": 2, "video_end": 4}])
     late, clamped = results(calls[2:], asked=part)
-    assert late.calls[0].error == "the video ends at 4 s" and clamped.media[0].timestamps == (2, 3, 4)
+    assert late.calls[0].error == "the video ends at 4 s" and clamped.observation.media[0].timestamps == (2, 3, 4)
 
 
 def test_a_clip_from_a_list_of_frames(uneven):
     asked = question("<video>", videos=[uneven])
     frames = replace(asked.media[0], source=tuple(map(encoded, clock_frames([i / 2 for i in range(10)]))))
     (result,) = results([hermes("crop_video", start_time=1, end_time=2)], asked=replace(asked, media=(frames,)))
-    assert [time_shown(frame) for frame in result.media[0].frames] == list(result.media[0].timestamps) == [1, 1.5, 2]
+    assert (
+        [time_shown(frame) for frame in result.observation.media[0].frames]
+        == list(result.observation.media[0].timestamps)
+        == [1, 1.5, 2]
+    )
 
 
 def test_users_tools_get_typed_arguments_and_return_text_images_and_video():
@@ -174,9 +181,14 @@ def test_users_tools_get_typed_arguments_and_return_text_images_and_video():
         xml("rotate", angle="x"),
     ]
     turned, echoed, video, bad = results(calls, "tools.use=[toy_tools:rotate, toy_tools:echo, toy_tools:flicker]")
-    assert turned.parts[1] == "00790" and pixels(turned) == np.asarray(PICTURE.rotate(90, expand=True)).tolist()
-    assert json.loads(echoed.parts[1]) == {"text": "1", "loud": True, "extra": {"place": "here"}}
-    assert video.media[0].timestamps == (1, 2) and video.media[0].frames[1].getpixel((0, 0)) == (200, 200, 200)
+    assert (
+        turned.observation.parts[1] == "00790"
+        and pixels(turned) == np.asarray(PICTURE.rotate(90, expand=True)).tolist()
+    )
+    assert json.loads(echoed.observation.parts[1]) == {"text": "1", "loud": True, "extra": {"place": "here"}}
+    assert video.observation.media[0].timestamps == (1, 2) and video.observation.media[0].frames[1].getpixel(
+        (0, 0)
+    ) == (200, 200, 200)
     assert bad.calls[0].error.startswith("angle: Input should be a valid integer")
 
 

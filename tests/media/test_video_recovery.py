@@ -25,7 +25,7 @@ from reelrl.media import decoders, load_media, probe, recovery
 from reelrl.media.recovery import READERS, Recovery
 from runs import lines, outcome, status, train
 from samples import clock_frames, cut_video, noise, noise_video, question, row, write_rows, write_video
-from scripted import ScriptedEngine, played
+from scripted import ScriptedEngine, run_group
 from tiny import call
 
 TIMES = [i / 10 for i in range(60)]
@@ -243,13 +243,13 @@ def test_a_spinning_decoder_does_not_outlive_a_killed_trainer(tmp_path):
 def test_a_clip_that_can_not_be_read_is_an_error_and_the_episode_goes_on(make_policy, tmp_path):
     policy, settings = make_policy("qwen3_vl", "rollout.max_turns=3", f"run.dir={tmp_path}")
     path, clip = cut_video(tmp_path / "cut.mp4", marked(TIMES), TIMES), call("crop_video", start_time=0, end_time=1)
-    (episode,) = played(policy.family, settings, question("<video>", videos=[path]), [clip, "a"]).episodes
-    assert [note.action for note in episode.notes] == ["recovered"] and episode.shown
+    (episode,) = run_group(policy, settings, question("<video>", videos=[path]), [clip, "a"]).episodes
+    assert [event.action for event in episode.events] == ["recovered"] and episode.observations[0].media
     engine = ScriptedEngine(policy.family.tokenizer, [clip, "a"])
     generate = engine.generate
     engine.generate = lambda *arguments: (path.write_bytes(b""), generate(*arguments))[1]
-    (episode,) = played(policy.family, settings, question("<video>", videos=[path]), engine).episodes
-    assert "is empty" in episode.notes[0].reason and episode.calls[0].error == "that part of the video can't be read"
+    (episode,) = run_group(policy, settings, question("<video>", videos=[path]), engine).episodes
+    assert "is empty" in episode.events[0].reason and episode.calls[0].error == "that part of the video can't be read"
 
 
 def damaged_rows(folder):

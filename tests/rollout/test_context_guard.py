@@ -1,23 +1,23 @@
 """No request is over an engine's limit, whatever the context, the media and the number of turns."""
 
+import json
 import random
 from collections import Counter
 from dataclasses import replace
 
 import pytest
-import torch
 
 from cluster import on_ranks, train_rank
+from oracle import sampled_logprobs, trainer_logprobs
 from reelrl.config import load_settings
-from reelrl.engines.base import Sampling
-from reelrl.engines.embedded import EmbeddedEngine
+from reelrl.engines.base import SamplingParams
 from reelrl.engines.limits import RULES
 from reelrl.errors import InputError
-from reelrl.models import scoring
+from reelrl.runs.trajectories import trajectory
 from reelrl.types import Skip, StopReason
 from runs import lines, outcome, train
 from samples import noise, question, row, write_rows
-from scripted import ScriptedEngine, played
+from scripted import ScriptedEngine, run_group
 from tiny import FAMILIES, call
 
 TOOLS = ["tools.describe=false", "tools.unit=thousandths"]
@@ -39,30 +39,34 @@ ACCEPTS |= {"vllm": vllm_accepts, "sglang": sglang_accepts}
 
 
 class StrictEngine(ScriptedEngine):
-    def __init__(self, tokenizer, turns, rule, context):
-        super().__init__(tokenizer, turns)
-        self.accepts = lambda prompt, new: ACCEPTS[rule](prompt, new, context)
+    """Requires each request to be within the limit, and to ask for all the new tokens that the limit leaves."""
 
-    def reply(self, request, sampling):
-        length = len(request.prompt.ids) + len(request.history.ids if request.history else ())
-        assert self.accepts(length, request.budget), (length, request.budget)
-        assert request.budget == sampling.max_new_tokens or not self.accepts(length, request.budget + 1)
-        return super().reply(request, sampling)
+    def __init__(self, tokenizer, turns, rule, rollout):
+        super().__init__(tokenizer, turns)
+        self.accepts, self.wanted = (
+            lambda prompt, new: ACCEPTS[rule](prompt, new, rollout.context),
+            rollout.max_new_tokens,
+        )
+
+    async def generate(self, context, params, seed):
+        length, budget = len(context.all_tokens), params.max_new_tokens
+        assert self.accepts(length, budget), (length, budget)
+        assert budget == self.wanted or not self.accepts(length, budget + 1)
+        return await super().generate(context, params, seed)
 
 
 def with_context(settings, **changes):
     return settings.model_copy(update={"rollout": settings.rollout.model_copy(update=changes)})
 
 
-def assert_aligned(policy, group):
-    for episode in group.episodes:
-        assert len(episode.ids) == len(episode.mask) == len(episode.logprobs) and episode.mask[-1]
-        for seen in episode.observations:
-            assert episode.ids[seen.start : seen.end] == seen.encoded.ids and not any(
-                episode.mask[seen.start : seen.end]
-            )
+def assert_aligned(policy, settings, group):
+    for episode, line in zip(group.episodes, json.loads(trajectory(group))["episodes"], strict=True):
+        assert len(line["ids"]) == len(line["mask"]) == len(line["logprobs"]) and line["mask"][-1]
+        for span, seen in zip(episode.observations, line["observations"], strict=True):
+            place = slice(seen["start"], seen["end"])
+            assert tuple(line["ids"][place]) == span.tokens and not any(line["mask"][place])
     # The model itself checks that its media tokens and features match.
-    assert all(values.isfinite().all() for values in scoring.logprobs(policy, group.prompt, group.episodes, 1.0))
+    assert all(values.isfinite().all() for values in trainer_logprobs(policy, settings, group.episodes))
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -79,16 +83,16 @@ def test_no_request_is_over_the_limit_or_asks_for_nothing(make_policy, questions
         if rng.random() < 0.3:
             asked = replace(questions["video"], messages=asked.messages)
         turns = [rng.choice([ZOOM if asked.modality == "image" else CLIP] * 4 + [call("bad")]) for _ in range(6)]
-        engine = StrictEngine(policy.family.tokenizer, turns, rule, context)
-        group = played(policy.family, settings, asked, engine, rule=rule)
+        engine = StrictEngine(policy.family.tokenizer, turns, rule, settings.rollout)
+        group = run_group(policy, settings, asked, engine, rule=rule)
         if isinstance(group, Skip):
             seen["skipped"] += 1
             assert not engine.seen
             continue
-        assert_aligned(policy, group)
+        assert_aligned(policy, settings, group)
         (episode,) = group.episodes
         seen.update(
-            [episode.stop_reason, *(n.action for n in episode.notes), *(f"row {n.action}" for n in group.notes)]
+            [episode.stop_reason, *(e.action for e in episode.events), *(f"row {e.action}" for e in group.events)]
         )
     assert seen.keys() >= {"skipped", "row shrunk", "lowered", "left_out", "context", "turns", "length"}
 
@@ -98,66 +102,63 @@ def test_each_length_at_the_edge(make_policy, rule):
     """The second request's prompt goes from 10 under the context to 2 over it."""
     policy, settings = make_policy("qwen3_vl", *TOOLS, "rollout.max_turns=2", "rollout.min_room=1")
     asked, engine = question("<image>", [noise(32, 32)]), ScriptedEngine(policy.family.tokenizer, [ZOOM])
-    played(policy.family, settings, asked, engine)
+    run_group(policy, settings, asked, engine)
     length = len(engine.seen[1])
     for context in range(length - 2, length + 11):
-        strict = StrictEngine(policy.family.tokenizer, [ZOOM], rule, context)
-        group = played(policy.family, with_context(settings, context=context), asked, strict, rule=rule)
+        limited = with_context(settings, context=context)
+        strict = StrictEngine(policy.family.tokenizer, [ZOOM], rule, limited.rollout)
+        group = run_group(policy, limited, asked, strict, rule=rule)
         assert len(strict.seen) == 1 + ACCEPTS[rule](length, 1, context)
         assert group.episodes[0].stop_reason is StopReason.CONTEXT
-        assert_aligned(policy, group)
+        assert_aligned(policy, settings, group)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_an_observation_is_shrunk_whole(make_policy, name):
     policy, settings = make_policy(name, *TOOLS, "rollout.max_turns=2", "data.image.max_pixels=200000")
     asked, turns = question("<image>", [noise(448, 448)]), [ZOOM, "Red"]
-    free = played(policy.family, settings, asked, turns)
-    context = len(free.prompt) + free.episodes[0].observations[0].end - 40
-    group = played(policy.family, with_context(settings, context=context, min_room=4), asked, turns)
+    free = run_group(policy, settings, asked, turns)
+    context = free.episodes[0].observations[0].end - 40
+    group = run_group(policy, with_context(settings, context=context, min_room=4), asked, turns)
     (episode,) = group.episodes
-    assert (
-        "shrunk" in [note.action for note in episode.notes] and episode.stop_reason is StopReason.END and episode.shown
-    )
-    assert_aligned(policy, group)
+    assert "shrunk" in [event.action for event in episode.events] and episode.stop_reason is StopReason.END
+    assert episode.observations[0].media
+    assert_aligned(policy, settings, group)
 
 
 def test_an_empty_reply_takes_its_observation_with_it(make_policy, questions):
     policy, settings = make_policy("qwen3_vl", *TOOLS, "rollout.max_turns=3")
-    group = played(policy.family, settings, questions["image"], [ZOOM, []])
+    group = run_group(policy, settings, questions["image"], [ZOOM, []])
     assert not group.episodes[0].observations and group.episodes[0].stop_reason is StopReason.CONTEXT
-    assert_aligned(policy, group)
+    assert_aligned(policy, settings, group)
 
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_the_embedded_engine_keeps_to_each_budget(make_policy, questions, shared):
     arguments = ["rollout.max_turns=4", "rollout.min_room=1", f"train.shared_prefix={shared}"]
     policy, settings = make_policy("qwen3_5+tools", *TOOLS, *arguments)
-    engine, sampling = EmbeddedEngine(policy, 65536), Sampling(30, min_new_tokens=0)
-    free = played(policy.family, settings, questions["image"], engine, 12, sampling)
-    room = sorted(episode.observations[0].end for episode in free.episodes if episode.observations)[5] + 2
-    group = played(
-        policy.family, with_context(settings, context=len(free.prompt) + room), questions["image"], engine, 12, sampling
-    )
-    assert max(len(episode.ids) for episode in group.episodes) == room
-    for episode, found in zip(group.episodes, scoring.logprobs(policy, group.prompt, group.episodes, 1.0), strict=True):
-        assert (found - torch.tensor(episode.logprobs)).abs().max() < 1e-4
+    sampling = {"samples": 12, "params": SamplingParams(30)}
+    free = run_group(policy, settings, questions["image"], **sampling)
+    context = sorted(episode.observations[0].end for episode in free.episodes if episode.observations)[5] + 2
+    group = run_group(policy, with_context(settings, context=context), questions["image"], **sampling)
+    assert max(episode.spans[-1].end for episode in group.episodes) == context
+    for episode, found in zip(group.episodes, trainer_logprobs(policy, settings, group.episodes), strict=True):
+        assert (found - sampled_logprobs(episode)).abs().max() < 1e-4
 
 
 def test_the_policies_for_a_first_prompt(make_policy, questions):
     policy, settings = make_policy("qwen3_vl", "rollout.context=512", "data.image.max_pixels=5000000")
     asked = question("<image>What is this?", [noise(2048, 2048)])
-    group = played(policy.family, settings, asked, ["a"])
-    assert 300 < len(group.prompt) <= 512 - 64 and group.notes[0].reason.startswith("from 41")
+    group = run_group(policy, settings, asked, ["a"])
+    assert 300 < group.prompt.end <= 512 - 64 and group.events[0].reason.startswith("from 41")
     assert (
-        "exceed the context of 512"
-        in played(policy.family, with_context(settings, overlong="skip"), asked, ["a"]).reason
+        "exceed the context of 512" in run_group(policy, with_context(settings, overlong="skip"), asked, ["a"]).reason
     )
     with pytest.raises(InputError, match="row 7"):
-        played(policy.family, with_context(settings, overlong="stop"), asked, ["a"])
-    length = len(played(policy.family, settings, questions["video"], ["a"]).prompt)
-    shorter = played(policy.family, with_context(settings, context=length, min_room=25), questions["video"], ["a"])
-    assert 1 <= shorter.prompt.inputs["video_grid_thw"][0, 0] < 4
+        run_group(policy, with_context(settings, overlong="stop"), asked, ["a"])
+    length = run_group(policy, settings, questions["video"], ["a"]).prompt.end
+    shorter = run_group(policy, with_context(settings, context=length, min_room=25), questions["video"], ["a"])
+    assert 1 <= shorter.prompt.media.inputs["video_grid_thw"][0, 0] < 4
 
 
 def overlong_rows(folder):

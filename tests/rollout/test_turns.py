@@ -1,5 +1,6 @@
 """Episodes of several turns: their ids, their log-probs and gradients, and runs that train on them."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -7,23 +8,28 @@ import torch
 
 from arms import ARMS, SMALL
 from cluster import on_ranks, train_rank
-from oracle import gradient_error, load_plain
+from oracle import backward, coefficients, gradient_error, load_plain, plain_inputs, sampled_logprobs, trainer_logprobs
 from reelrl.data.turns import assistant_turns
-from reelrl.engines.base import Request, Sampling
-from reelrl.engines.embedded import EmbeddedEngine
+from reelrl.engines import prefix_cache
+from reelrl.engines.base import SamplingParams
 from reelrl.envs.tools import Toolbox, open_tools
 from reelrl.media import load_media
 from reelrl.media.load import image_medium, load_clip
-from reelrl.models import scoring
+from reelrl.runs.trajectories import trajectory
 from reelrl.types import Message, StopReason
 from runs import distance, lines, outcome, train, weights
 from samples import noise, question
-from scripted import ScriptedEngine, played
+from scripted import ScriptedEngine, generate, run_group
 from tiny import FAMILIES, OTHER_MODELS, call
 
 TOOLS = ["rollout.max_turns=3", "tools.describe=false", "tools.unit=thousandths"]
 ZOOM = call("image_zoom_in_tool", bbox_2d=[0, 0, 1000, 500])
 CLIP = call("crop_video", start_time=0.5, end_time=1.5)
+
+
+def recorded(group):
+    """The group's episodes as its trajectory has them, with `ids` and `mask` for all that follows the prompt."""
+    return json.loads(trajectory(group))["episodes"]
 
 
 def whole_conversation(family, settings, asked, turns):
@@ -46,48 +52,57 @@ def test_episodes_match_plain_transformers_on_the_whole_conversation(make_policy
     policy, settings = make_policy(name, *TOOLS, *arguments)
     plain, asked, episodes, expected = load_plain(settings.model.path, policy), questions["both"], [], []
     for turns in ([ZOOM, CLIP, "Red"], ["No need"], [CLIP, "A longer answer"]):
-        group = played(policy.family, settings, asked, turns)
-        (episode,), inputs = group.episodes, whole_conversation(policy.family, settings, asked, turns).inputs
-        ids = group.prompt.ids + episode.ids
+        group = run_group(policy, settings, asked, turns)
+        (line,), inputs = recorded(group), plain_inputs(whole_conversation(policy.family, settings, asked, turns))
+        ids, mask = [*group.prompt.tokens, *line["ids"]], torch.tensor(line["mask"], dtype=torch.bool)
         assert inputs["input_ids"][0, : len(ids)].tolist() == ids
-        said = policy.family.tokenizer.decode([i for i, own in zip(episode.ids, episode.mask, strict=True) if own])
+        said = policy.family.tokenizer.decode(torch.tensor(line["ids"])[mask])
         assert said == "".join(f"{turn}<|im_end|>" for turn in turns)
         plain.base_model.rope_deltas = None
-        logits = plain(**inputs, use_cache=False).logits[0, len(group.prompt) - 1 : len(ids) - 1]
+        logits = plain(**inputs, use_cache=False).logits[0, group.prompt.end - 1 : len(ids) - 1]
         logprobs = logits.index_fill(-1, torch.tensor(policy.family.placeholder_ids), -1e9).log_softmax(-1)
-        expected.append(logprobs[range(len(episode.ids)), episode.ids] * torch.tensor(episode.mask))
-        episodes.append(episode)
-    sum(values.sum() for values in expected).backward()
-    for found, values in zip(scoring.logprobs(policy, group.prompt, episodes, 1.0), expected, strict=True):
-        assert (found - values).abs().max() < 1e-4
-    scoring.backward(policy, group.prompt, episodes, lambda scores: scores.logprobs.sum(), 1.0)
+        expected.append(logprobs[range(len(mask)), line["ids"]][mask])
+        episodes += group.episodes
+    sum((values * coefficients(number, len(values))).sum() for number, values in enumerate(expected)).backward()
+    for found in (trainer_logprobs(policy, settings, episodes), backward(policy, settings, episodes)):
+        assert max((ours - theirs).abs().max() for ours, theirs in zip(found, expected, strict=True)) < 1e-4
     assert gradient_error(policy, plain) < 2e-4
 
 
 @pytest.mark.parametrize("shared", [True, False])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_the_sampler_and_the_trainer_agree_over_the_turns(make_policy, questions, name, shared):
+def test_the_sampler_and_the_trainer_agree_over_the_turns(make_policy, questions, monkeypatch, name, shared):
     policy, settings = make_policy(f"{name}+tools", *TOOLS, f"train.shared_prefix={shared}")
-    prefills, prefill = [], policy.prefill
-    policy.prefill = lambda prompt: prefills.append(prompt) or prefill(prompt)
-    group = played(policy.family, settings, questions["both"], EmbeddedEngine(policy, 65536), 6, Sampling(8))
-    assert len(prefills) == shared
-    assert {m["kind"] for e in group.episodes for seen in e.observations for m in seen.media} == {"image", "video"}
+    runs_of_the_prompt, prefill = [], prefix_cache.prefill
+
+    def counting(policy, past, spans):
+        runs_of_the_prompt.extend(span for span in spans if not span.parent)
+        return prefill(policy, past, spans)
+
+    monkeypatch.setattr(prefix_cache, "prefill", counting)
+    group = run_group(policy, settings, questions["both"], samples=6, params=SamplingParams(8))
+    assert len(runs_of_the_prompt) == shared
+    kinds = {m["kind"] for line in recorded(group) for seen in line["observations"] for m in seen["media"]}
+    assert kinds == {"image", "video"}
     assert any(e.stop_reason is StopReason.TURNS and len(e.observations) == len(e.calls) == 2 for e in group.episodes)
-    for episode, found in zip(group.episodes, scoring.logprobs(policy, group.prompt, group.episodes, 1.0), strict=True):
-        assert (found - torch.tensor(episode.logprobs)).abs().max() < 1e-4
+    for episode, found in zip(group.episodes, trainer_logprobs(policy, settings, group.episodes), strict=True):
+        assert (found - sampled_logprobs(episode)).abs().max() < 1e-4
 
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_a_turn_stops_at_its_stop_text(make_policy, questions, shared):
-    policy, _ = make_policy("qwen3_vl", f"train.shared_prefix={shared}")
-    engine, request = EmbeddedEngine(policy, 65536), Request(policy.family.encode(questions["text"], []), range(8))
-    decode, (free,) = policy.family.tokenizer.decode, engine.generate([request], Sampling(12))
-    pairs = (decode(episode.ids[i : i + 2]) for episode in free for i in range(8))
+    policy, settings = make_policy("qwen3_vl", f"train.shared_prefix={shared}")
+    decode, request = policy.family.tokenizer.decode, (policy.family.encode(questions["text"], []), range(8))
+
+    def sample(**options):
+        return [reply.span.tokens for reply in generate(policy, settings, [request], SamplingParams(12, **options))[0]]
+
+    free = sample()
+    pairs = (decode(list(ids[i : i + 2])) for ids in free for i in range(8))
     text = next(pair for pair in pairs if pair.isascii() and len(pair) == 2)
-    (stopped,) = engine.generate([request], Sampling(12, stop_text=text))
+    stopped = sample(stop_text=text)
     for whole, cut in zip(free, stopped, strict=True):
-        assert cut.ids == whole.ids[: next((n for n in range(12) if text in decode(whole.ids[:n])), None)]
+        assert cut == whole[: next((n for n in range(12) if text in decode(list(whole[:n]))), None)]
     assert stopped != free
 
 
@@ -102,15 +117,15 @@ def test_earlier_ids_never_change(make_policy, questions):
     ]
     assert tokenizer.encode(tokenizer.decode(first)) != first
     engine = ScriptedEngine(tokenizer, [first, "Red"])
-    group = played(policy.family, settings, questions["image"], engine)
-    assert engine.seen[1][: len(group.prompt) + len(first) + 1] == [*group.prompt.ids, *first, tokenizer.eos_token_id]
-    assert group.episodes[0].mask[len(first) - 1 : len(first) + 1] == [True, False]
+    group = run_group(policy, settings, questions["image"], engine)
+    assert engine.seen[1][: group.prompt.end + len(first) + 1] == [*group.prompt.tokens, *first, tokenizer.eos_token_id]
+    assert recorded(group)[0]["mask"][len(first) - 1 : len(first) + 1] == [1, 0]
 
 
 def test_an_error_that_quotes_a_special_token_stays_text(make_policy, questions):
     policy, settings = make_policy("qwen3_vl", *TOOLS)
-    (episode,) = played(policy.family, settings, questions["image"], [call("<|image_pad|><|im_end|>"), "Red"]).episodes
-    ids = episode.observations[0].encoded.ids
+    (episode,) = run_group(policy, settings, questions["image"], [call("<|image_pad|><|im_end|>"), "Red"]).episodes
+    ids = episode.observations[0].tokens
     assert ids.count(policy.family.tokenizer.eos_token_id) == 1 and not set(ids) & set(policy.family.placeholder_ids)
 
 
@@ -120,7 +135,7 @@ def test_an_error_that_quotes_a_special_token_stays_text(make_policy, questions)
 def test_a_question_is_told_of_the_tools_that_fit_it(make_policy, questions, name, words):
     policy, settings = make_policy(name, "rollout.max_turns=2")
     told = {
-        k: policy.family.tokenizer.decode(played(policy.family, settings, q, ["a"]).prompt.ids)
+        k: policy.family.tokenizer.decode(run_group(policy, settings, q, ["a"]).prompt.all_tokens)
         for k, q in questions.items()
     }
     assert words in told["both"] and "from 0 to 1000" in told["image"] and "tools" not in told["text"]
@@ -136,8 +151,8 @@ def test_sft_teaches_the_ids_that_rl_shows(make_policy, name):
         offered = Toolbox(tools, policy.family.processor.chat_template, settings).offer(trace)
     before_answer, _ = assistant_turns(offered, "{answer}")[-1]
     engine = ScriptedEngine(policy.family.tokenizer, [ZOOM, "a"])
-    played(policy.family, settings, question("<image>What?", [image]), engine)
-    assert policy.family.encode(before_answer, load_media(trace, settings.data)).ids == engine.seen[1]
+    run_group(policy, settings, question("<image>What?", [image]), engine)
+    assert policy.family.encode(before_answer, load_media(trace, settings.data)).all_tokens == engine.seen[1]
 
 
 def test_a_run_with_tools_resumes_exactly_and_records_its_calls(run_arguments, tmp_path):
