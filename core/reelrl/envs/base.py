@@ -45,10 +45,11 @@ class Session(Protocol):
         """Return the model's next reply, or raise ContextOverflow.
 
         The first call takes the question's messages. Each later one takes the conversation so far, with the last
-        reply and one observation added. Earlier replies keep their sampled tokens, and are never encoded again.
+        reply and one observation added. Earlier replies keep their sampled tokens, and are never encoded again. Any
+        other list of messages is an InputError.
         """
 
-    def record(self, *happenings: ToolCall | Event | StopReason) -> None:
+    def record(self, *items: ToolCall | Event | StopReason) -> None:
         """Add tool calls and events to the episode. A stop reason takes the place of the last reply's."""
 
     def reset(self, question: Question) -> None:
@@ -57,8 +58,11 @@ class Session(Protocol):
     def transcript(self) -> str:
         """Return all that follows the prompt, observations included."""
 
-    def queued(self) -> AbstractContextManager[None]:
-        """Tell the engine not to wait for this episode, while the episode waits for others to end."""
+    def not_generating(self) -> AbstractContextManager[None]:
+        """Let the engine start batches without this episode for as long as the block runs.
+
+        If the episode chats again afterwards, the batch that it joins depends on timing, so the run may not repeat.
+        """
 
 
 class Env(Protocol):

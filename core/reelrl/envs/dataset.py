@@ -11,7 +11,9 @@ from reelrl.media.geometry import Size
 from reelrl.rewards import Scorer
 from reelrl.types import Medium, Question, Reward, StopReason
 
-TOOL_THREADS = 64  # they start only as calls overlap
+# Each episode that is in a call holds a thread, also while it waits for one of `tools.workers`. With a small pool,
+# those episodes would keep the built-in tools from running. Threads start only as calls overlap.
+TOOL_THREADS = 4096
 
 
 class DatasetEnv:
@@ -42,4 +44,5 @@ class DatasetEnv:
                 reply = await session.chat(messages)
                 answer = reply.text
                 context.add_returned(reply.seen)
-        return await asyncio.wrap_future(self._scorer.submit(question, answer, session.transcript()))
+        with session.not_generating():
+            return await asyncio.wrap_future(self._scorer.submit(question, answer, session.transcript()))

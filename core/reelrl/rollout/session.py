@@ -8,7 +8,7 @@ from functools import partial
 
 from reelrl.engines.base import Engine, SamplingParams
 from reelrl.envs.base import ChatMessage, ContextOverflow, Observation, Reply
-from reelrl.errors import Unusable
+from reelrl.errors import InputError, Unusable
 from reelrl.event_loop import EventLoop
 from reelrl.rollout.encoding import EncodedPrompt, Encoder
 from reelrl.types import (
@@ -78,18 +78,29 @@ class TokenSession:
         self._events: list[Event] = []
 
     async def chat(self, messages: Sequence[ChatMessage]) -> Reply:
-        match messages[len(self._messages) :]:
-            case opening if not self._messages and all(isinstance(message, Message) for message in opening):
-                context, seen = await self._open([message for message in opening if isinstance(message, Message)])
-            case [Observation() as observation] if self._messages and list(messages[:-1]) == self._messages:
+        match messages:
+            case [_, *_] if not self._messages and all(isinstance(message, Message) for message in messages):
+                context, seen = await self._open([message for message in messages if isinstance(message, Message)])
+            case [*history, Observation() as observation] if history and history == self._messages:
                 context, seen = await self._append_observation(observation)
             case _:
-                raise ValueError("a conversation has to go on from its last reply, with one observation")
+                raise InputError(f"{self._question.origin}: the environment {self._describe_misuse(messages)}")
         turn, completion = len(self._completions), await self._generate(context)
         ids, is_truncated = list(completion.span.tokens), completion.stop_reason is not StopReason.END
         text, is_last = self._decode(ids, skip_special_tokens=True), turn + 1 == self._shared.max_turns
         self._messages = [*messages, reply := Reply(text, self._decode(ids), turn, is_truncated, is_last, tuple(seen))]
         return reply
+
+    def _describe_misuse(self, messages: Sequence[ChatMessage]) -> str:
+        """Say why `chat` can't take these messages, and what to pass."""
+        if not self._messages:
+            return "opened the conversation without a prompt; pass the question's messages, and nothing else"
+        remedy = "pass the conversation so far unchanged, with its last reply, and add one observation"
+        for index, earlier in enumerate(self._messages):
+            if index >= len(messages) or messages[index] != earlier:
+                return f"changed or dropped message {index}, which the model has already read or written; {remedy}"
+        added = ", ".join(type(message).__name__ for message in messages[len(self._messages) :])
+        return f"added {added or 'nothing'} after the last reply; {remedy}"
 
     async def _open(self, messages: list[Message]) -> tuple[Span, Sequence[Medium]]:
         prompt = await self._prompts.get(replace(self._question, messages=tuple(messages)))
@@ -127,21 +138,21 @@ class TokenSession:
         self._completions.append(completion)
         return completion
 
-    def record(self, *happenings: ToolCall | Event | StopReason) -> None:
-        for happening in happenings:
-            if isinstance(happening, ToolCall):
-                self._calls.append(happening)
-            elif isinstance(happening, Event):
-                self._events.append(happening)
+    def record(self, *items: ToolCall | Event | StopReason) -> None:
+        for item in items:
+            if isinstance(item, ToolCall):
+                self._calls.append(item)
+            elif isinstance(item, Event):
+                self._events.append(item)
             else:
-                self._stop_reason = happening
+                self._stop_reason = item
 
     def transcript(self) -> str:
         spans = self._completions[-1].span.path[1:] if self._completions else []
         return self._decode([token for span in spans for token in span.tokens], skip_special_tokens=True)
 
     @contextmanager
-    def queued(self) -> Iterator[None]:
+    def not_generating(self) -> Iterator[None]:
         self._shared.engine.count_episodes(-1)
         try:
             yield
@@ -149,7 +160,8 @@ class TokenSession:
             self._shared.engine.count_episodes(+1)
 
     def episode(self, reward: Reward) -> Episode:
-        """Return the finished episode."""
+        """Return the finished episode, and release the decoded frames of its observations."""
+        self._messages = []
         if not self._completions and not reward.error:
             reward = Reward(error="the engine gave no tokens")
         completions, calls, events = tuple(self._completions), tuple(self._calls), tuple(self._events)

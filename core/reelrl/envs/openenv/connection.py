@@ -8,10 +8,11 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import httpx2
+from anyio.from_thread import start_blocking_portal
 
 from reelrl.config import Settings
 from reelrl.envs.openenv.extra import require_openenv
@@ -95,7 +96,8 @@ class OpenEnvServer:
             raise self.unavailable("it had no session to give")
 
         try:
-            return asyncio.run(reset())
+            with start_blocking_portal() as portal:  # in a notebook, this thread already runs an event loop
+                return portal.call(reset)
         except EpisodeFailed as error:
             raise InputError(f"{question.origin}: {error}; check the server's log, and env.reset") from error
 
@@ -107,15 +109,26 @@ class OpenEnvServer:
         )
 
 
+@cache
+def _client_class() -> Any:
+    from openenv.core import GenericEnvClient
+
+    class _Client(GenericEnvClient):
+        """OpenEnv's client reconnects silently, and would send the next step to a session that was never reset."""
+
+        async def _ensure_connected(self) -> None:
+            """Keep the socket that `connect` opened, so that a request on a closed one raises ConnectionClosed."""
+
+    return _Client
+
+
 class Connection:
     """A Connection is one episode's WebSocket session. Whatever goes wrong on it is raised as EpisodeFailed."""
 
     def __init__(self, server: OpenEnvServer, question: Question) -> None:
-        from openenv.core import GenericEnvClient
-
         self._server, self._question, self._settings = server, question, server.settings.env
         seconds = self._settings.timeout_s
-        self._client = GenericEnvClient(server.url, seconds, seconds, websocket_ping_interval_s=None)
+        self._client = _client_class()(server.url, seconds, seconds, websocket_ping_interval_s=None)
 
     async def aclose(self) -> None:
         with suppress(Exception):  # whatever is left of a broken connection
@@ -123,20 +136,25 @@ class Connection:
 
     async def reset(self, escape: Callable[[str], str]) -> Question:
         """Return the question, with the first observation as its words and media."""
-        result = await self._send("reset", self._client.reset(**self._question.extra))
+
+        async def connect_and_reset() -> Any:
+            await self._client.connect()
+            return await self._client.reset(**self._question.extra)
+
+        result = await self._send("reset", connect_and_reset())
         if result.done:
             raise EpisodeFailed("the episode was over at its reset")
-        question, system = self.as_question(result.observation, escape), self._settings.system
+        question, system = await self.as_question(result.observation, escape), self._settings.system
         return replace(question, messages=(*([Message("system", (system,))] if system else []), *question.messages))
 
     async def step(self, action: dict[str, Any]) -> Any:
         """Send an action, and return OpenEnv's StepResult."""
         return await self._send("step", self._client.step(action))
 
-    def as_question(self, observation: dict[str, Any], escape: Callable[[str], str]) -> Question:
+    async def as_question(self, observation: dict[str, Any], escape: Callable[[str], str]) -> Question:
         """Return the question with this observation as its only message."""
         media, parts = list[MediaRef](), list[str | int]()
-        for part in filter(None, self._server.fields.read(observation)):
+        for part in filter(None, await asyncio.to_thread(self._server.fields.read, observation)):
             parts.append(escape(part) if isinstance(part, str) else len(media))
             media += [MediaRef("image", part)] if isinstance(part, bytes) else []
         return replace(self._question, messages=(Message("user", tuple(parts)),), media=tuple(media))

@@ -76,7 +76,7 @@ class OpenEnv:
     async def _connect(self, question: Question, session: Session) -> AsyncIterator[tuple[Connection, Question]]:
         """Open a connection and reset it. The time for that runs only while the server gives this rank no session."""
         since = time.monotonic()
-        with ExitStack() as queued:
+        with ExitStack() as waiting:
             for attempt in count():
                 async with aclosing(Connection(self._server, question)) as connection:
                     try:
@@ -85,7 +85,7 @@ class OpenEnv:
                         since = time.monotonic() if self._connections else since
                         self._check_patience(error, time.monotonic() - since)
                     else:
-                        queued.close()
+                        waiting.close()
                         self._connections += 1
                         try:
                             yield connection, observed
@@ -93,7 +93,7 @@ class OpenEnv:
                         finally:
                             self._connections -= 1
                 if not attempt:  # the episodes that hold the sessions need the engine in order to end
-                    queued.enter_context(session.queued())
+                    waiting.enter_context(session.not_generating())
                 await asyncio.sleep(RETRY_S)
 
     def _check_patience(self, error: Unreachable, waited: float) -> None:
@@ -142,7 +142,7 @@ class OpenEnv:
         return observation
 
     async def _observe(self, connection: Connection, observation: dict[str, Any]) -> Observation:
-        question = connection.as_question(observation, str)
+        question = await connection.as_question(observation, str)
         try:
             media = await asyncio.to_thread(load_media, question, self._server.settings.data)
         except Unusable as error:

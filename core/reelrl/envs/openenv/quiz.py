@@ -71,7 +71,8 @@ class Attempt:
             messages = quiz.toolbox.offer(question).messages
         except ReelError as error:
             raise _private("the question can't be read", error) from None
-        self._context = ToolContext(question, media if quiz.toolbox.tools else (), _view_size)
+        images = [medium for medium in media if medium.kind == "image" and quiz.toolbox.tools]
+        self._context = ToolContext(question, images, _view_size)
         parts: list[str | Medium] = []
         for message in messages:
             parts += ["\n\n" * bool(parts) + f"{message.role}: " * (len(messages) > 1)]

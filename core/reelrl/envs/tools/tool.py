@@ -25,13 +25,13 @@ class ToolContext:
     """A ToolContext holds what one episode has been shown. Tools reach media only through it, never by a path."""
 
     question: Question
-    own: Sequence[Medium]  # the question's media
+    own: Sequence[Medium]  # the question's images
     view_size: Callable[[Medium], Size]
     returned: list[Medium] = field(default_factory=list)  # the tools' images
 
     @property
     def images(self) -> list[Medium]:
-        return [medium for medium in (*self.own, *self.returned) if medium.kind == "image"]
+        return [*self.own, *self.returned]
 
     def add_returned(self, media: Sequence[Medium]) -> None:
         """Let later calls use the images that a tool has returned."""
