@@ -11,9 +11,9 @@ from PIL import Image
 from cluster import on_ranks, train_rank
 from environments import Toy
 from reelrl.config.schema import EnvSettings
-from reelrl.envs.openenv.fields import Fields
+from reelrl.envs.openenv.fields import FieldMapping
 from reelrl.envs.openenv.seeds import SeedOrder, held_out
-from reelrl.envs.tools.tool import BadCall
+from reelrl.envs.tools.tool import ToolError
 from reelrl.errors import InputError, ReelError
 from runs import distance, lines, status, train, weights
 
@@ -129,22 +129,31 @@ def test_images_in_each_usual_form():
     text, grid = base64.b64encode(file.getvalue()).decode(), [[[1, 2, 3]] * 3] * 2
     observation = {"a": text, "b": [f"data:image/png;base64,{text}", text], "c": {"d": grid}, "e": [grid], "f": None}
     observation |= {"g": [1, 2, 3] * 6, "g_shape": [2, 3, 3], "n": 4}
-    *images, said = Fields(["n", "g_shape"], ["a", "b", "c.d", "e", "f", "g"], None, {}).read(observation)
+    *images, said = FieldMapping(["n", "g_shape"], ["a", "b", "c.d", "e", "f", "g"], None, {}).parse_observation(
+        observation
+    )
     pictures = [Image.open(io.BytesIO(image)) for image in images]
     assert [(p.size, p.getpixel((2, 1))) for p in pictures] == [((3, 2), (1, 2, 3))] * 6
     assert said == "n: 4\ng_shape: [2, 3, 3]"
-    assert Fields([], ["a"], None, {}).read({"a": text, "t": "x<image>y"}) == ["x", file.getvalue(), "y"]
+    assert FieldMapping([], ["a"], None, {}).parse_observation({"a": text, "t": "x<image>y"}) == [
+        "x",
+        file.getvalue(),
+        "y",
+    ]
 
 
 def test_replies_become_actions():
     def fields(**properties):
-        return Fields.choose({"action": {"properties": {"metadata": {}, **properties}}}, EnvSettings())
+        return FieldMapping.from_schema({"action": {"properties": {"metadata": {}, **properties}}}, EnvSettings())
 
-    assert fields(say={"type": "string"}).act("<answer>3</answer>") == {"say": "<answer>3</answer>"}
-    assert fields(column={"type": "integer"}).act("Hm. <answer>3</answer>") == {"column": 3}
-    assert fields(x={}, y={}).act('{"x": 0}</think> {no} ```{"x": 1, "y": {"z": 2}}```') == {"x": 1, "y": {"z": 2}}
-    with pytest.raises(BadCall, match="fields x, y"):
-        fields(x={}, y={}).act('{"x": NaN}')
+    assert fields(say={"type": "string"}).make_action("<answer>3</answer>") == {"say": "<answer>3</answer>"}
+    assert fields(column={"type": "integer"}).make_action("Hm. <answer>3</answer>") == {"column": 3}
+    assert fields(x={}, y={}).make_action('{"x": 0}</think> {no} ```{"x": 1, "y": {"z": 2}}```') == {
+        "x": 1,
+        "y": {"z": 2},
+    }
+    with pytest.raises(ToolError, match="fields x, y"):
+        fields(x={}, y={}).make_action('{"x": NaN}')
 
 
 def test_training_never_draws_a_validation_seed():

@@ -53,7 +53,7 @@ class Session(Protocol):
         """Add tool calls and events to the episode. A stop reason takes the place of the last reply's."""
 
     def reset(self, question: Question) -> None:
-        """Start the episode again, on the question as the environment has worded it."""
+        """Start the episode again, on this question, whose prompt the environment has given."""
 
     def transcript(self) -> str:
         """Return all that follows the prompt, observations included."""

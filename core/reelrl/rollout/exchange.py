@@ -1,4 +1,4 @@
-"""Have each rank make the groups of some questions, and give all ranks the results, without the pixels."""
+"""Divide the questions among the ranks, and give every rank all resulting groups, without their pixels."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,14 +8,14 @@ from reelrl.distributed.balance import assign
 from reelrl.distributed.ranks import Ranks
 from reelrl.types import Group, Question, RolloutBatch, Skip
 
-PIXELS_A_TOKEN, CHARACTERS_A_TOKEN = 1024, 4
+PIXELS_PER_TOKEN, CHARS_PER_TOKEN = 1024, 4  # rough figures, for balancing the ranks
 
 
 def assign_owners(questions: Sequence[Question], settings: DataSettings, reply_tokens: float, ranks: int) -> list[int]:
     """Return the rank that samples each question. Nothing is decoded yet, so the pixel budgets stand for the media."""
     pixels = {"image": settings.image.max_pixels, "video": settings.video.max_pixels * settings.video.max_frames / 2}
     costs = [
-        1 + len(q.text) / CHARACTERS_A_TOKEN + sum(pixels[m.kind] for m in q.media) / PIXELS_A_TOKEN + reply_tokens
+        1 + len(q.text) / CHARS_PER_TOKEN + sum(pixels[m.kind] for m in q.media) / PIXELS_PER_TOKEN + reply_tokens
         for q in questions
     ]
     return assign(costs, ranks)

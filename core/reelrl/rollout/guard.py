@@ -51,6 +51,7 @@ class ContextGuard:
         return self._fit(encode, media, before, self.reserve(wanted), may_shrink=True)
 
     def too_long(self, question: Question, length: int, room: int) -> str:
+        """Return the message for a prompt that does not fit."""
         smaller = {"image": "data.image.max_pixels or ", "video": "data.video.max_frames or ", "text": ""}
         return (
             f"{question.origin}: its {length} prompt tokens and {room} of the reply exceed the context of "
@@ -58,6 +59,7 @@ class ContextGuard:
         )
 
     def _fit(self, encode: Encode, media: Sequence[Medium], before: int, reserve: int, may_shrink: bool) -> Fitted:
+        """Try the media at ever smaller sizes, and return the first encoding that leaves `reserve` tokens."""
         full = 0
         for version in smaller_versions(media) if may_shrink else [list(media)]:
             encoded = encode(version)

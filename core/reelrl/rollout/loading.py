@@ -36,6 +36,7 @@ class MediaLoader:
         self._prefetched = {question.id: (question, self._threads.submit(self._decode, question)) for question in first}
 
     def close(self) -> None:
+        """Cancel the decoding that has not started."""
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _decode(self, question: Question) -> list[Medium] | Skip:

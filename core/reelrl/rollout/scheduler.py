@@ -22,6 +22,7 @@ async def run_groups(
     waiting, episodes = iter(jobs), dict[TokenSession, Episode]()
 
     async def work() -> None:
+        """Run episodes one after another. The engine counts these workers, so it also waits between two episodes."""
         try:
             for question, session in waiting:
                 episodes[session] = await _run_episode(env, question, session)
@@ -47,6 +48,7 @@ async def _run_episode(env: Env, question: Question, session: TokenSession) -> E
 
 
 def _assemble(question: Question, prompts: list[EncodedPrompt | None], episodes: list[Episode]) -> Group | Skip:
+    """Return the episodes as a group, or a Skip if none of them got a prompt."""
     opened = {prompt.span: prompt for prompt in prompts if prompt}
     if not opened:
         return Skip(question, f"{question.origin}: {episodes[0].reward.error}")

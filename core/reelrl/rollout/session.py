@@ -50,6 +50,7 @@ class GroupPrompts:
         self._tasks: list[tuple[Question, asyncio.Task[EncodedPrompt | Skip]]] = []
 
     async def get(self, question: Question) -> EncodedPrompt | Skip:
+        """Return the question's prompt. Only the first episode that asks for it starts the work."""
         if not (task := next((task for known, task in self._tasks if known == question), None)):
             self._tasks.append((question, task := asyncio.create_task(self._encode(question))))
         return await task
@@ -103,6 +104,7 @@ class TokenSession:
         return f"added {added or 'nothing'} after the last reply; {remedy}"
 
     async def _open(self, messages: list[Message]) -> tuple[Span, Sequence[Medium]]:
+        """Return the prompt's span, and its images at the size that the model gets."""
         prompt = await self._prompts.get(replace(self._question, messages=tuple(messages)))
         if isinstance(prompt, Skip):
             raise Unusable(prompt.reason)
@@ -110,6 +112,7 @@ class TokenSession:
         return prompt.span, prompt.images
 
     async def _append_observation(self, observation: Observation) -> tuple[Span, Sequence[Medium]]:
+        """Return the observation's span, which follows the last reply, and its media at the size that fitted."""
         shared, reply = self._shared, self._completions[-1].span
         fitted = await shared.loop.compute(
             partial(shared.encoder.encode_observation, self._question, observation, reply, shared.params.max_new_tokens)

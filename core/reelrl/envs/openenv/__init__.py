@@ -1,1 +1,1 @@
-"""OpenEnv, both ways: episodes against a server, and our own questions as one. Only `player` needs torch."""
+"""Train against an OpenEnv server (`env`), or serve a data set as one (`serving`). Nothing here imports torch."""

@@ -16,7 +16,7 @@ from anyio.from_thread import start_blocking_portal
 
 from reelrl.config import Settings
 from reelrl.envs.openenv.extra import require_openenv
-from reelrl.envs.openenv.fields import Fields
+from reelrl.envs.openenv.fields import FieldMapping
 from reelrl.envs.openenv.seeds import SeedOrder
 from reelrl.errors import InputError, ReelError, brief
 from reelrl.files import joint_digest
@@ -39,11 +39,11 @@ class TimedOut(EpisodeFailed):
 
 
 class ConnectionLost(EpisodeFailed):
-    """The connection broke, which says nothing of the episode."""
+    """The connection broke through no fault of the episode, which may be replayed."""
 
 
 class Unreachable(ConnectionLost):
-    """No session was opened."""
+    """The server did not open a session."""
 
 
 class ServerFull(Unreachable):
@@ -62,14 +62,14 @@ class OpenEnvServer:
         self.settings, self.url = settings, settings.env.url
         try:
             schema = httpx2.get(f"{self.url}/schema", timeout=settings.env.timeout_s).raise_for_status().json()
-            self.fields = Fields.choose(schema, settings.env)
+            self.fields = FieldMapping.from_schema(schema, settings.env)
         except (httpx2.HTTPError, ValueError, AttributeError) as error:
             raise InputError(
                 f"env.url: {self.url} does not answer as an OpenEnv server ({brief(error)}); start it, or correct this"
             ) from error
         is_ours = (schema.get("observation") or {}).get("title") == "ReelrlView"
         if is_ours and settings.env.val_episodes and "split" not in settings.env.val_reset:
-            log.warning("validation plays questions that training does too; set env.val_reset.split=val")
+            log.warning("validation uses questions that training also draws; set env.val_reset.split=val")
         self.digest = joint_digest([json.dumps([schema.get(key) for key in ("action", "observation")], sort_keys=True)])
 
     def describe(self) -> str:
@@ -83,7 +83,7 @@ class OpenEnvServer:
 
     @cached_property
     def example(self) -> Question:
-        """Return the first training question, as a reset words it."""
+        """Return the first training question, as the server states it after a reset."""
         (question,) = SeedOrder(self.settings.env, self.settings.train.seed).take(1)
 
         async def reset() -> Question:
@@ -131,11 +131,12 @@ class Connection:
         self._client = _client_class()(server.url, seconds, seconds, websocket_ping_interval_s=None)
 
     async def aclose(self) -> None:
-        with suppress(Exception):  # whatever is left of a broken connection
+        """Close the connection, and ignore the errors of one that is already broken."""
+        with suppress(Exception):
             await self._client.close()
 
     async def reset(self, escape: Callable[[str], str]) -> Question:
-        """Return the question, with the first observation as its words and media."""
+        """Return the question, with the first observation as its prompt."""
 
         async def connect_and_reset() -> Any:
             await self._client.connect()
@@ -154,12 +155,13 @@ class Connection:
     async def as_question(self, observation: dict[str, Any], escape: Callable[[str], str]) -> Question:
         """Return the question with this observation as its only message."""
         media, parts = list[MediaRef](), list[str | int]()
-        for part in filter(None, await asyncio.to_thread(self._server.fields.read, observation)):
+        for part in filter(None, await asyncio.to_thread(self._server.fields.parse_observation, observation)):
             parts.append(escape(part) if isinstance(part, str) else len(media))
             media += [MediaRef("image", part)] if isinstance(part, bytes) else []
         return replace(self._question, messages=(Message("user", tuple(parts)),), media=tuple(media))
 
     async def _send(self, what: str, request: Awaitable[Any]) -> Any:
+        """Await a request, and translate the client's errors to EpisodeFailed."""
         from websockets.exceptions import ConnectionClosed
 
         try:
@@ -169,7 +171,7 @@ class Connection:
         except (OSError, ConnectionClosed) as error:
             kind: type[EpisodeFailed] = Unreachable if isinstance(error, OSError) else ConnectionLost
             raise kind(f"the connection was lost in a {what}: {brief(error)}") from error
-        except (RuntimeError, ValueError, AttributeError) as error:  # the client has only the first for error replies
+        except (RuntimeError, ValueError, AttributeError) as error:  # the server's errors arrive as RuntimeError
             code = re.search(r"\(code: (\w+)\)$", str(error))
             known = {"CAPACITY_REACHED": ServerFull, "VALIDATION_ERROR": InvalidAction}
             kind = known.get(code[1] if code else "", EpisodeFailed)

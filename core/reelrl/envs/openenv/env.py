@@ -1,4 +1,4 @@
-"""Run episodes against an OpenEnv server, which words each question and gives the rewards."""
+"""Run episodes against an OpenEnv server, which gives the prompts, the observations and the rewards."""
 
 import asyncio
 import json
@@ -22,7 +22,7 @@ from reelrl.envs.openenv.connection import (
     ServerFull,
     Unreachable,
 )
-from reelrl.envs.tools.tool import BadCall
+from reelrl.envs.tools.tool import ToolError
 from reelrl.errors import Unusable
 from reelrl.media import load_media
 from reelrl.types import Event, Question, Reward, StopReason, ToolCall
@@ -38,6 +38,7 @@ class _Returns:
     accuracy: float | None = None
 
     def add(self, result: Any) -> None:
+        """Take the reward and the accuracy from OpenEnv's StepResult."""
         if (reward := result.reward) is not None:
             if not isinstance(reward, int | float) or not math.isfinite(reward):
                 raise EpisodeFailed(f"the step's reward was {reward!r:.60}")
@@ -47,34 +48,34 @@ class _Returns:
 
 
 class OpenEnv:
-    """OpenEnv gives each episode a connection of its own, and plays one again from its start if that is lost."""
+    """OpenEnv gives each episode a connection of its own, and replays the episode from its start if that is lost."""
 
     def __init__(self, server: OpenEnvServer, escape: Callable[[str], str], ranks: int) -> None:
-        """Share `env.workers` among the ranks. `escape` disarms special tokens in the server's text."""
+        """Share `env.workers` among the ranks. `escape` breaks up special tokens in the server's text."""
         self._server, self._settings, self._escape, self._ranks = server, server.settings.env, escape, ranks
         self.max_concurrency: int | None = max(1, self._settings.workers // ranks)
         self._connections, self._has_warned = 0, False
 
     async def run(self, question: Question, session: Session) -> Reward:
         replays: list[Event] = []
-        while True:
-            try:
-                async with self._connect(question, session) as (connection, observed):
-                    session.reset(observed)
-                    reward = await self._play(connection, observed, session)
-            except EpisodeFailed as error:
-                if isinstance(error, ConnectionLost) and len(replays) < self._settings.replays:
+        try:
+            while True:
+                try:
+                    async with self._connect(question, session) as (connection, observed):
+                        session.reset(observed)
+                        return await self._run_turns(connection, observed, session)
+                except EpisodeFailed as error:
+                    if not isinstance(error, ConnectionLost) or len(replays) == self._settings.replays:
+                        session.record(error.stop_reason)
+                        return Reward(error=str(error))
                     replays.append(Event("replayed", str(error)))
                     session.reset(question)
-                    continue
-                session.record(error.stop_reason)
-                reward = Reward(error=str(error))
+        finally:
             session.record(*replays)
-            return reward
 
     @asynccontextmanager
     async def _connect(self, question: Question, session: Session) -> AsyncIterator[tuple[Connection, Question]]:
-        """Open a connection and reset it. The time for that runs only while the server gives this rank no session."""
+        """Open a connection and reset it, with retries. `env.wait_s` counts only while this rank has no session."""
         since = time.monotonic()
         with ExitStack() as waiting:
             for attempt in count():
@@ -83,7 +84,7 @@ class OpenEnv:
                         observed = await connection.reset(self._escape)
                     except Unreachable as error:
                         since = time.monotonic() if self._connections else since
-                        self._check_patience(error, time.monotonic() - since)
+                        self._check_wait(error, time.monotonic() - since)
                     else:
                         waiting.close()
                         self._connections += 1
@@ -96,7 +97,8 @@ class OpenEnv:
                     waiting.enter_context(session.not_generating())
                 await asyncio.sleep(RETRY_S)
 
-    def _check_patience(self, error: Unreachable, waited: float) -> None:
+    def _check_wait(self, error: Unreachable, waited: float) -> None:
+        """Warn the first time that the server gives no session, and stop the run once `env.wait_s` is over."""
         is_full = isinstance(error, ServerFull)
         if not self._has_warned:
             self._has_warned = True
@@ -106,7 +108,8 @@ class OpenEnv:
         if waited > self._settings.wait_s * (self._ranks if is_full else 1):
             raise self._server.unavailable(str(error))
 
-    async def _play(self, connection: Connection, question: Question, session: Session) -> Reward:
+    async def _run_turns(self, connection: Connection, question: Question, session: Session) -> Reward:
+        """Alternate replies and steps until the episode ends, and return its reward."""
         returns = _Returns()
         messages: list[ChatMessage] = list(question.messages)
         with suppress(ContextOverflow):
@@ -124,16 +127,16 @@ class OpenEnv:
         """Send the reply as an action, and return the next observation, or None if the episode is over."""
         call = ToolCall(reply.turn, "step", None)
         try:
-            action = self._server.fields.act(reply.text)
+            action = self._server.fields.make_action(reply.text)
             call = replace(call, arguments=json.dumps(action))
             returns.add(result := await connection.step(action))
             if result.done:
                 session.record(call, *([] if reply.is_truncated else [StopReason.END]))
                 return None
-            observation = None if reply.is_last_turn else await self._observe(connection, result.observation)
-        except (BadCall, InvalidAction) as error:
+            observation = None if reply.is_last_turn else await self._decode_observation(connection, result.observation)
+        except (ToolError, InvalidAction) as error:
             returns.rewards.append(self._settings.invalid_reward)
-            call = replace(call, error=str(error) if isinstance(error, BadCall) else "the action is not valid")
+            call = replace(call, error=str(error) if isinstance(error, ToolError) else "the action is not valid")
             observation = None if reply.is_last_turn else Observation((f"Error: {call.error}",))
         except EpisodeFailed as error:
             session.record(replace(call, error=str(error)))
@@ -141,7 +144,8 @@ class OpenEnv:
         session.record(call, *([] if observation else [StopReason.TURNS]))
         return observation
 
-    async def _observe(self, connection: Connection, observation: dict[str, Any]) -> Observation:
+    async def _decode_observation(self, connection: Connection, observation: dict[str, Any]) -> Observation:
+        """Decode a step's observation."""
         question = await connection.as_question(observation, str)
         try:
             media = await asyncio.to_thread(load_media, question, self._server.settings.data)

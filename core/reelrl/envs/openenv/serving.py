@@ -1,4 +1,4 @@
-"""`serve-env`: listen, or write a folder that OpenEnv's own tools can run."""
+"""Implement `reelrl serve-env`: run the server, or write a folder that OpenEnv's own tools can run."""
 
 import atexit
 import socket
@@ -11,7 +11,7 @@ import yaml
 
 from reelrl.config import Settings, load_settings
 from reelrl.envs.openenv.extra import require_openenv
-from reelrl.envs.openenv.quiz import Quiz
+from reelrl.envs.openenv.served_dataset import ServedDataset
 from reelrl.errors import InputError
 from reelrl.files import write_text
 
@@ -27,6 +27,7 @@ app = packaged(Path(__file__).with_name("{SETTINGS}"))
 
 
 def serve(settings: Settings, host: str, port: int, announce: Callable[[str], None]) -> None:
+    """Serve until interrupted. `announce` gets the URL once the port is open and the data has passed its checks."""
     require_openenv()
     with ExitStack() as stack:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -34,36 +35,39 @@ def serve(settings: Settings, host: str, port: int, announce: Callable[[str], No
             listener = stack.enter_context(socket.create_server((host, port), family=family))
         except OSError as error:
             raise InputError(f"can't listen on {host}:{port} ({error.strerror}); change --port or --host") from error
-        quiz, port = Quiz(stack, settings), listener.getsockname()[1]
+        dataset, port = ServedDataset(stack, settings), listener.getsockname()[1]
 
         import uvicorn
 
-        from reelrl.envs.openenv.server import application
+        from reelrl.envs.openenv.server import create_app
 
-        server = uvicorn.Server(uvicorn.Config(application(quiz, port), log_level="warning"))
+        server = uvicorn.Server(uvicorn.Config(create_app(dataset, port), log_level="warning"))
         announce(f"http://{f'[{host}]' if ':' in host else host}:{port}")
         server.run([listener])
 
 
 def write_package(settings: Settings, port: int, out: Path) -> None:
+    """Check the data, and write the settings, `app.py` and `openenv.yaml` to `out`."""
     require_openenv()
     if out.exists() and {path.name for path in out.iterdir()} - {"openenv.yaml", "app.py", SETTINGS, "__pycache__"}:
         raise InputError(f"{out} holds other files; choose a new folder")
     with ExitStack() as stack:
-        Quiz(stack, settings)
+        ServedDataset(stack, settings)
     from reelrl.envs.openenv.server import manifest
 
-    kept = settings.model_dump(mode="json", include={"data", "reward", "tools", "rollout", "env"}, exclude_unset=True)
-    write_text(out / SETTINGS, yaml.safe_dump(kept, sort_keys=False, allow_unicode=True))
+    relevant = settings.model_dump(
+        mode="json", include={"data", "reward", "tools", "rollout", "env"}, exclude_unset=True
+    )
+    write_text(out / SETTINGS, yaml.safe_dump(relevant, sort_keys=False, allow_unicode=True))
     write_text(out / "app.py", _APP)
     write_text(out / "openenv.yaml", manifest(settings, port))
 
 
 def packaged(path: Path) -> Any:
-    """The application of a folder from `write_package`. Such folders import it by this name."""
+    """Return the application for a folder from `write_package`, whose `app.py` imports this function by name."""
     require_openenv()
-    from reelrl.envs.openenv.server import application
+    from reelrl.envs.openenv.server import create_app
 
     atexit.register((stack := ExitStack()).close)
     port = yaml.safe_load(path.with_name("openenv.yaml").read_bytes())["port"]
-    return application(Quiz(stack, load_settings([str(path)])), port)
+    return create_app(ServedDataset(stack, load_settings([str(path)])), port)

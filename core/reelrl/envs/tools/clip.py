@@ -1,4 +1,4 @@
-"""The clip tool: timed frames from a span of the question's own video."""
+"""The clip tool returns frames, with their timestamps, from a time range of the question's own video."""
 
 import math
 from dataclasses import replace
@@ -6,7 +6,15 @@ from functools import partial
 from typing import Any
 
 from reelrl.config import Settings
-from reelrl.envs.tools.tool import BadCall, Output, Tool, ToolContext, Unreadable, index, number
+from reelrl.envs.tools.tool import (
+    Tool,
+    ToolContext,
+    ToolError,
+    ToolOutput,
+    UnreadableMedia,
+    finite_number,
+    optional_index,
+)
 from reelrl.errors import InputError
 from reelrl.media.load import load_clip
 from reelrl.media.recovery import Recovery
@@ -14,6 +22,7 @@ from reelrl.media.timeline import OutsideVideo
 
 
 def clip_tool(settings: Settings) -> Tool:
+    """Build the clip tool."""
     properties = {
         "start_time": {"type": "number", "description": "In seconds."},
         "end_time": {"type": "number", "description": "In seconds."},
@@ -24,23 +33,23 @@ def clip_tool(settings: Settings) -> Tool:
     return Tool("crop_video", description, parameters, partial(_clip, settings), "video", ("get_video_clip_frame",))
 
 
-def _clip(settings: Settings, context: ToolContext, arguments: dict[str, Any]) -> Output:
+def _clip(settings: Settings, context: ToolContext, arguments: dict[str, Any]) -> ToolOutput:
     videos = [ref for ref in context.question.media if ref.kind == "video"]
-    video = videos[source := index(arguments, "video_idx", len(videos))]
-    start, end = (number(arguments.get(name), name) for name in ("start_time", "end_time"))
+    video = videos[source := optional_index(arguments, "video_idx", len(videos))]
+    start, end = (finite_number(arguments.get(name), name) for name in ("start_time", "end_time"))
     if start < 0 or end <= start:
-        raise BadCall("start_time must be 0 or more, and end_time after it")
-    if not isinstance(video.source, tuple):  # what the row leaves out of its video stays out
+        raise ToolError("start_time must be 0 or more, and end_time after it")
+    if not isinstance(video.source, tuple):  # a clip stays within the row's video_start and video_end
         first, last = video.options.video_start or 0, video.options.video_end or math.inf
         if end <= first or start >= last:
-            raise BadCall(f"the video starts at {first:g} s" if end <= first else f"the video ends at {last:g} s")
+            raise ToolError(f"the video starts at {first:g} s" if end <= first else f"the video ends at {last:g} s")
         start, end = max(start, first), min(end, last)
     try:
-        found = load_clip(video, start, end, settings.tools.clip_frames, settings.data, Recovery.of_run(settings))
+        clip = load_clip(video, start, end, settings.tools.clip_frames, settings.data, Recovery.of_run(settings))
     except OutsideVideo as error:
-        raise BadCall(f"the video ends at {error.duration:g} s") from error
+        raise ToolError(f"the video ends at {error.duration:g} s") from error
     except InputError as error:
         if settings.data.bad_media != "stop":
-            raise Unreadable("that part of the video can't be read") from error
+            raise UnreadableMedia("that part of the video can't be read") from error
         raise InputError(f"{context.question.origin}: {error}") from error
-    return [replace(found, taken_from=source)]
+    return [replace(clip, taken_from=source)]

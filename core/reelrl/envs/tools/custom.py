@@ -1,4 +1,4 @@
-"""A user's function as a tool. It is loaded and called in worker processes, under a deadline."""
+"""Wrap a user's function as a tool. The function is imported and called in worker processes, under a timeout."""
 
 import asyncio
 import inspect
@@ -11,7 +11,7 @@ from PIL.Image import Image
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
 from reelrl.config import Settings
-from reelrl.envs.tools.tool import BadCall, Output, Tool, ToolContext
+from reelrl.envs.tools.tool import Tool, ToolContext, ToolError, ToolOutput
 from reelrl.errors import InputError
 from reelrl.files import first_validation_error
 from reelrl.media.colour import to_rgb
@@ -19,9 +19,9 @@ from reelrl.media.load import frames_medium, image_medium
 from reelrl.types import Medium
 from reelrl.workers import START_TIMEOUT_S, CallFailed, WorkerPool, describe, import_function
 
-MAX_SECONDS = 1e9
+MAX_TIMESTAMP_S = 1e9
 # Parameters with these names are filled in here, and hidden from the model.
-_GIVEN: dict[str, Callable[[ToolContext], Any]] = {
+_INJECTED: dict[str, Callable[[ToolContext], Any]] = {
     "images": lambda context: [medium.original or medium.frames[0] for medium in context.images],
     "videos": lambda context: [ref.source for ref in context.question.media if ref.kind == "video"],
     "extra_info": lambda context: context.question.extra,
@@ -29,21 +29,22 @@ _GIVEN: dict[str, Callable[[ToolContext], Any]] = {
 
 
 def custom_tool(spec: str, pool: WorkerPool, settings: Settings) -> Tool:
+    """Build a tool from the function that `spec` names, as `module:name` or `file.py:name`."""
     try:
-        description, parameters, given = pool.call(inspect_tool, (spec,), START_TIMEOUT_S)
+        description, parameters, injected = pool.call(inspect_tool, (spec,), START_TIMEOUT_S)
     except CallFailed as error:
         raise InputError(
             f"tools.use has {spec}, which can't be used ({error}); "
             "give module:name or file.py:name of a function whose parameters have JSON types"
         ) from error
 
-    def run(context: ToolContext, arguments: dict[str, Any]) -> Output:
-        filled = {name: _GIVEN[name](context) for name in given}
+    def run(context: ToolContext, arguments: dict[str, Any]) -> ToolOutput:
+        injected_values = {name: _INJECTED[name](context) for name in injected}
         try:
-            output = pool.call(_call, (spec, arguments, filled, settings), settings.tools.timeout_s)
+            output = pool.call(_call, (spec, arguments, injected_values, settings), settings.tools.timeout_s)
         except CallFailed as error:
-            raise BadCall(f"the tool failed: {error}") from error
-        if isinstance(output, BadCall):
+            raise ToolError(f"the tool failed: {error}") from error
+        if isinstance(output, ToolError):
             raise output
         return output
 
@@ -52,49 +53,54 @@ def custom_tool(spec: str, pool: WorkerPool, settings: Settings) -> Tool:
 
 @cache
 def _load(spec: str) -> tuple[Callable[..., Any], type[BaseModel], list[str]]:
+    """Return the function, a pydantic model of the arguments that the model writes, and its injected parameters."""
     function = import_function(spec)
     parameters = inspect.signature(function, eval_str=True).parameters
     fields: dict[str, Any] = {
         name: (Any if p.annotation is p.empty else p.annotation, ... if p.default is p.empty else p.default)
         for name, p in parameters.items()
-        if name not in _GIVEN and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+        if name not in _INJECTED and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
     }
     for name in (name for name in fields if name.startswith(("_", "model_"))):
         raise ValueError(f"a parameter can't be named {name}")
     model = create_model("arguments", __config__=ConfigDict(extra="forbid", allow_inf_nan=False), **fields)
-    return function, model, [name for name in parameters if name in _GIVEN]
+    return function, model, [name for name in parameters if name in _INJECTED]
 
 
 def inspect_tool(spec: str) -> tuple[str, dict[str, Any], list[str]]:
-    """Its description, the schema of what the model gives, and the names of what it is given besides."""
-    function, model, given = _load(spec)
+    """Return the function's description, the JSON schema of its arguments, and its injected parameters."""
+    function, model, injected = _load(spec)
     schema = model.model_json_schema()
     for part in (schema, *schema["properties"].values()):
         part.pop("title", None)
-    return inspect.getdoc(function) or "", schema, given
+    return inspect.getdoc(function) or "", schema, injected
 
 
-def _call(spec: str, arguments: dict[str, Any], filled: dict[str, Any], settings: Settings) -> Output | BadCall:
+def _call(
+    spec: str, arguments: dict[str, Any], injected_values: dict[str, Any], settings: Settings
+) -> ToolOutput | ToolError:
+    """Validate the arguments and call the function, in a worker. An error is returned, so that its text survives."""
     function, model, _ = _load(spec)
     try:
         checked = dict(model.model_validate(arguments))
     except ValidationError as error:
         key, message = first_validation_error(error)
-        return BadCall(f"{key:.60}: {message}")
+        return ToolError(f"{key:.60}: {message}")
     try:
-        result = function(**checked, **filled)
+        result = function(**checked, **injected_values)
         result = asyncio.run(result) if inspect.iscoroutine(result) else result
         is_parts = isinstance(result, list | tuple) and any(map(_is_medium, result))
-        return [_part(part, settings) for part in (result if is_parts else [result])]
+        return [_to_part(part, settings) for part in (result if is_parts else [result])]
     except Exception as error:  # whatever the user's code raises is the call's result
-        return BadCall(describe(error))
+        return ToolError(describe(error))
 
 
 def _is_medium(value: Any) -> bool:
     return isinstance(value, Image) or (isinstance(value, dict) and value.keys() == {"frames", "timestamps"})
 
 
-def _part(value: Any, settings: Settings) -> str | Medium:
+def _to_part(value: Any, settings: Settings) -> str | Medium:
+    """Convert one value that the function returned to text, an image or a video."""
     if not _is_medium(value):
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     frames = [value] if isinstance(value, Image) else value["frames"]
@@ -104,6 +110,6 @@ def _part(value: Any, settings: Settings) -> str | Medium:
     if isinstance(value, Image):
         return image_medium(to_rgb(value), settings.tools.min_pixels or image.min_pixels, image.max_pixels)
     timed = list(zip(map(float, value["timestamps"]), map(to_rgb, frames), strict=True))
-    if not all(0 <= time < MAX_SECONDS for time, _ in timed):
+    if not all(0 <= time < MAX_TIMESTAMP_S for time, _ in timed):
         raise ValueError("it returned timestamps that are not seconds from 0 on")
     return frames_medium(sorted(timed, key=lambda pair: pair[0]), video.min_pixels, video.max_pixels)

@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls. What a model wrote is only ever parsed as JSON."""
+"""Find and parse tool calls in the formats that models write. A model's text is parsed, and never evaluated."""
 
 import json
 import re
@@ -7,90 +7,99 @@ from dataclasses import dataclass
 from typing import Any
 
 from reelrl.envs.tools import zoom
-from reelrl.envs.tools.tool import BadCall, Tool
+from reelrl.envs.tools.tool import Tool, ToolError
 from reelrl.files import MAX_NESTING
 
-Written = str  # what stands inside a call's tags
-Parsed = tuple[str, dict[str, Any]]  # a tool's name, and its arguments
+CallText = str  # the text between a call's tags
+ParsedCall = tuple[str, dict[str, Any]]  # a tool's name, and its arguments
 _RESPONSE = "<tool_response>\n{result}\n</tool_response>"
-_PYTHON_WORDS = {"True": True, "False": False, "None": None}
+_PYTHON_LITERALS = {"True": True, "False": False, "None": None}
 
 
 @dataclass(frozen=True)
-class Format:
-    tag: str
-    parse: Callable[[Written, Sequence[Tool]], Parsed]
-    describe: Callable[[Sequence[Tool]], str]
-    observation: str = _RESPONSE
-    stops_at_tag: bool = False
+class CallFormat:
+    """A CallFormat is one way to describe tools to a model, and to write their calls and results."""
 
-    def find(self, reply: str) -> list[Written]:
-        """Calls in the thinking don't count, and an `<answer>` ends the episode. A call left open runs to the end."""
-        said = reply.rpartition("</think>")[2]
-        return (
-            []
-            if "<answer>" in said
-            else [part.partition(f"</{self.tag}>")[0] for part in said.split(f"<{self.tag}>")[1:]]
-        )
+    tag: str  # a call stands between <tag> and </tag>
+    parse: Callable[[CallText, Sequence[Tool]], ParsedCall]
+    describe: Callable[[Sequence[Tool]], str]  # gives the system prompt, where the chat template has none for tools
+    observation: str = _RESPONSE  # the template of a result, unless `tools.observation` replaces it
+    stops_at_tag: bool = False  # whether the closing tag ends the turn
+
+    def find(self, reply: str) -> list[CallText]:
+        """Return the calls that follow the thinking, or none if the reply has an `<answer>`.
+
+        A call without its closing tag runs to the end of the reply.
+        """
+        visible = reply.rpartition("</think>")[2]
+        if "<answer>" in visible:
+            return []
+        return [part.partition(f"</{self.tag}>")[0] for part in visible.split(f"<{self.tag}>")[1:]]
 
 
-def _json(text: str) -> Any:
+def _parse_json(text: str) -> Any:
+    """Parse JSON, and refuse nesting so deep that writing it to a trajectory could fail."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise BadCall("the call is not valid JSON between its two tags") from error
+        raise ToolError("the call is not valid JSON between its two tags") from error
     level = [value]
     for _ in range(MAX_NESTING):
         lists = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
         if not (level := [inner for items in lists for inner in items]):
             return value
-    raise BadCall("the call is nested too deeply")
+    raise ToolError("the call is nested too deeply")
 
 
-def _tool_call(text: Written, tools: Sequence[Tool]) -> Parsed:
-    """Either spelling: a row may teach another than the model's template does."""
-    return _xml(text, tools) if text.lstrip().startswith("<") else _hermes(text)
+def _parse_tool_call(text: CallText, tools: Sequence[Tool]) -> ParsedCall:
+    """Accept both JSON and XML, since a row's prompt may ask for another format than the chat template does."""
+    return _parse_xml(text, tools) if text.lstrip().startswith("<") else _parse_hermes(text)
 
 
-def _hermes(text: Written) -> Parsed:
-    call = _json(text)
+def _parse_hermes(text: CallText) -> ParsedCall:
+    call = _parse_json(text)
     if isinstance(call, dict) and isinstance(call.get("name"), str):
         arguments = call.get("arguments", call.get("parameters", {}))
-        if isinstance(arguments := _json(arguments) if isinstance(arguments, str) else arguments, dict):
+        if isinstance(arguments := _parse_json(arguments) if isinstance(arguments, str) else arguments, dict):
             return call["name"], arguments
-    raise BadCall('the call must be {"name": ..., "arguments": {...}}')
+    raise ToolError('the call must be {"name": ..., "arguments": {...}}')
 
 
-def _xml(text: Written, tools: Sequence[Tool]) -> Parsed:
+def _parse_xml(text: CallText, tools: Sequence[Tool]) -> ParsedCall:
     if not (call := re.fullmatch(r"\s*<function=([^>\n]+)>(.*)</function>\s*", text, re.S)):
-        raise BadCall("the call must be <function=NAME>, its parameters, and </function>")
+        raise ToolError("the call must be <function=NAME>, its parameters, and </function>")
     name, arguments = call[1].strip(), {}
     schemas: dict[str, Any] = next((t.parameters["properties"] for t in tools if name in (t.name, *t.aliases)), {})
     for part in call[2].split("<parameter=")[1:]:
         if not (found := re.fullmatch(r"([^>\n]+)>\n?(.*?)\n?</parameter>\s*", part, re.S)):
-            raise BadCall("each parameter must be <parameter=NAME>, its value, and </parameter>")
-        arguments[found[1].strip()] = _typed(found[2], schemas.get(found[1].strip(), {}))
+            raise ToolError("each parameter must be <parameter=NAME>, its value, and </parameter>")
+        arguments[found[1].strip()] = _parse_parameter(found[2], schemas.get(found[1].strip(), {}))
     return name, arguments
 
 
-def _typed(text: str, schema: dict[str, Any]) -> Any:
-    """The template writes lists as JSON and scalars as Python does, so only the schema tells "1" from 1."""
+def _parse_parameter(text: str, schema: dict[str, Any]) -> Any:
+    """Convert an XML parameter to its type.
+
+    The template writes lists as JSON and scalars as Python does, so only the schema tells "1" from 1.
+    """
     types = {option.get("type") for option in schema.get("anyOf", [schema])}
     if "string" in types:
         return None if "null" in types and text == "None" else text
     try:
-        return _PYTHON_WORDS[text.strip()] if text.strip() in _PYTHON_WORDS else _json(text)
-    except BadCall:
+        return _PYTHON_LITERALS[text.strip()] if text.strip() in _PYTHON_LITERALS else _parse_json(text)
+    except ToolError:
         return text
 
 
-def _grounding(text: Written, tools: Sequence[Tool]) -> Parsed:
-    if not isinstance(arguments := _json(text), dict):
-        raise BadCall('the call must be {"bbox_2d": [...], "source": ...}')
+def _parse_grounding(text: CallText, tools: Sequence[Tool]) -> ParsedCall:
+    if not isinstance(arguments := _parse_json(text), dict):
+        raise ToolError('the call must be {"bbox_2d": [...], "source": ...}')
     return zoom.NAME, arguments
 
 
-def _listing(example: str) -> Callable[[Sequence[Tool]], str]:
+def _describe_schemas(example: str) -> Callable[[Sequence[Tool]], str]:
+    """Return a function that lists the tools' schemas, followed by this example of a call."""
+
     def describe(tools: Sequence[Tool]) -> str:
         schemas = "\n".join(json.dumps(tool.schema, ensure_ascii=False) for tool in tools)
         return (
@@ -110,16 +119,22 @@ def _describe_grounding(tools: Sequence[Tool]) -> str:
 
 
 FORMATS = {
-    "hermes": Format("tool_call", _tool_call, _listing('{"name": "NAME", "arguments": {"PARAMETER": VALUE}}')),
-    "xml": Format(
-        "tool_call", _tool_call, _listing("<function=NAME>\n<parameter=PARAMETER>\nVALUE\n</parameter>\n</function>")
+    "hermes": CallFormat(
+        "tool_call", _parse_tool_call, _describe_schemas('{"name": "NAME", "arguments": {"PARAMETER": VALUE}}')
     ),
-    "grounding": Format("grounding", _grounding, _describe_grounding, "Observation {number}:\n{result}", True),
+    "xml": CallFormat(
+        "tool_call",
+        _parse_tool_call,
+        _describe_schemas("<function=NAME>\n<parameter=PARAMETER>\nVALUE\n</parameter>\n</function>"),
+    ),
+    "grounding": CallFormat(
+        "grounding", _parse_grounding, _describe_grounding, "Observation {number}:\n{result}", True
+    ),
 }
 
 
-def format_of(template: str) -> str | None:
-    """The format that a chat template teaches, when it is given tools."""
+def template_format(template: str) -> str | None:
+    """Return the format in which a chat template asks for tool calls, or None if it does not support tools."""
     if "<tool_call>" not in template or "<tools>" not in template:
         return None
     return "xml" if "<function=" in template else "hermes"

@@ -13,8 +13,8 @@ from reelrl.envs.base import Observation
 from reelrl.envs.tools import zoom
 from reelrl.envs.tools.clip import clip_tool
 from reelrl.envs.tools.custom import custom_tool, inspect_tool
-from reelrl.envs.tools.formats import FORMATS, Written, format_of
-from reelrl.envs.tools.tool import BadCall, Tool, ToolContext, Unreadable, quoted
+from reelrl.envs.tools.formats import FORMATS, CallText, template_format
+from reelrl.envs.tools.tool import Tool, ToolContext, ToolError, UnreadableMedia, quoted
 from reelrl.errors import InputError, suggest
 from reelrl.types import Event, Medium, Message, Question, ToolCall
 from reelrl.workers import WorkerPool
@@ -43,7 +43,7 @@ def open_tools(settings: Settings) -> Iterator[list[Tool]]:
 
 @dataclass(frozen=True)
 class ToolResults:
-    """ToolResults hold what came of the calls in one turn."""
+    """ToolResults hold the outcome of one turn's calls: what the model reads next, and what is recorded."""
 
     observation: Observation
     calls: list[ToolCall]
@@ -54,29 +54,30 @@ class Toolbox:
     """The Toolbox describes a run's tools to the model, and runs the calls that it writes."""
 
     def __init__(self, tools: Sequence[Tool], chat_template: str, settings: Settings) -> None:
-        self._settings, native = settings.tools, format_of(chat_template)
+        self._settings, native = settings.tools, template_format(chat_template)
         name = native or "hermes" if self._settings.format == "auto" else self._settings.format
         self.tools = [tool for tool in tools if name != "grounding" or tool.name == zoom.NAME]
         self.format, self._is_native = FORMATS[name], name == native
         self.stop_text = f"</{self.format.tag}>" if self.tools and self.format.stops_at_tag else None
 
     def for_question(self, question: Question) -> list[Tool]:
+        """Return the tools that apply to the question's media."""
         kinds = {None, *(ref.kind for ref in question.media)}
-        return [tool for tool in self.tools if tool.needs in kinds]
+        return [tool for tool in self.tools if tool.required_media in kinds]
 
     def offer(self, question: Question) -> Question:
         """Return the question as the model gets it: told of its tools, and with earlier results as observations."""
         if not (tools := self.for_question(question)):
             return question
         question = replace(question, messages=self._as_observations(question))
-        said = "".join(str(part) for m in question.messages if m.role in ("system", "user") for part in m.parts)
-        taught = [name for name, known in FORMATS.items() if f"<{known.tag}>" in said]
-        if taught and f"<{self.format.tag}>" not in said:
+        prompt = "".join(str(part) for m in question.messages if m.role in ("system", "user") for part in m.parts)
+        mentioned = [name for name, known in FORMATS.items() if f"<{known.tag}>" in prompt]
+        if mentioned and f"<{self.format.tag}>" not in prompt:
             raise InputError(
-                f"{question.origin} tells the model to write <{FORMATS[taught[0]].tag}> calls, which would not be "
-                f"run; set tools.format={taught[0]}"
+                f"{question.origin} tells the model to write <{FORMATS[mentioned[0]].tag}> calls, which would not be "
+                f"run; set tools.format={mentioned[0]}"
             )
-        if taught or not self._settings.describe:
+        if mentioned or not self._settings.describe:
             if not self._settings.unit and any(tool.name == zoom.NAME for tool in tools):
                 raise InputError(
                     f"{question.origin}: reelrl does not describe the zoom tool here, so it can't know the unit of a "
@@ -92,33 +93,33 @@ class Toolbox:
             )
         return replace(question, messages=(Message("system", (text,)), *question.messages))
 
-    def run(self, context: ToolContext, calls: Sequence[Written], turn: int) -> ToolResults:
+    def run(self, context: ToolContext, calls: Sequence[CallText], turn: int) -> ToolResults:
         """Run one turn's calls. A call that fails gets its error in place of a result."""
-        parts, made, events = list[str | Medium](), list[ToolCall](), list[Event]()
+        parts, records, events = list[str | Medium](), list[ToolCall](), list[Event]()
         tools = self.for_question(context.question)
-        for count, written in enumerate(calls[: self._settings.max_calls + 1]):
+        for count, call_text in enumerate(calls[: self._settings.max_calls + 1]):
             call = ToolCall(turn, None, None)
             try:
                 if count == self._settings.max_calls:
-                    raise BadCall(f"only the first {count} calls of a turn are run")
-                name, arguments = self.format.parse(written, tools)
+                    raise ToolError(f"only the first {count} calls of a turn are run")
+                name, arguments = self.format.parse(call_text, tools)
                 call = ToolCall(turn, name.encode(errors="replace").decode(), json.dumps(arguments))
                 if not (tool := next((tool for tool in tools if name in (tool.name, *tool.aliases)), None)):
-                    raise BadCall(f"there is no tool {quoted(name)}; use {' or '.join(tool.name for tool in tools)}")
+                    raise ToolError(f"there is no tool {quoted(name)}; use {' or '.join(tool.name for tool in tools)}")
                 output = tool.run(context, arguments)
-            except BadCall as error:
-                if isinstance(error, Unreadable):
+            except ToolError as error:
+                if isinstance(error, UnreadableMedia):
                     events.append(Event("unreadable", str(error.__cause__)))
                 message = str(error).encode(errors="replace").decode()
                 call, output = replace(call, error=message), [f"Error: {message}"]
-            before, after = self._around(
-                turn, len(context.returned) + sum(isinstance(part, Medium) for part in parts) + 1
-            )
+            number = len(context.returned_images) + sum(isinstance(part, Medium) for part in parts) + 1
+            before, after = self._result_wrapper(turn, number)
             parts += ["\n" * bool(count) + before, *output, after]
-            made.append(call)
-        return ToolResults(Observation(tuple(parts)), made, events)
+            records.append(call)
+        return ToolResults(Observation(tuple(parts)), records, events)
 
-    def _around(self, turn: int, number: int) -> tuple[str, str]:
+    def _result_wrapper(self, turn: int, number: int) -> tuple[str, str]:
+        """Return the text before and after a result, from the observation's template."""
         text = (self._settings.observation or self.format.observation).replace("{turn}", str(turn))
         before, _, after = text.replace("{number}", str(number)).partition("{result}")
         return before, after
@@ -129,9 +130,9 @@ class Toolbox:
         turn, number, last_role = -1, 1, ""
         for message in question.messages:
             if message.role == "tool":
-                before, after = self._around(turn, number)
+                before, after = self._result_wrapper(turn, number)
                 if before.strip() and str(next(iter(message.parts), "")).lstrip().startswith(before.strip()):
-                    before = after = ""  # the row has written them itself
+                    before = after = ""  # the row already has the template's text
                 earlier = (*messages.pop().parts, "\n") if last_role == "tool" else ()
                 messages.append(Message("user", tuple(p for p in (*earlier, before, *message.parts, after) if p != "")))
                 number += sum(isinstance(p, int) and question.media[p].kind == "image" for p in message.parts)
