@@ -1,5 +1,6 @@
 """Training against servers that are built on the real `openenv`."""
 
+import asyncio
 import base64
 import io
 import json
@@ -10,12 +11,17 @@ from PIL import Image
 
 from cluster import on_ranks, train_rank
 from environments import Toy
+from reelrl.config import load_settings
 from reelrl.config.schema import EnvSettings
+from reelrl.envs.openenv.connection import OpenEnvServer
+from reelrl.envs.openenv.env import OpenEnv
 from reelrl.envs.openenv.fields import FieldMapping
 from reelrl.envs.openenv.seeds import SeedOrder, held_out
 from reelrl.envs.tools.tool import ToolError
 from reelrl.errors import InputError, ReelError
-from runs import distance, lines, status, train, weights
+from reelrl.types import StopReason
+from runs import distance, lines, outcome, status, train, weights
+from scripted import GateKeeper, ScriptedEngine, run_questions
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +42,10 @@ def playing(run_arguments):
 
 def played(folder, step=1):
     return [e for group in lines(folder / f"trajectories/train_{step:06d}.jsonl") for e in group["episodes"]]
+
+
+def open_env(policy, settings):
+    return OpenEnv(OpenEnvServer(settings), policy.family.escape_special_tokens, ranks=1)
 
 
 def test_episodes_earn_their_steps_rewards_and_learn_only_their_own_tokens(playing, game, tmp_path):
@@ -64,6 +74,50 @@ def test_the_number_of_sessions_and_ranks_and_the_images_form_change_nothing(pla
     assert all(
         line["question"].startswith("Game") for line in lines(tmp_path / "ranks/trajectories/train_000001.jsonl")
     )
+
+
+@pytest.mark.slow
+def test_a_run_with_fewer_sessions_than_episodes_repeats_bit_for_bit(playing, game, tmp_path):
+    for name in ("first", "second"):
+        train(playing(name, game, "train.prompts_per_step=4"))
+    assert outcome(tmp_path / "first") == outcome(tmp_path / "second")
+
+
+@pytest.mark.parametrize("engine", [None, ["word"]], ids=["embedded", "scripted"])
+def test_a_slow_step_holds_up_only_its_episode(make_policy, playing, game, tmp_path, engine):
+    """There are more episodes than sessions, so the others also have to start while the step is blocked."""
+    arguments = [f"env.reset={{gate: {tmp_path}}}", "env.workers=3", "rollout.repeatable=false"]
+    policy, settings = make_policy("qwen3_vl", *playing("run", game, *arguments))
+    env = GateKeeper(open_env(policy, settings), tmp_path, episodes=7)
+    groups = run_questions(policy, settings, SeedOrder(settings.env, 0).take(2), engine, 4, wrap_env=lambda _: env)
+    episodes = [episode for group in groups for episode in group.episodes]
+    assert [episode.reward.error for episode in episodes] == [None] * 8
+    assert sum(episode.reward.value >= 100 for episode in episodes) == 1
+    assert all(len(episode.completions) > 1 for episode in episodes)
+
+
+def test_a_connection_that_closes_between_two_steps_is_replayed(make_policy, playing, game):
+    """OpenEnv's own client would connect again, and send the second step to a game that was never reset."""
+
+    class SlowEngine(ScriptedEngine):
+        async def generate(self, context, params, seed):
+            await asyncio.sleep(0.1)  # so that the client learns of the close before its next step
+            return await super().generate(context, params, seed)
+
+    policy, settings = make_policy("qwen3_vl", *playing("run", game, "env.reset={trouble: hangs up}"))
+    engine, questions = SlowEngine(policy.family.tokenizer, ["hm"]), SeedOrder(settings.env, 0).take(1)
+    (group,) = run_questions(policy, settings, questions, engine, wrap_env=lambda _: open_env(policy, settings))
+    (episode,) = group.episodes
+    assert [event.action for event in episode.events] == ["replayed"] * settings.env.replays
+    assert episode.stop_reason is StopReason.ERROR and "the connection was lost in a step" in episode.reward.error
+    assert len(engine.seen) == 2 * (1 + settings.env.replays) and len(episode.completions) == 2
+
+
+def test_the_first_reset_works_where_an_event_loop_runs_as_in_a_notebook(playing, game):
+    async def cell():
+        return OpenEnvServer(load_settings(playing("run", game))).example
+
+    assert asyncio.run(cell()).text.startswith("Game")
 
 
 @pytest.mark.slow

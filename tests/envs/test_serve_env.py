@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
@@ -13,9 +14,12 @@ import yaml
 from PIL import Image
 
 from environments import served
+from reelrl.config import load_settings
+from reelrl.envs.openenv.connection import OpenEnvServer
+from reelrl.envs.openenv.served_dataset import ServedDataset, ServedEpisode
 from releases import reelrl, run
 from runs import lines, train
-from samples import noise_video
+from samples import noise_video, question
 
 SECRET = "heliotrope"
 OPENENV = Path(sys.executable).with_name("openenv")
@@ -76,6 +80,27 @@ def test_the_official_client_plays_an_episode_with_images(url):
         video = env.reset(seed=1).observation
         assert video["text"].count("s:<image>") == len(video["images"]) > 1
         assert env.step({"text": "no idea"}).reward == 0
+
+
+def test_the_original_image_is_the_first_image_also_after_a_video(settings, tmp_path):
+    asked = question("<video><image>Which?", [Image.fromarray(PIXELS)], [noise_video(tmp_path / "clip.mp4", 2)])
+    with ExitStack() as stack:
+        episode = ServedEpisode(ServedDataset(stack, load_settings([*settings, "tools.format=grounding"])), asked)
+        (crop,) = episode.step('<grounding>{"bbox_2d": [0, 0, 0.5, 0.5], "source": "original_image"}').images
+    assert np.array_equal(pixels(crop), PIXELS[:32, :48])
+
+
+def test_the_schema_has_the_digest_that_earlier_runs_recorded(url):
+    """A run against this server resumes only while the digest stays the same."""
+    digest = OpenEnvServer(load_settings([f"env.url={url}"])).digest
+    assert digest == "552a58c0ffa9370083ec95a9118c735d153e37a326bb16a830fdd502a183ff6a"
+
+
+def test_a_package_from_an_earlier_version_finds_its_import():
+    from reelrl.envs.openenv import serving
+    from reelrl.rollout.environments.serving import packaged
+
+    assert packaged is serving.packaged
 
 
 def test_nothing_that_it_sends_holds_the_answer(url):

@@ -3,7 +3,6 @@
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
-from reelrl.config.schema import RewardSettings
 from reelrl.engines.base import SamplingParams
 from reelrl.engines.embedded import EmbeddedEngine
 from reelrl.engines.limits import RULES, Limit
@@ -50,10 +49,15 @@ def generate(policy, settings, requests, params):
 
 
 def run_group(policy, settings, question, engine=None, samples=1, params=None, rule=None):
-    """The question's group, or its Skip, with the settings' tools. `rule` names a row of RULES.
+    """The question's group, or its Skip, with the settings' tools and reward. `rule` names a row of RULES.
 
     `engine` is an Engine, or a list of turns for a ScriptedEngine. By default the embedded engine samples.
     """
+    return run_questions(policy, settings, [question], engine, samples, params, rule)[0]
+
+
+def run_questions(policy, settings, questions, engine=None, samples=1, params=None, rule=None, wrap_env=None):
+    """Like `run_group`, for several questions at once. `wrap_env` takes the DatasetEnv, and returns the Env to use."""
     family, params = policy.family, params or SamplingParams(settings.rollout.max_new_tokens)
     with ExitStack() as stack:
         loop, encoder = EventLoop(stack), Encoder(family, stack.enter_context(open_tools(settings)), settings)
@@ -63,8 +67,23 @@ def run_group(policy, settings, question, engine=None, samples=1, params=None, r
         if isinstance(engine, list):
             engine = ScriptedEngine(family.tokenizer, engine)
         engine = engine or EmbeddedEngine(policy, settings.rollout, loop)
-        scorer = stack.enter_context(closing(Scorer(RewardSettings())))
+        scorer = stack.enter_context(closing(Scorer(settings.reward)))
         env = DatasetEnv(stack, encoder.toolbox, scorer, family.view_size)
         params = replace(params, stop_text=encoder.toolbox.stop_text)
         shared = SessionContext(engine, encoder, loop, params, settings.rollout.max_turns)
-        return loop.run(run_groups(env, shared, [question], [range(samples)]))[0]
+        seeds = [range(number * samples, (number + 1) * samples) for number in range(len(questions))]
+        return loop.run(run_groups(wrap_env(env) if wrap_env else env, shared, questions, seeds))
+
+
+class GateKeeper:
+    """An Env that runs another, and opens the gate of `toy_tools.wait_at` once this many episodes have finished."""
+
+    def __init__(self, env, gate, episodes):
+        self._env, self._gate, self._remaining, self.max_concurrency = env, gate, episodes, env.max_concurrency
+
+    async def run(self, question, session):
+        reward = await self._env.run(question, session)
+        self._remaining -= 1
+        if not self._remaining:
+            (self._gate / "open").touch()
+        return reward
