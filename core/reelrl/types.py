@@ -226,6 +226,8 @@ class Reward:
     accuracy: float | None = None
     parts: dict[str, float] = field(default_factory=dict)
     error: str | None = None
+    answer: str | None = None  # as a built-in reward found it in the reply; several are joined by " | "
+    no_answer: str | None = None  # why it found none
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Any
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from reelrl.config.schema import JudgeSettings
-from reelrl.rewards.answers import final_answers
 
 INSTRUCTION = (
     "You grade answers. Compare the candidate's answer with the reference. Wording may differ; the meaning may not. "
@@ -20,9 +19,8 @@ class JudgeUnavailable(ConnectionError):
     """The judge is unreachable or overloaded, so the request is worth retrying."""
 
 
-def judge(settings: JudgeSettings, question: str, reply: str, truth: Any) -> float:
-    """Return 1 if the judge calls the reply's final answer correct, and 0 if it calls it incorrect."""
-    candidate = "\n".join(final_answers(reply))
+def judge(settings: JudgeSettings, question: str, candidate: str, truth: Any) -> float:
+    """Return 1 if the judge calls the candidate's answer correct, and 0 if it calls it incorrect."""
     case = f"Question:\n{question}\n\nReference:\n{truth}\n\nCandidate:\n{candidate}"
     body = {
         "model": settings.model,

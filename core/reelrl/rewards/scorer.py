@@ -2,26 +2,26 @@
 
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from reelrl.config.schema import RewardSettings
 from reelrl.errors import InputError, suggest
 from reelrl.rewards.custom import KEYWORDS, call_function, check_function
+from reelrl.rewards.extraction import NoAnswer, Response, find_answers
 from reelrl.rewards.judge import judge
-from reelrl.rewards.rules import RULES, has_truth, infer_rule, maths
+from reelrl.rewards.rule import has_truth
+from reelrl.rewards.rules import RULES, format_reward, infer_rule
+from reelrl.rewards.values import math_verify_equal
 from reelrl.types import Question, Reward
 from reelrl.workers import START_TIMEOUT_S, CallFailed, WorkerPool, describe
 
-NAMES = (*RULES, "judge", "function", "auto")
+NAMES = (*RULES, "format", "judge", "function", "auto")
+MAX_ANSWERS = 20  # a reply that words its answer in more ways than this is a list
+MAX_RECORDED = 500  # characters of an answer
 log = logging.getLogger(__name__)
-
-
-def _warm_up(function: str | None) -> None:
-    logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time-outs are off
-    if function:
-        check_function(function)
 
 
 class Scorer:
@@ -34,7 +34,8 @@ class Scorer:
     def __init__(self, settings: RewardSettings) -> None:
         _check_routes(settings)
         self._settings = settings
-        self._pool = WorkerPool(settings.workers, [(_warm_up, (settings.function,))])
+        self._pool = WorkerPool(settings.workers, [(check_function, (settings.function,))] if settings.function else [])
+        self._equivalent = lru_cache(10_000)(self._ask_math_verify)
         self._threads = ThreadPoolExecutor(settings.workers)
         self.function_digest = ""
         if settings.function:
@@ -63,35 +64,40 @@ class Scorer:
         try:
             for name in self._route(question):
                 if name in RULES:
-                    (RULES["exact"] if name == "math" else RULES[name])("", question.answer, question.extra)
+                    RULES[name](question, self._equivalent)
         except (ValueError, TypeError) as error:
             remedy = "set reward.routes" if has_truth(question.answer) else "name its column in data.columns.answer"
             raise InputError(f"{question.origin}: {error}; correct the row, or {remedy}") from error
 
-    def score(self, replies: Sequence[tuple[Question, str] | tuple[Question, str, str]]) -> list[Reward]:
-        """Score each (question, reply) or (question, reply, whole) like `submit`, and return the rewards in order."""
-        return list(self._threads.map(lambda pair: self._score(*pair), replies))
+    def score(self, responses: Iterable[tuple[Question, Response]]) -> list[Reward]:
+        """Score the responses concurrently, and return their rewards in order."""
+        return list(self._threads.map(lambda pair: self._score(*pair), responses))
 
-    def submit(self, question: Question, reply: str, whole: str | None = None) -> Future[Reward]:
-        """Start scoring one reply on a background thread, and return its future.
-
-        `whole` is the transcript of the episode, tool results included. A custom function gets it instead of `reply`.
-        """
-        return self._threads.submit(self._score, question, reply, whole)
+    def submit(self, question: Question, response: Response) -> Future[Reward]:
+        """Start to score one response on a background thread."""
+        return self._threads.submit(self._score, question, response)
 
     def _route(self, question: Question) -> dict[str, float]:
         routes = self._settings.routes
         matches = (route for pattern, route in routes.items() if fnmatchcase(question.source, pattern))
         route = routes.get(question.source) or next(matches, {"function" if self._settings.function else "auto": 1.0})
-        return {infer_rule(question.answer, question.extra) if n == "auto" else n: w for n, w in route.items()}
+        return {infer_rule(question) if n == "auto" else n: w for n, w in route.items()}
 
-    def _score(self, question: Question, reply: str, whole: str | None = None) -> Reward:
+    def _score(self, question: Question, response: Response) -> Reward:
         parts: dict[str, float] = {}
-        name = "auto"
+        name, answer, no_answer = "auto", None, None
         try:
             route = self._route(question)
             for name in route:
-                parts |= self._score_part(name, question, whole if whole and name == "function" else reply)
+                if name == "function":
+                    parts |= self._call_function(question, response)
+                elif name == "format":
+                    parts[name] = format_reward(response.text)
+                else:
+                    try:
+                        parts[name], answer = self._score_answer(name, question, response)
+                    except NoAnswer as reason:
+                        parts[name], no_answer = 0.0, str(reason)
         except CallFailed as error:
             return Reward(error=f"{name}: {error}")
         except (ValueError, TypeError) as error:
@@ -100,18 +106,28 @@ class Scorer:
             return Reward(error=f"{non_finite[0]}: returned {parts[non_finite[0]]}")
         low, high = self._settings.clamp or (-math.inf, math.inf)
         total = min(high, max(low, sum(weight * parts[name] for name, weight in route.items())))
-        return Reward(total, _accuracy(route, parts), parts)
+        return Reward(total, _accuracy(route, parts), parts, answer=answer, no_answer=None if answer else no_answer)
 
-    def _score_part(self, name: str, question: Question, reply: str) -> dict[str, float]:
-        settings, case = self._settings, (reply, question.answer, question.extra)
-        if name == "function":
-            scores = self._pool.call(call_function, (settings.function, question.source, *case), settings.timeout_s)
-            return {name: scores.pop("score")} | {f"{name}/{key}": value for key, value in scores.items()}
+    def _score_answer(self, name: str, question: Question, response: Response) -> tuple[float, str]:
+        """Find the final answer and score it. A reply that offers answers of different worth gets 0."""
         if name == "judge":
-            return {name: self._pool.call(judge, (settings.judge, question.text, *case[:2]), settings.timeout_s)}
-        if name == "math":
-            return {name: self._pool.call(maths, case, settings.timeout_s)}
-        return {name: RULES[name](*case)}
+            answers = find_answers(response)
+            case = (self._settings.judge, question.text, "\n".join(answers), question.answer)
+            scores = {self._pool.call(judge, case, self._settings.timeout_s)}
+        else:
+            rule = RULES[name](question, self._equivalent)
+            answers = find_answers(response, rule.has_value)
+            scores = {rule.score(answer) for answer in answers} if len(answers) <= MAX_ANSWERS else {0.0}
+        return scores.pop() if len(scores) == 1 else 0.0, " | ".join(answers)[:MAX_RECORDED]
+
+    def _call_function(self, question: Question, response: Response) -> dict[str, float]:
+        settings, text = self._settings, response.transcript or response.text
+        case = (settings.function, question.source, text, question.answer, question.extra)
+        scores = self._pool.call(call_function, case, settings.timeout_s)
+        return {"function": scores.pop("score")} | {f"function/{key}": value for key, value in scores.items()}
+
+    def _ask_math_verify(self, truth: str, answer: str) -> bool:
+        return bool(self._pool.call(math_verify_equal, (truth, answer), self._settings.timeout_s))
 
 
 def _accuracy(route: dict[str, float], parts: dict[str, float]) -> float:

@@ -14,7 +14,7 @@ from PIL import Image
 from reelrl.config.schema import EnvSettings
 from reelrl.envs.tools.tool import ToolError
 from reelrl.errors import InputError, brief, suggest
-from reelrl.rewards.answers import final_answers
+from reelrl.rewards.extraction import final_answer
 
 IMAGE_MARKER = "<image>"
 MAX_JSON_ATTEMPTS = 50  # opening braces in one reply at which parsing is tried
@@ -66,7 +66,7 @@ class FieldMapping:
         schema = self.action_schema.get(self.action, {"type": "string"})
         if any(option.get("type") == "string" and "enum" not in option for option in schema.get("anyOf", [schema])):
             return {self.action: reply}
-        answer = final_answers(reply)[-1]
+        answer = final_answer(reply)
         try:
             return {self.action: _DECODER.decode(answer)}
         except (ValueError, RecursionError):
