@@ -1,6 +1,7 @@
 """Test routing, custom functions in real worker processes, and a judge on loopback."""
 
 import json
+import re
 import socket
 import threading
 from contextlib import ExitStack, closing
@@ -11,10 +12,14 @@ import pytest
 import toy_rewards
 from reelrl.config import load_settings
 from reelrl.errors import InputError
-from reelrl.rewards import Scorer
+from reelrl.rewards import Response, Scorer
 from reelrl.rewards.judge import _request_completion
 from reelrl.types import Reward
 from samples import question
+
+
+def score(scorer, pairs):
+    return scorer.score([(asked, Response(reply)) for asked, reply in pairs])
 
 
 @pytest.fixture
@@ -31,22 +36,22 @@ def test_routes_parts_and_clamp(scorer):
         (question("?", answer="1/2", source="quiz/sums"), r"\boxed{0.5}"),
         (question("?", answer="7", source="other"), "Seven."),
     ]
-    assert scorer(routes, "reward.clamp=[0, 1.25]").score(replies) == [
-        Reward(1.25, 1, {"choice": 1, "format": 1}),
-        Reward(0.5, 0, {"choice": 0, "format": 1}),
-        Reward(1, 1, {"math": 1}),
-        Reward(1, 1, {"numeric": 1}),
+    assert score(scorer(routes, "reward.clamp=[0, 1.25]"), replies) == [
+        Reward(1.25, 1, {"choice": 1, "format": 1}, answer="B"),
+        Reward(0.5, 0, {"choice": 0, "format": 1}, answer="C"),
+        Reward(1, 1, {"math": 1}, answer="0.5"),
+        Reward(1, 1, {"numeric": 1}, answer="Seven."),
     ]
 
 
 @pytest.mark.parametrize("location", ["toy_rewards", toy_rewards.__file__])
 def test_a_verl_function_gets_its_keywords(scorer, location):
-    (reward,) = scorer(f"reward.function={location}:compute_score").score([(question("?", bonus=2), "a")])
+    (reward,) = score(scorer(f"reward.function={location}:compute_score"), [(question("?", bonus=2), "a")])
     assert reward == Reward(7, 1, {"function": 7, "function/acc": 1, "function/source_length": 4})
 
 
 def test_an_async_function(scorer):
-    assert scorer("reward.function=toy_rewards:awaited").score([(question("?"), "")])[0].value == 4
+    assert score(scorer("reward.function=toy_rewards:awaited"), [(question("?"), "")])[0].value == 4
 
 
 def test_failures_are_errors_and_not_wrong_answers(scorer):
@@ -60,7 +65,7 @@ def test_failures_are_errors_and_not_wrong_answers(scorer):
         "text": "not a number",
     }
     pool = scorer("reward.function=toy_rewards:misbehaves", "reward.timeout_s=1", "reward.workers=1")
-    *failed, fine = pool.score([(question("?"), reply) for reply in [*expected, "fine"]])
+    *failed, fine = score(pool, [(question("?"), reply) for reply in [*expected, "fine"]])
     for reward, message in zip(failed, expected.values(), strict=True):
         assert reward.value is None and reward.accuracy is None and message in reward.error
     assert fine.value == 1
@@ -68,7 +73,7 @@ def test_failures_are_errors_and_not_wrong_answers(scorer):
 
 def test_calls_run_concurrently(scorer, tmp_path):
     asked = question("?", folder=str(tmp_path))
-    rewards = scorer("reward.function=toy_rewards:meets_others").score([(asked, reply) for reply in "abc"])
+    rewards = score(scorer("reward.function=toy_rewards:meets_others"), [(asked, reply) for reply in "abc"])
     assert [reward.value for reward in rewards] == [1, 1, 1]
 
 
@@ -125,7 +130,7 @@ def judge(monkeypatch):
 
 def test_judge(scorer, judge):
     asked, orders = question("What is it?", answer="a heron"), ("CORRECT", "INCORRECT", "busy", "maybe", "refuse")
-    rewards = scorer(*judge.settings, "reward.workers=1").score([(asked, order) for order in orders])
+    rewards = score(scorer(*judge.settings, "reward.workers=1"), [(asked, order) for order in orders])
     assert [reward.value for reward in rewards] == [1, 0, 1, None, None]
     for reward, problem in zip(rewards[3:], ("neither CORRECT nor", "HTTP 401"), strict=True):
         assert problem in reward.error
@@ -136,7 +141,7 @@ def test_judge(scorer, judge):
 
 
 def test_a_judge_that_hangs_times_out(scorer, judge):
-    (reward,) = scorer(*judge.settings, "reward.timeout_s=0.5").score([(question("?"), "hang")])
+    (reward,) = score(scorer(*judge.settings, "reward.timeout_s=0.5"), [(question("?"), "hang")])
     assert reward.value is None and "timed out" in reward.error
 
 
@@ -155,12 +160,41 @@ def test_a_throttled_or_unreachable_judge_is_retried_twice(judge):
 def test_rules_read_the_last_turn_and_a_function_the_whole_episode():
     settings = load_settings(["reward.function=toy_rewards:letters", "reward.routes={test: {exact: 1, function: 1}}"])
     with closing(Scorer(settings.reward)) as scorer:
-        (reward,) = scorer.score([(question("?", answer="a"), "a", "<answer>b</answer>!a")])
+        (reward,) = scorer.score([(question("?", answer="a"), Response("a", transcript="<answer>b</answer>!a"))])
     assert reward.parts == {"exact": 1, "function": 14 / 20}
 
 
 def test_submit_scores_one_reply_without_blocking(scorer, tmp_path):
     """Each call waits for the other two, so a `submit` that blocked would fail."""
     pool, asked = scorer("reward.function=toy_rewards:meets_others"), question("?", folder=str(tmp_path))
-    futures = [pool.submit(asked, reply) for reply in "abc"]
+    futures = [pool.submit(asked, Response(reply)) for reply in "abc"]
     assert [future.result().value for future in futures] == [1, 1, 1]
+
+
+def test_an_expression_that_hangs_math_verify_is_an_error(scorer):
+    (reward,) = score(scorer("reward.timeout_s=2"), [(question("?", answer="5"), r"\boxed{9^{9^{9^{9}}} - 9^{9^{9}}}")])
+    assert reward.value is None and "timed out" in reward.error
+
+
+@pytest.mark.parametrize(
+    ("settings", "truth", "problem"),
+    [
+        ([], {"target": ["Lyon", "Lugdunum"]}, None),
+        ([], [2, 5.5], None),
+        ([], "3-9", "like a time span"),
+        (["reward.routes={test: choice}"], "B", None),
+        ([], "a <think> tag", "does not win"),
+        (["reward.function=toy_rewards:letters"], "a", None),
+        (["reward.function=own.py:boxed"], "12", None),
+        (["reward.function=own.py:boxed"], 12, "does not win"),
+        (["reward.function=own.py:broken"], "12", "fails on the ground truth .*KeyError"),
+    ],
+)
+def test_the_ground_truth_has_to_win_as_a_reply(scorer, tmp_path, monkeypatch, settings, truth, problem):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.py").write_text(
+        "def boxed(solution_str, ground_truth): return solution_str.partition('boxed{')[2][:-1] == ground_truth\n"
+        "def broken(extra_info): return extra_info['level']\n"
+    )
+    found = scorer(*settings, "reward.workers=1").problem_with_truth(question("?", answer=truth))
+    assert re.search(problem, found) if problem else found is None

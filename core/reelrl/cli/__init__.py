@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from reelrl.cli import data, engines, environments, evidence, fixes, preflight, release, train, verl
+from reelrl.cli import data, engines, environments, evidence, fixes, preflight, release, score, train, verl
 from reelrl.errors import Interrupted, ReelError, brief
 from reelrl.release.apply_fixes import Refused, escape_unprintable
 
@@ -42,6 +42,7 @@ app.command()(train.train)
 app.command()(train.sft)
 app.command()(train.export)
 app.command("eval")(train.evaluate)
+app.command()(score.score)
 app.command()(engines.serve)
 app.command("serve-env")(environments.serve_env)
 app.command("from-verl")(verl.from_verl)

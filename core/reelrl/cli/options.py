@@ -9,7 +9,7 @@ import typer
 
 from reelrl.errors import require_extra
 
-TRAIN_EXTRA = ("torch", "torchvision", "transformers", "peft", "num2words", "math_verify", "msgpack")
+TRAIN_EXTRA = ("torch", "torchvision", "transformers", "peft", "num2words", "msgpack")
 Arguments = Annotated[
     list[str] | None,
     typer.Argument(

@@ -20,6 +20,7 @@ class Reply:
     raw_text: str  # with its special tokens
     turn: int  # from 0
     is_truncated: bool
+    starts_in_thinking: bool  # whether the chat template opened a think block for it
     is_last_turn: bool  # under `rollout.max_turns`
     seen: tuple[Medium, ...]  # the media that were new before this turn, at the size at which the model got them
 

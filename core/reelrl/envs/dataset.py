@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 from reelrl.envs.base import ChatMessage, ContextOverflow, Session
 from reelrl.envs.tools import Toolbox, ToolContext
 from reelrl.media.geometry import Size
-from reelrl.rewards import Scorer
+from reelrl.rewards import Response, Scorer
 from reelrl.types import Medium, Question, Reward, StopReason
 
 # Each episode that is in a call holds a thread, also while it waits for one of `tools.workers`. With a small pool,
@@ -27,11 +28,11 @@ class DatasetEnv:
         stack.callback(self._threads.shutdown, wait=False, cancel_futures=True)
 
     async def run(self, question: Question, session: Session) -> Reward:
-        toolbox, answer = self._toolbox, ""
+        toolbox, reply = self._toolbox, None
         messages: list[ChatMessage] = list(question.messages)
         with suppress(ContextOverflow):
             reply = await session.chat(messages)
-            answer, context = reply.text, ToolContext(question, reply.seen, self._view_size)
+            context = ToolContext(question, reply.seen, self._view_size)
             while toolbox.for_question(question) and not reply.is_truncated:
                 if not (calls := toolbox.format.find(reply.raw_text)):
                     break
@@ -42,7 +43,8 @@ class DatasetEnv:
                 session.record(*result.calls, *result.events)
                 messages += [reply, result.observation]
                 reply = await session.chat(messages)
-                answer = reply.text
                 context.add_returned(reply.seen)
+        last_turn = Response(reply.text, reply.starts_in_thinking, reply.is_truncated) if reply else Response("")
+        response = replace(last_turn, transcript=session.transcript())
         with session.not_generating():
-            return await asyncio.wrap_future(self._scorer.submit(question, answer, session.transcript()))
+            return await asyncio.wrap_future(self._scorer.submit(question, response))

@@ -24,7 +24,7 @@ _ALTERNATIVE = re.compile(
     r"\W*(?:(?:or|alternatively|maybe|perhaps|possibly|(?:but )?(?:it|that|this) (?:could|might|may) (?:also )?be)\b|或)",
     re.I,
 )
-_OR_BEFORE = re.compile(r"(\S+),? +or[\s$\\(\[*]*$")
+_OR_BEFORE = re.compile(r"(?:^|[A-Za-z]{2} |[:\n] *)(\S+),? +or[\s$\\(\[*]*$")
 COPULA = re.compile(r"\b(?:is|are|was|were|be|equals?|equal to|get|gives?)\b|:(?!\d)|[是为]|等于", re.I)
 BARE_WORDS = 3  # a sentence of at most so many words is taken for an answer and nothing else
 
@@ -149,7 +149,8 @@ def _sentences(text: str) -> list[str]:
 
 
 def _alternatives(sentences: list[str]) -> list[str]:
-    return [sentence for sentence in sentences if _ALTERNATIVE.match(sentence)]
+    """Return the sentences that offer another answer. One with an equation in it shows another way to the first."""
+    return [sentence for sentence in sentences if _ALTERNATIVE.match(sentence) and "=" not in sentence]
 
 
 def _is_bare(sentence: str) -> bool:

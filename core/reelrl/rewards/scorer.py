@@ -12,15 +12,24 @@ from reelrl.errors import InputError, suggest
 from reelrl.rewards.custom import KEYWORDS, call_function, check_function
 from reelrl.rewards.extraction import NoAnswer, Response, find_answers
 from reelrl.rewards.judge import judge
-from reelrl.rewards.rule import has_truth
-from reelrl.rewards.rules import RULES, format_reward, infer_rule
+from reelrl.rewards.rule import accepted_answers, has_truth
+from reelrl.rewards.rules import RULES, format_reward, infer_rule, written_span
 from reelrl.rewards.values import math_verify_equal
+from reelrl.rewards.video_r1 import problem_type
 from reelrl.types import Question, Reward
 from reelrl.workers import START_TIMEOUT_S, CallFailed, WorkerPool, describe
 
 NAMES = (*RULES, "format", "judge", "function", "auto")
 MAX_ANSWERS = 20  # a reply that words its answer in more ways than this is a list
 MAX_RECORDED = 500  # characters of an answer
+_REPLY_FORMS = (
+    "<think>So.</think><answer>{}</answer>",
+    "<think>So.</think> \\boxed{{{}}}",
+    "<think>So.</think><answer>\\boxed{{{}}}</answer>",
+    "{}",
+    "#### {}",
+    "Answer: {}",
+)
 log = logging.getLogger(__name__)
 
 
@@ -68,6 +77,27 @@ class Scorer:
         except (ValueError, TypeError) as error:
             remedy = "set reward.routes" if has_truth(question.answer) else "name its column in data.columns.answer"
             raise InputError(f"{question.origin}: {error}; correct the row, or {remedy}") from error
+
+    def problem_with_truth(self, question: Question) -> str | None:
+        """Score the ground truth as a reply, and say what is wrong if that does not win. No judge is asked."""
+        try:
+            route, truth = self._route(question), accepted_answers(question.answer)
+            if "judge" in route or list(route) == ["format"]:
+                return None
+            answer = " - ".join(truth) if "temporal_iou" in route else truth[0]
+        except ValueError:  # `check` has refused it, unless the user's function reads it
+            return None
+        # The user's function may want any one of the usual ways to mark an answer.
+        for form in _REPLY_FORMS if "function" in route else ["<answer>{}</answer>"]:
+            if (reward := self._score(question, Response(form.format(answer)))).error:
+                return f"a reward that fails on the ground truth ({reward.error:.200}); try it with `reelrl score`"
+            if (reward.accuracy or 0) > (0 if "function" in route else 0.999) or problem_type(question.extra) == "free-form":
+                break
+        else:
+            return "a ground truth that does not win when it is the reply; correct the row, or set reward.routes"
+        if written_span(question.answer) and "temporal_iou" not in route and "function" not in route:
+            return "a ground truth like a time span, which is matched exactly; for overlap, route it to temporal_iou"
+        return None
 
     def score(self, responses: Iterable[tuple[Question, Response]]) -> list[Reward]:
         """Score the responses concurrently, and return their rewards in order."""

@@ -27,7 +27,7 @@ _TOKEN = re.compile(
     r"(?P<math>\\begin\{.*\\end\{\w+\}|\\[a-zA-Z]+|\\.|(?<=\d)[a-z]{1,3}\b)"
     r"|(?P<word>(?:-?[A-Za-zÀ-ÿ]{3,}|\b(?i:is|of|or|to|in|so|be|it|we|by|as|at|on|an|if|no|my|do|up|he)\b"
     r"|\b[aAI](?= [\w\\]))(?:['’]\w+)?(?: ?\^ ?\{?\d\}?)?|['’]s\b|[^\x00-ʯͰ-Ͽ]|[\"?#]|\.(?!\d)|:(?= ?[^\d ]|$)|(?<![\d ]):)"
-    r"|(?P<separator>[,;]|(?<=\d) (?=\d+(?![\d/])|\(|-\d))|(?P<open>[({\[])|(?P<close>[)}\]])|.",
+    r"|(?P<separator>[,;]|(?<=\d) (?=\d+(?![\d/])|\([\d./%]+\)|-\d))|(?P<open>[({\[])|(?P<close>[)}\]])|.",
     re.S,
 )
 _REASON = re.compile(r"\b(?:because|since|which|as)\b|因为| \((?!or\b|maybe\b)(?=[^()]*[a-z]{2,} )", re.I)
@@ -62,8 +62,10 @@ def stated_values(text: str) -> list[Value]:
     """
     text = _FUNCTIONS.sub(r"\\", with_digits(plain(text)))
     found = list(_values_in(text))
-    if (reason := _REASON.search(text, found[0][2]) if found else None) and not _OR.search(text, reason.end()):
-        found = [each for each in found if each[1] < reason.start()] if _is_stated(text, found[0]) else found
+    if found and _is_stated(text, found[0]) and (reason := _REASON.search(text, found[0][2])):
+        before = [each for each in found if each[1] < reason.start()]
+        is_explanation = reason[0].lower() != "which" or len(before) == 1  # in a working, "which" leads to the result
+        found = before if is_explanation and not _OR.search(text, reason.end()) else found
     gaps = [text[end:start] for end, (_, start, _) in zip([0, *(each[2] for each in found)], found, strict=False)]
     kept = [(value, gap) for (value, _, _), gap in zip(found, gaps, strict=True) if not _DENIED.search(gap)]
     if not kept:

@@ -10,6 +10,7 @@ from reelrl.engines.base import Engine, SamplingParams
 from reelrl.envs.base import ChatMessage, ContextOverflow, Observation, Reply
 from reelrl.errors import InputError, Unusable
 from reelrl.event_loop import EventLoop
+from reelrl.rewards.extraction import prompt_opens_thinking
 from reelrl.rollout.encoding import EncodedPrompt, Encoder
 from reelrl.types import (
     Completion,
@@ -27,6 +28,7 @@ from reelrl.types import (
     recovery_events,
 )
 
+PROMPT_END_TOKENS = 32  # enough to hold an opening think tag, a byte at a time
 MAX_DECODED = 32  # questions whose frames may wait to be encoded
 
 
@@ -88,8 +90,10 @@ class TokenSession:
                 raise InputError(f"{self._question.origin}: the environment {self._describe_misuse(messages)}")
         turn, completion = len(self._completions), await self._generate(context)
         ids, is_truncated = list(completion.span.tokens), completion.stop_reason is not StopReason.END
-        text, is_last = self._decode(ids, skip_special_tokens=True), turn + 1 == self._shared.max_turns
-        self._messages = [*messages, reply := Reply(text, self._decode(ids), turn, is_truncated, is_last, tuple(seen))]
+        family, is_last = self._shared.encoder.family, turn + 1 == self._shared.max_turns
+        is_thinking = prompt_opens_thinking(self._decode(list(context.tokens[-PROMPT_END_TOKENS:])))
+        reply = Reply(family.decode_text(ids), self._decode(ids), turn, is_truncated, is_thinking, is_last, tuple(seen))
+        self._messages = [*messages, reply]
         return reply
 
     def _describe_misuse(self, messages: Sequence[ChatMessage]) -> str:
@@ -152,7 +156,7 @@ class TokenSession:
 
     def transcript(self) -> str:
         spans = self._completions[-1].span.path[1:] if self._completions else []
-        return self._decode([token for span in spans for token in span.tokens], skip_special_tokens=True)
+        return self._shared.encoder.family.decode_text([token for span in spans for token in span.tokens])
 
     @contextmanager
     def not_generating(self) -> Iterator[None]:

@@ -20,7 +20,7 @@ from reelrl.errors import InputError, ReelError, suggest
 from reelrl.media import load_media
 from reelrl.media.geometry import Size, shrink, within
 from reelrl.media.recovery import Recovery
-from reelrl.rewards import Scorer
+from reelrl.rewards import Response, Scorer
 from reelrl.types import Medium, Question, Reward
 
 log = logging.getLogger(__name__)
@@ -95,7 +95,8 @@ class ServedEpisode:
             self._context.add_returned(observation.media)
             self._transcript += [part for part in observation.parts if isinstance(part, str)]
             return _to_output(observation.parts)
-        (reward,) = self._dataset.scorer.score([(self._question, text, "\n".join(self._transcript))])
+        response = Response(text, transcript="\n".join(self._transcript))
+        (reward,) = self._dataset.scorer.score([(self._question, response)])
         if reward.error:
             raise _redacted_error("the reward failed", f"{self._question.origin}: {reward.error}")
         return StepOutput(reward=reward)

@@ -20,6 +20,7 @@ from reelrl.models.features import Features
 from reelrl.types import EncodedMedia, Medium, Message, Question, Span
 
 _REPLY = "reelrl-reply"
+_REWARD_TAG = re.compile(r"think|answer|_of_box", re.I)
 
 
 class Family:
@@ -92,6 +93,16 @@ class Family:
             features=features,
         )
         return Span(parent, tokens, encoded)
+
+    def decode_text(self, ids: Sequence[int]) -> str:
+        """Decode ids without the special tokens, apart from the tags that mark thinking and answers."""
+        return self.tokenizer.decode([token for token in ids if token not in self._hidden_ids])
+
+    @cached_property
+    def _hidden_ids(self) -> frozenset[int]:
+        added = self.tokenizer.added_tokens_decoder
+        special = {*self.tokenizer.all_special_ids, *(token for token in added if added[token].special)}
+        return frozenset(token for token in special if not _REWARD_TAG.search(self.tokenizer.decode([token])))
 
     def escape_special_tokens(self, text: str) -> str:
         """Break up whatever would be read as a special token in an environment's text, which may quote the model."""
