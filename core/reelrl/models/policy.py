@@ -148,7 +148,9 @@ def _can_share_prefix(model: Any, family: Family, settings: Settings) -> bool:
     """Return whether the language model lets us replace its attention, and SDPA computes what the user asked for."""
     decoder = model.get_decoder()
     is_capped = settings.model.attention != "sdpa" and getattr(decoder.config, "attn_logit_softcapping", None)
-    is_replaceable = decoder._supports_sdpa and decoder._supports_attention_backend
+    # Qwen3.5 passes keywords on to its attention function, but does not declare it.
+    passes_keywords = decoder._supports_attention_backend or decoder.config.model_type.startswith("qwen3_5")
+    is_replaceable = decoder._supports_sdpa and passes_keywords
     return bool(family.shares_prefix and is_replaceable and decoder._can_set_attn_implementation() and not is_capped)
 
 
