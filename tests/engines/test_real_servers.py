@@ -21,13 +21,13 @@ from reelrl.checks.preflight import preflight
 from reelrl.config import load_settings
 from reelrl.distributed.layout import Launch
 from reelrl.distributed.ranks import Ranks
-from reelrl.engines.base import Sampling
+from reelrl.engines.base import SamplingParams
 from reelrl.engines.limits import RULES, Limit
-from reelrl.engines.servers import links
+from reelrl.engines.servers import broadcast
 from reelrl.engines.servers.engine import ServerEngine
-from reelrl.engines.servers.http import Refused
-from reelrl.engines.servers.pool import KINDS, Pool
-from reelrl.engines.servers.server import Ask, Facts
+from reelrl.engines.servers.http import RequestRefused
+from reelrl.engines.servers.pool import KINDS, ServerPool
+from reelrl.engines.servers.server import GenerateRequest, ServerInfo
 from reelrl.engines.servers.sglang import Sglang
 from reelrl.engines.servers.vllm import Vllm
 from reelrl.errors import InputError, ReelError
@@ -111,7 +111,7 @@ def test_the_guard_knows_each_length_at_the_edge(server, models, make_policy):
     """Whatever the guard allows is served whole, and one token more is refused or cut."""
     policy, settings = make_policy(models(MODEL), *server)
     with ExitStack() as stack:
-        pool = Pool(stack, models(MODEL), policy.family, set(), Ranks(), settings)
+        pool = ServerPool(stack, models(MODEL), policy.family, set(), Ranks(), settings)
 
         def never_ending(*asked, body=pool.servers[0].body):
             (found := body(*asked))["sampling_params"]["ignore_eos"] = True
@@ -120,10 +120,10 @@ def test_the_guard_knows_each_length_at_the_edge(server, models, make_policy):
         pool.servers[0].body = never_ending
 
         def served(length, new):
-            ask = Ask([5] * length, [], [1], new, Sampling(new, temperature=0), [])
+            request = GenerateRequest([5] * length, [], [1], SamplingParams(new, temperature=0), [])
             try:
-                (reply,) = pool.loop.wait(pool.servers[0].sample(ask))
-            except Refused:
+                (reply,) = pool.loop.run(pool.servers[0].sample(request))
+            except RequestRefused:
                 return 0
             return len(reply.ids)
 
@@ -156,7 +156,7 @@ def test_raw_sglang_takes_images_and_refuses_video(engine, server, models, tmp_p
     async def absent(self):
         return False
 
-    monkeypatch.setattr(Sglang, "_greets", absent)
+    monkeypatch.setattr(Sglang, "_detect_plugin", absent)
     with pytest.raises(InputError, match="would choose a video's frames itself"):
         train(arguments(models(MODEL), tmp_path / "video", *server))
     kinds = ("text", "image")
@@ -184,12 +184,12 @@ def test_a_server_that_is_killed_is_started_again_and_none_is_left(kind, models,
     for name, value in (real_servers.ENVIRONMENTS[kind] | {"TEST_MARKER": marker}).items():
         monkeypatch.setenv(name, value)
 
-    def killing(self, requests, sampling):
-        if self._policy.revision == 1 and requests[0].history and not killed:  # between two turns of step 2
-            (process,) = self._pool._processes.values()
-            killed.extend(real_servers.children(process._keeper.pid))
+    async def killing(self, context, params, seed):
+        if self._version == 1 and context.parent and not killed:  # between two turns of step 2
+            (process,) = self.pool._processes.values()
+            killed.extend(real_servers.children(process._supervisor.pid))
             os.killpg(killed[0], signal.SIGKILL)
-        return generate(self, requests, sampling)
+        return await generate(self, context, params, seed)
 
     monkeypatch.setattr(ServerEngine, "generate", killing)
     history = train(arguments(models(MODEL), tmp_path, *real_servers.settings_for(kind)))
@@ -224,11 +224,11 @@ def test_vllm_reads_the_requests_of_a_broadcast(make_policy, monkeypatch):
     policy, settings = make_policy("llama", "rollout.engine=vllm")
     monkeypatch.setattr(torch.cuda.nccl, "unique_id", lambda: bytes(128))
     for step in ("join", "send"):
-        monkeypatch.setattr(links.NcclLink, step, lambda *_: None)
+        monkeypatch.setattr(broadcast.NcclBroadcast, step, lambda *_: None)
     with Loopback() as listener:
         listener.answer = lambda route, body: (200, {})
         client = Vllm(listener.url, policy.family, settings)
-        client.facts = Facts("", "", Limit(None, RULES["vllm"]), "float32", workers=2)
+        client.info = ServerInfo("", "", Limit(None, RULES["vllm"]), "float32", workers=2)
         asyncio.run(client.receive([{"a": torch.ones(2), "b": torch.ones(3, 1)}], "1"))
     command = [
         real_servers.ROOT / ".venv/engines/vllm/bin/python",

@@ -19,9 +19,10 @@ from mock_servers import MockSglang
 from recorded_vllm import GENERATE, Replay
 from reelrl.config import load_settings
 from reelrl.engines.limits import RULES, Limit
-from reelrl.engines.servers import parking, processes
+from reelrl.engines.servers import processes
 from reelrl.engines.servers.sglang import Sglang
 from reelrl.errors import Diverged, InputError, ReelError
+from reelrl.trainer.runner import ModelRunner
 from runs import distance, lines, status, train, weights
 from samples import row, write_rows
 from served_runs import arguments, assert_agrees, assert_whole_run, processes_with
@@ -225,11 +226,11 @@ def test_a_server_that_cannot_start_says_why(given, monkeypatch):
 def test_no_server_outlives_a_trainer_that_is_killed(given, tmp_path):
     marker = uuid.uuid4().hex
     path = os.pathsep.join(map(str, [SUPPORT / "servers/mock", SUPPORT, SUPPORT.parents[1] / "core"]))
-    command = [sys.executable, "-m", "reelrl", "train", *given([], "train.steps=1000")]
+    command = [sys.executable, "-m", "reelrl", "train", *given([], "train.steps=200")]
     environment = os.environ | {"PYTHONPATH": path, "TEST_MARKER": marker}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as trainer:
-        assert any("MB of weights" in line for line in trainer.stderr)
-        assert len(processes_with(marker)) >= 3  # with the server and its keeper
+        assert any("B of weights" in line for line in trainer.stderr)
+        assert len(processes_with(marker)) >= 3  # with the server and its supervisor
         trainer.send_signal(signal.SIGKILL)
     deadline = time.monotonic() + 30
     while processes_with(marker) and time.monotonic() < deadline:
@@ -257,35 +258,26 @@ def test_each_server_gets_its_own_gpus_and_none_of_torchruns_variables(monkeypat
     assert [process.log.read_text() for process in started] == ["5,4 None\n", "3,2 None\n"]
 
 
-def test_taking_turns_empties_the_trainer_while_the_server_samples(given, server, monkeypatch, tmp_path):
-    """On a CPU, with the model's weights for all that would be on the GPU."""
+def test_a_colocated_trainer_is_offloaded_while_the_server_samples(given, server, monkeypatch, tmp_path):
+    """The CPU stands in for the GPU, so an offloaded weight is one whose storage is empty."""
     train(given([server], f"run.dir={tmp_path / 'split'}"))
-    held, events = [], []
-    monkeypatch.setattr(processes.Placement, "beside", classmethod(lambda cls, *_: cls("127.0.0.1", 1, True)))
-    monkeypatch.setattr(parking, "storages", lambda _: [weight.untyped_storage() for weight in held])
-    monkeypatch.setattr("reelrl.jobs.actor.ServerEngine.__init__", watching(held))
+    held, events, init = [], [], ModelRunner.__init__
+
+    def watch_weights(self, policy, settings):
+        for weight in () if held else policy.model.parameters():
+            weight.data = weight.data.clone()  # out of the mapped file, as a move to a GPU takes it
+            held.append(weight)
+        init(self, policy, settings)
 
     def note(route, body):
         if route.endswith("memory_occupation") or route == "/generate":
             events.append((route[1:8], any(weight.untyped_storage().nbytes() for weight in held)))
         return (200, {}) if route.endswith("memory_occupation") else None
 
+    monkeypatch.setattr(processes.Placement, "beside", classmethod(lambda cls, *_: cls("127.0.0.1", 1, True)))
+    monkeypatch.setattr(ModelRunner, "__init__", watch_weights)
     server.meddle = note
     train(given([server]))
     turn = [("resume_", False), *[("generat", False)] * 9, ("release", False)]
     assert events[-34:] == [("release", False), *turn * 3]
     assert held and distance(weights(tmp_path / "run"), weights(tmp_path / "split")) == 0
-
-
-def watching(held):
-    from reelrl.engines.servers.engine import ServerEngine
-
-    original = ServerEngine.__init__
-
-    def init(self, policy, *rest):
-        for weight in policy.model.parameters():
-            weight.data = weight.data.clone()  # out of the mapped file, as a move to a GPU takes it
-            held.append(weight)
-        original(self, policy, *rest)
-
-    return init
