@@ -16,6 +16,8 @@ from reelrl.rollout.scheduler import run_groups
 from reelrl.rollout.session import SessionContext
 from reelrl.types import Completion, Span, StopReason
 
+PATIENCE_S = 20  # for an event that has to come; only a test that fails waits this long
+
 
 class ScriptedEngine:
     """Each turn is text, which gets an end token, or ids. The last one repeats. `seen` has each request's ids."""
