@@ -28,15 +28,16 @@ class EventLoop:
 
     def run(self, coroutine: Coroutine[Any, Any, _T]) -> _T:
         """Return the coroutine's result. If this thread is interrupted, the coroutine is cancelled."""
-        jobs = self._jobs = SimpleQueue()
-        task = self._portal.start_task_soon(lambda: coroutine)
-        task.add_done_callback(lambda _: jobs.put(None))
+        abandoned = Future[None]()  # made first, since a signal can come before `start_task_soon` has returned
         try:
-            while job := jobs.get():
-                _execute(*job)
+            task = self._portal.start_task_soon(_await_until, coroutine, abandoned)
+            task.add_done_callback(lambda _: self._jobs.put(None))
+            while not task.done():
+                if job := self._jobs.get():
+                    _execute(*job)
             return task.result()
         finally:
-            task.cancel()
+            abandoned.set_result(None)
 
     def run_all(self, coroutines: Iterable[Awaitable[_T]]) -> list[_T]:
         """Run the coroutines concurrently, and return their results in order."""
@@ -47,6 +48,12 @@ class EventLoop:
         result = Future[_T]()
         self._jobs.put((result, work))
         return await asyncio.wrap_future(result)
+
+
+async def _await_until(awaitable: Awaitable[_T], abandoned: Future[None]) -> _T:
+    task = asyncio.ensure_future(awaitable)
+    asyncio.wrap_future(abandoned).add_done_callback(lambda _: task.cancel())
+    return await task
 
 
 def _execute(result: Future[Any], work: Callable[[], Any]) -> None:
@@ -70,5 +77,6 @@ async def gather(awaitables: Iterable[Awaitable[_T]]) -> list[_T]:
             tasks = [group.create_task(wait(awaitable)) for awaitable in awaitables]
     except ExceptionGroup as errors:
         first = errors.exceptions[0]
-        raise first from first.__cause__
-    return [task.result() for task in tasks]
+    else:
+        return [task.result() for task in tasks]
+    raise first  # outside the handler, so that the group does not become its context
