@@ -40,10 +40,14 @@ def check_agreement(served: Sequence[ServedReplies], runner: ModelRunner, ranks:
 
 
 def _choose_probes(served: Sequence[ServedReplies], runner: ModelRunner) -> Iterator[_Probe]:
-    """Take one request for each server, and for each modality one without and one with media from tools."""
+    """Choose one context for each server, and for each modality one without and one with media from tools.
+
+    Contexts with more samples come first, since their mean is steadier. The order of arrival plays no part.
+    """
     seen: set[object] = set()
-    for replies in sorted(served, key=lambda replies: replies.completions[0].span.key):  # not by their arrival
-        if not (completions := [each for each in replies.completions if each.span.tokens][:CHECKED_SAMPLES]):
+    for replies in sorted(served, key=lambda r: (-len(r.completions), min(each.span.key for each in r.completions))):
+        ordered = sorted(replies.completions, key=lambda completion: completion.span.key)
+        if not (completions := [each for each in ordered if each.span.tokens][:CHECKED_SAMPLES]):
             continue
         prompt, *later = completions[0].span.path
         keys = {server := replies.server, (modality := _modality(prompt), any(span.media for span in later))}

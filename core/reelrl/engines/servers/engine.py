@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ NOT_FINITE = -9999.0  # how vLLM writes NaN
 
 @dataclass(frozen=True)
 class ServedReplies:
-    """ServedReplies are the completions of one request, kept so that the trainer can check their log-probs."""
+    """ServedReplies are one server's completions of one context, whose log-probs the trainer can check."""
 
     server: Server
     completions: list[Completion]
@@ -31,7 +32,7 @@ class ServedReplies:
 
 
 class ServerEngine:
-    """The ServerEngine sends each request as soon as it is made, so no episode ever waits for another."""
+    """The ServerEngine sends each request as soon as it is made, and leaves the batching to the servers."""
 
     def __init__(
         self,
@@ -45,20 +46,26 @@ class ServerEngine:
         self.pool, self._ranks, self._stop_ids, self._offload_trainer = pool, ranks, stop_ids, offload_trainer
         self.weight_sync = WeightSync(pool, ranks, settings)
         self.sync_seconds = 0.0
-        self.served: list[ServedReplies] = []  # since the last `load_weights`
-        self._awake, self._version = ExitStack(), 0
+        self._served: dict[tuple[Server, Span], ServedReplies] = {}
+        self._awake, self._version, self._group_size = ExitStack(), 0, settings.rollout.samples
         self._reset()
+
+    @property
+    def served(self) -> list[ServedReplies]:
+        """Return what the servers have sampled since the last `load_weights`."""
+        return list(self._served.values())
 
     def _reset(self) -> None:
         servers, first = self.pool.servers, self._ranks.rank % len(self.pool.servers)
         self._load = dict.fromkeys(servers[first:] + servers[:first], 0)  # ranks begin at different servers
-        self._server_of: dict[Span, Server] = {}  # by prompt
-        self._packed: dict[Span, asyncio.Task[list[tuple[MediaItem, Any]]]] = {}
-        self._forming: dict[tuple[Span, SamplingParams], tuple[list[int], asyncio.Task[list[Completion]]]] = {}
+        self._server_of: dict[Span, Server] = {}  # by prompt, and by an episode's first reply
+        self._first_turns = Counter[Span]()  # by prompt
+        self._packed: dict[tuple[Server, Span], asyncio.Task[list[tuple[MediaItem, Any]]]] = {}
+        self._unsent: dict[tuple[Server, Span, SamplingParams], tuple[list[int], asyncio.Task[list[Completion]]]] = {}
 
     def load_weights(self, update: WeightUpdate) -> None:
         pool, ranks, started = self.pool, self._ranks, time.perf_counter()
-        self._version, self.served = update.version, []
+        self._version, self._served = update.version, {}
         with self.weight_sync.staged(update):
             if pool.is_colocated:
                 self._awake.enter_context(self._offload_trainer())
@@ -76,28 +83,40 @@ class ServerEngine:
         """Do nothing, since the servers form their own batches."""
 
     async def generate(self, context: Span, params: SamplingParams, seed: int) -> Completion:
-        """Sample one reply. The first turns of a group, which are all asked for at once, go in one request."""
-        if context.parent:
-            return (await self._send(context, params, [seed]))[0]
-        if (key := (context, params)) not in self._forming:
-            self._forming[key] = [], asyncio.create_task(self._send_group(key))
-        seeds, sent = self._forming[key]
+        """Sample one reply. Where the server can, the first turns that a group asks for at once share a request."""
+        server = self._route(context, params)
+        if context.parent or not server.batches_samples:
+            return (await self._send(server, context, params, [seed]))[0]
+        if (key := (server, context, params)) not in self._unsent:
+            self._unsent[key] = [], asyncio.create_task(self._send_group(key))
+        seeds, sent = self._unsent[key]
         seeds.append(seed)
         sample = len(seeds) - 1
         return (await sent)[sample]
 
-    async def _send_group(self, key: tuple[Span, SamplingParams]) -> list[Completion]:
-        seeds, _ = self._forming.pop(key)
+    def _route(self, context: Span, params: SamplingParams) -> Server:
+        """Give each group to the least loaded server, and keep it there through all its turns, for the prefix cache.
+
+        Groups may have equal prompts, so every `rollout.samples` first turns of a prompt count as a new group.
+        """
+        prompt, *later = context.path
+        if later and later[0] in self._server_of:
+            return self._server_of[later[0]]
+        if self._first_turns[prompt] % self._group_size == 0:
+            self._server_of[prompt] = min(self._load, key=self._load.__getitem__)
+            self._load[self._server_of[prompt]] += context.end
+        self._first_turns[prompt] += 1
+        self._load[self._server_of[prompt]] += params.max_new_tokens
+        return self._server_of[prompt]
+
+    async def _send_group(self, key: tuple[Server, Span, SamplingParams]) -> list[Completion]:
+        seeds, _ = self._unsent.pop(key)
         return await self._send(*key, seeds)
 
-    async def _send(self, context: Span, params: SamplingParams, seeds: list[int]) -> list[Completion]:
-        path = context.path
-        if (server := self._server_of.get(path[0])) is None:  # a group stays on one server, for its prefix cache
-            server = self._server_of[path[0]] = min(self._load, key=self._load.__getitem__)
-            self._load[server] += context.end + len(seeds) * params.max_new_tokens
+    async def _send(self, server: Server, context: Span, params: SamplingParams, seeds: list[int]) -> list[Completion]:
         media = [
             PackedMedia(item, span.start + item.start, payload)
-            for span in path
+            for span in context.path
             if span.media
             for item, payload in await self._pack(server, span)
         ]
@@ -108,16 +127,19 @@ class ServerEngine:
             raise ReelError(f"{server.url} does not answer as {server.title} does; {server.missing_route}") from error
         _check_responses(server, request, responses, self.weight_sync.label)
         completions = [self._completion(context, response) for response in responses]
-        self.served.append(ServedReplies(server, completions, params.temperature))
+        if not context.parent:
+            self._server_of |= {completion.span: server for completion in completions}
+        served = self._served.setdefault((server, context), ServedReplies(server, [], params.temperature))
+        served.completions.extend(completions)
         return completions
 
     def _pack(self, server: Server, span: Span) -> asyncio.Task[list[tuple[MediaItem, Any]]]:
         """Serialise a span's media once, for all the turns that follow it."""
-        if span not in self._packed:
-            self._packed[span] = asyncio.create_task(
+        if (server, span) not in self._packed:
+            self._packed[server, span] = asyncio.create_task(
                 self.pool.loop.compute(lambda: [(item, server.pack(item)) for item in media_items(server.family, span)])
             )
-        return self._packed[span]
+        return self._packed[server, span]
 
     def _completion(self, context: Span, response: GenerateResponse) -> Completion:
         """Servers give no entropy. The mean of the sampled tokens' negative log-probs estimates it."""

@@ -88,6 +88,7 @@ class Server(ABC):
     health: ClassVar[str]  # a route that answers once it can sample
     missing_route: ClassVar[str]
     stale_features: ClassVar[str]  # the remedy
+    batches_samples: ClassVar[bool]  # whether one HTTP request can ask for several samples of a prompt
     info: ServerInfo
     _broadcaster: Any = None  # to its workers, for the broadcast
 

@@ -35,6 +35,7 @@ class Sglang(Server):
     title, health = "SGLang", "/ready"
     missing_route = "give the address of an SGLang server of version 1.0 or later, or use `reelrl serve`"
     stale_features = "start it with SGLANG_VLM_CACHE_SIZE_MB=0"
+    batches_samples = False
     has_plugin = False
 
     @staticmethod

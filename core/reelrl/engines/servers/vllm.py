@@ -45,6 +45,7 @@ class Vllm(Server):
     title, health = "vLLM", "/health"
     missing_route = "start vLLM 0.32 or later with VLLM_SERVER_DEV_MODE=1 and --enable-scale-out, or use `reelrl serve`"
     stale_features = "restart it, without a cache of encoder outputs that outlives a pause"
+    batches_samples = True
 
     @staticmethod
     def command(start: LaunchSpec, settings: Settings) -> tuple[list[str], dict[str, str]]:
