@@ -78,8 +78,7 @@ class EmbeddedEngine:
             self._decoding = asyncio.create_task(self._decode_waiting())
 
     async def _decode_waiting(self) -> None:
-        requests = [request for request in self._waiting if request.result.set_running_or_notify_cancel()]
-        self._waiting = []
+        requests, self._waiting = self._waiting, []
         try:
             await self._loop.compute(partial(self._decode, requests))
         except Exception as error:
@@ -91,7 +90,9 @@ class EmbeddedEngine:
     @torch.no_grad()
     def _decode(self, requests: list[_Request]) -> None:
         policy, contexts = self._policy, {request.context for request in requests}
-        for batch in self._batches(requests):
+        for planned in self._batches(requests):
+            if not (batch := [request for request in planned if request.result.set_running_or_notify_cancel()]):
+                continue  # its episodes were cancelled
             interval = SYNC_INTERVAL[policy.device.type] if policy.shared_prefix else 1
             sequences, params, tokenizer = [r.sequence for r in batch], batch[0].params, policy.family.tokenizer
             sampler = Sampler(
@@ -105,11 +106,12 @@ class EmbeddedEngine:
     def _batches(self, requests: list[_Request]) -> Iterator[list[_Request]]:
         """Batch the requests in an order that does not depend on their arrival.
 
-        The samples of one context stay together, unless they alone exceed `rollout.batch_tokens`.
+        The samples of one context stay together, unless they alone exceed `rollout.batch_tokens`. In a batch, the
+        contexts that start with one prompt are neighbours, so that it is prefilled once even if it is not cached.
         """
         budget = self._settings.batch_tokens
         by_params: dict[SamplingParams, dict[Span, list[_Request]]] = {}
-        for request in sorted(requests, key=lambda request: (request.context.key, request.sequence.seed)):
+        for request in sorted(requests, key=lambda r: (r.context.path[0].key, r.context.key, r.sequence.seed)):
             by_context = by_params.setdefault(replace(request.params, max_new_tokens=0), {})
             by_context.setdefault(request.context, []).append(request)
         for groups in (list(by_context.values()) for by_context in by_params.values()):
@@ -118,7 +120,7 @@ class EmbeddedEngine:
             for indices in split_by_tokens(lengths, budget // size if self._policy.shared_prefix else 0):
                 rows = max(1, budget // lengths[indices[0]])
                 for start in range(0, max(len(groups[index]) for index in indices), rows):
-                    yield [request for index in indices for request in groups[index][start : start + rows]]
+                    yield [request for index in sorted(indices) for request in groups[index][start : start + rows]]
 
     def _decode_shared(self, batch: list[_Request], sampler: Sampler, in_use: set[Span]) -> None:
         """Run each context once, then decode all samples together, and drop them as they end."""

@@ -28,11 +28,15 @@ class PrefixState:
 
 
 class PrefixCache:
-    """The PrefixCache holds up to `budget` tokens of prompts, and as many of later turns, for one weight version."""
+    """The PrefixCache holds up to `budget` tokens of prompts, and as many of later turns, for one weight version.
+
+    Beyond that budget it holds the prompt that it prefilled last, for a group that is spread over several batches.
+    """
 
     def __init__(self, policy: Policy, budget: int) -> None:
         self._policy, self._budget = policy, budget
         self._states: dict[Span, PrefixState] = {}
+        self._last_prompt: PrefixState | None = None
 
     def get(self, context: Span, in_use: Collection[Span]) -> PrefixState:
         """Return the state after `context`. Only what follows its longest cached prefix is run.
@@ -40,13 +44,19 @@ class PrefixCache:
         To make room, states that none of the contexts `in_use` starts from are evicted.
         """
         path = context.path
-        state = self._longest_prefix(path) or self._store(prefill(self._policy, None, path[:1]), in_use)
+        state = self._longest_prefix(path) or self._store(self._prefill_prompt(path[0]), in_use)
         if later := [span for span in path if span.start >= state.span.end]:
             state = self._store(prefill(self._policy, state, later), in_use)
         return state
 
     def clear(self) -> None:
-        self._states.clear()
+        self._states, self._last_prompt = {}, None
+
+    def _prefill_prompt(self, prompt: Span) -> PrefixState:
+        if not self._last_prompt or self._last_prompt.span != prompt:
+            self._last_prompt = None  # free its memory before the prefill
+            self._last_prompt = prefill(self._policy, None, [prompt])
+        return self._last_prompt
 
     def _longest_prefix(self, path: list[Span]) -> PrefixState | None:
         return next((self._states[span] for span in reversed(path) if span in self._states), None)
