@@ -30,7 +30,7 @@ def loop():
 
 @pytest.fixture
 def batch_sizes(monkeypatch):
-    """The number of samples in each batch that is decoded."""
+    """Record the number of samples in each batch that is decoded."""
     sizes = []
     monkeypatch.setattr(embedded, "Decoder", lambda *given: sizes.append(sum(given[2])) or Decoder(*given))
     return sizes
@@ -203,10 +203,13 @@ def test_an_error_in_decoding_reaches_every_request_and_leaves_the_engine_usable
 
 
 def test_batches_whose_requests_were_cancelled_are_not_decoded(make_policy, loop, batch_sizes):
-    """So the error of one episode does not wait for the whole turn of all the others."""
+    """Otherwise the error of one episode would wait for the whole turn of all the others."""
     policy, settings = make_policy("llama", "rollout.batch_tokens=1")
     engine, decoding, cancelled = EmbeddedEngine(policy, settings.rollout, loop), threading.Event(), threading.Event()
-    policy.model.lm_head.register_forward_hook(lambda *_: decoding.set() or cancelled.wait(PATIENCE_S) and None)
+
+    def wait_for_the_cancellation(*_):
+        decoding.set()
+        cancelled.wait(PATIENCE_S)
 
     async def cancel_during_the_first_batch():
         tasks = [asyncio.create_task(engine.generate(prompt, SamplingParams(2), 0)) for prompt in PROMPTS]
@@ -216,6 +219,7 @@ def test_batches_whose_requests_were_cancelled_are_not_decoded(make_policy, loop
         await asyncio.wait(tasks)
         cancelled.set()
 
+    policy.model.lm_head.register_forward_hook(wait_for_the_cancellation)
     loop.run(cancel_during_the_first_batch())
     assert batch_sizes == [1]
     assert loop.run(asyncio.wait_for(engine.generate(PROMPTS[0], SamplingParams(1), 0), PATIENCE_S)).span.tokens

@@ -23,7 +23,7 @@ def next_turn(context, token=40):
 
 @pytest.fixture
 def prefilled(monkeypatch):
-    """The number of tokens in each prefill."""
+    """Record the number of tokens in each prefill."""
     lengths = []
 
     def counting(policy, past, spans):
@@ -41,7 +41,7 @@ def policy(make_policy):
 
 @pytest.fixture
 def cost(prefilled):
-    """From a cache and contexts to the number of tokens that are prefilled for each of them."""
+    """Return a function that gets contexts from a cache, and counts the tokens that are prefilled for each."""
 
     def get(cache, context, in_use):
         prefilled.clear()

@@ -1,4 +1,4 @@
-"""Training against real SGLang and vLLM servers on loopback."""
+"""Train against real SGLang and vLLM servers on loopback."""
 
 import asyncio
 import json
@@ -136,14 +136,14 @@ def test_the_guard_knows_each_length_at_the_edge(server, models, make_policy):
 
 def test_stale_weights_stop_the_run(engine, server, models, tmp_path, monkeypatch):
     """After the first load, the server only says that it has the new ones."""
-    load = KINDS[engine].load
+    load = KINDS[engine].load_from_folder
 
     async def pretend(self, folder, version):
         if version.endswith("-0"):
             return await load(self, folder, version)
         await self.client.post("/update_weight_version", {"new_version": version})
 
-    monkeypatch.setattr(KINDS[engine], "load", pretend)
+    monkeypatch.setattr(KINDS[engine], "load_from_folder", pretend)
     with pytest.raises(ReelError, match=r"disagrees with the trainer.*stale weights"):
         train(arguments(models(MODEL), tmp_path, *server))
     assert (tmp_path / "run/checkpoints/global_step_1").is_dir()
@@ -229,7 +229,7 @@ def test_vllm_reads_the_requests_of_a_broadcast(make_policy, monkeypatch):
         listener.answer = lambda route, body: (200, {})
         client = Vllm(listener.url, policy.family, settings)
         client.info = ServerInfo("", "", Limit(None, RULES["vllm"]), "float32", workers=2)
-        asyncio.run(client.receive([{"a": torch.ones(2), "b": torch.ones(3, 1)}], "1"))
+        asyncio.run(client.load_from_broadcast([{"a": torch.ones(2), "b": torch.ones(3, 1)}], "1"))
     command = [
         real_servers.ROOT / ".venv/engines/vllm/bin/python",
         real_servers.ROOT / "tests/support/servers/vllm_requests.py",

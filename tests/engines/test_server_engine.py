@@ -22,7 +22,7 @@ A, B = Span(None, (30, 31, 32)), Span(None, (33, 34, 35))
 
 @pytest.fixture
 def connect(make_policy, model_folder, tmp_path):
-    """From a number of mock servers to (an awake engine on them, the mocks, the runner whose weights they hold)."""
+    """Return a function that starts mock servers, and returns an awake engine, the mocks and the trainer's runner."""
     with ExitStack() as stack:
 
         def make(count):

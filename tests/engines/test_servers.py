@@ -39,7 +39,7 @@ def server(model_folder):
 
 @pytest.fixture
 def given(model_folder, tmp_path):
-    """From servers and settings to the arguments of a run on text."""
+    """Return a function from servers and settings to the arguments of a run on text."""
     shard = write_rows(tmp_path / "text.parquet", [row(f"Question {i}?") for i in range(12)])
 
     def make(servers, *more):
@@ -51,7 +51,7 @@ def given(model_folder, tmp_path):
 
 
 def after(count, route, action):
-    """For `meddle`: act on the `count`th request to this route."""
+    """Return a `meddle` hook that acts on the `count`th request to this route."""
     seen = iter(range(1, 10**6))
     return lambda asked, body: action() if asked == route and next(seen) == count else None
 
@@ -253,7 +253,7 @@ def test_each_server_gets_its_own_gpus_and_none_of_torchruns_variables(monkeypat
         started = processes.start_servers(
             stack, Sglang, settings, tmp_path, processes.Placement("127.0.0.1", 2, False), "a"
         )
-        while not all(process.has_ended for process in started):
+        while not all(process.has_exited for process in started):
             time.sleep(0.05)
     assert [process.log.read_text() for process in started] == ["5,4 None\n", "3,2 None\n"]
 

@@ -25,7 +25,7 @@ ENVIRONMENTS = {
 
 
 def build(name, folder):
-    """A tiny model with the sizes that the engines' CPU kernels need."""
+    """Save a tiny model with the sizes that the engines' CPU kernels need."""
     text, vision = {"hidden_size": 128, "intermediate_size": 64}, {"hidden_size": 64, "intermediate_size": 64}
     if name.startswith("qwen"):
         rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
@@ -37,7 +37,7 @@ def build(name, folder):
 
 
 def settings_for(engine):
-    """With which the trainer, or `reelrl serve`, starts one."""
+    """Return the settings with which the trainer, or `reelrl serve`, starts this engine."""
     python = ROOT / ".venv/engines" / engine
     return [
         f"rollout.engine={engine}",
@@ -49,7 +49,7 @@ def settings_for(engine):
 
 @contextmanager
 def serving(engine, model, folder, *settings):
-    """(the process of `reelrl serve`, the settings that lead a trainer to its server)"""
+    """Yield the process of `reelrl serve`, and the settings that point a trainer at its server."""
     command = [sys.executable, "-m", "reelrl", "serve", f"model.path={model}", "model.device=cpu", f"run.dir={folder}"]
     command += [*settings_for(engine), *settings]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | ENVIRONMENTS[engine]) as process:

@@ -12,7 +12,7 @@ import msgpack
 from mock_servers import Loopback
 
 RECORDING = Path(__file__).with_name("servers") / "vllm_replies.json"
-GENERATE, FACTS = "/inference/v1/generate", "/server_info?config_format=json"
+GENERATE, SERVER_INFO = "/inference/v1/generate", "/server_info?config_format=json"
 _READ = {
     "model_config": ("multimodal_config", "max_model_len", "dtype", "logprobs_mode"),
     "parallel_config": ("world_size", "data_parallel_size"),
@@ -21,7 +21,7 @@ _READ = {
 
 
 def _key(route, body):
-    """Of pixels only the shapes count, since their last bits depend on the machine. The log-probs vouch for them."""
+    """Hash a request. Pixels count only by shape, as their last bits depend on the CPU; the log-probs check them."""
     if route != GENERATE:
         return f"{route} {body.get('method', '')}".strip()
     body = copy.deepcopy(body)
@@ -39,10 +39,10 @@ class Recorder(Loopback):
         self._url, self._replies = url, {}
 
     def answer(self, route, body):
-        method = "GET" if route in ("/health", "/version", "/weight_info", FACTS) else "POST"
+        method = "GET" if route in ("/health", "/version", "/weight_info", SERVER_INFO) else "POST"
         response = httpx.request(method, self._url + route, json=body, timeout=300, trust_env=False)
         reply = kept = response.json() if response.content else None
-        if route == FACTS:  # the rest describes the machine
+        if route == SERVER_INFO:  # the rest describes the machine
             config = reply["vllm_config"]
             kept = {"vllm_config": {part: {key: config[part][key] for key in keys} for part, keys in _READ.items()}}
         if body.get("method") == "get_model_inspection":

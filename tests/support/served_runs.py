@@ -48,7 +48,7 @@ def assert_agrees(history, tolerance=TOLERANCE, kinds=("text", "image", "video")
 
 
 def assert_whole_run(history, folder, start):
-    """Three steps that agree, with images and clips from tools, and a tower that changed from `start`, a policy."""
+    """Check for three steps that agree, images and clips from tools, and a tower that differs from `start`'s."""
     assert [line["step"] for line in history] == [1, 2, 3]
     assert_agrees(history)
     groups = [group for path in (folder / "run/trajectories").iterdir() for group in lines(path)]
@@ -62,7 +62,7 @@ def assert_whole_run(history, folder, start):
 
 
 def processes_with(marker):
-    """The ids of the living processes that have this in their environment, as all that a marked run starts do."""
+    """Return the ids of the live processes with this marker in their environment, which a run's children inherit."""
     found = []
     for folder in Path("/proc").glob("[0-9]*"):
         try:

@@ -1,4 +1,4 @@
-"""The Engine protocol is all that rollouts know of whatever generates their tokens."""
+"""Define the Engine protocol, through which rollouts generate tokens and the trainer sends its weights."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class SamplingParams:
 
     max_new_tokens: int
     min_new_tokens: int = 0
-    temperature: float = 1.0  # 0 takes the likeliest token
+    temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0
     stop_text: str | None = None  # ends a turn, and stays in it
@@ -42,7 +42,7 @@ class WeightUpdate:
 
 
 class Engine(Protocol):
-    """An Engine generates tokens from weights of its own.
+    """An Engine generates tokens from the weights that `load_weights` last gave it.
 
     For each batch of rollouts, all ranks call `load_weights`, then their episodes call `generate` concurrently, and
     then all ranks call `sleep`.
@@ -62,4 +62,4 @@ class Engine(Protocol):
         """Track how many episodes may call `generate` next, for an engine that waits to batch them all."""
 
     def sleep(self) -> None:
-        """Give up the device memory that the trainer needs."""
+        """Free the device memory that the trainer needs."""

@@ -12,13 +12,13 @@ from reelrl.engines.prefix_cache import PrefixState
 from reelrl.models.attention import LINEAR, SLIDING, layer_types
 from reelrl.models.policy import Policy
 
-# Their attention is a plain softmax, and gets the model's keywords.
+# These models use plain softmax attention, and pass their keyword arguments on to it.
 PLAIN_ATTENTION = ("llama", "qwen2", "qwen3", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_5_text")
-GROWTH = 128  # tokens
+GROWTH = 128  # tokens by which the replies' KV cache grows at a time
 
 
 class Decoder:
-    """The Decoder holds the cache of one batch, and never waits for the device."""
+    """The Decoder holds the KV cache of one batch, and never waits for the device."""
 
     def __init__(self, policy: Policy, prefixes: Sequence[PrefixState], copies: Sequence[int]) -> None:
         """Start `copies[i]` samples from prefix i."""

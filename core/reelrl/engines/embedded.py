@@ -129,22 +129,22 @@ class EmbeddedEngine:
         while True:
             tokens = sampler.step(decoder.logits)
             if sampler.needs_sync and len(rows := sampler.sync()) < len(tokens):
-                self._deliver(batch)
+                self._resolve_finished(batch)
                 if not rows:
                     return
                 tokens = tokens[decoder.keep(rows)]
             decoder.advance(tokens)
 
     def _decode_unshared(self, batch: list[_Request], sampler: Sampler) -> None:
-        """Let transformers' `generate`, which knows every model, run one context, with our sampler's tokens."""
+        """Let transformers' `generate`, which supports every model, decode one context with our sampler."""
         policy, context, running = self._policy, batch[0].context, list(range(len(batch)))
 
         def pick(ids: Tensor, logits: Tensor) -> Tensor:
-            tokens, going_on = sampler.step(logits[running]), sampler.sync()
-            running[:] = [running[row] for row in going_on]
+            tokens, unfinished = sampler.step(logits[running]), sampler.sync()
+            running[:] = [running[row] for row in unfinished]
             chosen = tokens.new_full((len(batch),), policy.stop_ids[0])  # however a sample ended, `generate` must know
-            chosen[running] = tokens[going_on]
-            self._deliver(batch)
+            chosen[running] = tokens[unfinished]
+            self._resolve_finished(batch)
             return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0)
 
         ids = torch.tensor([context.all_tokens] * len(batch), device=policy.device)
@@ -161,7 +161,7 @@ class EmbeddedEngine:
         finally:
             policy.model.generation_config = original
 
-    def _deliver(self, batch: list[_Request]) -> None:
+    def _resolve_finished(self, batch: list[_Request]) -> None:
         for request in batch:
             if (sequence := request.sequence).stop_reason and not request.result.done():
                 span, entropy = Span(request.context, tuple(sequence.tokens)), fmean(sequence.entropies)

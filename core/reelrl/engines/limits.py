@@ -34,7 +34,7 @@ class Limit:
         return 0 if length > self.context - self.rule.prompt else self.context - self.rule.total - length
 
     def within(self, context: int | None) -> "Limit":
-        """Return a limit that keeps both this one and the user's context."""
+        """Return the limit that satisfies both this one and the user's `rollout.context`."""
         if context is None or self.context is None:
             return Limit(context or self.context, self.rule)
         longest, most = min(self.context - self.rule.prompt, context - 1), min(self.context - self.rule.total, context)

@@ -20,7 +20,7 @@ LayerState = tuple[Tensor, Tensor]
 
 @dataclass(frozen=True)
 class PrefixState:
-    """A PrefixState is all that a reply needs of its context."""
+    """A PrefixState holds the KV cache and the recurrent states after a context."""
 
     span: Span
     layers: list[LayerState]
@@ -79,7 +79,7 @@ class PrefixCache:
 
 
 def prefill(policy: Policy, past: PrefixState | None, spans: list[Span]) -> PrefixState:
-    """Run the spans that follow `past`, which stays as it is, since other samples go on from it too."""
+    """Run the spans that follow `past`, which stays as it is, since other samples continue from it too."""
     kinds = layer_types(policy.model.config)
     pasts = past.layers if past else [None] * len(kinds)
     layers = [

@@ -14,12 +14,12 @@ from reelrl.errors import Diverged
 from reelrl.models.head import Head, entropy
 from reelrl.types import StopReason
 
-BLOCK = 256  # tokens of the vocabulary
+BLOCK = 256  # vocabulary entries in one block of `sample_inverse_cdf`
 
 
 @dataclass
 class SampledSequence:
-    """A SampledSequence is a reply while it grows."""
+    """A SampledSequence is a reply that is still being decoded."""
 
     seed: int
     max_new_tokens: int
@@ -70,9 +70,9 @@ class Sampler:
     def sync(self) -> list[int]:
         """Add the new tokens to their sequences, and return the rows of the samples that go on."""
         for sequence, steps in zip(self.running, torch.stack(self._unread, dim=1).tolist(), strict=True):
-            for token, logprob, spread in steps:
+            for token, logprob, token_entropy in steps:
                 if sequence.stop_reason is None:
-                    self._append(sequence, int(token), logprob, spread)
+                    self._append(sequence, int(token), logprob, token_entropy)
         rows = [row for row, sequence in enumerate(self.running) if sequence.stop_reason is None]
         self.running, self._generators = [self.running[row] for row in rows], [self._generators[row] for row in rows]
         self._unread = []
@@ -86,12 +86,12 @@ class Sampler:
         uniforms = np.stack([1 - generator.random(steps) for generator in self._generators])
         self._uniforms = torch.from_numpy(uniforms).to(self._stop_index.device, non_blocking=True)
 
-    def _append(self, sequence: SampledSequence, token: int, logprob: float, spread: float) -> None:
-        if not math.isfinite(spread):
+    def _append(self, sequence: SampledSequence, token: int, logprob: float, token_entropy: float) -> None:
+        if not math.isfinite(token_entropy):
             raise Diverged("the model's logits are not finite, so it has diverged; lower train.lr and start again")
         sequence.tokens.append(token)
         sequence.logprobs.append(logprob)
-        sequence.entropies.append(spread)
+        sequence.entropies.append(token_entropy)
         text = self._params.stop_text
         if token in self._stop_ids or (text and text in self._detokenize(sequence.tokens[-len(text) :])):
             sequence.stop_reason = StopReason.END
@@ -129,6 +129,7 @@ def _invert_cdf(probs: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _truncate(probs: Tensor, top_k: int, top_p: float) -> Tensor:
+    """Apply top-k and then top-p, without normalising again."""
     if not top_k and top_p == 1:
         return probs
     ranked = probs.topk(min(top_k or probs.shape[-1], probs.shape[-1])).values

@@ -15,12 +15,14 @@ from reelrl.errors import ReelError
 from reelrl.trainer.runner import ModelRunner
 from reelrl.types import Span
 
-FLOAT32_GAP, HALF_GAP = 0.01, 0.25
+FLOAT32_GAP, HALF_GAP = 0.01, 0.25  # the defaults of `server.max_gap`
 CHECKED_SAMPLES = 4
 
 
 @dataclass(frozen=True)
 class _Probe:
+    """A _Probe holds some of a server's completions of one context, packed for the trainer to score."""
+
     server: Server
     modality: str
     batches: Sequence[MicroBatch]
@@ -30,13 +32,13 @@ class _Probe:
 def check_agreement(served: Sequence[ServedReplies], runner: ModelRunner, ranks: Ranks) -> list[tuple[str, float]]:
     """Return each probe's modality and largest log-prob gap, from all ranks. A large mean gap stops the run.
 
-    It is the mean that counts, since a single token can be far out in bfloat16.
+    It is the mean that counts, since a single token can be an outlier in bfloat16.
     """
     probes = list(_choose_probes(served, runner))
     logprobs = iter(runner.compute_logprobs([batch for probe in probes for batch in probe.batches]))
     gaps = [torch.cat([(next(logprobs) - b.rollout_logprobs).abs() for b in probe.batches]).cpu() for probe in probes]
     measured = [(probe, own) for probe, own in zip(probes, gaps, strict=True) if len(own)]
-    return [gap for own in ranks.together(lambda: _judge(measured)) for gap in own]
+    return [gap for own in ranks.together(lambda: _check_gaps(measured)) for gap in own]
 
 
 def _choose_probes(served: Sequence[ServedReplies], runner: ModelRunner) -> Iterator[_Probe]:
@@ -67,15 +69,15 @@ def _modality(prompt: Span) -> str:
     return "video" if "video" in kinds else "image" if kinds else "text"
 
 
-def _judge(measured: list[tuple[_Probe, Tensor]]) -> list[tuple[str, float]]:
+def _check_gaps(measured: list[tuple[_Probe, Tensor]]) -> list[tuple[str, float]]:
     wrong = [(probe, float(gaps.mean())) for probe, gaps in measured if not gaps.mean() <= probe.max_gap]
     for probe, gap in wrong:
         server, only_media = probe.server, all(other.modality != "text" for other, _ in wrong)
         if only_media and any(other.modality == "text" and other.server is server for other, _ in measured):
-            cause = f"Text agrees, so it keeps vision features from stale weights; {server.stale_features}"
+            cause = f"Text agrees, so it keeps vision features from stale weights; {server.stale_features_hint}"
         else:
             cause = "It samples from stale weights, or another model's; let nothing else update it, and restart it"
-            cause += f". If only media differ, {server.stale_features}" * only_media
+            cause += f". If only media differ, {server.stale_features_hint}" * only_media
         raise ReelError(
             f"{server.url} disagrees with the trainer: its log-probs after {probe.modality} are {gap:.3g} off on "
             f"average, and server.max_gap allows {probe.max_gap:.3g}. {cause}"

@@ -1,4 +1,4 @@
-"""Give the weights as a server loads them: under their names in a checkpoint, with LoRA adapters merged."""
+"""Export the weights as a server loads them: under their names in a checkpoint, with LoRA adapters merged."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,12 +15,12 @@ def merged_buckets(model: Any, full_tensor: FullTensor, everything: bool) -> Ite
     """Yield all weights, or those that training changes. They come in buckets, so that few exist whole at a time."""
     layers = dict(_layers(model, ""))
     trained = {name for name, layer in layers.items() if _is_trained(layer)}
-    # An engine joins neighbours, such as queries, keys and values, into one tensor, which it loads whole.
-    joined = {name.rpartition(".")[0] for name in trained if _is_linear(layers[name])}
+    # An engine fuses sibling projections, such as queries, keys and values, and loads the fused tensor whole.
+    fused = {name.rpartition(".")[0] for name in trained if _is_linear(layers[name])}
     bucket: dict[str, Tensor] = {}
     size, seen = 0, set()
     for name, layer in layers.items():
-        if not (everything or name in trained or (_is_linear(layer) and name.rpartition(".")[0] in joined)):
+        if not (everything or name in trained or (_is_linear(layer) and name.rpartition(".")[0] in fused)):
             continue
         for key, weight in getattr(layer, "base_layer", layer).named_parameters(recurse=False):
             if weight not in seen:  # a checkpoint has a tied weight once
@@ -28,10 +28,10 @@ def merged_buckets(model: Any, full_tensor: FullTensor, everything: bool) -> Ite
                 bucket[f"{name}.{key}".lstrip(".")] = merged = _merged(layer, key, full_tensor(weight), full_tensor)
                 size += merged.nbytes
         if size >= BUCKET_BYTES:
-            yield _renamed(model, bucket)
+            yield _with_checkpoint_names(model, bucket)
             bucket, size = {}, 0
     if bucket:
-        yield _renamed(model, bucket)
+        yield _with_checkpoint_names(model, bucket)
 
 
 def _layers(module: torch.nn.Module, name: str) -> Iterator[tuple[str, Any]]:
@@ -58,5 +58,5 @@ def _merged(layer: Any, key: str, weight: Tensor, full_tensor: FullTensor) -> Te
     return (weight.float() + (delta.T if layer.fan_in_fan_out else delta)).to(weight.dtype)
 
 
-def _renamed(model: Any, bucket: dict[str, Tensor]) -> dict[str, Tensor]:
+def _with_checkpoint_names(model: Any, bucket: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.contiguous() for name, tensor in revert_weight_conversion(model, bucket).items()}

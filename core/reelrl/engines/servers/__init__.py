@@ -1,1 +1,1 @@
-"""Sampling from vLLM and SGLang servers, which follow the trainer's weights."""
+"""Sample from vLLM and SGLang servers, and keep their weights in sync with the trainer's."""

@@ -41,7 +41,7 @@ class Broadcast:
     def __init__(self, url: str, device: torch.device) -> None:
         self._url, self.device = url, device
 
-    async def alongside(self, request: Any, collective: Callable[[], None]) -> None:
+    async def run_during(self, request: Any, collective: Callable[[], None]) -> None:
         """Run a collective while a request is open, which the server answers only when it has done its part."""
 
         def run() -> None:

@@ -14,7 +14,7 @@ from reelrl.distributed.ranks import Ranks
 from reelrl.engines.base import EngineLost, SamplingParams, WeightUpdate
 from reelrl.engines.servers.media_items import MediaItem, media_items
 from reelrl.engines.servers.pool import ServerPool
-from reelrl.engines.servers.server import GenerateRequest, GenerateResponse, PackedMedia, Server
+from reelrl.engines.servers.server import GenerateRequest, GenerateResponse, SerializedMedia, Server
 from reelrl.engines.servers.weight_sync import WeightSync
 from reelrl.errors import Diverged, ReelError
 from reelrl.types import Completion, Span, StopReason
@@ -60,7 +60,7 @@ class ServerEngine:
         self._load = dict.fromkeys(servers[first:] + servers[:first], 0)  # ranks begin at different servers
         self._server_of: dict[Span, Server] = {}  # by prompt, and by an episode's first reply
         self._first_turns = Counter[Span]()  # by prompt
-        self._packed: dict[tuple[Server, Span], asyncio.Task[list[tuple[MediaItem, Any]]]] = {}
+        self._serialized: dict[tuple[Server, Span], asyncio.Task[list[tuple[MediaItem, Any]]]] = {}
         self._unsent: dict[tuple[Server, Span, SamplingParams], tuple[list[int], asyncio.Task[list[Completion]]]] = {}
 
     def load_weights(self, update: WeightUpdate) -> None:
@@ -71,8 +71,8 @@ class ServerEngine:
                 self._awake.enter_context(self._offload_trainer())
                 self._awake.callback(ranks.together, pool.sleep)
                 ranks.world.gather(None)  # all ranks have made room
-            ranks.together(pool.revive, may_stop=True)
-            ranks.together(self.weight_sync.deliver)
+            ranks.together(pool.ensure_running, may_stop=True)
+            ranks.together(self.weight_sync.send)
         self.sync_seconds += time.perf_counter() - started
 
     def sleep(self) -> None:
@@ -115,16 +115,18 @@ class ServerEngine:
 
     async def _send(self, server: Server, context: Span, params: SamplingParams, seeds: list[int]) -> list[Completion]:
         media = [
-            PackedMedia(item, span.start + item.start, payload)
+            SerializedMedia(item, span.start + item.start, payload)
             for span in context.path
             if span.media
-            for item, payload in await self._pack(server, span)
+            for item, payload in await self._serialize(server, span)
         ]
         request = GenerateRequest(context.all_tokens, media, seeds, params, self._stop_ids)
         try:
             responses = await server.sample(request)
         except (KeyError, TypeError, IndexError) as error:
-            raise ReelError(f"{server.url} does not answer as {server.title} does; {server.missing_route}") from error
+            raise ReelError(
+                f"{server.url} does not answer as {server.title} does; {server.missing_route_hint}"
+            ) from error
         _check_responses(server, request, responses, self.weight_sync.label)
         completions = [self._completion(context, response) for response in responses]
         if not context.parent:
@@ -133,13 +135,15 @@ class ServerEngine:
         served.completions.extend(completions)
         return completions
 
-    def _pack(self, server: Server, span: Span) -> asyncio.Task[list[tuple[MediaItem, Any]]]:
+    def _serialize(self, server: Server, span: Span) -> asyncio.Task[list[tuple[MediaItem, Any]]]:
         """Serialise a span's media once, for all the turns that follow it."""
-        if (server, span) not in self._packed:
-            self._packed[server, span] = asyncio.create_task(
-                self.pool.loop.compute(lambda: [(item, server.pack(item)) for item in media_items(server.family, span)])
-            )
-        return self._packed[server, span]
+
+        def serialize() -> list[tuple[MediaItem, Any]]:
+            return [(item, server.serialize(item)) for item in media_items(server.family, span)]
+
+        if (server, span) not in self._serialized:
+            self._serialized[server, span] = asyncio.create_task(self.pool.loop.compute(serialize))
+        return self._serialized[server, span]
 
     def _completion(self, context: Span, response: GenerateResponse) -> Completion:
         """Servers give no entropy. The mean of the sampled tokens' negative log-probs estimates it."""

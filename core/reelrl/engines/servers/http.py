@@ -15,7 +15,7 @@ CONNECT_S, FIRST_PAUSE_S = 10.0, 0.25
 TOO_MANY_REQUESTS = 429
 
 
-def given_key(settings: ServerSettings) -> str:
+def read_api_key(settings: ServerSettings) -> str:
     """Return the servers' API key from the environment, or an empty string."""
     key = os.environ.get(settings.api_key_env, "").strip()
     if not (key.isascii() and key.isprintable()):
@@ -28,10 +28,10 @@ def given_key(settings: ServerSettings) -> str:
 class Client:
     """A Client talks to one server, and turns its failures into messages with a remedy."""
 
-    def __init__(self, url: str, settings: ServerSettings, missing_route: str, key: str | None = None) -> None:
-        """Prepare the connection pool. `missing_route` is the remedy that a 404 is reported with."""
-        self.url, self._settings, self._missing_route = url, settings, missing_route
-        key = key or given_key(settings)
+    def __init__(self, url: str, settings: ServerSettings, missing_route_hint: str, key: str | None = None) -> None:
+        """Prepare the connection pool. `missing_route_hint` is the remedy that a 404 is reported with."""
+        self.url, self._settings, self._missing_route_hint = url, settings, missing_route_hint
+        key = key or read_api_key(settings)
         self._client = httpx2.AsyncClient(
             base_url=url,
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -43,8 +43,8 @@ class Client:
     async def get(self, route: str) -> Any:
         return await self._send("GET", route, None, self._settings.retries, min(self._settings.timeout_s, 60))
 
-    async def post(self, route: str, body: Any = None, *, repeatable: bool = False) -> Any:
-        retries = self._settings.retries if repeatable else 0
+    async def post(self, route: str, body: Any = None, *, idempotent: bool = False) -> Any:
+        retries = self._settings.retries if idempotent else 0
         return await self._send("POST", route, body or {}, retries, self._settings.timeout_s)
 
     async def health_error(self, route: str) -> str | None:
@@ -81,12 +81,12 @@ class Client:
 
     def _read(self, route: str, response: httpx2.Response) -> Any:
         if response.status_code in (401, 403):
-            state = "is not its key" if given_key(self._settings) else "is not set"
+            state = "is not its key" if read_api_key(self._settings) else "is not set"
             raise InputError(
                 f"{self.url} refuses {route}, and ${self._settings.api_key_env} {state}; put its key there"
             )
         if response.status_code in (404, 405):
-            raise InputError(f"{self.url} has no {route} ({_reason(response)}); {self._missing_route}")
+            raise InputError(f"{self.url} has no {route} ({_reason(response)}); {self._missing_route_hint}")
         if not response.is_success:
             raise RequestRefused(f"{self.url} refused {route} ({_reason(response)}); see its log")
         try:

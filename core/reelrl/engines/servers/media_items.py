@@ -1,4 +1,4 @@
-"""Split a span's pixels as its runs of placeholders are split, so that a server has nothing to sample or resize."""
+"""Split a span's pixels into one item for each run of placeholders, so that a server resizes nothing itself."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class MediaItem:
     start: int  # of its placeholders, in the span's tokens
     length: int
     pixels: Tensor  # as the processor gave them
-    grid: tuple[int, int, int] | None = None  # Qwen's patches: in time, down and across
+    grid: tuple[int, int, int] | None = None  # Qwen's grid_thw, in patches
     seconds: float | None = None  # Qwen2.5's, from one pair of frames to the next
 
 
@@ -53,13 +53,13 @@ def _patches(
     pixels, grids = (inputs[key] for key in INPUTS[kind])
     rates = inputs.get("second_per_grid_ts") if kind == "video" else None
     merged, waiting, items, row = family.config.vision_config.spatial_merge_size**2, iter(runs), [], 0
-    for (left, down, across), seconds in zip(grids.tolist(), repeat(None) if rates is None else rates.tolist()):  # noqa: B905
-        while left:
+    for (frames, height, width), seconds in zip(grids.tolist(), repeat(None) if rates is None else rates.tolist()):  # noqa: B905
+        while frames:
             _, start, length = next(waiting)
             rows = length * merged
-            grid = rows // (down * across), down, across
+            grid = rows // (height * width), height, width
             items.append(MediaItem(kind, start, length, pixels[row : row + rows], grid, seconds))
-            row, left = row + rows, left - grid[0]
+            row, frames = row + rows, frames - grid[0]
     return items
 
 

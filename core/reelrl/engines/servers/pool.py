@@ -1,4 +1,4 @@
-"""Start, watch and restart the servers that a run samples from."""
+"""Start, monitor and restart the servers that a run samples from."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from reelrl.distributed.layout import Launch
 from reelrl.distributed.ranks import Ranks
 from reelrl.engines.base import EngineLost
 from reelrl.engines.limits import Limit
-from reelrl.engines.servers.processes import Placement, Process, start_servers
+from reelrl.engines.servers.processes import Placement, ServerProcess, start_servers
 from reelrl.engines.servers.server import Server
 from reelrl.engines.servers.sglang import Sglang
 from reelrl.engines.servers.vllm import Vllm
@@ -57,7 +57,7 @@ class ServerPool:
         self._media, self._settings, self.is_colocated = media, settings, place.is_colocated
         self.loop, self.family = EventLoop(stack), family
         self._asleep: set[Server] = set()
-        self._processes: dict[str, Process] = {}
+        self._processes: dict[str, ServerProcess] = {}
         owner = 0 if settings.rollout.url else ranks.rank - launch.local_rank
 
         def start() -> list[tuple[str, str | None]]:
@@ -79,18 +79,18 @@ class ServerPool:
         ranks.together(self.sleep)
 
     @property
-    def has_ended_server(self) -> bool:
-        return any(process.has_ended for process in self._processes.values())
+    def has_exited_server(self) -> bool:
+        return any(process.has_exited for process in self._processes.values())
 
-    def revive(self) -> None:
+    def ensure_running(self) -> None:
         """Wake this rank's servers, and restart or wait for any that are down."""
-        self.loop.run_all(map(self._revive, self.owned))
+        self.loop.run_all(map(self._ensure_running, self.owned))
 
     def sleep(self) -> None:
-        """Have this rank's servers give up their GPU memory, if they share the trainer's GPUs."""
+        """Have this rank's servers free their GPU memory, if they share the trainer's GPUs."""
 
         async def put_to_sleep(server: Server) -> None:
-            with suppress(EngineLost):  # it holds no memory then, and the next `revive` finds it out
+            with suppress(EngineLost):  # it holds no memory then, and the next `ensure_running` restarts it
                 await server.sleep()
                 self._asleep.add(server)
 
@@ -98,13 +98,13 @@ class ServerPool:
             put_to_sleep(server) for server in self.owned if self.is_colocated and server not in self._asleep
         )
 
-    async def _revive(self, server: Server) -> None:
+    async def _ensure_running(self, server: Server) -> None:
         process = self._processes.get(server.url)
         if server in self._asleep:
             self._asleep.remove(server)
             with suppress(EngineLost):
                 await server.wake()
-        if not await server.client.health_error(server.health):
+        if not await server.client.health_error(server.health_route):
             return
         if process:
             log.warning(f"{server.url} is down ({process.last_error()}); starting it again")
@@ -119,8 +119,8 @@ class ServerPool:
         process = self._processes.get(server.url)
         seconds = self._settings.server.wait_s if process else seconds
         deadline = time.monotonic() + seconds
-        while fault := await server.client.health_error(server.health):
-            if process and process.has_ended:
+        while problem := await server.client.health_error(server.health_route):
+            if process and process.has_exited:
                 raise ReelError(
                     f"{server.title} ended as it started ({process.last_error()}); "
                     f"see {process.log}, and check server.python"
@@ -130,7 +130,7 @@ class ServerPool:
                     f"{server.title} was not ready in {seconds:g} s; see {process.log}, or raise server.wait_s"
                 )
             if time.monotonic() > deadline:
-                state = f"{server.url} has been down for {seconds:g} s" if seconds else fault
+                state = f"{server.url} has been down for {seconds:g} s" if seconds else problem
                 raise ReelError(f"{state}; start it, or correct rollout.url, and run this again")
             await asyncio.sleep(POLL_S)
 
@@ -139,7 +139,7 @@ class ServerPool:
             server.info = await server.read_info()
         except (KeyError, TypeError, IndexError) as error:
             raise InputError(
-                f"{server.url} is not {server.title}; correct rollout.engine, or {server.missing_route}"
+                f"{server.url} is not {server.title}; correct rollout.engine, or {server.missing_route_hint}"
             ) from error
         if (ours := self.family.config.architectures) and server.info.architecture not in (None, *ours):
             raise InputError(
@@ -152,7 +152,7 @@ class ServerPool:
     def _close(self) -> None:
         async def disconnect(server: Server) -> None:
             with suppress(ReelError, TimeoutError):
-                await asyncio.wait_for(server.leave(), 10)
+                await asyncio.wait_for(server.destroy_group(), 10)
             await server.client.close()
 
         self.loop.run_all(map(disconnect, self.servers))

@@ -1,4 +1,4 @@
-"""Start a node's servers, in the engine's own environment, and end them."""
+"""Start and stop a node's server processes, which run in the engine's own Python environment."""
 
 import os
 import re
@@ -16,17 +16,17 @@ import torch
 
 from reelrl.config import Settings
 from reelrl.distributed.layout import Launch
-from reelrl.engines.servers.http import given_key
+from reelrl.engines.servers.http import read_api_key
 from reelrl.engines.servers.server import LaunchSpec, Server
 from reelrl.errors import InputError
 from reelrl.models.loading import choose_device, choose_dtype
 
 SUPERVISOR = Path(__file__).with_name("supervisor.py")
 # An engine would take torchrun's variables for its own, and its sleep mode can't use torch's allocator settings.
-_TRAINERS_OWN = re.compile(
+_NOT_INHERITED = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_\w+|TORCHELASTIC_\w+|PYTORCH_\w*ALLOC_CONF"
 )
-_PRIVATE = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
+_NO_TELEMETRY = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,14 @@ class Placement:
     """A Placement says where one node's servers run."""
 
     host: str
-    gpus: int  # how many serve, from the first on, unless `server.gpus` names them
+    gpus: int  # the servers use this many, from GPU 0 on, unless `server.gpus` names them
     is_colocated: bool  # with a trainer on the same GPUs
 
     @classmethod
     def beside(cls, launch: Launch, settings: Settings) -> "Placement":
-        shares = not settings.rollout.url and not settings.server.gpus and choose_device(settings.model).type == "cuda"
-        return cls("127.0.0.1", launch.local_size, shares)
+        """Return the placement of the servers that a trainer starts on its own node."""
+        on_gpu = choose_device(settings.model).type == "cuda"
+        return cls("127.0.0.1", launch.local_size, on_gpu and not settings.rollout.url and not settings.server.gpus)
 
 
 def interpreter(settings: Settings) -> str:
@@ -55,13 +56,10 @@ def gpu_sets(settings: Settings, default: int) -> list[list[int]]:
     """Return each server's GPUs, out of those named or else the first `default`. On CPU, one server has none."""
     if choose_device(settings.model).type != "cuda":
         return [[]]
-    gpus, size, found = (
-        settings.server.gpus or list(range(default)),
-        settings.rollout.tensor_parallel,
-        torch.cuda.device_count(),
-    )
-    if max(gpus) >= found:
-        raise InputError(f"server.gpus names GPU {max(gpus)}, and this node has {found}; count them from 0")
+    gpus = settings.server.gpus or list(range(default))
+    size, available = settings.rollout.tensor_parallel, torch.cuda.device_count()
+    if max(gpus) >= available:
+        raise InputError(f"server.gpus names GPU {max(gpus)}, and this node has {available}; count them from 0")
     if len(gpus) % size:
         raise InputError(
             f"rollout.tensor_parallel (GEN_TP) is {size}, which does not divide the {len(gpus)} serving GPUs; "
@@ -70,18 +68,19 @@ def gpu_sets(settings: Settings, default: int) -> list[list[int]]:
     return [gpus[start : start + size] for start in range(0, len(gpus), size)]
 
 
-class Process:
-    """A Process is one server, run under a supervisor that ends it when the trainer ends."""
+class ServerProcess:
+    """A ServerProcess is one server, run under a supervisor that stops it when the trainer exits."""
 
-    def __init__(self, kind: type[Server], settings: Settings, start: LaunchSpec, gpus: list[int], log: Path) -> None:
-        self._kind, self._settings, self._start, self._gpus, self.log = kind, settings, start, gpus, log
-        self.url, self.key = f"http://{start.host.replace('0.0.0.0', '127.0.0.1')}:{start.port}", start.key
+    def __init__(self, kind: type[Server], settings: Settings, spec: LaunchSpec, gpus: list[int], log: Path) -> None:
+        self._kind, self._settings, self._spec, self._gpus, self.log = kind, settings, spec, gpus, log
+        self.url, self.key = f"http://{spec.host.replace('0.0.0.0', '127.0.0.1')}:{spec.port}", spec.key
         self._supervisor: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
+        """Start or restart the server, without waiting until it is ready."""
         self.stop()
-        start = replace(self._start, scratch=Path(tempfile.mkdtemp(dir=self._start.scratch)))
-        arguments, added = self._kind.command(start, self._settings)
+        spec = replace(self._spec, scratch=Path(tempfile.mkdtemp(dir=self._spec.scratch)))
+        arguments, added = self._kind.command(spec, self._settings)
         python = interpreter(self._settings)
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("ab") as log:
@@ -95,20 +94,21 @@ class Process:
             )
 
     def _environment(self, added: dict[str, str]) -> dict[str, str]:
-        given = {name: value for name, value in os.environ.items() if not _TRAINERS_OWN.fullmatch(name)}
-        for name in {"PATH", "PYTHONPATH"} & added.keys() & given.keys():
-            added[name] += os.pathsep + given[name]
+        inherited = {name: value for name, value in os.environ.items() if not _NOT_INHERITED.fullmatch(name)}
+        for name in {"PATH", "PYTHONPATH"} & added.keys() & inherited.keys():
+            added[name] += os.pathsep + inherited[name]
         if self._gpus:
-            visible = given.get("CUDA_VISIBLE_DEVICES", "").split(",")
+            visible = inherited.get("CUDA_VISIBLE_DEVICES", "").split(",")
             added["CUDA_VISIBLE_DEVICES"] = ",".join(visible[i] if any(visible) else str(i) for i in self._gpus)
-        loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" and self._start.host == "127.0.0.1" else {}
-        return given | loopback | _PRIVATE | added
+        loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" and self._spec.host == "127.0.0.1" else {}
+        return inherited | loopback | _NO_TELEMETRY | added
 
     @property
-    def has_ended(self) -> bool:
+    def has_exited(self) -> bool:
         return self._supervisor is None or self._supervisor.poll() is not None
 
     def last_error(self) -> str:
+        """Return the last error in the server's log, or else its last line."""
         lines = [line.strip() for line in self.log.read_bytes()[-20_000:].decode(errors="replace").splitlines()]
         errors = [line for line in lines if re.search(r"\w*(Error|Exception): |error: |No module named", line)]
         return (errors or list(filter(None, lines)) or ["it wrote nothing"])[-1][-300:]
@@ -125,18 +125,20 @@ class Process:
 
 def start_servers(
     stack: ExitStack, kind: type[Server], settings: Settings, model: Path, placement: Placement, name: str
-) -> list[Process]:
-    """Start the servers without waiting for them. They end with the stack, and at the latest with this process."""
-    sets, host, sleeps = gpu_sets(settings, placement.gpus), placement.host, placement.is_colocated
+) -> list[ServerProcess]:
+    """Start the servers without waiting for them. They stop when the stack closes, or this process exits."""
+    sets, host, can_sleep = gpu_sets(settings, placement.gpus), placement.host, placement.is_colocated
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="reelrl-")))
-    key, processes = given_key(settings.server) or secrets.token_hex(16), []
+    key, processes = read_api_key(settings.server) or secrets.token_hex(16), []
     for number, (gpus, port) in enumerate(zip(sets, free_ports(host, settings.server.port, len(sets)), strict=True)):
-        start = LaunchSpec(model.absolute(), host, port, choose_dtype(settings.model), bool(gpus), sleeps, scratch, key)
+        spec = LaunchSpec(
+            model.absolute(), host, port, choose_dtype(settings.model), bool(gpus), can_sleep, scratch, key
+        )
         log = settings.run.folder / "servers" / f"{settings.rollout.engine}-{name}-{number}.log"
-        processes.append(process := Process(kind, settings, start, gpus, log))
+        processes.append(process := ServerProcess(kind, settings, spec, gpus, log))
         stack.callback(process.stop)
         process.start()
-    for process in processes:  # so that they end at the same time
+    for process in processes:  # so that they shut down in parallel
         stack.callback(process.request_stop)
     return processes
 

@@ -30,14 +30,12 @@ class ServerInfo:
     limit: Limit
     dtype: str
     workers: int  # processes that hold its weights
-    raw_logprobs: bool = (
-        False  # whether its log-probs are taken before the temperature, and before placeholders are blocked
-    )
+    raw_logprobs: bool = False  # whether it takes log-probs before the temperature and the blocking of placeholders
 
 
 @dataclass(frozen=True)
-class PackedMedia:
-    """PackedMedia is a media item in the form in which a server takes it."""
+class SerializedMedia:
+    """SerializedMedia is a media item in the form in which a server takes it."""
 
     item: MediaItem
     start: int  # in the request's ids
@@ -49,7 +47,7 @@ class GenerateRequest:
     """A GenerateRequest asks for one reply for each of its seeds."""
 
     ids: list[int]  # with the placeholders expanded
-    media: list[PackedMedia]
+    media: list[SerializedMedia]
     seeds: Sequence[int]
     params: SamplingParams
     stop_ids: list[int]
@@ -61,7 +59,7 @@ class GenerateResponse:
 
     ids: list[int]
     logprobs: list[float]
-    finish: str  # `stop`, `length`, or why it was given up
+    finish: str  # `stop`, `length`, or why it was aborted
     prompt_length: int
     prompt_ids: list[int] | None  # where the server returns them
     versions: set[str]  # of the weights that sampled it
@@ -76,7 +74,7 @@ class LaunchSpec:
     port: int
     dtype: str
     on_gpu: bool
-    sleeps: bool
+    can_sleep: bool
     scratch: Path  # an empty folder
     key: str
 
@@ -85,21 +83,21 @@ class Server(ABC):
     """A Server is the client for one running server. A subclass supplies its engine's routes and bodies."""
 
     title: ClassVar[str]
-    health: ClassVar[str]  # a route that answers once it can sample
-    missing_route: ClassVar[str]
-    stale_features: ClassVar[str]  # the remedy
+    health_route: ClassVar[str]  # a route that answers once it can sample
+    missing_route_hint: ClassVar[str]  # the remedy for a 404
+    stale_features_hint: ClassVar[str]  # the remedy for vision features that were cached under older weights
     batches_samples: ClassVar[bool]  # whether one HTTP request can ask for several samples of a prompt
     info: ServerInfo
-    _broadcaster: Any = None  # to its workers, for the broadcast
+    _broadcaster: Any = None  # the trainer's end of the weight update group
 
     def __init__(self, url: str, family: Family, settings: Settings, key: str | None = None) -> None:
         self.url, self.family, self.settings = url, family, settings
-        self.client = Client(url, settings.server, self.missing_route, key)
-        self.slots = asyncio.Semaphore(settings.server.concurrency)
+        self.client = Client(url, settings.server, self.missing_route_hint, key)
+        self.semaphore = asyncio.Semaphore(settings.server.concurrency)
 
     @staticmethod
     @abstractmethod
-    def command(start: LaunchSpec, settings: Settings) -> tuple[list[str], dict[str, str]]:
+    def command(spec: LaunchSpec, settings: Settings) -> tuple[list[str], dict[str, str]]:
         """Return the interpreter's arguments, and the variables to add to its environment."""
 
     @staticmethod
@@ -108,55 +106,63 @@ class Server(ABC):
         """Return why the engine can't take this run with media of these kinds, and the remedy, or None if it can."""
 
     @abstractmethod
-    async def read_info(self) -> ServerInfo: ...
+    async def read_info(self) -> ServerInfo:
+        """Ask the server for its version, model and limits."""
 
     @abstractmethod
     def misconfiguration(self, kinds: set[str]) -> str | None:
         """Return why this server, as it was started, can't take the run, and the remedy, or None if it can."""
 
     @abstractmethod
-    def pack(self, item: MediaItem) -> Any: ...
+    def serialize(self, item: MediaItem) -> Any:
+        """Return a media item as the payload that this server's requests carry."""
 
     @abstractmethod
     async def sample(self, request: GenerateRequest) -> list[GenerateResponse]:
         """Return one response for each of the request's seeds."""
 
     @abstractmethod
-    async def weight_version(self) -> str: ...
+    async def weight_version(self) -> str:
+        """Return the label of the weights that the server holds."""
 
     @abstractmethod
-    async def load(self, folder: Path, version: str) -> None:
-        """Take the weights in this folder, keep all others, and forget what was computed before."""
+    async def load_from_folder(self, folder: Path, version: str) -> None:
+        """Load the weights in this folder, keep all other weights, and flush the prefix and encoder caches."""
 
     @abstractmethod
-    async def receive(self, buckets: Buckets, version: str) -> None:
-        """Do as `load` does, but take the weights by the engine's broadcast."""
+    async def load_from_broadcast(self, buckets: Buckets, version: str) -> None:
+        """Do as `load_from_folder` does, but send the weights by the engine's broadcast."""
 
-    async def _broadcast(self, buckets: Buckets, opening: str) -> None:
-        """Send the buckets. `opening` is the route that readies the server once the group is set up."""
+    async def _broadcast(self, buckets: Buckets, begin_route: str) -> None:
+        """Send the buckets. `begin_route` is the route that readies the server once the group is set up."""
         for number, bucket in enumerate(buckets):
-            self._broadcaster = broadcaster = self._broadcaster or await self._join(next(iter(bucket.values())).device)
+            self._broadcaster = broadcaster = self._broadcaster or await self._init_group(
+                next(iter(bucket.values())).device
+            )
             if not number:
-                await self.client.post(opening)
+                await self.client.post(begin_route)
             described = list(bucket), list(map(dtype_name, bucket.values())), [list(t.shape) for t in bucket.values()]
-            await broadcaster.alongside(self._announce(*described), partial(broadcaster.send, bucket.values()))
+            await broadcaster.run_during(self._announce_bucket(*described), partial(broadcaster.send, bucket.values()))
 
     @abstractmethod
-    async def _join(self, device: torch.device) -> Any: ...
+    async def _init_group(self, device: torch.device) -> Any:
+        """Set up a weight update group with the server's workers, and return the trainer's end of it."""
 
     @abstractmethod
-    async def _announce(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> None: ...
+    async def _announce_bucket(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> None:
+        """Ask the server to receive one bucket. It answers once the broadcast is done."""
 
     @abstractmethod
-    async def leave(self) -> None:
-        """End the broadcast's group, if there is one."""
+    async def destroy_group(self) -> None:
+        """Destroy the weight update group, if there is one."""
 
     @abstractmethod
     async def sleep(self) -> None:
-        """Give up the GPUs' memory, and keep the weights in the host's."""
+        """Free the GPUs' memory, and offload the weights to host memory."""
 
     @abstractmethod
-    async def wake(self) -> None: ...
+    async def wake(self) -> None:
+        """Move the weights back to the GPUs, and allocate the KV cache again."""
 
 
 def dtype_name(tensor: Tensor) -> str:

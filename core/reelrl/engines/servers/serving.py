@@ -1,4 +1,4 @@
-"""`reelrl serve` runs a node that only serves, for trainers that name it in `rollout.url`."""
+"""`reelrl serve` runs rollout servers without a trainer, for a trainer that names them in `rollout.url`."""
 
 import time
 from collections.abc import Callable
@@ -8,21 +8,21 @@ import torch
 
 from reelrl.config import Settings
 from reelrl.distributed.ranks import Ranks
-from reelrl.engines.servers.http import given_key
+from reelrl.engines.servers.http import read_api_key
 from reelrl.engines.servers.pool import ServerPool
 from reelrl.engines.servers.processes import Placement
 from reelrl.errors import InputError
 from reelrl.models.families import load_family
 from reelrl.models.source import find_model
 
-WATCH_S = 2
+POLL_S = 2
 
 
 def serve(settings: Settings, host: str, announce: Callable[[list[str]], None]) -> None:
-    """Serve until a signal comes. A server that ends is started again, and its trainer then sends it the weights."""
+    """Serve until a signal comes. A server that exits is restarted, and its trainer then sends it the weights."""
     if settings.rollout.engine == "embedded" or settings.rollout.url:
         raise InputError("to serve, set rollout.engine to vllm or sglang, and leave rollout.url to the trainer")
-    if settings.rollout.engine == "sglang" and not given_key(settings.server):
+    if settings.rollout.engine == "sglang" and not read_api_key(settings.server):
         name = settings.server.api_key_env
         raise InputError(f"SGLang takes weights only with a key; set ${name} to the same secret here and for training")
     model = find_model(settings.model)
@@ -31,6 +31,6 @@ def serve(settings: Settings, host: str, announce: Callable[[list[str]], None]) 
         pool = ServerPool(stack, model.folder, load_family(model), set(), Ranks(), settings, placement)
         announce([server.url for server in pool.servers])
         while True:
-            time.sleep(WATCH_S)
-            if pool.has_ended_server:
-                pool.revive()
+            time.sleep(POLL_S)
+            if pool.has_exited_server:
+                pool.ensure_running()

@@ -25,35 +25,35 @@ from reelrl.models.families import Family
 from reelrl.models.families.qwen import Qwen3VL
 
 PLUGIN = Path(__file__).with_name("plugin")
-SCHEME, GREETING = "reelrl:", "reelrl plugin 1"  # as in the plugin, which can't import reelrl
+SCHEME, HANDSHAKE = "reelrl:", "reelrl plugin 1"  # as in the plugin, which can't import reelrl
 INPUT_MARGIN = 6  # between its context, or a smaller cache, and the `max_req_input_len` that it reports
 
 
 class Sglang(Server):
     """This client sends one request for each sample."""
 
-    title, health = "SGLang", "/ready"
-    missing_route = "give the address of an SGLang server of version 1.0 or later, or use `reelrl serve`"
-    stale_features = "start it with SGLANG_VLM_CACHE_SIZE_MB=0"
+    title, health_route = "SGLang", "/ready"
+    missing_route_hint = "give the address of an SGLang server of version 1.0 or later, or use `reelrl serve`"
+    stale_features_hint = "start it with SGLANG_VLM_CACHE_SIZE_MB=0"
     batches_samples = False
     has_plugin = False
 
     @staticmethod
-    def command(start: LaunchSpec, settings: Settings) -> tuple[list[str], dict[str, str]]:
+    def command(spec: LaunchSpec, settings: Settings) -> tuple[list[str], dict[str, str]]:
         server, rollout = settings.server, settings.rollout
-        arguments = ["-m", "sglang.launch_server", "--model-path", str(start.model), "--dtype", start.dtype]
-        arguments += ["--host", start.host, "--port", str(start.port), "--served-model-name", server.name]
-        arguments += ["--tp-size", str(rollout.tensor_parallel), "--admin-api-key", start.key]
+        arguments = ["-m", "sglang.launch_server", "--model-path", str(spec.model), "--dtype", spec.dtype]
+        arguments += ["--host", spec.host, "--port", str(spec.port), "--served-model-name", server.name]
+        arguments += ["--tp-size", str(rollout.tensor_parallel), "--admin-api-key", spec.key]
         arguments += ["--sampling-defaults", "openai", "--log-level-http", "warning"]
         arguments += ["--context-length", str(rollout.context)] if rollout.context else []
-        arguments += ["--mem-fraction-static", str(server.memory)] * start.on_gpu
-        arguments += ["--enable-memory-saver", "--enable-weights-cpu-backup"] * start.sleeps
+        arguments += ["--mem-fraction-static", str(server.memory)] * spec.on_gpu
+        arguments += ["--enable-memory-saver", "--enable-weights-cpu-backup"] * spec.can_sleep
         return arguments, {
             "PYTHONPATH": str(PLUGIN),
             "SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE": "reelrl_sglang",
             "SGLANG_HOST_IP": "127.0.0.1",
-            # Otherwise its workers meet on a port that listens on all interfaces.
-            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": (start.scratch / "store").as_uri(),
+            # Otherwise its workers rendezvous on a port that listens on all interfaces.
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": (spec.scratch / "store").as_uri(),
         }
 
     @staticmethod
@@ -72,9 +72,9 @@ class Sglang(Server):
             await self.client.post("/update_weights_from_disk")
         self.has_plugin = self.family.sees_media and await self._detect_plugin()
         context = server["max_req_input_len"] + INPUT_MARGIN
-        # Where the cache is what ends the context, its scheduler keeps a page and a token of it back.
-        kept = max(0, context + server["page_size"] + 1 - server["max_total_num_tokens"])
-        rule = RULES["sglang"] if server["version"].startswith("0.") else Rule(INPUT_MARGIN, kept)
+        # Where the KV cache is what limits the context, its scheduler reserves a page and a token of it.
+        reserved = max(0, context + server["page_size"] + 1 - server["max_total_num_tokens"])
+        rule = RULES["sglang"] if server["version"].startswith("0.") else Rule(INPUT_MARGIN, reserved)
         return ServerInfo(
             release=server["version"],
             architecture=model["architectures"][0],
@@ -88,12 +88,12 @@ class Sglang(Server):
         try:
             await self.client.post("/generate", body)
         except (RequestRefused, EngineLost) as error:
-            return GREETING in str(error)
+            return HANDSHAKE in str(error)
         return False
 
     def misconfiguration(self, kinds: set[str]) -> str | None:
         if self._truncates:
-            return "cuts long prompts without a word; start it without --allow-auto-truncate"
+            return "silently truncates long prompts; start it without --allow-auto-truncate"
         if "video" in kinds and not self.has_plugin:
             return (
                 "would choose a video's frames itself; start it with `reelrl serve`, or with "
@@ -101,7 +101,7 @@ class Sglang(Server):
             )
         return None
 
-    def pack(self, item: MediaItem) -> str:
+    def serialize(self, item: MediaItem) -> str:
         assert item.grid is not None
         if item.kind == "video" and (reason := self.misconfiguration({"video"})):
             raise RequestRefused(f"{self.url} {reason}")
@@ -117,8 +117,8 @@ class Sglang(Server):
         return await gather(self._sample(request, seed) for seed in request.seeds)
 
     async def _sample(self, request: GenerateRequest, seed: int) -> GenerateResponse:
-        async with self.slots:
-            found = await self.client.post("/generate", self.body(request, seed), repeatable=True)
+        async with self.semaphore:
+            found = await self.client.post("/generate", self.body(request, seed), idempotent=True)
         meta = found["meta_info"]
         finish = meta["finish_reason"]
         if finish["type"] == "abort" and finish.get("status_code") == 400:
@@ -133,19 +133,19 @@ class Sglang(Server):
         )
 
     def body(self, request: GenerateRequest, seed: int) -> dict[str, Any]:
-        sampling, ids = request.params, list(request.ids)
+        params, ids = request.params, list(request.ids)
         for medium in () if self.has_plugin else reversed(request.media):  # it expands one placeholder for each image
             del ids[medium.start + 1 : medium.start + medium.item.length]
         parameters = {
             "sampling_seed": seed % 2**31 if self._takes_seeds else None,
-            "max_new_tokens": request.params.max_new_tokens,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k or -1,
+            "max_new_tokens": params.max_new_tokens,
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            "top_k": params.top_k or -1,
             "min_p": 0.0,
             "repetition_penalty": 1.0,
             "stop_token_ids": request.stop_ids,
-            "stop": sampling.stop_text,
+            "stop": params.stop_text,
             "no_stop_trim": True,
             "skip_special_tokens": False,
             "logit_bias": {str(token): -100.0 for token in self.family.placeholder_ids} or None,
@@ -157,32 +157,32 @@ class Sglang(Server):
     async def weight_version(self) -> str:
         return str((await self.client.get("/model_info"))["weight_version"])
 
-    async def load(self, folder: Path, version: str) -> None:
+    async def load_from_folder(self, folder: Path, version: str) -> None:
         body = {"model_path": str(folder), "weight_version": version, "flush_cache": True, "abort_all_requests": True}
         await self.client.post("/update_weights_from_disk", body)
 
-    async def receive(self, buckets: Buckets, version: str) -> None:
+    async def load_from_broadcast(self, buckets: Buckets, version: str) -> None:
         await self._broadcast(buckets, "/begin_weight_update")
         await self.client.post("/end_weight_update")
         await self.client.post("/update_weight_version", {"new_version": version})
 
-    async def _announce(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> None:
+    async def _announce_bucket(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> None:
         body = {"names": names, "dtypes": dtypes, "shapes": shapes, "group_name": self._broadcaster.name}
         await self.client.post(
             "/update_weights_from_distributed", body | {"flush_cache": True, "abort_all_requests": True}
         )
 
-    async def _join(self, device: torch.device) -> ProcessGroupBroadcast:
+    async def _init_group(self, device: torch.device) -> ProcessGroupBroadcast:
         name = f"reelrl-{uuid.uuid4().hex}"
         broadcaster = ProcessGroupBroadcast(
             self.url, device, 1 + self.info.workers, name, self.settings.server.timeout_s
         )
         group = {"master_address": broadcaster.address, "master_port": broadcaster.port, "backend": broadcaster.backend}
         group |= {"rank_offset": 1, "world_size": broadcaster.size, "group_name": name}
-        await broadcaster.alongside(self.client.post("/init_weights_update_group", group), broadcaster.join)
+        await broadcaster.run_during(self.client.post("/init_weights_update_group", group), broadcaster.join)
         return broadcaster
 
-    async def leave(self) -> None:
+    async def destroy_group(self) -> None:
         if broadcaster := self._broadcaster:
             self._broadcaster = None
             await self.client.post("/destroy_weights_update_group", {"group_name": broadcaster.name})
@@ -195,7 +195,7 @@ class Sglang(Server):
 
 
 def _png(patches: Tensor, grid: tuple[int, int, int], side: int, merge: int) -> str:
-    """Undo Qwen's cutting of an image, whose patches lie in squares of `merge` and hold it once for each frame."""
+    """Join Qwen's patches into a PNG data URL. They lie in squares of `merge`, and repeat the image in time."""
     _, down, across = grid
     squares = patches.view(down // merge, across // merge, merge, merge, 3, -1, side, side)[..., 0, :, :]
     pixels = squares.permute(0, 2, 5, 1, 3, 6, 4).reshape(down * side, across * side, 3)

@@ -1,6 +1,6 @@
-"""Run a command, and end it with all its children when our input closes, as it does however the trainer ends.
+"""Run a server, and kill its process group when stdin closes, which happens however the trainer exits.
 
-It is run as a script, with the command as its arguments.
+This file runs as a script, with the server's command as its arguments.
 """
 
 import os
@@ -10,25 +10,26 @@ import sys
 import threading
 from contextlib import suppress
 
-GRACE_S = 5
+GRACE_S = 5  # between SIGTERM and SIGKILL
 
 
 def main() -> int:
-    over = threading.Event()
+    """Supervise the command, and return its exit code."""
+    should_stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: over.set())
+        signal.signal(number, lambda *_: should_stop.set())
     try:
         child = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL, start_new_session=True)
     except OSError as error:
         print(error, file=sys.stderr)
         return 1
 
-    def input_closed() -> None:
+    def wait_for_eof() -> None:
         os.read(0, 1)
-        over.set()
+        should_stop.set()
 
-    threading.Thread(target=input_closed, daemon=True).start()
-    while child.poll() is None and not over.wait(0.1):
+    threading.Thread(target=wait_for_eof, daemon=True).start()
+    while child.poll() is None and not should_stop.wait(0.1):
         pass
     with suppress(ProcessLookupError, subprocess.TimeoutExpired):
         os.killpg(child.pid, signal.SIGTERM)

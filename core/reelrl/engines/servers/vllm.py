@@ -32,38 +32,44 @@ from reelrl.types import KINDS, MediaKind
 RAW_VIEW = 3  # the msgpack extension in which vLLM takes a tensor's bytes
 
 
-def _cuts_distribution(settings: Settings) -> bool:
-    """Return whether sampling cuts tokens, after which vLLM normalises its log-probs again and the trainer does not."""
+def _truncates_distribution(settings: Settings) -> bool:
+    """Return whether sampling masks tokens out. vLLM then normalises its log-probs again, and the trainer does not."""
     rollout, validation = settings.rollout, settings.eval
-    cuts_validation = validation.top_p < 1 and validation.temperature > 0
-    return bool(rollout.top_p < 1 or rollout.top_k or rollout.min_new_tokens or cuts_validation)
+    truncates_validation = validation.top_p < 1 and validation.temperature > 0
+    return bool(rollout.top_p < 1 or rollout.top_k or rollout.min_new_tokens or truncates_validation)
 
 
 class Vllm(Server):
     """This client asks for all samples of a prompt in one request."""
 
-    title, health = "vLLM", "/health"
-    missing_route = "start vLLM 0.32 or later with VLLM_SERVER_DEV_MODE=1 and --enable-scale-out, or use `reelrl serve`"
-    stale_features = "restart it, without a cache of encoder outputs that outlives a pause"
+    title, health_route = "vLLM", "/health"
+    missing_route_hint = (
+        "start vLLM 0.32 or later with VLLM_SERVER_DEV_MODE=1 and --enable-scale-out, or use `reelrl serve`"
+    )
+    stale_features_hint = "restart it, without a cache of encoder outputs that outlives a pause"
     batches_samples = True
 
     @staticmethod
-    def command(start: LaunchSpec, settings: Settings) -> tuple[list[str], dict[str, str]]:
+    def command(spec: LaunchSpec, settings: Settings) -> tuple[list[str], dict[str, str]]:
         server, rollout = settings.server, settings.rollout
-        arguments = ["-m", "vllm.entrypoints.openai.api_server", "--model", str(start.model), "--dtype", start.dtype]
-        arguments += ["--host", start.host, "--port", str(start.port), "--served-model-name", server.name]
+        arguments = ["-m", "vllm.entrypoints.openai.api_server", "--model", str(spec.model), "--dtype", spec.dtype]
+        arguments += ["--host", spec.host, "--port", str(spec.port), "--served-model-name", server.name]
         arguments += ["--tensor-parallel-size", str(rollout.tensor_parallel), "--enable-scale-out"]
         arguments += ["--generation-config", "vllm", "--disable-uvicorn-access-log"]
-        arguments += ["--logprobs-mode", "raw_logprobs" if _cuts_distribution(settings) else "processed_logprobs"]
+        arguments += ["--logprobs-mode", "raw_logprobs" if _truncates_distribution(settings) else "processed_logprobs"]
         arguments += ["--max-model-len", str(rollout.context or -1)]  # -1: the model's own, or as much as fits
-        arguments += ["--gpu-memory-utilization", str(server.memory)] * start.on_gpu
-        arguments += ["--enable-sleep-mode"] * start.sleeps
+        arguments += ["--gpu-memory-utilization", str(server.memory)] * spec.on_gpu
+        arguments += ["--enable-sleep-mode"] * spec.can_sleep
         arguments += ["--weight-transfer-config", '{"backend": "nccl"}'] * (server.transport == "broadcast")
         return arguments, {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
     @staticmethod
     def unsupported_reason(family: Family, settings: Settings, kinds: set[str]) -> str | None:
-        if _cuts_distribution(settings) and settings.objective.importance_cap and settings.rollout.temperature != 1:
+        if (
+            _truncates_distribution(settings)
+            and settings.objective.importance_cap
+            and settings.rollout.temperature != 1
+        ):
             return (
                 "with top_p, top_k or min_new_tokens, vLLM gives log-probs only at temperature 1, so that "
                 "objective.importance_cap would weigh wrongly; unset one of them, or set rollout.temperature=1"
@@ -79,10 +85,10 @@ class Vllm(Server):
     async def read_info(self) -> ServerInfo:
         config = (await self.client.get("/server_info?config_format=json"))["vllm_config"]
         model, parallel = config["model_config"], config["parallel_config"]
-        self._most_samples = config["scheduler_config"]["max_num_seqs"]
-        self._receives = config.get("weight_transfer_config") is not None
+        self._max_num_seqs = config["scheduler_config"]["max_num_seqs"]
+        self._takes_broadcast = config.get("weight_transfer_config") is not None
         self._normalises = (model["multimodal_config"] or {}).get("mm_device_do_normalize")
-        layers = await self.client.post("/collective_rpc", {"method": "get_model_inspection"}, repeatable=True)
+        layers = await self.client.post("/collective_rpc", {"method": "get_model_inspection"}, idempotent=True)
         name = layers["results"][0].partition("(")[0]
         is_generic = name.startswith("Transformers") or (name == "LlamaForCausalLM" and not self.family.sees_media)
         return ServerInfo(
@@ -96,7 +102,7 @@ class Vllm(Server):
 
     def misconfiguration(self, kinds: set[str]) -> str | None:
         settings = self.settings
-        if not self.info.raw_logprobs and _cuts_distribution(settings):
+        if not self.info.raw_logprobs and _truncates_distribution(settings):
             return (
                 "normalises its log-probs again after top_p, top_k and min_new_tokens, and the trainer does not; "
                 "unset those, or start it with --logprobs-mode raw_logprobs"
@@ -106,16 +112,16 @@ class Vllm(Server):
                 "gives log-probs before the temperature, so that objective.importance_cap would weigh wrongly; "
                 "start it with --logprobs-mode processed_logprobs"
             )
-        if settings.server.transport == "broadcast" and not self._receives:
+        if settings.server.transport == "broadcast" and not self._takes_broadcast:
             return """takes no broadcast; start it with --weight-transfer-config '{"backend": "nccl"}'"""
         return None
 
-    def pack(self, item: MediaItem) -> tuple[MediaKind, str, str]:
+    def serialize(self, item: MediaItem) -> tuple[MediaKind, str, str]:
         """Serialise an item. Qwen3's pair of frames goes as an image, since the ids hold its time."""
         kind: MediaKind = "video" if item.seconds is not None else "image"
         pixels = item.pixels.to(getattr(torch, self.info.dtype))
         if item.grid:
-            if self._normalises:  # videos too as it does images. Its batches take only one type.
+            if self._normalises:  # it normalises videos with the images' constants, and batches only one dtype
                 image, video = (normalisation(self.family, medium) for medium in KINDS)
                 pixels = unnormalised(item, image).flatten(1)
                 pixels = pixels if all(torch.equal(image[key], video[key]) for key in image) else pixels.float()
@@ -128,15 +134,15 @@ class Vllm(Server):
         return kind, hashlib.sha256(data).hexdigest(), base64.b64encode(data).decode()
 
     async def sample(self, request: GenerateRequest) -> list[GenerateResponse]:
-        size = self._most_samples
+        size = self._max_num_seqs
         parts = await gather(
             self._sample(request, request.seeds[i : i + size]) for i in range(0, len(request.seeds), size)
         )
         return [reply for part in parts for reply in part]
 
     async def _sample(self, request: GenerateRequest, seeds: Sequence[int]) -> list[GenerateResponse]:
-        async with self.slots:
-            found = await self.client.post("/inference/v1/generate", self.body(request, seeds), repeatable=True)
+        async with self.semaphore:
+            found = await self.client.post("/inference/v1/generate", self.body(request, seeds), idempotent=True)
         return [
             GenerateResponse(
                 ids=choice["token_ids"],
@@ -150,21 +156,21 @@ class Vllm(Server):
         ]
 
     def body(self, request: GenerateRequest, seeds: Sequence[int]) -> dict[str, Any]:
-        sampling = request.params
+        params = request.params
         parameters = {
             "n": len(seeds),
-            "seed": seeds[0] % 2**62,  # the others count on from it
-            "max_tokens": request.params.max_new_tokens,
-            "min_tokens": min(sampling.min_new_tokens, request.params.max_new_tokens),
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k,
+            "seed": seeds[0] % 2**62,  # vLLM gives the other samples the seeds that follow
+            "max_tokens": params.max_new_tokens,
+            "min_tokens": min(params.min_new_tokens, params.max_new_tokens),
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            "top_k": params.top_k,
             "min_p": 0.0,
             "repetition_penalty": 1.0,
             "logprobs": 0,
             "stop_token_ids": request.stop_ids,
             "logit_bias": {str(token): -100.0 for token in self.family.placeholder_ids} or None,
-        } | ({"stop": [sampling.stop_text], "skip_special_tokens": False} if sampling.stop_text else {})
+        } | ({"stop": [params.stop_text], "skip_special_tokens": False} if params.stop_text else {})
         features: dict[str, dict[str, list[Any]]] = {"mm_hashes": {}, "mm_placeholders": {}, "kwargs_data": {}}
         for medium in request.media:
             kind, digest, data = medium.payload
@@ -177,35 +183,35 @@ class Vllm(Server):
     async def weight_version(self) -> str:
         return str((await self.client.get("/weight_info"))["weight_version"])
 
-    async def load(self, folder: Path, version: str) -> None:
+    async def load_from_folder(self, folder: Path, version: str) -> None:
         await self._pause()
         await self.client.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
         await self._resume(version)
 
-    async def receive(self, buckets: Buckets, version: str) -> None:
+    async def load_from_broadcast(self, buckets: Buckets, version: str) -> None:
         await self._pause()
         await self._broadcast(buckets, "/start_weight_update")
         await self.client.post("/finish_weight_update")
         await self._resume(version)
 
-    async def _announce(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> None:
+    async def _announce_bucket(self, names: list[str], dtypes: list[str], shapes: list[list[int]]) -> None:
         await self.client.post(
             "/update_weights", {"update_info": {"names": names, "dtype_names": dtypes, "shapes": shapes}}
         )
 
-    async def _join(self, device: torch.device) -> NcclBroadcast:
+    async def _init_group(self, device: torch.device) -> NcclBroadcast:
         broadcaster = NcclBroadcast(self.url, device, 1 + self.info.workers)
         group = {
             "nccl_unique_id_b64": base64.b64encode(broadcaster.id).decode(),
             "rank_offset": 1,
             "world_size": broadcaster.size,
         }
-        await broadcaster.alongside(
+        await broadcaster.run_during(
             self.client.post("/init_weight_transfer_engine", {"init_info": group}), broadcaster.join
         )
         return broadcaster
 
-    async def leave(self) -> None:
+    async def destroy_group(self) -> None:
         if self._broadcaster:
             broadcaster, self._broadcaster = self._broadcaster, None  # noqa: F841 (it must outlive the server's end)
             await self.client.post("/shutdown_weight_transfer_engine")

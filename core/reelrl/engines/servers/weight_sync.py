@@ -1,4 +1,4 @@
-"""Bring the servers to the trainer's weights, through a folder or by broadcast."""
+"""Send the trainer's weights to the servers, through a folder or by broadcast."""
 
 import shutil
 import uuid
@@ -31,25 +31,25 @@ class WeightSync:
 
     def __init__(self, pool: ServerPool, ranks: Ranks, settings: Settings) -> None:
         self._pool, self._ranks, self._settings = pool, ranks, settings
-        self._run = ranks.first(lambda: f"reelrl-{uuid.uuid4().hex[:12]}")
+        self._run_id = ranks.first(lambda: f"reelrl-{uuid.uuid4().hex[:12]}")
         self.label = ""  # the version as the servers know it, which also names the run
         self.bytes_sent = 0  # by this rank, counted for each server
         # With its index, since the event loop's thread does not share this thread's current GPU.
         self._device = torch.empty(0, device=choose_device(settings.model)).device
-        self._everything = True
+        self._sends_all = True
         self._buckets: list[dict[str, Tensor]] = []
 
     @contextmanager
     def staged(self, update: WeightUpdate) -> Iterator[None]:
-        """Copy the weights to host memory for `deliver`, so that the trainer can then leave its GPUs."""
-        pool, ranks, self.label = self._pool, self._ranks, f"{self._run}-{update.version}"
+        """Copy the weights to host memory for `send`, so that the trainer can then be offloaded."""
+        pool, ranks, self.label = self._pool, self._ranks, f"{self._run_id}-{update.version}"
         held = [v for own in ranks.together(lambda: pool.loop.run_all(map(_version, pool.owned))) for v in own]
         # A server that holds none of this run's versions may hold anything, in the frozen weights too.
-        self._everything = not all(version.startswith(self._run) for version in held)
+        self._sends_all = not all(version.startswith(self._run_id) for version in held)
         self._folder = weights_folder(self._settings) / self.label
         try:
             if set(held) != {self.label}:
-                for bucket in update.merged_buckets(self._everything):
+                for bucket in update.merged_buckets(self._sends_all):
                     self._buckets += [{name: tensor.cpu() for name, tensor in bucket.items()}] if pool.owned else []
                 if self._settings.server.transport == "folder":
                     ranks.first(self._write)
@@ -60,7 +60,7 @@ class WeightSync:
             if pool.owned:
                 shutil.rmtree(self._folder, ignore_errors=True)
 
-    def deliver(self) -> None:
+    def send(self) -> None:
         """Send the staged weights to this rank's servers, which must be awake."""
         loop = self._pool.loop
         if self._settings.server.transport == "folder":
@@ -72,8 +72,8 @@ class WeightSync:
     async def _update(self, server: Server) -> None:
         if (held := await server.weight_version()) == self.label:
             return
-        is_new = not held.startswith(self._run)
-        if is_new and not self._everything:
+        is_new = not held.startswith(self._run_id)
+        if is_new and not self._sends_all:
             raise EngineLost(f"{server.url} has just lost this run's weights")
         if self._settings.server.transport == "folder":
             await self._load(server)
@@ -84,7 +84,7 @@ class WeightSync:
 
     async def _load(self, server: Server) -> None:
         try:
-            await server.load(self._folder, self.label)
+            await server.load_from_folder(self._folder, self.label)
         except (RequestRefused, EngineLost) as error:
             raise type(error)(
                 f"{error}; it must have been started on model.path's model, "
@@ -100,8 +100,8 @@ class WeightSync:
 
         if is_new:
             with suppress(ReelError):  # after a restart, it knows nothing of the group
-                await server.leave()
-        await server.receive(counted(), self.label)
+                await server.destroy_group()
+        await server.load_from_broadcast(counted(), self.label)
 
     def _write(self) -> None:
         try:

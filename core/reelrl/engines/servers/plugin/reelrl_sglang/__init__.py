@@ -1,1 +1,1 @@
-"""Runs inside SGLang, in its environment, and so imports nothing of reelrl."""
+"""This plugin runs inside SGLang's own environment, so it imports nothing from reelrl."""
