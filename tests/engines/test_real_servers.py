@@ -28,7 +28,7 @@ from reelrl.engines.servers.engine import ServerEngine
 from reelrl.engines.servers.http import RequestRefused
 from reelrl.engines.servers.pool import KINDS, ServerPool
 from reelrl.engines.servers.server import GenerateRequest, ServerInfo
-from reelrl.engines.servers.sglang import Sglang
+from reelrl.engines.servers.sglang import HANDSHAKE, Sglang
 from reelrl.engines.servers.vllm import Vllm
 from reelrl.errors import InputError, ReelError
 from reelrl.jobs.smoke import smoke
@@ -179,7 +179,7 @@ def test_the_key_is_not_in_the_log(server, logs, key):
 
 
 @pytest.mark.parametrize("kind", ENGINES)
-def test_a_server_that_is_killed_is_started_again_and_none_is_left(kind, models, tmp_path, monkeypatch):
+def test_a_server_that_is_killed_is_started_again_and_none_is_left(kind, models, tmp_path, monkeypatch, caplog):
     marker, generate, killed = uuid.uuid4().hex, ServerEngine.generate, []
     for name, value in (real_servers.ENVIRONMENTS[kind] | {"TEST_MARKER": marker}).items():
         monkeypatch.setenv(name, value)
@@ -195,6 +195,7 @@ def test_a_server_that_is_killed_is_started_again_and_none_is_left(kind, models,
     history = train(arguments(models(MODEL), tmp_path, *real_servers.settings_for(kind)))
     assert [line["engine/restarts"] for line in history] == [0, 1, 0] and status(tmp_path / "run") == "finished"
     assert_agrees(history)
+    assert "starting it again" in caplog.text and HANDSHAKE not in caplog.text  # that error was not the cause
     assert killed and not set(processes_with(marker)) - set(real_servers.children(os.getpid()))
 
 

@@ -72,6 +72,8 @@ class ServerPool:
         stack.callback(self._close)
         ranks.together(lambda: self.loop.run_all(self._wait_for(server, 0) for server in self.owned), may_stop=True)
         ranks.together(lambda: self.loop.run_all(self._inspect(server) for server in self.servers))
+        for process in self._processes.values():
+            process.mark_log()  # the inspection provokes errors, which must not be blamed for a later crash
         infos = [found for own in ranks.together(lambda: [server.info for server in self.servers]) for found in own]
         self.raw_logprobs = any(found.raw_logprobs for found in infos)
         # All ranks must fit a prompt alike, since one may train on what another has sampled.
@@ -113,6 +115,8 @@ class ServerPool:
             log.warning(f"{server.url} is down; waiting up to {self._settings.server.wait_s:g} s for it")
         await self._wait_for(server, self._settings.server.wait_s)
         await self._inspect(server)
+        if process:
+            process.mark_log()
 
     async def _wait_for(self, server: Server, seconds: float) -> None:
         """Wait until the server answers. One that we started always gets `server.wait_s`."""

@@ -75,6 +75,7 @@ class ServerProcess:
         self._kind, self._settings, self._spec, self._gpus, self.log = kind, settings, spec, gpus, log
         self.url, self.key = f"http://{spec.host.replace('0.0.0.0', '127.0.0.1')}:{spec.port}", spec.key
         self._supervisor: subprocess.Popen[bytes] | None = None
+        self._log_offset = 0
 
     def start(self) -> None:
         """Start or restart the server, without waiting until it is ready."""
@@ -84,6 +85,7 @@ class ServerProcess:
         python = interpreter(self._settings)
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("ab") as log:
+            self.mark_log()
             self._supervisor = subprocess.Popen(
                 [sys.executable, "-I", SUPERVISOR, python, *arguments, *self._settings.server.args],
                 stdin=subprocess.PIPE,
@@ -107,11 +109,16 @@ class ServerProcess:
     def has_exited(self) -> bool:
         return self._supervisor is None or self._supervisor.poll() is not None
 
+    def mark_log(self) -> None:
+        """Make `last_error` ignore all that the log holds so far."""
+        self._log_offset = self.log.stat().st_size
+
     def last_error(self) -> str:
         """Return the last error in the server's log, or else its last line."""
-        lines = [line.strip() for line in self.log.read_bytes()[-20_000:].decode(errors="replace").splitlines()]
+        tail = self.log.read_bytes()[self._log_offset :][-20_000:]
+        lines = [line.strip() for line in tail.decode(errors="replace").splitlines()]
         errors = [line for line in lines if re.search(r"\w*(Error|Exception): |error: |No module named", line)]
-        return (errors or list(filter(None, lines)) or ["it wrote nothing"])[-1][-300:]
+        return (errors or list(filter(None, lines)) or ["it logged nothing"])[-1][-300:]
 
     def request_stop(self) -> None:
         if self._supervisor and self._supervisor.stdin:
