@@ -3,22 +3,23 @@
 import pytest
 import torch
 import torch.distributed as dist
-from reelrl.compress.saved import Share
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 
 from cluster import joined, on_ranks
 from reelrl.compress.powersgd import PowerSgd
+from reelrl.compress.sharding import RowSharding
 from reelrl.distributed.ranks import Ranks
 
 RANK = 3
 
 
 def compressor(shapes, ranks):
-    return PowerSgd(shapes, Share(ranks, {name: range(shape[0]) for name, shape in shapes.items()}), RANK, seed=0)
+    rows = {name: range(shape[0]) for name, shape in shapes.items()}
+    return PowerSgd(shapes, RowSharding(ranks, rows), RANK, seed=0)
 
 
-def against_the_hook(meeting):
-    with joined(meeting) as ranks:
+def against_the_hook(rendezvous):
+    with joined(rendezvous) as ranks:
         torch.manual_seed(0)
         model = torch.nn.Sequential(*(torch.nn.Linear(*sizes) for sizes in ((40, 30), (30, 50), (50, 2))))
         wrapped, state = torch.nn.parallel.DistributedDataParallel(model), PowerSGDState(None, RANK, 2)
@@ -26,19 +27,19 @@ def against_the_hook(meeting):
         weights = dict(model.named_parameters())
         ours, errors, sent = compressor({name: weight.shape for name, weight in weights.items()}, ranks), [], []
         all_reduce = dist.all_reduce
-        for tick in range(8):
-            inputs = torch.randn(16, 40, generator=torch.Generator().manual_seed(10 * tick + ranks.rank))
+        for step in range(8):
+            inputs = torch.randn(16, 40, generator=torch.Generator().manual_seed(10 * step + ranks.rank))
             own = torch.autograd.grad(model(inputs).sin().sum() / 2, list(weights.values()))
             model.zero_grad()
             wrapped(inputs).sin().sum().backward()
-            if tick == 2:  # the hook's first: take over the state that it has made
+            if step == 2:  # the hook's first: take over the state that it has made
                 order = [name for name in weights if name in ("0.weight", "1.weight")][::-1]
                 bases = state.q_memory_dict[0].split([weights[name].shape[1] * RANK for name in order])
                 ours.bases = {name: basis.view(-1, RANK).clone() for name, basis in zip(order, bases, strict=True)}
                 ours.errors = {
                     name: 2 * g - weights[name].grad for name, g in zip(weights, own, strict=True) if name in order
                 }
-            elif tick > 2:
+            elif step > 2:
                 dist.all_reduce = lambda tensor, **options: sent.append(tensor.nbytes) or all_reduce(tensor, **options)
                 ours.sync(gradients := dict(zip(weights, own, strict=True)))
                 dist.all_reduce = all_reduce

@@ -1,4 +1,4 @@
-"""Put a codec between the pipeline stages while passes run, and count what it does. Nothing is really sent."""
+"""Simulate compressed pipeline parallelism: apply a codec between the stages, and count its error and its bytes."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from reelrl.batching.micro_batch import MicroBatch
-from reelrl.compress.boundaries import Codec, boundaries
+from reelrl.compress.boundaries import Codec, stage_boundaries
 from reelrl.compress.mask import Mask
 from reelrl.compress.projector import Projector
 from reelrl.compress.token_info import TokenInfo
@@ -18,7 +18,7 @@ from reelrl.config.schema import ActivationSettings
 from reelrl.errors import InputError
 from reelrl.models.policy import Policy
 
-DEFAULT_SHARE = 0.05
+DEFAULT_RANK_FRACTION = 0.05  # of the hidden size
 
 
 class ActivationCompression:
@@ -26,13 +26,13 @@ class ActivationCompression:
 
     def __init__(self, policy: Policy, settings: ActivationSettings) -> None:
         self._width = width = policy.model.config.get_text_config().hidden_size
-        self._boundaries = boundaries(len(policy.blocks), settings.pp_size)
+        self._boundaries = stage_boundaries(len(policy.blocks), settings.pp_size)
         if not self._boundaries:
-            raise InputError("the model has one block, and so no boundary; set compress.activations.method=none")
-        if (rank := settings.rank or max(1, round(DEFAULT_SHARE * width))) > width and settings.method == "powersgd":
-            raise InputError(f"compress.activations.rank is {rank}, above the model's width; give at most {width}")
+            raise InputError("a model with one block has no pipeline stages; set compress.activations.method=none")
         self.projector = None
         if settings.method == "powersgd":
+            if (rank := settings.rank or max(1, round(DEFAULT_RANK_FRACTION * width))) > width:
+                raise InputError(f"compress.activations.rank is {rank}, above the hidden size; give at most {width}")
             self.projector = Projector(self._boundaries, width, rank, settings.seed, policy.device)
         self._codec: Codec = self.projector or Mask(settings, width)
         self.counts: dict[str, Any] = Counter()  # numbers, and tensors that stay on the device until the step ends
@@ -51,11 +51,13 @@ class ActivationCompression:
             yield
 
     def _describe_tokens(self, policy: Any, arguments: tuple[MicroBatch]) -> None:
+        """Prepare for a micro-batch's forward pass. A padding micro-batch is neither compressed nor counted."""
         (batch,) = arguments
         is_padding = not batch.tree.examples[0].completions
         self._tokens = None if is_padding else TokenInfo.of(batch.tree, policy.family.placeholder_ids, policy.device)
 
     def _cross_boundary(self, block: int, step: int, compress: bool, observe: bool, *call: Any) -> Any:
+        """Replace a block's output with what the next stage would receive, and update the counts."""
         if (tokens := self._tokens) is None:
             return None
         output = call[-1]
@@ -67,12 +69,14 @@ class ActivationCompression:
             if observe and self.projector:
                 self.projector.observe(block, rows)
             if compress:
-                lost, size = (received[tokens.counted] - rows).square().sum(-1), rows.square().sum(-1)
+                squared_error = (received[tokens.counted] - rows).square().sum(-1)
+                relative_error = (squared_error / rows.square().sum(-1).clamp(min=1e-30)).sqrt()
                 for kind, chosen in (("visual", tokens.is_visual), ("text", ~tokens.is_visual)):
-                    self.counts[f"error/{kind}"] += ((lost / size.clamp(min=1e-30)).sqrt() * chosen).sum()
+                    self.counts[f"error/{kind}"] += (relative_error * chosen).sum()
                     self.counts[f"tokens/{kind}"] += chosen.sum()
-        crossings = len(rows) * hidden.element_size() * (2 if torch.is_grad_enabled() else 1)  # forward and backward
-        self.counts["bytes"] += crossings * (self._codec.sent_per_token if compress else self._width)
-        self.counts["dense"] += crossings * self._width
+        directions = 2 if torch.is_grad_enabled() else 1  # the gradient crosses the boundary too
+        bytes_per_channel = len(rows) * hidden.element_size() * directions
+        self.counts["bytes"] += bytes_per_channel * (self._codec.sent_per_token if compress else self._width)
+        self.counts["dense"] += bytes_per_channel * self._width
         received = received.view_as(hidden)
         return received if isinstance(output, Tensor) else (received, *output[1:])

@@ -1,6 +1,10 @@
-"""The delayed anchor now and then computes a dense gradient, of an earlier mini-batch on the weights that sampled it.
+"""The anchor keeps a moving average M of uncompressed gradients, which the merger uses to correct compressed ones.
 
-M ← β M + (1 - β) G_anchor
+Every few optimizer steps it replays an earlier mini-batch, on the weights that sampled it:
+
+    M ← β M + (1 - β) G_anchor
+
+Variables called `now` or `when` are optimizer steps, counted from 1.
 """
 
 from collections import Counter
@@ -32,10 +36,11 @@ class Anchor:
         self._schedule = AnchorSchedule(settings)
         self._snapshots: dict[int, Tensors] = {}
         self._batches: dict[int, Sequence[Example]] = {}
-        self.memory: Tensors = {}  # M; empty while it is 0
+        self.gradient_ema: Tensors = {}  # M; empty while it is 0
         self.counts = Counter[str](fires=0, stale=0, fallbacks=0, projections=0)
 
     def _copy_weights(self) -> Tensors:
+        """Copy this rank's master weights to host memory."""
         return {name: master.to("cpu", copy=True) for name, master in self._backend.masters.items()}
 
     def begin_step(self, optimizer_steps: range) -> None:
@@ -49,13 +54,14 @@ class Anchor:
         self._batches[now] = examples
         if replay := self._schedule.advance(now, self._step_start):
             self._run(replay, backward)
-        self._batches = {time: self._batches[time] for time in self._schedule.pending}
+        self._batches = {when: self._batches[when] for when in self._schedule.pending}
 
     def end_step(self) -> None:
         """Drop the snapshots that no later replay needs."""
-        self._snapshots = {time: self._snapshots[time] for time in sorted(self._schedule.snapshots)}
+        self._snapshots = {when: self._snapshots[when] for when in sorted(self._schedule.snapshots)}
 
     def _run(self, replay: Replay, backward: Backward) -> None:
+        """Compute the replay's gradient on its snapshot, put the current weights back, and update M."""
         current, ranks = self._copy_weights(), self._sharding.ranks
         self._load_weights(self._snapshots[replay.snapshot], replay)
         backward(self._batches[replay.batch])
@@ -65,12 +71,14 @@ class Anchor:
         ranks.replicas.sum(list(gradients.values()))
         if all(ranks.shards.gather(all(bool(gradient.isfinite().all()) for gradient in gradients.values()))):
             for name, gradient in gradients.items():
-                memory = self.memory[name] if name in self.memory else torch.zeros_like(gradient, device="cpu")
-                self.memory[name] = memory.lerp_(gradient.cpu(), 1 - self._settings.beta)
+                if name not in self.gradient_ema:
+                    self.gradient_ema[name] = torch.zeros_like(gradient, device="cpu")
+                self.gradient_ema[name].lerp_(gradient.cpu(), 1 - self._settings.beta)
         looks_ahead = self._settings.lookahead != "none"
         self.counts.update(["fires", "projections" if replay.earlier else "fallbacks" if looks_ahead else "stale"])
 
     def _load_weights(self, weights: Tensors, replay: Replay | None = None) -> None:
+        """Load the weights into the model. For a replay with lookahead, the blocks' matrices are extrapolated."""
         for name, master in self._backend.masters.items():
             if replay and replay.earlier and name in self._matrices:
                 trend = weights[name] - self._snapshots[replay.earlier][name]
@@ -82,25 +90,25 @@ class Anchor:
     def save(self) -> tuple[dict[str, Any], Iterator[Shard]]:
         """Return this rank's part of a checkpoint, as a JSON record and tensors."""
         rank = self._sharding.ranks.rank
-        batches = {time: save_examples(examples, f"batch/{time}/{rank}") for time, examples in self._batches.items()}
+        batches = {when: save_examples(examples, f"batch/{when}/{rank}") for when, examples in self._batches.items()}
 
         def shards() -> Iterator[Shard]:
-            yield from self._sharding.shards("memory", self.memory)
-            for time, weights in self._snapshots.items():
-                yield from self._sharding.shards(f"snapshot/{time}", weights)
+            yield from self._sharding.shards("memory", self.gradient_ema)
+            for when, weights in self._snapshots.items():
+                yield from self._sharding.shards(f"snapshot/{when}", weights)
             yield from ((name, tensor, 0) for _, tensors in batches.values() for name, tensor in tensors.items())
 
         schedule = {"kept": list(self._schedule.pending.items()), "used": self._schedule.used, "counts": self.counts}
-        return schedule | {"batches": {str(time): records for time, (records, _) in batches.items()}}, shards()
+        return schedule | {"batches": {str(when): records for when, (records, _) in batches.items()}}, shards()
 
     def restore(self, by_rank: list[dict[str, Any]], reader: ShardReader, family: Family) -> None:
         """Load what `save` gave on each rank of a run that may have had another number of ranks."""
         ranks, saved = self._sharding.ranks, by_rank[0]
         self._schedule = AnchorSchedule(self._settings, dict(saved["kept"]), saved["used"])
-        self.counts, self.memory = Counter(saved["counts"]), self._sharding.read(reader, "memory")
+        self.counts, self.gradient_ema = Counter(saved["counts"]), self._sharding.read(reader, "memory")
         self._snapshots = {
-            time: self._sharding.read(reader, f"snapshot/{time}") for time in sorted(self._schedule.snapshots)
+            when: self._sharding.read(reader, f"snapshot/{when}") for when in sorted(self._schedule.snapshots)
         }
-        for time in self._schedule.pending:
-            records = [record for own in by_rank[ranks.rank :: ranks.size] for record in own["batches"][str(time)]]
-            self._batches[time] = load_examples(records, reader.read, family)
+        for when in self._schedule.pending:
+            records = [record for own in by_rank[ranks.rank :: ranks.size] for record in own["batches"][str(when)]]
+            self._batches[when] = load_examples(records, reader.read, family)

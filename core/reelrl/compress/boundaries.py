@@ -8,7 +8,7 @@ from torch import Tensor
 from reelrl.compress.token_info import TokenInfo
 
 
-def boundaries(blocks: int, stages: int) -> list[int]:
+def stage_boundaries(blocks: int, stages: int) -> list[int]:
     """Return the last block of each stage but the last. The first `blocks % stages` stages have one block more."""
     stages = min(stages, blocks)
     sizes = [blocks // stages + (stage < blocks % stages) for stage in range(stages)]
@@ -18,7 +18,7 @@ def boundaries(blocks: int, stages: int) -> list[int]:
 class Codec(Protocol):
     """A Codec compresses hidden states, and decompresses them again."""
 
-    sent_per_token: int  # numbers
+    sent_per_token: int  # how many numbers would cross the boundary for each token
 
     def __call__(self, block: int, hidden: Tensor, tokens: TokenInfo, step: int) -> Tensor:
         """Return what the next stage would get for `hidden` [T, H]."""

@@ -38,7 +38,7 @@ class CompressionHooks(TrainerHooks):
         has_codec = compress.activations.method != "none"
         self._activations = ActivationCompression(policy, compress.activations) if has_codec else None
         self._projector = self._activations.projector if self._activations else None
-        self.share_replies = not has_codec
+        self.share_replies = not has_codec  # the mask differs between samples, and the projector counts each one
         self._powersgd = self._anchor = None
         if isinstance(backend, MasterWeights):
             sharding = RowSharding(trainer.ranks, backend.spans)
@@ -79,6 +79,7 @@ class CompressionHooks(TrainerHooks):
 
     @contextmanager
     def training(self, mini_batch: MiniBatch) -> Iterator[None]:
+        """Run the anchor's replay if one is due, and then apply the codec to the mini-batch's passes."""
         self._optimizer_step += 1
         policy = self._trainer.policy
         if self._anchor:
@@ -102,6 +103,7 @@ class CompressionHooks(TrainerHooks):
         return self._activations.hooked(policy, self._step, compress=compress, observe=observe)
 
     def reduce_gradients(self, gradients: Tensors) -> None:
+        """Sum the gradients over the replicas, compressed as the settings say, and run the merger if it is due."""
         replicas, method, merger = self._ranks.replicas, self._settings.gradients.method, self._settings.merger
         before = replicas.bytes_summed
         if self._powersgd:
@@ -111,7 +113,8 @@ class CompressionHooks(TrainerHooks):
         self._counts["sent"] += replicas.bytes_summed - before
         self._counts["dense"] += sum(gradient.nbytes for gradient in gradients.values()) * (replicas.size > 1)
         if self._anchor and merger.method == "signed_ema" and self._optimizer_step % merger.cadence == 0:
-            unchanged = merge(gradients, self._anchor.memory, self._matrices, merger.alpha, self._ranks.shards)
+            ema = self._anchor.gradient_ema
+            unchanged = merge(gradients, ema, self._matrices, merger.alpha, self._ranks.shards)
             self._counts.update(merged=len(self._matrices) - unchanged, unmerged=unchanged)
 
     def end_step(self) -> dict[str, float]:
@@ -131,6 +134,7 @@ class CompressionHooks(TrainerHooks):
         return metrics | (self._activation_metrics(self._activations) if self._activations else {})
 
     def _activation_metrics(self, activations: ActivationCompression) -> dict[str, float]:
+        """Return the codec's metrics over all ranks, and reset its counts."""
         totals = Counter[str]()
         for counts in self._ranks.world.gather({key: float(value) for key, value in activations.counts.items()}):
             totals.update(counts)
@@ -146,6 +150,7 @@ class CompressionHooks(TrainerHooks):
         return self._powersgd.errors.values() if self._powersgd else ()
 
     def state(self) -> Iterator[Shard]:
+        """Yield this rank's tensors, and a JSON record under the name `facts/RANK`. With no state, yield nothing."""
         ranks = self._ranks
         record: dict[str, Any] = {"replicas": ranks.replicas.size, "shards": ranks.shards.size}
         if self._powersgd:
@@ -182,6 +187,6 @@ def _block_matrices(trainer: Trainer) -> list[str]:
     prefix = next(name for name, module in policy.model.named_modules() if module is policy.blocks)
     if not (names := [name for name, shape in shapes.items() if name.startswith(f"{prefix}.") and len(shape) == 2]):
         raise InputError(
-            "the anchor guides the language model's blocks, and none of them trains; widen model.trainable"
+            "the anchor corrects the language model's blocks, and none of them trains; widen model.trainable"
         )
     return names

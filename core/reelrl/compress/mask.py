@@ -1,9 +1,9 @@
-"""Drop channels of the activations by a hash of the token, so that both sides of a link know which."""
+"""Drop random channels of the activations. They follow from a hash, so no indices would have to be sent."""
 
 import torch
 from torch import Tensor
 
-from reelrl.compress.token_info import TokenInfo, signed
+from reelrl.compress.token_info import TokenInfo, as_int64
 from reelrl.config.schema import ActivationSettings
 
 
@@ -13,9 +13,10 @@ def _shift(value: Tensor, bits: int) -> Tensor:
 
 
 def splitmix64(value: Tensor) -> Tensor:
-    value = value + signed(0x9E3779B97F4A7C15)
-    value = (value ^ _shift(value, 30)) * signed(0xBF58476D1CE4E5B9)
-    value = (value ^ _shift(value, 27)) * signed(0x94D049BB133111EB)
+    """Apply the splitmix64 hash to each element of an int64 tensor."""
+    value = value + as_int64(0x9E3779B97F4A7C15)
+    value = (value ^ _shift(value, 30)) * as_int64(0xBF58476D1CE4E5B9)
+    value = (value ^ _shift(value, 27)) * as_int64(0x94D049BB133111EB)
     return value ^ _shift(value, 31)
 
 
@@ -26,7 +27,7 @@ class Mask:
         self._settings = settings
         self.sent_per_token = round((1 - settings.drop) * width)
 
-    def draws(self, block: int, tokens: TokenInfo, step: int, width: int) -> Tensor:
+    def _uniforms(self, block: int, tokens: TokenInfo, step: int, width: int) -> Tensor:
         """Return a uniform number in [0, 1) for each token and channel, [T, H]."""
         state = tokens.seeds.new_zeros(())
         channels = torch.arange(width, device=state.device)
@@ -35,7 +36,7 @@ class Mask:
         return _shift(state, 11).double() / 2**53
 
     def __call__(self, block: int, hidden: Tensor, tokens: TokenInfo, step: int) -> Tensor:
-        settings, draws = self._settings, self.draws(block, tokens, step, hidden.shape[-1])
+        settings, draws = self._settings, self._uniforms(block, tokens, step, hidden.shape[-1])
         if settings.exact_k:
             keep = torch.zeros_like(draws, dtype=torch.bool).scatter_(-1, draws.topk(self.sent_per_token).indices, True)
         else:

@@ -1,4 +1,4 @@
-"""The signed-EMA merger keeps a gradient's sizes and leans to the anchor's signs.
+"""The signed-EMA merger moves each element of a gradient towards the sign of the anchor's moving average M.
 
 G ← alpha G + (1 - alpha) |G| sign(M)
 """
@@ -11,13 +11,13 @@ from reelrl.trainer.backend import Tensors
 MIN_NORM = 1e-12
 
 
-def merge(gradients: Tensors, memory: Tensors, names: list[str], alpha: float, shards: RankGroup) -> int:
+def merge(gradients: Tensors, ema: Tensors, names: list[str], alpha: float, shards: RankGroup) -> int:
     """Correct the gradients in place, and return how many passed unchanged because their M is still 0."""
-    squares = [float(memory[name].norm()) ** 2 if name in memory else 0.0 for name in names]
+    squares = [float(ema[name].norm()) ** 2 if name in ema else 0.0 for name in names]
     norms = torch.tensor(shards.gather(squares), dtype=torch.float64).sum(0).sqrt()
     merged = [name for name, norm in zip(names, norms.tolist(), strict=True) if norm > MIN_NORM]
     for name in merged:
         gradient = gradients[name]
-        guided = gradient.abs().mul_(memory[name].to(gradient.device).sign())
+        guided = gradient.abs().mul_(ema[name].to(gradient.device).sign())
         gradient.mul_(alpha).add_(guided, alpha=1 - alpha)
     return len(names) - len(merged)

@@ -15,10 +15,10 @@ from reelrl.distributed.checkpoint_shards import Shard, ShardReader
 from reelrl.trainer.backend import Tensors
 from reelrl.types import derive_seed
 
-MIN_SAVING = 2  # a matrix that would shrink by less goes dense, as in PyTorch's hook
+MIN_SAVING = 2  # a matrix that would shrink by a smaller factor is sent whole, as in PyTorch's hook
 
 
-def orthonormal(matrix: Tensor) -> Tensor:
+def orthonormalize(matrix: Tensor) -> Tensor:
     """Orthonormalise the columns. Householder QR gives a basis even for zeros, where Gram-Schmidt gives NaN."""
     return torch.linalg.qr(matrix).Q
 
@@ -33,9 +33,9 @@ class PowerSgd:
             for name, shape in shapes.items()
             if len(shape) > 1
             and MIN_SAVING * rank * (shape[0] + shape[1:].numel()) < shape.numel()
-            and sharding.spans[name]
+            and sharding.rows[name]
         ]
-        self.errors: Tensors = {}
+        self.errors: Tensors = {}  # E
         self.bases: Tensors = {}  # Q
 
     def sync(self, gradients: Tensors) -> None:
@@ -46,7 +46,7 @@ class PowerSgd:
             matrix.mul_(replicas.size)  # so that the sum is a mean, as in the paper
             if name in self.errors:
                 matrix.add_(self.errors[name].to(matrix.device).view_as(matrix))
-        left = {name: matrix @ orthonormal(self._basis(name, matrix)) for name, matrix in matrices.items()}
+        left = {name: matrix @ orthonormalize(self._basis(name, matrix)) for name, matrix in matrices.items()}
         sent = [*left.values(), *(gradient for name, gradient in gradients.items() if name not in matrices)]
         replicas.sum(sent)
         is_finite = bool(torch.stack([tensor.isfinite().all() for tensor in sent]).all())
@@ -54,7 +54,7 @@ class PowerSgd:
             for gradient in gradients.values():
                 gradient.fill_(torch.nan)
             return
-        left = {name: orthonormal(columns) for name, columns in left.items()}
+        left = {name: orthonormalize(columns) for name, columns in left.items()}
         right = {name: matrix.T @ left[name] for name, matrix in matrices.items()}
         replicas.sum(list(right.values()))
         for name, matrix in matrices.items():
@@ -65,6 +65,7 @@ class PowerSgd:
             self.bases[name] = torch.where(basis.any(0), basis, self.bases[name])  # zeros would forget the warm start
 
     def _basis(self, name: str, matrix: Tensor) -> Tensor:
+        """Return the matrix's Q. It starts random, and the same on all replicas."""
         shape = (matrix.shape[1], min(self._rank, *matrix.shape))
         if name not in self.bases or self.bases[name].shape != shape:
             generator = torch.Generator().manual_seed(derive_seed(self._seed, "powersgd", name))
@@ -73,13 +74,14 @@ class PowerSgd:
         return self.bases[name]
 
     def save(self) -> Iterator[Shard]:
+        """Yield this rank's part of a checkpoint. Each replica has its own errors, and all have the same bases."""
         ranks = self._sharding.ranks
         yield from self._sharding.shards(f"error/{ranks.replicas.index}", self.errors, same_in_replicas=False)
         if not ranks.replicas.index:
             yield from ((f"basis/{ranks.shards.index}/{name}", basis, 0) for name, basis in self.bases.items())
 
     def restore(self, reader: ShardReader, replicas: int, shards: int) -> None:
-        """Load the state of a run on that many ranks. Another number of replicas all get the errors' mean."""
+        """Load the state of a run with that layout. If the number of replicas differs, each gets the mean error."""
         ranks = self._sharding.ranks
         sources = [ranks.replicas.index] if replicas == ranks.replicas.size else range(replicas)
         for source in sources:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from reelrl.compress.powersgd import orthonormal
+from reelrl.compress.powersgd import orthonormalize
 from reelrl.compress.token_info import TokenInfo
 from reelrl.distributed.group import RankGroup
 from reelrl.types import derive_seed
@@ -17,34 +17,34 @@ class Projector:
         self.bases = {}
         for block in blocks:
             generator = torch.Generator().manual_seed(derive_seed(seed, "projector", block))
-            self.bases[block] = orthonormal(torch.randn(width, rank, generator=generator)).to(device)
-        self._seen: dict[int, Tensor] = {}
+            self.bases[block] = orthonormalize(torch.randn(width, rank, generator=generator)).to(device)
+        self._sums: dict[int, Tensor] = {}  # by block, since the last refit
 
     def __call__(self, block: int, hidden: Tensor, tokens: TokenInfo, step: int) -> Tensor:
         basis = self.bases[block]
         return (hidden.float() @ basis @ basis.T).to(hidden.dtype)
 
     def observe(self, block: int, rows: Tensor) -> None:
-        """Add XᵀX Q for tokens [N, H]; before the first fit, XᵀX itself."""
-        self._seen[block] = self._total(block).addmm_(rows.T, rows @ self.bases[block] if self.is_fitted else rows)
+        """Accumulate XᵀX Q for the hidden states X [N, H]. Before the first fit, accumulate XᵀX itself."""
+        self._sums[block] = self._total(block).addmm_(rows.T, rows @ self.bases[block] if self.is_fitted else rows)
 
     def _total(self, block: int) -> Tensor:
         width, rank = (basis := self.bases[block]).shape
-        return self._seen[block] if block in self._seen else basis.new_zeros(width, rank if self.is_fitted else width)
+        return self._sums[block] if block in self._sums else basis.new_zeros(width, rank if self.is_fitted else width)
 
     def refit(self, world: RankGroup) -> bool:
-        """Set Q to orth(Σ XᵀX Q) over all ranks, and return whether there was data. The first fit is exact.
+        """Set Q to orth(Σ XᵀX Q) over all ranks, and return whether there was data.
 
-        It has to be, since a random Q would lose nearly all of the signal.
+        The first fit takes the top eigenvectors exactly, since a random Q would lose nearly all of the signal.
         """
         totals = [self._total(block) for block in self.bases]
-        self._seen = {}
+        self._sums = {}
         world.sum(totals)
         if not all(total.any() and total.isfinite().all() for total in totals):
             return False
         for block, total in zip(self.bases, totals, strict=True):
             basis = (
-                orthonormal(total)
+                orthonormalize(total)
                 if self.is_fitted
                 else torch.linalg.eigh(total.double())[1][:, -self.sent_per_token :].flip(1)
             )

@@ -46,6 +46,7 @@ def _inputs_and_features(span: Span) -> tuple[dict[str, Tensor], Any]:
 
 
 def _ids_and_mask(example: Example) -> tuple[Tensor, Tensor]:
+    """Return the token ids that follow the prompt, and which of them the model sampled."""
     sampled, spans = {completion.span for completion in example.completions}, example.spans[1:]
     ids = [token for span in spans for token in span.tokens]
     return torch.tensor(ids), torch.tensor([span in sampled for span in spans for _ in span.tokens])

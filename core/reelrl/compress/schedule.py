@@ -1,4 +1,4 @@
-"""Decide when the anchor runs, and on which mini-batch and weights. Time is counted in optimizer steps, from 1."""
+"""Decide when the anchor runs, and on which mini-batch and weights. All times are optimizer steps, from 1."""
 
 from dataclasses import dataclass, field
 
@@ -20,7 +20,7 @@ class AnchorSchedule:
     """The AnchorSchedule tracks which mini-batches and snapshots later replays will need."""
 
     settings: AnchorSettings
-    pending: dict[int, int] = field(default_factory=dict)  # from each stored mini-batch's time to its snapshot's
+    pending: dict[int, int] = field(default_factory=dict)  # for each stored mini-batch, the snapshot that sampled it
     used: list[int] = field(default_factory=list)  # the newest distinct snapshots that were replayed, for lookahead
 
     def is_replayed(self, now: int) -> bool:
@@ -47,6 +47,9 @@ class AnchorSchedule:
 
     @property
     def snapshots(self) -> set[int]:
-        """Return those that a later replay needs. The older used one is needed only if the newer may be used again."""
+        """Return the snapshots that later replays need.
+
+        Of the two in `used`, the older is needed only while a stored mini-batch still refers to the newer.
+        """
         waiting, newest = set(self.pending.values()), set(self.used[-1:])
         return waiting | (set(self.used) if newest & waiting else newest)

@@ -13,20 +13,20 @@ class RowSharding:
     """A RowSharding says which rows of each trained weight this rank holds."""
 
     ranks: Ranks
-    spans: dict[str, range]
+    rows: dict[str, range]
 
     def shards(self, prefix: str, tensors: Tensors, *, same_in_replicas: bool = True) -> Iterator[Shard]:
         """Yield what this rank has to write. Replicas that hold the same tensors share the writing among them."""
         replicas = self.ranks.replicas
-        for number, (name, rows) in enumerate(tensors.items()):
+        for number, (name, tensor) in enumerate(tensors.items()):
             if not same_in_replicas or number % replicas.size == replicas.index:
-                yield f"{prefix}/{name}", rows, self.spans[name].start
+                yield f"{prefix}/{name}", tensor, self.rows[name].start
 
     def read(self, reader: ShardReader, prefix: str) -> Tensors:
         """Return this rank's rows of the tensors that were saved under the prefix."""
         saved = set(reader.names)
         return {
             name: reader.read(f"{prefix}/{name}", rows)
-            for name, rows in self.spans.items()
+            for name, rows in self.rows.items()
             if f"{prefix}/{name}" in saved
         }

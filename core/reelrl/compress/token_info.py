@@ -9,26 +9,27 @@ from torch import Tensor
 from reelrl.batching.tree import TokenTree
 
 
-def signed(value: int) -> int:
+def as_int64(value: int) -> int:
     """Return the int64 that has the same bits as this unsigned number."""
     return value - (value >> 63 << 64)
 
 
 @dataclass(frozen=True)
 class TokenInfo:
-    """TokenInfo says the same of a token however its example was packed."""
+    """TokenInfo identifies each token in a way that does not depend on how its example was packed."""
 
-    seeds: Tensor  # [T]: the token's sample's; for a prompt's tokens, the group's
+    seeds: Tensor  # [T]: the seed of the token's sample, or of its group for a token of the prompt
     offsets: Tensor  # [T]: the token's place in its sample, prompt included
     counted: Tensor  # [N]: the indices of the tokens that are neither padding nor a further copy of a prompt
-    is_visual: Tensor  # [N]
+    is_visual: Tensor  # [N]: which of those stand for an image or a video
 
     @classmethod
     def of(cls, tree: TokenTree, placeholder_ids: list[int], device: torch.device) -> Self:
+        """Describe the tree's tokens, on the device."""
         seeds = torch.zeros_like(tree.tokens)
         for node in tree.nodes:
             seed = node.example.prompt_seed if node.parent is None else node.example.reply_seed
-            seeds[node.start : node.end] = signed(seed)
+            seeds[node.start : node.end] = as_int64(seed)
         counted = torch.cat([torch.arange(node.start, node.end) for node in tree.counted_nodes])
         is_visual = torch.isin(tree.tokens[counted], torch.tensor(placeholder_ids, dtype=torch.long))
         return cls(*(tensor.to(device, non_blocking=True) for tensor in (seeds, tree.offsets, counted, is_visual)))
