@@ -4,21 +4,25 @@ import json
 import shutil
 import socket
 from collections import namedtuple
+from dataclasses import replace
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
+from arms import ARMS, SMALL
 from cluster import on_ranks
 from mock_servers import MockSglang
-from reelrl.checks.preflight import release, sizes
+from reelrl.batching.tree import TokenTree
+from reelrl.checks.preflight import memory, release
 from reelrl.checks.preflight.runner import CHECKS
 from reelrl.cli import app
 from reelrl.config import load_settings
+from reelrl.engines.embedded import EmbeddedEngine
 from reelrl.errors import ReelError
 from reelrl.files import write_json
 from reelrl.jobs.smoke import smoke
-from reelrl.models import scoring
+from reelrl.models.policy import Policy
 from reelrl.release import hashing
 from reelrl.release.fixes import new_fix
 from reelrl.release.listing import Listing, describe, write_manifests
@@ -77,6 +81,15 @@ def test_a_bad_setting_fails_its_check(run_arguments, monkeypatch, name, setting
     assert all(other.startswith("not checked") for other in found.values())
 
 
+def test_only_the_built_in_group_advantages_need_two_samples(run_arguments, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def reinforce(group):\n    return [each.reward.value for each in group.episodes]\n"
+    )
+    given = run_arguments("run", "rollout.samples=1", "train.steps=1")
+    assert "set it to 2 or more" in failures(*given, "objective.advantage=rloo")["settings"]
+    assert train([*given, "objective.advantage=mine.py:reinforce"])[0]["grad_norm"] > 0
+
+
 def test_all_faults_are_found_at_once(run_arguments):
     found = failures(*run_arguments("run", "data.train=absent", "rollout.tensor_parallel=3", "run.dir=/dev/null/a"))
     assert found.keys() == {"data", "media", "prompts", "tensor_parallel", "disk"}
@@ -102,8 +115,11 @@ def test_too_few_gpus_and_gpus_that_both_train_and_serve(run_arguments, monkeypa
     assert "does not divide the 3 serving GPUs" in failures(*served, "rollout.tensor_parallel=2")["devices"]
 
 
-def test_a_model_that_cannot_fit_stops_a_run_unless_the_check_is_skipped(run_arguments, monkeypatch):
-    monkeypatch.setattr(sizes, "available", lambda *_: 10**5)
+def test_a_model_that_cannot_fit_stops_a_run_unless_the_check_is_skipped(run_arguments, model_folder, monkeypatch):
+    size = (model_folder("qwen3_vl") / "model.safetensors").stat().st_size
+    monkeypatch.setattr(memory, "available_memory", lambda *_: 0.9 * size)
+    assert "each rank loads it whole" in failures(*run_arguments("run", "parallel.replicas=1"), "--ranks=4")["memory"]
+    monkeypatch.setattr(memory, "available_memory", lambda *_: size)
     assert "shard over more ranks" in failures(*run_arguments("run"))["memory"]
     with pytest.raises(ReelError, match="weights and optimizer take"):
         train(run_arguments("run"))
@@ -178,9 +194,9 @@ def test_a_run_hashes_the_releases_model_once(run_arguments, root, monkeypatch):
 
 
 def test_a_pending_fix_stops_a_run(run_arguments, root, tmp_path):
-    shutil.copytree(root, tmp_path / "mended")
-    (tmp_path / "mended/core/a.py").write_text("new\n")
-    new_fix("001-a", root, tmp_path / "mended", tmp_path / "fixes")
+    shutil.copytree(root, tmp_path / "fixed")
+    (tmp_path / "fixed/core/a.py").write_text("new\n")
+    new_fix("001-a", root, tmp_path / "fixed", tmp_path / "fixes")
     shutil.move(tmp_path / "fixes", root)
     assert "lacks the fix 001-a; run its tools/apply_fixes.py" in failures(*run_arguments("run"))["release"]
     with pytest.raises(ReelError, match="lacks the fix"):
@@ -199,8 +215,8 @@ def test_versions_are_compared_with_the_releases(run_arguments, root):
 SMOKE = ["model.freeze_vision=false", "rollout.context=300", "train.prompts_per_step=12"]
 
 
-def smoked(meeting, arguments):
-    return {check.name: (check.ok, check.message) for check in smoke(load_settings([*arguments, meeting]))}
+def smoked(rendezvous, arguments):
+    return {check.name: (check.ok, check.message) for check in smoke(load_settings([*arguments, rendezvous]))}
 
 
 @pytest.mark.slow
@@ -213,27 +229,60 @@ def test_smoke_passes_on_two_shards_and_leaves_nothing(run_arguments, tmp_path):
     assert "episodes of 300 tokens" in found["smoke: memory"][1]
 
 
-def test_smoke_sees_a_wrong_fast_path(run_arguments, monkeypatch):
-    after_prefix = scoring.history.after_prefix
-
-    def shifted(*arguments):
-        inputs = after_prefix(*arguments)
-        return inputs | {"position_ids": inputs["position_ids"] + 1}
-
-    monkeypatch.setattr(scoring.history, "after_prefix", shifted)
+def test_smoke_sees_a_wrong_shared_prefix_path(run_arguments, monkeypatch):
+    """Each reply's positions go on from its sibling's, as if the tree were one sequence."""
+    monkeypatch.setattr(TokenTree, "positions", property(lambda tree: torch.arange(tree.length)[None]))
     assert failures(*run_arguments("run", *SMOKE), "--smoke").keys() == {"smoke: gradients", "smoke: log-probs"}
 
 
 def test_smoke_reports_running_out_of_memory(run_arguments, monkeypatch):
-    split = scoring._split
+    forward = Policy.forward
 
-    def limited(policy, prompt, episodes):
-        if any(len(episode.ids) > 100 for episode in episodes):
+    def limited(policy, batch):
+        if max(batch.lengths) > 100:
             raise torch.OutOfMemoryError
-        return split(policy, prompt, episodes)
+        return forward(policy, batch)
 
-    monkeypatch.setattr(scoring, "_split", limited)
-    assert "an update on 300 tokens ran out of memory" in failures(*run_arguments("run", *SMOKE), "--smoke")["smoke"]
+    monkeypatch.setattr(Policy, "forward", limited)
+    assert "episodes of 300 tokens ran out of memory" in failures(*run_arguments("run", *SMOKE), "--smoke")["smoke"]
+
+
+def test_smoke_measures_a_full_micro_batch_of_distinct_replies(run_arguments, monkeypatch, tmp_path):
+    """Real replies here have one token. With 100 each, a group is just over 7,000 tokens, and two fit the budget."""
+    trees, forward, generate = [], Policy.forward, EmbeddedEngine.generate
+    monkeypatch.setattr(Policy, "forward", lambda policy, batch: trees.append(batch.tree) or forward(policy, batch))
+    monkeypatch.setattr(
+        EmbeddedEngine,
+        "generate",
+        lambda engine, context, params, seed: generate(engine, context, replace(params, max_new_tokens=1), seed),
+    )
+    write_rows(tmp_path / "rows.parquet", [row("?" * length, id=f"q{length}") for length in range(1, 5)])
+    settings = ["data.train=rows.parquet", "rollout.samples=70", "rollout.max_new_tokens=100"]
+    assert not failures(*run_arguments("run", *settings, "train.micro_batch_tokens=15000", model="llama"), "--smoke")
+    largest = max(trees, key=lambda tree: tree.length)
+    assert len(largest.nodes) == 2 * (1 + 70) and 2 * 70 * 99 < largest.length <= 15000
+
+
+METHOD = [*SMALL, *ARMS["4_signed_ema_b50_lookahead"]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        METHOD,
+        ["objective.advantage=ppo", "critic.warmup_steps=1", "rollout.samples=1", "model.dtype=bfloat16"],
+        ["model.lora.rank=2", "objective.kl_coef=0.1", "rollout.max_turns=2", "train.refill_rounds=1"],
+        ["train.shared_prefix=false"],
+    ],
+    ids=["compression", "ppo", "lora", "plain"],
+)
+def test_smoke_passes_with_other_settings(run_arguments, tmp_path, settings):
+    checks = list(smoke(load_settings(run_arguments("run", *settings))))
+    assert [(check.status, check.name) for check in checks] == [
+        ("ok", f"smoke: {name}") for name in ("gradients", "memory", "log-probs")
+    ]
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_trackers_key_is_checked_only_if_it_is_on(run_arguments, monkeypatch, tmp_path):

@@ -1,4 +1,4 @@
-"""Hold what a job works on, once it has passed its checks."""
+"""Hold a job's settings, data and model files, once they have passed their checks."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -24,17 +24,18 @@ Job = Literal["train", "sft", "eval"]
 
 
 @dataclass(frozen=True)
-class Data:
-    """Data holds the rows, with what scores them and the tools that they may use."""
+class JobData:
+    """JobData holds the data sets, with their reward scorer and their tools."""
 
     sets: dict[Split, Dataset]
     scorer: Scorer
     tools: list[Tool]
-    media: set[str]  # the kinds that the checked rows have
-    checked: dict[Split, int]
-    environment: OpenEnvServer | None = None  # which stands in for all of them
+    media: set[str]  # the kinds of media in the checked rows
+    checked: dict[Split, int]  # how many rows of each split were checked
+    environment: OpenEnvServer | None = None  # replaces the data sets, the scorer and the tools
 
     def order(self, settings: Settings) -> Order:
+        """Return the order in which training draws its questions."""
         if self.environment:
             return SeedOrder(settings.env, settings.train.seed)
         return Stream(self.sets["train"], settings.data, settings.train.seed)
@@ -50,19 +51,21 @@ class Inputs:
 
     job: Job
     settings: Settings
-    data: Data
+    data: JobData
     model: ModelSource
-    resources: ExitStack  # whatever has to end with the job
+    resources: ExitStack  # closed when the job ends
     plugins: dict[str, Plugin] = field(default_factory=dict)  # by the setting that names each
 
     @property
     def val(self) -> Dataset | list[Question] | None:
+        """Return the validation questions, or None if the job has none."""
         if self.data.environment:
             return held_out(self.settings.env) if self.settings.train.test_freq or self.job == "eval" else None
         return self.data.sets.get("val")
 
     @property
     def digests(self) -> dict[str, str]:
+        """Return a hash of each input, so that a resumed run or another rank can tell whether it differs."""
         digests = {f"data.{split}": data.digest for split, data in self.data.sets.items()}
         if self.data.environment:
             digests["env"] = self.data.environment.digest
@@ -70,6 +73,7 @@ class Inputs:
 
     @cached_property
     def family(self) -> "Family":
+        """Load the model's configuration and processor, which imports torch."""
         from reelrl.models.families import load_family
 
         return load_family(self.model)

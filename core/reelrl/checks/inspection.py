@@ -1,4 +1,4 @@
-"""`data check` and `data show`: put rows through all that training would, without loading any weights."""
+"""`data check` and `data show` read, decode and encode rows as training would, without loading any weights."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -36,13 +36,15 @@ PERCENTILES = (50, 90, 99, 100)
 
 @dataclass
 class Findings:
+    """Findings is the report of `data check`. Its fields are the keys of `--json`."""
+
     rows: int = 0
-    questions: int = 0  # in the good rows
+    questions: int = 0  # in the rows without a problem
     problems: list[dict[str, Any]] = field(default_factory=list)
     sources: Counter[str] = field(default_factory=Counter)
     modalities: Counter[str] = field(default_factory=Counter)
-    columns: Counter[str] = field(default_factory=Counter)  # how many good rows were read from which
-    notes: dict[str, list[int]] = field(default_factory=dict)  # from a doubt to its rows
+    columns: Counter[str] = field(default_factory=Counter)  # good rows, by the columns that they were read from
+    notes: dict[str, list[int]] = field(default_factory=dict)  # the rows that each warning applies to
     tokens: dict[str, Any] | None = None
 
 
@@ -50,14 +52,16 @@ class Findings:
 class _Row:
     index: int  # over all the files
     shard: Shard
-    number: int
+    number: int  # within its shard
     record: Record
 
 
 class Inspection:
+    """An Inspection checks or shows the rows at one path. It encodes them only if `model.path` is set."""
+
     def __init__(self, path: str, settings: Settings, split: Split | None = None) -> None:
         self._path, self._settings, self._dataset = path, settings, Dataset(settings.data, split, [path])
-        self._problems: dict[Path, str | None] = {}  # of the videos
+        self._video_problems: dict[Path, str | None] = {}
 
     @cached_property
     def _encoder(self) -> "Encoder | None":
@@ -71,6 +75,7 @@ class Inspection:
             return Encoder(load_family(source), tools, self._settings)
 
     def _rows(self, only: int | None = None) -> Iterator[_Row]:
+        """Yield all rows in order, or only the one with this index."""
         first = 0
         for shard in self._dataset.shards:
             for group in shard.table.groups:
@@ -80,6 +85,7 @@ class Inspection:
             first += shard.rows
 
     def check(self, workers: int | None = None, show: ShowProgress = no_progress) -> Findings:
+        """Check every row, and report all problems together."""
         found, encoder = Findings(rows=sum(shard.rows for shard in self._dataset.shards)), self._encoder
         lengths: list[int] = []
         with closing(Scorer(self._settings.reward)) as scorer:
@@ -95,7 +101,7 @@ class Inspection:
                         if encoder:
                             self._measure(encoder, question, media, lengths)
                         _count(found, question, row.index)
-                    found.columns[_columns_taken(row)] += 1
+                    found.columns[_columns_used(row)] += 1
                 except InputError as error:
                     found.problems.append({"row": row.index, "message": str(error)})
         if encoder and lengths:
@@ -107,11 +113,13 @@ class Inspection:
         return found
 
     def _measure(self, encoder: "Encoder", question: Question, media: list[Medium], lengths: list[int]) -> None:
+        """Append the prompt's length to `lengths`, and raise an error if it leaves no room for the reply."""
         lengths.append(encoder.encode_unguarded(question, media).end)
         if encoder.guard.limit.room(lengths[-1]) < (room := self._settings.rollout.max_new_tokens):
             raise InputError(encoder.guard.too_long(question, lengths[-1], room))
 
     def _load(self, row: _Row, check: Callable[[Question], None]) -> list[tuple[Question, list[Medium]]] | InputError:
+        """Return the row's questions with their decoded media, or its problem. This runs on a worker thread."""
         try:
             if not row.number:
                 row.shard.verify()
@@ -121,7 +129,11 @@ class Inspection:
                 if question.answer is not None or not question.reply:  # a reply is enough for SFT
                     check(question)
                 for ref in question.media:
-                    if ref.kind == "video" and isinstance(ref.source, Path) and (problem := self._damage(ref.source)):
+                    if (
+                        ref.kind == "video"
+                        and isinstance(ref.source, Path)
+                        and (problem := self._video_problem(ref.source))
+                    ):
                         raise InputError(f"{question.origin}: {problem}")
                 media = load_media(question, self._settings.data)
                 loaded.append((question, media if self._encoder else []))
@@ -129,16 +141,17 @@ class Inspection:
             return InputError(str(error))  # without the frames of its traceback, which hold pixels
         return loaded
 
-    def _damage(self, path: Path) -> str | None:
-        """Sampling might miss it, so each video is decoded whole, once."""
+    def _video_problem(self, path: Path) -> str | None:
+        """Decode a whole video once, since sampling a few frames might miss damage, and return its problem."""
         with writer_lock(path):
-            if path not in self._problems:
+            if path not in self._video_problems:
                 probe = self._dataset.known_probe(path) or Probe.take(path, self._settings.data.video)
                 differs = (entry := self._dataset.videos.get(path)) and entry.sha256 != probe.sha256
-                self._problems[path] = probe.problem or (str(changed(path)) if differs else None)
-        return self._problems[path]
+                self._video_problems[path] = probe.problem or (str(changed(path)) if differs else None)
+        return self._video_problems[path]
 
     def show(self, index: int, pair: int = 0, save: Path | None = None) -> dict[str, Any]:
+        """Describe one question as the model would get it, and write its frames into `save` if that is given."""
         if not (row := next(self._rows(index), None)):
             last = sum(shard.rows for shard in self._dataset.shards) - 1
             raise InputError(f"{self._path} has no row {index}; give a --row from 0 to {last}")
@@ -174,14 +187,16 @@ class Inspection:
 
 
 def _count(found: Findings, question: Question, row: int) -> None:
+    """Add a good question to the statistics."""
     found.questions += 1
     found.sources[question.source] += 1
     found.modalities[question.modality] += 1
-    for doubt in data_warnings(question):
-        found.notes.setdefault(doubt, []).append(row)
+    for warning in data_warnings(question):
+        found.notes.setdefault(warning, []).append(row)
 
 
-def _columns_taken(row: _Row) -> str:
+def _columns_used(row: _Row) -> str:
+    """Say which columns gave the row's question and its ground truth."""
     values, columns = by_plain_name(row.record.values), row.shard.reader.columns
     has_reward_model = values.get("reward_model") and "answer" not in columns.mapped
     truths = (
@@ -191,6 +206,7 @@ def _columns_taken(row: _Row) -> str:
 
 
 def _describe(medium: Medium, stem: Path | None) -> dict[str, Any]:
+    """Describe a medium, and save its frames as PNG files whose names start with `stem`."""
     files = [stem.with_name(f"{stem.name}-{i:03d}.png") for i in range(len(medium.frames))] if stem else []
     for path, frame in zip(files, medium.frames, strict=False):
         with atomic(path) as scratch:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import cache, partial
 
 from reelrl.algo.plugins import load_plugins
-from reelrl.checks.inputs import Data, Inputs, Job
+from reelrl.checks.inputs import Inputs, Job, JobData
 from reelrl.config import Settings
 from reelrl.config.schema import CriticSettings, RewardSettings
 from reelrl.data.data_warnings import data_warnings
@@ -21,6 +21,7 @@ from reelrl.models.source import find_model
 from reelrl.rewards import Scorer
 from reelrl.types import Question
 
+GROUP_RELATIVE = ("grpo", "dr_grpo", "rloo")  # the advantages that are 0 in a group of one
 log = logging.getLogger(__name__)
 
 
@@ -38,7 +39,7 @@ def checked_inputs(settings: Settings, job: Job) -> Iterator[Inputs]:
         yield Inputs(job, settings if job == "eval" else with_steps(settings, data), data, model, stack, plugins)
 
 
-def with_steps(settings: Settings, data: Data) -> Settings:
+def with_steps(settings: Settings, data: JobData) -> Settings:
     """Return the settings with `train.data_epochs` turned into steps."""
     train = settings.train
     if not train.data_epochs:
@@ -53,10 +54,11 @@ def with_steps(settings: Settings, data: Data) -> Settings:
 
 
 def check_settings(settings: Settings, job: Job) -> None:
-    if job == "train" and settings.rollout.samples < 2 and settings.objective.advantage != "ppo":
+    """Raise an error for settings that can't work in this job, and warn of those that have no effect."""
+    if job == "train" and settings.rollout.samples < 2 and settings.objective.advantage in GROUP_RELATIVE:
         raise InputError("rollout.samples is 1, and advantages compare the samples of a group; set it to 2 or more")
     if job == "train" and settings.rollout.samples == 1 and settings.train.refill_rounds:
-        raise InputError("a group of one sample always ties, so all would be replaced; set train.refill_rounds=0")
+        raise InputError("a group of one has zero variance, so all would be replaced; set train.refill_rounds=0")
     if job == "train" and settings.objective.advantage != "ppo" and settings.critic != CriticSettings():
         log.warning("the critic's settings are not used, because objective.advantage is not ppo")
     elif job == "train" and settings.critic.warmup_steps >= settings.train.steps and not settings.train.data_epochs:
@@ -77,10 +79,11 @@ def check_settings(settings: Settings, job: Job) -> None:
             )
 
 
-def open_data(stack: ExitStack, settings: Settings, job: Job) -> Data:
+def open_data(stack: ExitStack, settings: Settings, job: Job) -> JobData:
+    """Open the job's data sets or its environment, and check the first `data.check_rows` rows of each split."""
     if settings.env.url:
         environment, scorer = OpenEnvServer(settings), stack.enter_context(closing(Scorer(RewardSettings())))
-        return Data({}, scorer, [], {"image"} if environment.fields.images else set(), {}, environment)
+        return JobData({}, scorer, [], {"image"} if environment.fields.images else set(), {}, environment)
     training = job != "eval"
     wanted: dict[Split, bool] = {
         "train": training,
@@ -93,15 +96,16 @@ def open_data(stack: ExitStack, settings: Settings, job: Job) -> Data:
     media: set[str] = set()
     checked = {s: data.check(partial(_check_question, job, s, settings, scorer, media)) for s, data in sets.items()}
     scorer.check_sources({source for dataset in sets.values() for source in dataset.rows_by_source})
-    return Data(sets, scorer, tools, media, checked)
+    return JobData(sets, scorer, tools, media, checked)
 
 
 def _check_question(
     job: Job, split: Split, settings: Settings, scorer: Scorer, media: set[str], question: Question
 ) -> None:
+    """Check that the job can use the question, and add its kinds of media to `media`."""
     media.update(medium.kind for medium in question.media)
-    for doubt in data_warnings(question):
-        _warn_once(f"some rows have {doubt} (`reelrl data check` lists them)")
+    for warning in data_warnings(question):
+        _warn_once(f"some rows have {warning} (`reelrl data check` lists them)")
     if job == "sft":
         assistant_turns(question, settings.sft.reply)
     elif question.reply and str(question.answer) not in question.reply:

@@ -32,18 +32,18 @@ def preflight(
     """
     from reelrl.cli.display import is_main_process, progress
 
-    found, marks = [], Counter[str]()
+    found, statuses = [], Counter[str]()
     with progress():
-        for name, mark, message in _checks(arguments or [], nodes, ranks, smoke):
-            marks[mark] += 1
-            found.append({"name": name, "ok": mark == "ok" or (warn and mark == "WARN"), "message": message})
+        for name, status, message in _checks(arguments or [], nodes, ranks, smoke):
+            statuses[status] += 1
+            found.append({"name": name, "ok": status == "ok" or (warn and status == "WARN"), "message": message})
             if is_main_process() and not as_json:
-                print(f"{mark:<5}{name:<17}{message}", flush=True)
+                print(f"{status:<5}{name:<17}{message}", flush=True)
     passed = all(check["ok"] for check in found)
     if is_main_process() and as_json:
         print_json({"ok": passed, "checks": found})
     elif is_main_process():
-        print(f"{marks['ok']} passed, {marks['FAIL']} would stop a run, and {marks['WARN']} would be warned of.")
+        print(f"{statuses['ok']} passed, {statuses['FAIL']} would stop a run, and {statuses['WARN']} would only warn.")
     if not passed:
         raise typer.Exit(2 if len(found) == 1 else 1)
 
@@ -64,14 +64,14 @@ def _checks(arguments: list[str], nodes: int, ranks: int, smoke: bool) -> Iterat
 
     can_run = True
     for check in preflight(settings, launch):
-        can_run &= not check.stops_a_run
-        yield check.name, check.mark, check.message
+        can_run &= not check.is_fatal
+        yield check.name, check.status, check.message
     if smoke and not can_run:
         yield "smoke", "-", "not run; fix the failures above first"
     elif smoke:
-        from reelrl.jobs.smoke import smoke as two_steps
+        from reelrl.jobs.smoke import smoke as smoke_test
 
         try:
-            yield from ((check.name, check.mark, check.message) for check in two_steps(settings))
+            yield from ((check.name, check.status, check.message) for check in smoke_test(settings))
         except ReelError as error:
             yield "smoke", "FAIL", str(error)

@@ -1,26 +1,30 @@
-"""Checks on the ranks, the GPUs and the ports."""
+"""Check the layout of the ranks, the GPUs and the ports."""
 
 import os
 
 import torch
 
-from reelrl.checks.preflight.subject import Doubt, Subject
+from reelrl.checks.preflight.planned_run import PlannedRun, PreflightWarning
 from reelrl.engines.servers.processes import free_ports, gpu_sets
 from reelrl.errors import InputError, count
 from reelrl.models.loading import choose_device, choose_dtype
 
 
-def batch(subject: Subject) -> str:
-    launch, train = subject.launch, subject.settings.train
-    launch.check(subject.settings.parallel)
+def batch(run: PlannedRun) -> str:
+    """Check that the replicas divide the ranks, and that each rank gets a group of every mini-batch."""
+    launch, train = run.launch, run.settings.train
+    launch.check(run.settings.parallel)
     key = "mini_batch_prompts" if train.mini_batch < train.prompts_per_step else "prompts_per_step"
     if (groups := getattr(train, key)) < launch.size:
-        raise Doubt(f"train.{key} is {groups}, so that some of the {launch.size} ranks have nothing to do; raise it")
-    return f"{count(groups, 'group')} an update, on {count(launch.size, 'rank')}"
+        raise PreflightWarning(
+            f"train.{key} is {groups}, so that some of the {launch.size} ranks have nothing to do; raise it"
+        )
+    return f"{count(groups, 'group')} in each optimizer step, on {count(launch.size, 'rank')}"
 
 
-def devices(subject: Subject) -> str:
-    settings, ranks = subject.settings, subject.launch.local_size
+def devices(run: PlannedRun) -> str:
+    """Check that the node has the GPUs and the precision that the run asks for."""
+    settings, ranks = run.settings, run.launch.local_size
     if choose_device(settings.model).type != "cuda":
         if settings.server.gpus:
             raise InputError(
@@ -31,28 +35,28 @@ def devices(subject: Subject) -> str:
         raise InputError(f"{ranks} ranks are to run on a node with {count(found, 'GPU')}; lower NGPUS_PER_NODE")
     if choose_dtype(settings.model) == "bfloat16" and not torch.cuda.is_bf16_supported():
         raise InputError(f"{torch.cuda.get_device_name()} has no bfloat16; set model.dtype=float32")
-    if _own_servers(subject) and min(settings.server.gpus, default=ranks) < ranks:
+    if _own_servers(run) and min(settings.server.gpus, default=ranks) < ranks:
         raise InputError(
             f"server.gpus names GPU {min(settings.server.gpus)}, and the first {ranks} train; "
-            "name later ones, or none so that they take turns"
+            "name later ones, or none to colocate the servers with the trainer"
         )
     return f"{ranks} of {found} × {torch.cuda.get_device_name()} train, in {choose_dtype(settings.model)}"
 
 
-def ports(subject: Subject) -> str:
-    settings, launch, free = subject.settings, subject.launch, []
-    if (servers := _own_servers(subject)) and settings.server.port:
+def ports(run: PlannedRun) -> str:
+    """Check that the servers' ports and the rendezvous port are free."""
+    settings, launch, free = run.settings, run.launch, []
+    if (servers := _own_servers(run)) and settings.server.port:
         free += free_ports("127.0.0.1", settings.server.port, servers)
-    meets_here = launch.size > launch.local_size and os.environ.get("NODE_RANK", "0") == "0"
-    if meets_here and "RANK" not in os.environ:  # otherwise torchrun has it already
+    hosts_rendezvous = launch.size > launch.local_size and os.environ.get("NODE_RANK", "0") == "0"
+    if hosts_rendezvous and "RANK" not in os.environ:  # under torchrun, the port is already open
         if not (port := os.environ.get("MASTER_PORT", "29500")).isdecimal() or not 0 < int(port) < 65536:
             raise InputError(f"MASTER_PORT is {port!r}; give a number from 1 to 65535")
         free += free_ports("127.0.0.1", int(port), 1, "MASTER_PORT")
     return f"free: {', '.join(map(str, free))}" if free else "no fixed port is needed"
 
 
-def _own_servers(subject: Subject) -> int:
-    rollout = subject.settings.rollout
-    return (
-        0 if rollout.engine == "embedded" or rollout.url else len(gpu_sets(subject.settings, subject.launch.local_size))
-    )
+def _own_servers(run: PlannedRun) -> int:
+    """Return how many servers the run would start on this node."""
+    rollout = run.settings.rollout
+    return 0 if rollout.engine == "embedded" or rollout.url else len(gpu_sets(run.settings, run.launch.local_size))

@@ -1,11 +1,11 @@
-"""Checks on the releases that a run draws on: those around its data, its model, its source and the current folder."""
+"""Check the releases that hold a run's data, its model, this source or the current folder."""
 
 import os
 import re
 from pathlib import Path
 
 import reelrl
-from reelrl.checks.preflight.subject import Doubt, Subject
+from reelrl.checks.preflight.planned_run import PlannedRun, PreflightWarning
 from reelrl.config import Settings
 from reelrl.engines.servers.pool import KINDS
 from reelrl.errors import ReelError, count
@@ -18,24 +18,25 @@ from reelrl.runs import provenance
 
 SOURCE = Path(reelrl.__file__).parent
 SMALL_BYTES = 16 << 20
-ESCAPE = "or set run.skip_checks=release"
+SKIP_HINT = "or set run.skip_checks=release"
 
 
-def integrity(subject: Subject) -> str:
-    used, found, doubts = _used_paths(subject.settings), [], []
-    hashed = subject.inputs.model.files if subject.inputs else {}  # for the run's record
-    for root in _roots(subject.settings):
+def integrity(run: PlannedRun) -> str:
+    """Check each release against its listing. An error in one release comes before a warning in another."""
+    used, found, warnings = _used_paths(run.settings), [], []
+    hashed = run.inputs.model.files if run.inputs else {}  # the run has hashed these already
+    for root in _roots(run.settings):
         try:
             found.append(_check(root, [path for path in used if root in path.parents], hashed))
-        except Doubt as doubt:  # another may be worse
-            doubts.append(doubt)
-    if doubts:
-        raise doubts[0]
-    return "; ".join(found) or "this run draws on no release"
+        except PreflightWarning as warning:
+            warnings.append(warning)
+    if warnings:
+        raise warnings[0]
+    return "; ".join(found) or "this run uses no release"
 
 
 def _check(root: Path, used: list[Path], hashed: dict[Path, str]) -> str:
-    """Hashing all of a large release would take longer than a minute, and the rows have their manifest's digests."""
+    """Check one release. To stay quick, only the run's own files and small ones are hashed, and no data shard."""
 
     def is_used(path: str) -> bool:
         return any((root / path).is_relative_to(p if p.is_dir() else p.parent) for p in used)
@@ -49,40 +50,45 @@ def _check(root: Path, used: list[Path], hashed: dict[Path, str]) -> str:
 
     report = verify(root, quick=True, still_hash=worth_hashing)
     if damaged := [path for path in (*report.changed, *report.missing) if is_used(path)]:
-        raise ReelError(f"{root / damaged[0]} {report.reasons[damaged[0]]}; fetch or unpack it again, {ESCAPE}")
+        raise ReelError(f"{root / damaged[0]} {report.reasons[damaged[0]]}; fetch or unpack it again, {SKIP_HINT}")
     included = _check_fixes(root)
     if lines := report.lines():
         more = f", and {len(lines) - 1} more" if len(lines) > 1 else ""
-        raise Doubt(f"{root} differs from its release ({lines[0]}{more}); unless you meant that, {report.remedy()}")
+        raise PreflightWarning(
+            f"{root} differs from its release ({lines[0]}{more}); unless you meant that, {report.remedy()}"
+        )
     return f"{root}: {count(report.checked, 'file')} as listed, with {included} of its fixes"
 
 
 def _check_fixes(root: Path) -> int:
+    """Check that the release's fixes have been applied, and return how many it includes."""
     if not (root / "fixes" / apply_fixes.SERIES).is_file() or not (root / "core").is_dir():
         return 0
     try:
         states = apply_fixes.plan_apply(root, apply_fixes.read_series(root / "fixes")).states
     except apply_fixes.Refused as error:
-        raise Doubt(str(error)) from error
+        raise PreflightWarning(str(error)) from error
     if waiting := [name for name, state in states.items() if state in ("pending", "refused")]:
-        kind = ReelError if root in SOURCE.parents else Doubt
-        raise kind(f"{root} lacks the fix {', '.join(waiting)}; run its tools/apply_fixes.py, {ESCAPE}")
+        kind = ReelError if root in SOURCE.parents else PreflightWarning
+        raise kind(f"{root} lacks the fix {', '.join(waiting)}; run its tools/apply_fixes.py, {SKIP_HINT}")
     return sum(state != "optional" for state in states.values())
 
 
-def versions(subject: Subject) -> str:
+def versions(run: PlannedRun) -> str:
+    """Compare the installed packages with those of the first release that records any."""
     installed = {name: version.partition("+")[0] for name, version in provenance.versions().items()}
-    for root in _roots(subject.settings):
+    for root in _roots(run.settings):
         recorded, remedy = _recorded_versions(root)
         compared = {name: recorded[name].partition("+")[0] for name in sorted(recorded.keys() & installed.keys())}
         if other := [f"{name} is {installed[name]}, not {v}" for name, v in compared.items() if v != installed[name]]:
-            raise Doubt(f"{', '.join(other)} as in {root}, so that results may differ; {remedy}")
+            raise PreflightWarning(f"{', '.join(other)} as in {root}, so that results may differ; {remedy}")
         if compared:
             return f"as in the release: {', '.join(f'{name} {version}' for name, version in compared.items())}"
     return f"torch {installed['torch']}, transformers {installed['transformers']}; no release names others"
 
 
 def _recorded_versions(root: Path) -> tuple[dict[str, str], str]:
+    """Return the package versions that a release records for the trainer, and how to install them."""
     for path in sorted(root.glob("environments/*/environment.json")):
         packages = read_json(path).get("packages", {})
         if "transformers" in packages and not packages.keys() & KINDS.keys():
@@ -93,11 +99,13 @@ def _recorded_versions(root: Path) -> tuple[dict[str, str], str]:
 
 
 def _used_paths(settings: Settings) -> list[Path]:
+    """Return the local paths of the run's data and model."""
     names = filter(None, (*settings.data.train, *settings.data.val, settings.model.path))
     return [Path(os.path.abspath(path)) for name in names if os.path.exists(path := Path(name).expanduser())]  # noqa: PTH100, PTH110
 
 
 def _roots(settings: Settings) -> list[Path]:
+    """Return the root folder of each release that the run uses."""
     starts = [*_used_paths(settings), SOURCE, Path.cwd()]
     nearest = (next((p for p in (start, *start.parents) if (p / LISTING).is_file()), None) for start in starts)
     return list(dict.fromkeys(filter(None, nearest)))

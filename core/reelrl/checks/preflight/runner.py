@@ -1,4 +1,4 @@
-"""Run every check, and say of each what it found or what to do."""
+"""Run the preflight checks in order. Each returns what it found, or raises an error that names the remedy."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from reelrl.checks.inputs import Inputs
-from reelrl.checks.preflight import contents, engines, machine, release, services, sizes
-from reelrl.checks.preflight.subject import Doubt, Subject
+from reelrl.checks.preflight import contents, disk, engines, machine, memory, release, services
+from reelrl.checks.preflight.planned_run import PlannedRun, PreflightWarning
 from reelrl.config import Settings
 from reelrl.distributed.layout import Launch
 from reelrl.distributed.ranks import Ranks
 from reelrl.errors import ReelError
 
-# Each check, and the earlier ones whose work it needs.
-CHECKS: dict[str, tuple[Callable[[Subject], str], tuple[str, ...]]] = {
+# Each check's function, and the earlier checks that it depends on.
+CHECKS: dict[str, tuple[Callable[[PlannedRun], str], tuple[str, ...]]] = {
     "settings": (contents.settings, ()),
     "release": (release.integrity, ()),
     "versions": (release.versions, ()),
@@ -28,25 +28,28 @@ CHECKS: dict[str, tuple[Callable[[Subject], str], tuple[str, ...]]] = {
     "tensor_parallel": (engines.tensor_parallel, ("model",)),
     "engine": (engines.engine, ("model", "devices")),
     "prompts": (contents.prompts, ("model", "data", "media")),
-    "memory": (sizes.memory, ("model", "devices", "batch")),
-    "disk": (sizes.disk, ("model", "devices", "batch")),
+    "memory": (memory.memory, ("model", "devices", "batch")),
+    "disk": (disk.disk, ("model", "devices", "batch")),
     "trackers": (services.trackers, ()),
     "mirror": (services.mirror, ()),
 }
-ONCE_A_RUN = ("release", "disk", "trackers", "mirror")
+RANK_ZERO_ONLY = ("release", "disk", "trackers", "mirror")
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Check:
+    """A Check is the result of one check."""
+
     name: str
     message: str
     error: ReelError | None = None
 
     @classmethod
-    def of(cls, name: str, work: Callable[[], str]) -> "Check":
+    def of(cls, name: str, function: Callable[[], str]) -> "Check":
+        """Run a check's function, and record its message or its error."""
         try:
-            return cls(name, work())
+            return cls(name, function())
         except ReelError as error:
             return cls(name, str(error), error)
 
@@ -55,50 +58,52 @@ class Check:
         return self.error is None
 
     @property
-    def stops_a_run(self) -> bool:
-        return not self.ok and not isinstance(self.error, Doubt)
+    def is_fatal(self) -> bool:
+        """Return whether `reelrl train` would stop for this result."""
+        return not self.ok and not isinstance(self.error, PreflightWarning)
 
     @property
-    def mark(self) -> str:
-        return "ok" if self.ok else "-" if isinstance(self.error, _Blocked) else "FAIL" if self.stops_a_run else "WARN"
+    def status(self) -> str:
+        """Return `ok`, `WARN`, `FAIL`, or `-` for a check that could not run."""
+        return "ok" if self.ok else "-" if isinstance(self.error, _Blocked) else "FAIL" if self.is_fatal else "WARN"
 
 
 class _Blocked(ReelError):
-    """A check needs the work of one that failed."""
+    """A check could not run, because one that it depends on has failed."""
 
 
 def preflight(settings: Settings, launch: Launch) -> Iterator[Check]:
-    """For a run that has not started, as its first node would see it."""
+    """Yield the result of every check for a run that has not started, as its first node would see it."""
     with ExitStack() as stack:
-        yield from _run(Subject(settings, launch, stack), list(CHECKS))
+        yield from _run(PlannedRun(settings, launch, stack), list(CHECKS))
 
 
 def require(inputs: Inputs, ranks: Ranks) -> None:
-    """For a run that is starting. Each node's first rank checks its node."""
+    """Check a run that is starting, on each node's first rank. Raise the first error, and log the warnings."""
     launch = Launch.from_environment()
 
     def check() -> list[str]:
-        names = [name for name in CHECKS if not ranks.rank or name not in ONCE_A_RUN]
+        names = [name for name in CHECKS if not ranks.rank or name not in RANK_ZERO_ONLY]
         with ExitStack() as stack:
-            found = [] if launch.local_rank else list(_run(Subject(inputs.settings, launch, stack, inputs), names))
-        if errors := [check.error for check in found if check.error and check.stops_a_run]:
+            found = [] if launch.local_rank else list(_run(PlannedRun(inputs.settings, launch, stack, inputs), names))
+        if errors := [check.error for check in found if check.error and check.is_fatal]:
             raise errors[0]
         return [check.message for check in found if not check.ok]
 
-    for message in dict.fromkeys(message for doubts in ranks.together(check) for message in doubts):
+    for message in dict.fromkeys(message for warnings in ranks.together(check) for message in warnings):
         log.warning(message)
 
 
-def _run(subject: Subject, names: list[str]) -> Iterator[Check]:
+def _run(run: PlannedRun, names: list[str]) -> Iterator[Check]:
     failed: set[str] = set()
     for name in names:
-        work, needs = CHECKS[name]
-        if name in subject.settings.run.skip_checks:
+        function, needs = CHECKS[name]
+        if name in run.settings.run.skip_checks:
             check = Check(name, "left out by run.skip_checks")
         elif blocking := [other for other in needs if other in failed]:
-            message = f"not checked; mend `{blocking[0]}` first"
+            message = f"not checked; fix `{blocking[0]}` first"
             check = Check(name, message, _Blocked(message))
         else:
-            check = Check.of(name, partial(work, subject))
-        failed |= {name} if check.stops_a_run else set()
+            check = Check.of(name, partial(function, run))
+        failed |= {name} if check.is_fatal else set()
         yield check

@@ -1,29 +1,31 @@
-"""Checks on the trackers and the mirror."""
+"""Check the experiment trackers and the mirror's bucket."""
 
-from reelrl.checks.preflight.subject import Doubt, Subject
+from reelrl.checks.preflight.planned_run import PlannedRun, PreflightWarning
 from reelrl.errors import InputError, ReelError
 from reelrl.runs.bucket import Bucket
 from reelrl.runs.checkpoint import list_checkpoints
 from reelrl.runs.trackers import check_tracker
 
 
-def trackers(subject: Subject) -> str:
+def trackers(run: PlannedRun) -> str:
+    """Check that each tracker that is on is installed and has its key."""
     try:
-        for name in subject.settings.run.trackers:
+        for name in run.settings.run.trackers:
             check_tracker(name)
     except InputError as error:
-        raise Doubt(str(error)) from error
-    return ", ".join(subject.settings.run.trackers) or "none is on"
+        raise PreflightWarning(str(error)) from error
+    return ", ".join(run.settings.run.trackers) or "none is on"
 
 
-def mirror(subject: Subject) -> str:
-    if not subject.settings.mirror.url:
+def mirror(run: PlannedRun) -> str:
+    """Check that a small file can be written to the bucket and read back."""
+    if not run.settings.mirror.url:
         return "none is set"
-    bucket = Bucket(subject.settings)
+    bucket = Bucket(run.settings)
     try:
         bucket.probe()
     except ReelError as error:
-        if list_checkpoints(subject.settings.run.folder / "checkpoints"):  # an outage must not keep a run from resuming
-            raise Doubt(str(error)) from error
+        if list_checkpoints(run.settings.run.folder / "checkpoints"):  # an outage must not keep a run from resuming
+            raise PreflightWarning(str(error)) from error
         raise
     return f"wrote and read a probe in {bucket.url}"
