@@ -194,7 +194,7 @@ def test_reward_errors_are_counted_and_too_many_stop_the_run(run_arguments, tmp_
 
 
 def test_a_damaged_video_can_stop_the_run_with_its_work_saved(run_arguments, mixed_shard, tmp_path, monkeypatch):
-    monkeypatch.setattr("reelrl.checks.preflight.subject.ROWS_A_SOURCE", 1)
+    monkeypatch.setattr("reelrl.checks.preflight.planned_run.ROWS_PER_SOURCE", 1)
     train(run_arguments("unbroken", "train.steps=3"))
     third = lines(tmp_path / "unbroken/trajectories/train_000003.jsonl")
     late = next(group["id"] for group in third if group["id"] in ("q5", "q8", "q11"))  # q2 is tried at the start
