@@ -1,4 +1,4 @@
-"""Every setting, with its default and its meaning. docs/settings.md is generated from this file."""
+"""Define every setting, with its default and its meaning. docs/settings.md is generated from this file."""
 
 import re
 import shlex
@@ -40,7 +40,7 @@ def _is_encoding(name: str) -> str:
 
 
 def _address(url: str, route: str, example: str) -> str:
-    """With its scheme, and without the route that clients add themselves."""
+    """Return the address with its scheme, and without the route that clients add themselves."""
     found = re.fullmatch(rf"(https?://)?([\w.-]+|\[[\w:]+\])(:\d{{1,5}})?(/[\w./-]*?)??({route})?/?", url.strip())
     if not found or int((found[3] or ":0")[1:]) > 65535:
         raise ValueError(f"not a server's address; give one such as {example}")
@@ -100,147 +100,165 @@ SkippableCheck = Literal["release", "versions", "memory", "disk"]
 
 
 class Section(BaseModel):
+    """A Section is a group of settings. It is immutable, and refuses unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
     )
 
 
 class LoraSettings(Section):
+    """These settings turn on LoRA."""
+
     rank: NonNegativeInt = 0
-    """Rank of the adapters; 0 trains the weights themselves."""
+    """The rank of the LoRA adapters. With 0, the full weights are trained."""
     alpha: PositiveFloat = 32
-    """Adapters are scaled by alpha / rank."""
+    """The adapters' output is scaled by alpha / rank."""
     targets: Pattern | None = None
-    """Regular expression on the names of the linear layers to adapt; all but the output layer if unset."""
+    """A regular expression for the linear layers that get adapters. By default all but the output layer do."""
 
 
 class ModelSettings(Section):
+    """These settings say which model is loaded, how it runs, and which of its weights train."""
+
     path: Annotated[str | None, OPERATIONAL] = None
-    """A transformers folder or a Hub name. Required."""
+    """A local transformers folder, or a model's name on the Hugging Face Hub. It is required."""
     revision: Annotated[str | None, OPERATIONAL] = None
-    """Branch, tag or commit on the Hub. If unset, the demo's model is held to its pinned digests."""
+    """A branch, tag or commit on the Hub. If it is unset, the demo's model is checked against pinned hashes."""
     freeze_vision: bool = True
-    """Leave the vision tower and its projector untrained."""
+    """Freeze the vision tower and its projector."""
     trainable: Pattern | None = None
-    """Regular expression: only weights whose names contain a match are trained."""
+    """A regular expression. Only the weights whose names contain a match are trained."""
     lora: LoraSettings = LoraSettings()
     device: Annotated[Literal["auto", "cpu", "cuda"], OPERATIONAL] = "auto"
-    """`auto` takes CUDA if there is one."""
+    """The device to run on. `auto` uses CUDA if it is available."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], OPERATIONAL] = "auto"
-    """Precision of the passes; `auto` is bfloat16 on CUDA, float32 on CPU. The optimizer always works in float32."""
+    """The compute precision. `auto` is bfloat16 on CUDA and float32 on CPU. The optimizer always uses float32."""
     attention: Annotated[str, OPERATIONAL] = "sdpa"
-    """Kernel of the tower and the plain path, by its transformers name. `eager` also turns FlexAttention off."""
+    """transformers' `attn_implementation`, for the tower and the plain path. `eager` also disables FlexAttention."""
     activation_checkpointing: Annotated[bool, OPERATIONAL] = False
-    """Recompute each layer in the backward pass, to save memory."""
+    """Recompute each layer in the backward pass to save memory (verl's `enable_gradient_checkpointing`)."""
     feature_cache_mb: Annotated[NonNegativeInt, OPERATIONAL] = 2000
-    """Host memory in which each rank keeps a frozen tower's outputs, for media that it meets again."""
+    """The size of each rank's cache of a frozen vision tower's outputs, in host memory."""
     offload_reference: Annotated[bool, OPERATIONAL] = False
-    """Keep the reference model in host memory between uses."""
+    """Offload the reference model to host memory between its uses."""
     offload_optimizer: Annotated[bool, OPERATIONAL] = False
-    """Keep the float32 weights and Adam's moments in host memory, and step there."""
+    """Keep the float32 master weights and Adam's moments in host memory, and run the optimizer on the CPU."""
 
 
 class ImageSettings(Section):
+    """These settings bound the size of images."""
+
     min_pixels: PositiveInt = 56 * 56
-    """Qwen models enlarge a smaller image to this."""
+    """For Qwen models, a smaller image is enlarged to this many pixels."""
     max_pixels: PositiveInt = 1024 * 1024
-    """A larger image is shrunk to this for the model."""
+    """A larger image is downscaled to this many pixels."""
     limit_pixels: Annotated[PositiveInt, OPERATIONAL] = 250_000_000
-    """A larger image is refused before it is decoded."""
+    """An image with more pixels is refused before it is decoded."""
 
 
 class VideoSettings(Section):
+    """These settings say how videos are sampled and decoded."""
+
     min_pixels: PositiveInt = 56 * 56
-    """Qwen models enlarge a smaller frame to this."""
+    """For Qwen models, a smaller frame is enlarged to this many pixels."""
     max_pixels: PositiveInt = 512 * 512
-    """A larger frame is shrunk to this."""
+    """A larger frame is downscaled to this many pixels."""
     fps: PositiveFloat = 2.0
-    """Frames sampled for each second of video."""
+    """The number of frames sampled for each second of video."""
     min_frames: PositiveInt = 4
-    """Fewest frames to sample, if the clip has that many."""
+    """The fewest frames to sample, if the video has that many."""
     max_frames: PositiveInt = 32
-    """Most frames to sample."""
+    """The most frames to sample."""
     limit_pixels: Annotated[PositiveInt, OPERATIONAL] = 8192 * 4320
-    """A video with larger frames (8K) is refused before it is decoded."""
+    """A video whose frames have more pixels is refused before it is decoded. The default is 8K."""
     timeout_s: Annotated[PositiveFloat, OPERATIONAL] = 60
-    """Time allowed to sample one video, all fallbacks included. A probe may take this long for each frame."""
+    """The time limit for sampling one video, fallback decoders included. A full scan has this long for each frame."""
     memory_mb: Annotated[int, Field(ge=256, le=2**30), OPERATIONAL] = 4096
-    """Memory allowed to each process that decodes videos."""
+    """The memory limit of each process that decodes videos."""
 
 
 class ColumnSettings(Section):
+    """These settings name a data set's columns, where they have none of the usual names."""
+
     prompt: str | None = None
-    """The column of the question, as text or as messages, where it has none of the usual names."""
+    """The column that holds the question, as text or as messages, if it has none of the usual names."""
     answer: str | None = None
-    """The column of the ground truth. A dot reaches into a struct."""
+    """The column that holds the ground truth. Use a dot for a field of a struct."""
     images: Paths = []
-    """The column of the images, or several."""
+    """The column that holds the images, or a list of such columns."""
     videos: Paths = []
-    """The column of the videos, or several."""
+    """The column that holds the videos, or a list of such columns."""
     source: str | None = None
-    """The column that stands for `data_source`."""
+    """The column to use as `data_source`."""
     id: str | None = None
-    """The column that names the question."""
+    """The column that holds the question's id."""
     system: str | None = None
-    """The column of the system message."""
+    """The column that holds the system message."""
     ignore: Paths = []
     """Columns that are not read."""
 
 
 class DataSettings(Section):
+    """These settings say where the rows are, and how they are read."""
+
     train: Annotated[Paths, OPERATIONAL] = []
-    """A file, manifest, folder or glob, or a list of them. A manifest or a folder gives its `train` split."""
+    """The training data: a file, manifest, folder or glob, or a list. A manifest or folder gives its `train` split."""
     val: Annotated[Paths, OPERATIONAL] = []
-    """The same for validation."""
+    """The validation data, in the same forms."""
     media_root: Annotated[str | None, OPERATIONAL] = None
-    """Where relative media paths start; by default the folder of the manifest or file."""
+    """The folder that relative media paths start from. By default it is the manifest's or the file's."""
     allow_urls: Annotated[bool, OPERATIONAL] = False
-    """Download the media that rows name by URL, into `~/.cache/reelrl`."""
+    """Download the media that rows name by URL, and cache them in `~/.cache/reelrl`."""
     columns: ColumnSettings = ColumnSettings()
     encoding: Annotated[str, AfterValidator(_is_encoding)] = "utf-8"
-    """Of JSON and CSV files that have no byte-order mark."""
+    """The text encoding of JSON and CSV files that have no byte-order mark."""
     decimal_mark: Literal[".", ","] | None = None
-    """With `,`, a CSV file's answer `1.234,5` is read as 1234.5."""
+    """The decimal mark of a CSV file's answers. With `,`, the answer `1.234,5` is read as 1234.5."""
     split_pairs: bool = True
-    """Make a question of each pair of turns in a LLaVA row. `false` keeps the row as one dialogue."""
+    """Make each pair of turns in a LLaVA row a question of its own. `false` keeps the row as one dialogue."""
     format_prompt: Annotated[str | None, OPERATIONAL] = None
-    """A Jinja file that rewrites the last user message, which it gets as `content`."""
+    """A Jinja template that rewrites the last user message, which it receives as `content`."""
     weights: dict[str, NonNegativeFloat] = {}
-    """Relative share of the draws for each `data_source`; by default its number of rows."""
+    """The relative sampling weight of each `data_source`. By default it is the source's number of rows."""
     shuffle_blocks: PositiveInt = 64
-    """Blocks (of up to 1,024 rows or about 16 MiB) that are held and shuffled together."""
+    """The size of the shuffle buffer, in blocks of up to 1,024 rows or about 16 MiB."""
     check_rows: Annotated[NonNegativeInt, OPERATIONAL] = 2000
-    """Rows of each split that are checked before the model loads. Later rows are checked as they are drawn."""
+    """How many rows of each split are checked before the model loads. Later rows are checked when they are drawn."""
     bad_media: Annotated[Literal["recover", "skip", "stop"], OPERATIONAL] = "recover"
-    """For a medium that does not decode. `recover` tries other ways to read it, and then skips the row."""
+    """What to do when a medium does not decode. `recover` tries fallback decoders, and then skips the row."""
     max_skip_rate: Annotated[Beta, OPERATIONAL] = 0.5
-    """The run stops when it skips a larger share of a validation's rows, or of a step's (taken as 32 at least)."""
+    """The run stops if it skips more than this share of a validation's rows, or a step's (counted as 32 or more)."""
     image: ImageSettings = ImageSettings()
     video: VideoSettings = VideoSettings()
 
 
 class JudgeSettings(Section):
+    """These settings name the server behind the `judge` reward."""
+
     url: Annotated[str | None, OPERATIONAL] = None
-    """Base URL of an OpenAI-style server, such as `http://127.0.0.1:8000/v1`."""
+    """The base URL of an OpenAI-compatible server, such as `http://127.0.0.1:8000/v1`."""
     model: str | None = None
-    """The model to ask there."""
+    """The name of the judge model on that server."""
     api_key_env: Annotated[str, OPERATIONAL] = "JUDGE_API_KEY"
-    """Environment variable that holds the key, if the server wants one."""
+    """The environment variable that holds the API key, if the server needs one."""
 
 
 class RewardSettings(Section):
+    """These settings say how replies are scored."""
+
     function: str | None = None
-    """`module:name` or `file.py:name`, called with verl's `compute_score` keywords for sources without a route."""
+    """Your reward, as `module:name` or `file.py:name`. It is called as verl's `compute_score`, for unrouted sources."""
     routes: dict[str, Route] = {}
-    """From a `data_source` (or a glob) to a reward, or to several with their weights."""
+    """Maps a `data_source`, or a glob, to a reward or to several rewards with their weights."""
     clamp: tuple[float, float] | None = None
-    """Lowest and highest total reward."""
+    """The total reward is clamped to this `[low, high]`."""
     timeout_s: Annotated[PositiveFloat, OPERATIONAL] = 30
-    """Time allowed for one call of `math`, `judge` or your function."""
+    """The time limit for one call of `math`, `judge` or your function."""
     workers: Annotated[PositiveInt, OPERATIONAL] = 4
-    """Processes that make those calls."""
+    """The number of processes that make those calls."""
     max_error_rate: Annotated[Fraction, OPERATIONAL] = 0.5
-    """The run stops when a larger share of a step's, or a validation's, rewards fail."""
+    """The run stops if more than this share of the rewards in a step or a validation fail."""
     judge: JudgeSettings = JudgeSettings()
 
     @model_validator(mode="after")
@@ -251,36 +269,38 @@ class RewardSettings(Section):
 
 
 class RolloutSettings(Section):
+    """These settings say how training samples its episodes."""
+
     engine: Annotated[Literal["embedded", "vllm", "sglang"], OPERATIONAL] = "embedded"
-    """Where samples come from: the training process itself, or [servers](engines.md)."""
+    """The rollout engine. `embedded` samples in the training process, and the others are [servers](engines.md)."""
     url: Annotated[Addresses, OPERATIONAL] = []
-    """Running servers, one or several. Without any, the trainer starts its own."""
+    """The addresses of running servers. If there are none, the trainer starts its own."""
     tensor_parallel: Annotated[PositiveInt, OPERATIONAL] = 1
-    """GPUs for each server that the trainer starts."""
+    """The number of GPUs for each server that the trainer starts (verl's `tensor_model_parallel_size`)."""
     samples: PositiveInt = 8
-    """Samples for each prompt: the size of a group."""
+    """The number of samples for each prompt, which form a group (verl's `rollout.n`)."""
     temperature: PositiveFloat = 1.0
-    """Applies to sampling and to the trainer's log-probs alike."""
+    """The sampling temperature. The trainer's log-probs use it too."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Sample from the likeliest tokens that together have this probability."""
+    """Sample only from the likeliest tokens whose probabilities add up to this."""
     top_k: NonNegativeInt = 0
-    """Sample from this many tokens; 0 for all."""
+    """Sample only from this many of the likeliest tokens. With 0, there is no limit."""
     min_new_tokens: NonNegativeInt = 0
     """A reply can't end before it has this many tokens."""
     max_new_tokens: PositiveInt = 512
-    """A reply is cut at this many tokens, in each turn."""
+    """The most tokens in the reply of one turn (verl's `max_response_length`)."""
     max_turns: PositiveInt = 1
-    """Most replies in an episode. Above 1, the model may call [tools](tools.md) in all but the last."""
+    """The most replies in an episode. Above 1, the model may call [tools](tools.md) in all turns but the last."""
     context: Annotated[PositiveInt | None, OPERATIONAL] = None
-    """Most tokens in a prompt and all that follows it; by default the model's own limit."""
+    """The most tokens in an episode, prompt included. By default it is the model's context length."""
     min_room: Annotated[PositiveInt, OPERATIONAL] = 64
-    """A prompt or an observation fits if it leaves this many tokens for the reply, or all that the reply may take."""
+    """A prompt or an observation must leave this many tokens for the reply, or `max_new_tokens` if that is less."""
     overlong: Annotated[Literal["shrink", "skip", "stop"], OPERATIONAL] = "shrink"
-    """For a prompt that does not fit. `shrink` takes fewer pixels and frames, and skips the row if need be."""
+    """What to do with a prompt that does not fit. `shrink` uses fewer pixels and frames, and else skips the row."""
     batch_tokens: Annotated[PositiveInt, OPERATIONAL] = 65536
-    """Most tokens (prompts and replies, over all samples) in one sampling batch."""
+    """The most tokens in one batch of the embedded engine, counting the prompt and the reply of each sample."""
     repeatable: Annotated[bool, OPERATIONAL] = True
-    """Keep the embedded engine's batches repeatable. `false` does not [wait for slow tools](tools.md#slow-tools)."""
+    """Make the embedded engine's results repeatable. `false` does not [wait for slow tools](tools.md#slow-tools)."""
 
     @model_validator(mode="after")
     def _lengths_are_ordered(self) -> Self:
@@ -294,36 +314,38 @@ class RolloutSettings(Section):
 
 
 class ServerSettings(Section):
+    """These settings apply to vLLM and SGLang servers."""
+
     python: Annotated[str | None, OPERATIONAL] = None
-    """The engine's environment, or its interpreter; by default the trainer's."""
+    """The Python environment or interpreter in which the engine is installed. By default it is the trainer's."""
     name: Annotated[str, OPERATIONAL] = "policy"
     """The name under which the model is served."""
     args: Annotated[list[str], BeforeValidator(_split_as_shell), OPERATIONAL] = []
-    """More arguments for the engine's command line."""
+    """Extra arguments for the engine's command line."""
     gpus: Annotated[list[NonNegativeInt], BeforeValidator(_split_at_commas), OPERATIONAL] = []
-    """Each node's GPUs that only serve, counted after those that train. Without any, the same GPUs take turns."""
+    """The GPUs on each node that only serve, which come after those that train. With none, servers are colocated."""
     port: Annotated[int, Field(ge=0, lt=65500), OPERATIONAL] = 0
-    """The port of a node's first server; 0 takes any that are free."""
+    """The port of each node's first server. With 0, free ports are chosen."""
     memory: Annotated[float, Field(gt=0, lt=1), OPERATIONAL] = 0.8
-    """The share of a GPU's memory that a server takes."""
+    """The share of a GPU's memory that a server uses (verl's `gpu_memory_utilization`)."""
     transport: Annotated[Literal["folder", "broadcast"], OPERATIONAL] = "folder"
-    """How new weights reach the servers."""
+    """How updated weights are sent to the servers."""
     weights_dir: Annotated[str | None, OPERATIONAL] = None
-    """The folder for them, such as `/dev/shm` for servers on the trainer's nodes; by default in the run's."""
+    """Where the `folder` transport writes, such as `/dev/shm` for local servers. By default it is in `run.dir`."""
     concurrency: Annotated[PositiveInt, OPERATIONAL] = 256
-    """Requests that one rank has open at one server."""
+    """The most requests that one rank has in flight to one server."""
     timeout_s: Annotated[PositiveFloat, OPERATIONAL] = 1200
-    """Time allowed for one request."""
+    """The time limit for one request."""
     retries: Annotated[int, Field(ge=0, le=8), OPERATIONAL] = 2
-    """How often a failed request is sent again."""
+    """How many times a failed request is retried."""
     restarts: Annotated[NonNegativeInt, OPERATIONAL] = 2
-    """How often one batch is sampled again after a server was lost."""
+    """How many times one rollout batch is sampled again after a server is lost."""
     wait_s: Annotated[PositiveFloat, OPERATIONAL] = 900
-    """Time allowed for a server to start, or to come back."""
+    """The time limit for a server to start, or to come back."""
     api_key_env: Annotated[str, OPERATIONAL] = "ROLLOUT_API_KEY"
-    """Environment variable that holds the servers' key, if they want one."""
+    """The environment variable that holds the servers' API key, if they need one."""
     max_gap: Annotated[PositiveFloat | None, OPERATIONAL] = None
-    """A larger mean difference in log-probs stops the run; by default [set by the precision](engines.md#agreement)."""
+    """The run stops if server and trainer log-probs [differ](engines.md#agreement) by more than this on average."""
 
     @model_validator(mode="after")
     def _gpus_differ(self) -> Self:
@@ -333,26 +355,28 @@ class ServerSettings(Section):
 
 
 class ToolSettings(Section):
+    """These settings apply when `rollout.max_turns` is above 1."""
+
     use: Paths = ["zoom", "clip"]
-    """`zoom`, `clip`, and your own as `module:name` or `file.py:name`."""
+    """The tools on offer: `zoom`, `clip`, and your own as `module:name` or `file.py:name`."""
     format: Literal["auto", "hermes", "xml", "grounding"] = "auto"
-    """How calls are written. `auto` is `xml` if the chat template is Qwen3.5's, else `hermes`."""
+    """The format of tool calls. `auto` is `xml` for Qwen3.5's chat template, and otherwise `hermes`."""
     unit: Literal["fraction", "thousandths", "pixels", "view_pixels"] | None = None
-    """Of a zoom's box. Required unless reelrl describes the tool: then `thousandths`, or for `grounding` `fraction`."""
+    """The [unit](tools.md#zoom) of a zoom's box. It is required unless reelrl describes the tool to the model."""
     describe: bool = True
-    """Describe the tools in the prompt of each row that does not do so itself."""
+    """Add a description of the tools to each prompt that has none of its own."""
     observation: str | None = None
-    """The text around a tool's `{result}`; `{turn}` counts from 0, and `{number}` counts returned images from 1."""
+    """A template around a tool's `{result}`. `{turn}` counts from 0, and `{number}` counts returned images from 1."""
     min_pixels: PositiveInt | None = None
-    """Qwen models enlarge a smaller crop to this; by default `data.image.min_pixels`."""
+    """For Qwen models, a smaller crop is enlarged to this many pixels. By default it is `data.image.min_pixels`."""
     clip_frames: PositiveInt = 8
-    """Frames in a clip."""
+    """The number of frames that the `clip` tool returns."""
     max_calls: PositiveInt = 4
-    """Calls that are run after one turn."""
+    """The most tool calls that are run after one turn."""
     timeout_s: Annotated[PositiveFloat, OPERATIONAL] = 30
-    """Time allowed for one call of your own tool."""
+    """The time limit for one call of your own tool."""
     workers: Annotated[PositiveInt, OPERATIONAL] = 4
-    """Processes that make those calls."""
+    """The number of processes that make those calls."""
 
     @model_validator(mode="after")
     def _can_be_used(self) -> Self:
@@ -364,120 +388,129 @@ class ToolSettings(Section):
 
 
 class EnvSettings(Section):
+    """These settings connect a run to an OpenEnv environment."""
+
     url: Annotated[Annotated[str, AfterValidator(_is_environment)] | None, OPERATIONAL] = None
     """An [OpenEnv server](environments.md) to train against, in place of `data`, `reward` and `tools`."""
     workers: Annotated[PositiveInt, OPERATIONAL] = 16
-    """Sessions that are open at once, over all ranks."""
+    """The number of environment sessions that are open at once, over all ranks."""
     system: str | None = None
     """A system message, such as the rules of the game."""
     text: Names = []
-    """The observation's fields that the model reads. By default `text` if there is one, or else all but the images."""
+    """The observation's fields that the model reads. By default this is `text`, or else all fields but the images."""
     images: Names = []
-    """Its fields that hold images. By default `images`, if there is one."""
+    """The observation's fields that hold images. By default this is `images`, if there is such a field."""
     action: str | None = None
-    """The action's field that gets the reply. By default its only one; with several, the reply has to hold JSON."""
+    """The action's field that receives the reply. If it is unset and there are several, the reply must hold JSON."""
     reset: dict[str, JsonValue] = {}
-    """Keywords for each reset, beside its `seed`."""
+    """Keyword arguments for each `reset`, besides its `seed`."""
     val_reset: dict[str, JsonValue] = {}
-    """Further keywords in validation."""
+    """Further keyword arguments for each `reset` in validation."""
     val_episodes: NonNegativeInt = 32
-    """Validation plays the seeds from 0 up to this, and training never does."""
+    """The number of validation episodes. They use the seeds from 0 on, which training never does."""
     reward: Literal["sum", "last"] = "sum"
-    """Which of its steps' rewards an episode gets."""
+    """Whether an episode's reward is the sum of its steps' rewards, or the last step's."""
     invalid_reward: float = 0.0
     """The reward of a step whose action is not valid."""
     timeout_s: Annotated[PositiveFloat, OPERATIONAL] = 60
-    """Time allowed for one reset or step."""
+    """The time limit for one `reset` or `step`."""
     wait_s: Annotated[PositiveFloat, OPERATIONAL] = 300
-    """Time allowed for the server to come back, or to have room."""
+    """The time limit for the server to come back, or to accept another session."""
     replays: Annotated[NonNegativeInt, OPERATIONAL] = 2
-    """How often an episode whose connection is lost is played again from its start."""
+    """How many times an episode is restarted after its connection is lost."""
 
 
 class ObjectiveSettings(Section):
+    """These settings choose the advantage estimator and the loss."""
+
     advantage: Annotated[str, _name_or_function("grpo", "dr_grpo", "rloo", "ppo")] = "grpo"
-    """`grpo`, `dr_grpo`, `rloo`, `ppo` (with a critic), or [your own](objectives.md#your-own-advantage-or-loss)."""
+    """Use `grpo`, `dr_grpo`, `rloo`, `ppo` (GAE), or [your own](objectives.md#your-own-advantage-or-loss)."""
     loss: Annotated[str, _name_or_function("clipped", "gspo")] = "clipped"
-    """`clipped` (a ratio for each token), `gspo`, or [your own](objectives.md#your-own-advantage-or-loss)."""
+    """The policy loss: `clipped` (PPO's), `gspo`, or [your own](objectives.md#your-own-advantage-or-loss)."""
     clip_low: Fraction = 0.2
-    """The ratio is clipped below at 1 - clip_low."""
+    """The probability ratio is clipped below at 1 - clip_low (verl's `clip_ratio_low`)."""
     clip_high: NonNegativeFloat = 0.2
-    """The ratio is clipped above at 1 + clip_high."""
+    """The probability ratio is clipped above at 1 + clip_high (verl's `clip_ratio_high`)."""
     dual_clip: Annotated[float, Field(gt=1)] | None = 3.0
-    """In the `clipped` loss, the largest ratio that counts where the advantage is negative."""
+    """In the `clipped` loss, the cap on the ratio where the advantage is negative (verl's `clip_ratio_c`)."""
     aggregation: Aggregation = "token-mean"
-    """How token losses become one loss."""
+    """How the tokens' losses are combined into one (verl's `loss_agg_mode`)."""
     kl_coef: NonNegativeFloat = 0.0
-    """Weight of `low_var_kl` to the starting model; at 0 no reference is loaded."""
+    """The weight of the `low_var_kl` loss against the starting model. With 0, no reference model is loaded."""
     entropy_coef: NonNegativeFloat = 0.0
-    """Weight of the entropy bonus."""
+    """The weight of the entropy bonus."""
     importance_cap: Annotated[float, Field(ge=1)] | None = None
-    """Weigh each token's loss by the trainer's probability over the sampler's, up to this. verl's usual value is 2."""
+    """Turns on truncated importance sampling against the engine's log-probs, with this cap. 2 is usual in verl."""
 
 
 class CriticSettings(Section):
+    """These settings apply to the critic of `objective.advantage=ppo`."""
+
     lr: NonNegativeFloat = 1e-5
-    """Its learning rate, which stays constant."""
+    """The critic's learning rate, which is constant."""
     weight_decay: NonNegativeFloat = 0.01
-    """AdamW's weight decay."""
+    """The critic's AdamW weight decay."""
     max_grad_norm: PositiveFloat = 1.0
-    """A longer gradient is scaled down to this."""
+    """The critic's gradient is clipped to this norm."""
     warmup_steps: NonNegativeInt = 0
-    """First steps in which only the critic learns."""
+    """The number of first steps in which only the critic trains (verl's `critic_warmup`)."""
     clip: PositiveFloat = 0.5
-    """The value loss gains nothing by moving a value further than this in one step."""
+    """The value loss clips a value to within this distance of its old value (verl's `cliprange_value`)."""
     gamma: Fraction = 1.0
-    """The discount for each token."""
+    """GAE's discount for each token."""
     lam: Fraction = 1.0
-    """GAE's λ. At 1 a token's return is the discounted reward; at 0 it is the next token's value."""
+    """GAE's λ. At 1 a token's return is the discounted reward, and at 0 it is the next token's value."""
 
 
 class TrainSettings(Section):
+    """These settings size the batches, and configure the optimizer and the checkpoints."""
+
     steps: Annotated[PositiveInt, OPERATIONAL] = 100
-    """Rollout batches to train on."""
+    """The number of training steps. Each step samples one batch of rollouts and trains on it."""
     data_epochs: Annotated[PositiveInt | None, OPERATIONAL] = None
-    """Passes over `data.train`, each of as many whole steps as it has. A `train.steps` that is given limits them."""
+    """Train for this many passes over `data.train` (verl's `total_epochs`), or for a given `train.steps` if fewer."""
     prompts_per_step: PositiveInt = 8
-    """Groups in a step."""
+    """The number of prompts in a step (verl's `train_batch_size`)."""
     mini_batch_prompts: PositiveInt | None = None
-    """Most groups in one optimizer update; by default the whole step."""
+    """The number of prompts in an optimizer step (verl's `ppo_mini_batch_size`). By default it is the whole step."""
     epochs_per_step: PositiveInt = 1
-    """Passes over a step's mini-batches."""
+    """The number of passes over a step's mini-batches (verl's `ppo_epochs`)."""
     refill_rounds: NonNegativeInt = 0
-    """How many times a step may draw new questions to replace groups whose rewards are all equal."""
+    """How many times a step may sample new prompts to replace zero-variance groups, as DAPO's dynamic sampling does."""
     lr: NonNegativeFloat = 1e-6
     """AdamW's peak learning rate."""
     warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises to its peak."""
+    """The number of steps over which the learning rate rises linearly to its peak."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls between the warm-up and `train.steps`."""
+    """How the learning rate decays between the warm-up and `train.steps`."""
     min_lr_ratio: Fraction = 0.0
-    """Where it falls to, as a share of the peak."""
+    """The learning rate at the end of the decay, as a share of the peak."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """AdamW's decay rates."""
+    """AdamW's decay rates for its two moments."""
     weight_decay: NonNegativeFloat = 0.01
     """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
-    """A longer gradient is scaled down to this."""
+    """The gradient is clipped to this norm (verl's `grad_clip`)."""
     seed: int = 0
-    """Decides the order of the data, the samples and LoRA's start."""
+    """The seed of the data order, the sampling and LoRA's initialization."""
     shared_prefix: Annotated[bool, OPERATIONAL] = True
-    """Run the tower and the prompt once for a group. `false` runs each sample whole."""
+    """Compute a prompt, with its media, once for its whole group. `false` runs each sample whole: the plain path."""
     reuse_mb: Annotated[NonNegativeInt, OPERATIONAL] = 1000
-    """Has no effect. It is accepted so that older settings still load."""
+    """This has no effect. It is accepted so that older settings still load."""
     micro_batch_tokens: Annotated[PositiveInt, OPERATIONAL] = 8192
-    """Tokens in one forward and backward pass. One prompt's tree [may exceed it](models.md#the-shared-prefix-path)."""
+    """The token budget of a micro-batch. A single large group [may exceed it](models.md#the-shared-prefix-path)."""
     logprob_chunk: Annotated[PositiveInt, OPERATIONAL] = 256
-    """Tokens whose logits exist at one time."""
+    """The number of tokens whose logits are computed at a time. Lower it to save memory."""
     save_freq: Annotated[NonNegativeInt, OPERATIONAL] = 10
-    """Steps between checkpoints; the last step is saved too. 0 saves only when the run is stopped."""
+    """The number of steps between checkpoints. The last step is saved too. 0 saves only when the run is stopped."""
     keep_checkpoints: Annotated[NonNegativeInt, OPERATIONAL] = 2
-    """Newest checkpoints to keep; 0 keeps all."""
+    """How many of the newest checkpoints are kept. 0 keeps all."""
     test_freq: Annotated[NonNegativeInt, OPERATIONAL] = 10
-    """Steps between validations, besides those before training and at the end. 0 turns all of them off."""
+    """The number of steps between validations, which also run at the start and the end. 0 turns validation off."""
 
     @property
     def mini_batch(self) -> int:
+        """Return the number of prompts in one optimizer step."""
         return min(self.mini_batch_prompts or self.prompts_per_step, self.prompts_per_step)
 
     @model_validator(mode="after")
@@ -488,71 +521,83 @@ class TrainSettings(Section):
 
 
 class ParallelSettings(Section):
+    """These settings lay the model out over the ranks."""
+
     backend: Annotated[Literal["fsdp2", "zero1", "zero2", "zero3"], OPERATIONAL] = "fsdp2"
-    """What shards the weights: PyTorch's FSDP2, or a stage of DeepSpeed's ZeRO."""
+    """The sharding back end: PyTorch's FSDP2, or a stage of DeepSpeed's ZeRO."""
     replicas: Annotated[PositiveInt | None, OPERATIONAL] = None
-    """Copies of the weights, each sharded over its ranks. By default one for each node, or on CPU for each rank."""
+    """The number of model replicas, each sharded over its ranks. By default, one per node (on CPU, one per rank)."""
     rendezvous: Annotated[str, OPERATIONAL] = "env://"
-    """Where the ranks meet: torchrun's address, or `file:///path` of a new file that all can see."""
+    """The `init_method` of torch.distributed: `env://` under torchrun, or `file:///path` of a new, shared file."""
     silence_s: Annotated[PositiveFloat, OPERATIONAL] = 120
-    """A rank that gives no sign of life for this long is taken for dead."""
+    """A rank whose heartbeat stops for this long is treated as dead."""
 
 
 class GradientSettings(Section):
+    """These settings compress the gradients that replicas exchange."""
+
     method: Literal["none", "bf16", "powersgd"] = "none"
-    """How gradients cross between replicas; `none` is dense float32."""
+    """How gradients are compressed for the all-reduce between replicas. `none` sends them in float32."""
     rank: PositiveInt = 4
-    """PowerSGD's rank."""
+    """The rank of PowerSGD's approximation."""
 
 
 class ActivationSettings(Section):
+    """These settings simulate compressed activations between pipeline stages."""
+
     method: Literal["none", "powersgd", "mask"] = "none"
-    """The codec between the language model's stages."""
+    """The [codec](compression.md#activations) between simulated pipeline stages. `powersgd` is a low-rank projector."""
     pp_size: Annotated[int, Field(ge=2)] = 8
-    """Stages that the blocks are split into."""
+    """The number of pipeline stages that the language model's blocks are split into."""
     rank: PositiveInt | None = None
-    """The projector's rank; by default 5% of the model's width."""
+    """The projector's rank. By default it is 5% of the hidden size."""
     drop: Beta = 0.95
     """The share of the channels that the mask drops."""
     rescale: bool = True
-    """Divide the kept channels by 1 - drop."""
+    """Divide the channels that the mask keeps by 1 - drop."""
     exact_k: bool = False
-    """Keep exactly the same number of channels for each token."""
+    """Make the mask keep exactly the same number of channels for each token."""
     mask_recompute: bool = True
-    """Mask the passes for old and reference log-probs too."""
+    """Also apply the mask when old and reference log-probs are computed."""
     clean_cadence: NonNegativeInt = 0
-    """Every this many steps, one runs without the codec; 0 for none."""
+    """Every this many steps, one step runs without the codec. With 0, none does."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Decides the mask."""
+    """The seed of the mask."""
 
 
 class AnchorSettings(Section):
+    """These settings schedule the anchor's uncompressed gradients."""
+
     enabled: bool = False
-    """Keep a moving average of dense gradients, from earlier mini-batches and weights."""
+    """Turn on the [anchor](compression.md#the-anchor-and-the-merger), a moving average of uncompressed gradients."""
     cadence: PositiveInt = 20
-    """Optimizer steps between its passes."""
+    """The number of optimizer steps between the anchor's passes."""
     delay: NonNegativeInt = 20
-    """How many optimizer steps old its mini-batch is."""
+    """The age, in optimizer steps, of the mini-batch that the anchor replays."""
     beta: Beta = 0.5
-    """The weight of the old average."""
+    """The decay of the anchor's moving average. With 0, only the newest gradient counts."""
     owns_q: bool = True
-    """Refit the projector on the anchor's dense passes, and not on the training passes."""
+    """Refit the projector's basis Q on the anchor's passes, instead of on the training passes."""
     lookahead: Literal["none", "fixed_linear"] = "none"
-    """Extrapolate its weights to the present from its two newest snapshots."""
+    """Whether the anchor extrapolates its weights to the current step, from its two newest snapshots."""
     strength: NonNegativeFloat = 1.0
-    """How far; 1 is all the way."""
+    """How far lookahead extrapolates. 1 is all the way to the current step."""
 
 
 class MergerSettings(Section):
+    """These settings say how the anchor's moving average corrects the gradient."""
+
     method: Literal["none", "signed_ema"] = "none"
-    """How the anchor's average corrects the gradient."""
+    """How the anchor's moving average corrects the gradient."""
     alpha: Fraction = 0.25
-    """The weight of the gradient's own sign."""
+    """The weight of the gradient's own sign. The anchor's sign gets 1 - alpha."""
     cadence: PositiveInt = 20
-    """Optimizer steps between corrections."""
+    """The number of optimizer steps between corrections."""
 
 
 class CompressSettings(Section):
+    """These settings turn on gradient and activation compression."""
+
     gradients: GradientSettings = GradientSettings()
     activations: ActivationSettings = ActivationSettings()
     anchor: AnchorSettings = AnchorSettings()
@@ -566,21 +611,25 @@ class CompressSettings(Section):
 
 
 class SftSettings(Section):
+    """These settings apply to `reelrl sft`."""
+
     reply: str = "{answer}"
-    """What `reelrl sft` teaches for a row that ends without an assistant turn; `{answer}` is its ground truth."""
+    """The target of `reelrl sft` for a row that does not end in an assistant turn. `{answer}` is its ground truth."""
 
 
 class EvalSettings(Section):
+    """These settings say how validation and `reelrl eval` sample."""
+
     samples: PositiveInt = 1
-    """The k of mean@k."""
+    """The number of samples for each validation question: the k of mean@k."""
     temperature: NonNegativeFloat = 0.0
-    """0 takes the likeliest token."""
+    """The sampling temperature in validation. 0 is greedy decoding."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """As `rollout.top_p`."""
+    """This replaces `rollout.top_p` in validation."""
     max_new_tokens: PositiveInt | None = None
-    """By default `rollout.max_new_tokens`."""
+    """The most tokens in a validation reply. By default it is `rollout.max_new_tokens`."""
     checkpoint: Annotated[str | None, OPERATIONAL] = None
-    """For `reelrl eval`: a checkpoint folder, or `start` for the untrained model. By default the run's newest."""
+    """What `reelrl eval` scores: a checkpoint folder, or `start` for the untrained model. By default, the newest."""
 
     @model_validator(mode="after")
     def _samples_differ(self) -> Self:
@@ -590,34 +639,41 @@ class EvalSettings(Section):
 
 
 class RunSettings(Section):
+    """These settings name the run, and say where its results go."""
+
     project: Annotated[str, OPERATIONAL] = "reelrl"
-    """Names the default folder."""
+    """The project's name, which is part of the default `run.dir` (verl's `project_name`)."""
     experiment: Annotated[str, OPERATIONAL] = "default"
-    """Names the default folder."""
+    """The experiment's name, which is part of the default `run.dir` (verl's `experiment_name`)."""
     dir: Annotated[str | None, OPERATIONAL] = None
-    """The run's folder; by default `runs/<project>/<experiment>`."""
+    """The run's folder. By default it is `runs/<project>/<experiment>`."""
     branch_from: str | None = None
-    """Another run's checkpoint folder to go on from, under these settings."""
+    """A checkpoint folder of another run. This run continues from it, under its own settings."""
     trackers: Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(_split_at_commas), OPERATIONAL] = []
-    """Where the metrics [also go](trackers-and-mirror.md): `wandb`, `tensorboard`, or both."""
+    """The [trackers](trackers-and-mirror.md) that also receive the metrics: `wandb`, `tensorboard`, or both."""
     skip_checks: Annotated[list[SkippableCheck], BeforeValidator(_split_at_commas), OPERATIONAL] = []
-    """[Preflight checks](preflight.md) to leave out: any of `release`, `versions`, `memory` and `disk`."""
+    """The [preflight checks](preflight.md) to skip: any of `release`, `versions`, `memory` and `disk`."""
 
     @property
     def folder(self) -> Path:
+        """Return the run's folder."""
         return Path(self.dir).expanduser() if self.dir else Path("runs", self.project, self.experiment)
 
 
 class MirrorSettings(Section):
+    """These settings copy the run's folder to an S3 bucket."""
+
     url: Annotated[Annotated[str, AfterValidator(_is_bucket)] | None, OPERATIONAL] = None
-    """`s3://bucket/prefix`. The run is [mirrored](trackers-and-mirror.md#the-mirror) in `project/experiment` there."""
+    """The run is [mirrored](trackers-and-mirror.md#the-mirror) to `project/experiment` in this `s3://bucket/prefix`."""
     endpoint: Annotated[Annotated[str, AfterValidator(_is_endpoint)] | None, OPERATIONAL] = None
-    """For a service other than Amazon's, such as `https://ACCOUNT.r2.cloudflarestorage.com`."""
+    """The endpoint of an S3 service other than Amazon's, such as `https://ACCOUNT.r2.cloudflarestorage.com`."""
     wait_s: Annotated[PositiveFloat, OPERATIONAL] = 3600
-    """How long a run that has ended waits for its last upload."""
+    """How long a finished run waits for its last upload."""
 
 
 class Settings(Section):
+    """Settings holds all sections of a run's configuration."""
+
     model: ModelSettings = ModelSettings()
     data: DataSettings = DataSettings()
     reward: RewardSettings = RewardSettings()
