@@ -235,16 +235,17 @@ def test_smoke_sees_a_wrong_shared_prefix_path(run_arguments, monkeypatch):
     assert failures(*run_arguments("run", *SMOKE), "--smoke").keys() == {"smoke: gradients", "smoke: log-probs"}
 
 
-def test_smoke_reports_running_out_of_memory(run_arguments, monkeypatch):
+@pytest.mark.parametrize(("limit", "what"), [(100, "training on episodes of 300 tokens"), (2, "the smoke test")])
+def test_smoke_reports_running_out_of_memory(run_arguments, monkeypatch, limit, what):
     forward = Policy.forward
 
     def limited(policy, batch):
-        if max(batch.lengths) > 100:
+        if max(batch.lengths) > limit:
             raise torch.OutOfMemoryError
         return forward(policy, batch)
 
     monkeypatch.setattr(Policy, "forward", limited)
-    assert "episodes of 300 tokens ran out of memory" in failures(*run_arguments("run", *SMOKE), "--smoke")["smoke"]
+    assert f"{what} ran out of memory" in failures(*run_arguments("run", *SMOKE), "--smoke")["smoke"]
 
 
 def test_smoke_measures_a_full_micro_batch_of_distinct_replies(run_arguments, monkeypatch, tmp_path):
@@ -273,7 +274,7 @@ METHOD = [*SMALL, *ARMS["4_signed_ema_b50_lookahead"]]
         METHOD,
         ["objective.advantage=ppo", "critic.warmup_steps=1", "rollout.samples=1", "model.dtype=bfloat16"],
         ["model.lora.rank=2", "objective.kl_coef=0.1", "rollout.max_turns=2", "train.refill_rounds=1"],
-        ["train.shared_prefix=false"],
+        ["train.shared_prefix=false", "train.steps=1", "train.warmup_steps=1"],
     ],
     ids=["compression", "ppo", "lora", "plain"],
 )

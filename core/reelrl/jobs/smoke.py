@@ -42,7 +42,15 @@ def smoke(settings: Settings) -> Iterator[Check]:
     stop = StopSignal()
     settings = settings.model_copy(update={"run": settings.run.model_copy(update={"dir": str(folder)})})
     settings = settings.model_copy(update={"critic": settings.critic.model_copy(update={"warmup_steps": 0})})
-    with start_ranks(settings, "train") as (inputs, ranks), ranks.explaining(), stop.watching(), stop.interruptible():
+    length = {"steps": max(2, settings.train.steps), "data_epochs": None}  # the schedule has to reach step 2
+    settings = settings.model_copy(update={"train": settings.train.model_copy(update=length)})
+    with (
+        start_ranks(settings, "train") as (inputs, ranks),
+        ranks.explaining(),
+        stop.watching(),
+        stop.interruptible(),
+        _reporting_out_of_memory("the smoke test"),
+    ):
         actor = Actor(inputs, ranks)
         yield Check.of("smoke: gradients", lambda: ranks.first(partial(_check_gradients, actor, inputs)))
         algorithm, data = Reinforcement(inputs, actor), inputs.data.order(settings)
@@ -52,6 +60,18 @@ def smoke(settings: Settings) -> Iterator[Check]:
         second = train_step(algorithm, algorithm.collect(data, 2), 2).metrics
         yield Check.of("smoke: log-probs", partial(_check_logprobs, actor.policy, settings, first, second))
     shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _reporting_out_of_memory(what: str) -> Iterator[None]:
+    """Turn running out of GPU memory into an error that names the remedies."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ReelError(
+            f"{what} ran out of memory; set model.activation_checkpointing=true, "
+            "or lower train.micro_batch_tokens, rollout.batch_tokens or rollout.context"
+        ) from error
 
 
 def _check_gradients(actor: Actor, inputs: Inputs) -> str:
@@ -117,13 +137,8 @@ def _measure_memory(actor: Actor, algorithm: Reinforcement, groups: Sequence[Gro
     """Train on the largest micro-batches that the run can have, and report the ranks' highest peak of memory."""
     largest = _largest_groups(actor, groups, settings)
     tokens = max(episode.spans[-1].end for group in largest for episode in group.episodes)
-    try:
+    with _reporting_out_of_memory(f"training on episodes of {tokens:,} tokens"):
         train_step(algorithm, RolloutBatch(tuple(largest)), 1)
-    except torch.OutOfMemoryError as error:
-        raise ReelError(
-            f"training on episodes of {tokens:,} tokens ran out of memory; set model.activation_checkpointing=true, "
-            "or lower train.micro_batch_tokens or rollout.context"
-        ) from error
     on_gpu = actor.policy.device.type == "cuda"
     peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return f"a rank's peak is {decimal(max(actor.ranks.world.gather(peak)))}, with episodes of {tokens:,} tokens"
