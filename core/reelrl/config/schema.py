@@ -362,7 +362,7 @@ class ToolSettings(Section):
     format: Literal["auto", "hermes", "xml", "grounding"] = "auto"
     """The format of tool calls. `auto` is `xml` for Qwen3.5's chat template, and otherwise `hermes`."""
     unit: Literal["fraction", "thousandths", "pixels", "view_pixels"] | None = None
-    """The [unit](tools.md#zoom) of a zoom's box. It is required unless reelrl describes the tool to the model."""
+    """A zoom box's unit. Required unless reelrl describes the tool: then `thousandths` (`fraction` for `grounding`)."""
     describe: bool = True
     """Add a description of the tools to each prompt that has none of its own."""
     observation: str | None = None
