@@ -23,7 +23,7 @@ objective:
 train:
   steps: 100
   prompts_per_step: 128
-  mini_batch_prompts: 64  # two ticks a step
+  mini_batch_prompts: 64  # two optimizer steps a step
   lr: 1.0e-6
   micro_batch_tokens: 16384
 

@@ -57,9 +57,9 @@ def _begin(stack: ExitStack, folder: RunFolder, inputs: Inputs, start: Start, ra
     if earlier := folder.record():
         folder.rewind(start.progress.step if start.keeps_history else -1)
     reward = {REWARD: inputs.data.scorer.function_digest} if settings.reward.function else {}
-    followers = stack.enter_context(ExitStack())  # they end last, and so see the final status
+    uploaders = stack.enter_context(ExitStack())  # they end last, and so see the final status
     stack.enter_context(folder.running(inputs.job, settings, inputs.digests | reward))
-    start_uploaders(followers, folder, settings)
+    start_uploaders(uploaders, folder, settings)
     ranks.on_abort.append(lambda reason: folder.set_status("failed", reason))
     # Not refused: a run that stopped on a failing reward has to be able to go on with a corrected one.
     if earlier and start.progress.step and earlier["digests"].get(REWARD) != reward.get(REWARD):

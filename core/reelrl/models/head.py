@@ -47,7 +47,8 @@ class Head:
         else:  # each chunk's logits are dropped at once, and computed again in the backward pass
             chunks = zip(hidden.split(self._chunk), targets.split(self._chunk), strict=True)
             scores = torch.cat([checkpoint(run, *chunk, use_reentrant=False) for chunk in chunks])
-        return scores[:, 0], scores[:, 1] if with_entropy else None
+        # Copies, since FSDP2 hooks the outputs, and an in-place change to a view would drop its hook.
+        return scores[:, 0].clone(), scores[:, 1].clone() if with_entropy else None
 
 
 def entropy(logprobs: Tensor) -> Tensor:

@@ -21,4 +21,4 @@ class ValueModel(Policy):
 
     def forward(self, batch: MicroBatch) -> tuple[Tensor, None]:
         """Return the value [L] of the state before each sampled token."""
-        return self.model.get_output_embeddings()(self.hidden_states(batch)).float()[:, 0], None
+        return self.model.get_output_embeddings()(self.hidden_states(batch)).float()[:, 0].clone(), None
