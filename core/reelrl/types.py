@@ -215,7 +215,7 @@ class Completion:
     logprobs: tuple[float, ...]  # as the engine gave them, one for each token
     stop_reason: StopReason = StopReason.END
     entropy: float = 0.0  # of the sampling distribution, averaged over the tokens
-    version: int = 0  # of the weights that sampled it
+    version: int = 0  # the number of optimizer steps behind the weights that sampled it
 
 
 @dataclass(frozen=True)

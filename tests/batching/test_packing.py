@@ -39,7 +39,7 @@ def test_each_sampled_token_is_predicted_from_exactly_its_own_context(seed, budg
     episodes, found = random_forest(seed), {}
     for batch in packed(episodes, budget, **options):
         tree, keys = batch.tree, torch.arange(batch.tree.length)
-        for source, target, number in zip(batch.source, batch.target, batch.episode, strict=True):
+        for source, target, number in zip(batch.logit_indices, batch.labels, batch.episode, strict=True):
             visible = (keys <= source) & (source < tree.subtree_end)
             assert tree.offsets[visible].tolist() == list(range(visible.sum()))
             found.setdefault(tree.examples[number].index[1], []).append([*tree.tokens[visible].tolist(), int(target)])
@@ -73,7 +73,7 @@ def test_an_oversized_tree_is_split_between_episodes_and_its_prompt_is_counted_o
 
 def test_a_padding_batch_has_tokens_to_run_and_no_loss():
     batch = padding_batch(TreeOptions(0), CPU)
-    assert batch.tree.length > 0 and len(batch.target) == 0
+    assert batch.tree.length > 0 and len(batch.labels) == 0
 
 
 def test_padded_rows_stay_within_the_budget():

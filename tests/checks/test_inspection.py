@@ -52,6 +52,7 @@ def test_each_bad_row_is_found_in_one_pass(folder):
     assert "11 rows, 8 with a problem" in reelrl("data", "check", path, code=1)
 
 
+@pytest.mark.slow
 def test_rows_that_may_be_misread_are_noted(folder):
     changes = {
         "stays as text": {"question": "<img>a.png</img>?"},
@@ -72,6 +73,7 @@ def test_rows_that_may_be_misread_are_noted(folder):
     }
 
 
+@pytest.mark.slow
 def test_token_lengths_are_those_that_training_gets(folder, run_arguments):
     rows = [
         {"query": "?" * 10 * i, "answer": "a", "video" if i % 2 else "image": f"a.{'mp4' if i % 2 else 'png'}"}
@@ -87,6 +89,7 @@ def test_token_lengths_are_those_that_training_gets(folder, run_arguments):
     assert ["exceed the context" in problem["message"] for problem in found.problems] == [True, True]
 
 
+@pytest.mark.slow
 def test_show_gives_the_frames_and_their_times(folder):
     save(folder / "0.json", [{"query": "Other."}])
     save(folder / "1.json", [{"id": "q", "query": "When?", "image": "a.png", "video": "a.mp4", "answer": 3}])
@@ -109,6 +112,7 @@ def test_a_row_can_switch_thinking_on(folder, model_folder):
     assert ["</think>" in inspection.show(row)["prompt"] for row in (0, 1)] == [False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.repository
 def test_the_sample_is_clean():
     found = Inspection(str(Path(__file__).parents[2] / "data"), load_settings(), "val").check()

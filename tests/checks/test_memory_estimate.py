@@ -15,10 +15,10 @@ from reelrl.checks.preflight.planned_run import PlannedRun
 from reelrl.checks.preflight.sizes import ModelSizes
 from reelrl.config import load_settings
 from reelrl.distributed.layout import Launch
-from reelrl.jobs.actor import Actor
 from reelrl.jobs.loop import train_step
 from reelrl.jobs.rank_setup import start_ranks
-from reelrl.jobs.rl import Reinforcement
+from reelrl.jobs.rl import RLAlgorithm
+from reelrl.jobs.rollout_worker import RolloutWorker
 from reelrl.trainer import zero as zero_backend
 from reelrl.types import Span
 from samples import row, write_rows
@@ -70,9 +70,9 @@ def estimated_and_held(rendezvous, arguments):
     with start_ranks(settings, "train") as (inputs, ranks):
         run = PlannedRun(settings, Launch.from_environment(), inputs.resources, inputs)
         estimate, before = estimate_memory(run, ModelSizes(run)), live_bytes()
-        algorithm = Reinforcement(inputs, actor := Actor(inputs, ranks))
+        algorithm = RLAlgorithm(inputs, worker := RolloutWorker(inputs, ranks))
         train_step(algorithm, algorithm.collect(inputs.data.order(settings), 1), 1)
-        actor.engine.load_weights(algorithm.trainer.weights())
+        worker.engine.load_weights(algorithm.trainer.weights())
         return estimate.required, live_bytes() - before
 
 
@@ -89,6 +89,7 @@ def wide_run(tmp_path_factory):
 HALF = "model.dtype=bfloat16"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "settings", "backend"),
     [

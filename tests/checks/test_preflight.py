@@ -50,6 +50,7 @@ def test_a_sound_run_passes_every_check_and_nothing_is_written(run_arguments, tm
     assert result.exit_code == 0 and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
@@ -81,6 +82,7 @@ def test_a_bad_setting_fails_its_check(run_arguments, monkeypatch, name, setting
     assert all(other.startswith("not checked") for other in found.values())
 
 
+@pytest.mark.slow
 def test_only_the_built_in_group_advantages_need_two_samples(run_arguments, tmp_path):
     (tmp_path / "mine.py").write_text(
         "def reinforce(group):\n    return [each.reward.value for each in group.episodes]\n"
@@ -95,6 +97,7 @@ def test_all_faults_are_found_at_once(run_arguments):
     assert found.keys() == {"data", "media", "prompts", "tensor_parallel", "disk"}
 
 
+@pytest.mark.slow
 def test_cut_weights_and_damaged_media_are_found(run_arguments, model_folder, tmp_path):
     shutil.copytree(model_folder("qwen3_vl"), tmp_path / "model")
     (path := tmp_path / "model/model.safetensors").write_bytes(path.read_bytes()[:-9])
@@ -105,6 +108,7 @@ def test_cut_weights_and_damaged_media_are_found(run_arguments, model_folder, tm
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_too_few_gpus_and_gpus_that_both_train_and_serve(run_arguments, monkeypatch):
     for name, value in {"is_available": True, "device_count": 4, "is_bf16_supported": True}.items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
@@ -115,6 +119,7 @@ def test_too_few_gpus_and_gpus_that_both_train_and_serve(run_arguments, monkeypa
     assert "does not divide the 3 serving GPUs" in failures(*served, "rollout.tensor_parallel=2")["devices"]
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_fit_stops_a_run_unless_the_check_is_skipped(run_arguments, model_folder, monkeypatch):
     size = (model_folder("qwen3_vl") / "model.safetensors").stat().st_size
     monkeypatch.setattr(memory, "available_memory", lambda *_: 0.9 * size)
@@ -126,6 +131,7 @@ def test_a_model_that_cannot_fit_stops_a_run_unless_the_check_is_skipped(run_arg
     assert train(run_arguments("run", "run.skip_checks=memory", "train.steps=1"))
 
 
+@pytest.mark.slow
 def test_the_disk_check_knows_a_checkpoints_size(run_arguments, monkeypatch, tmp_path):
     train(run_arguments("real", "train.steps=1"))
     size = sum(path.stat().st_size for path in tmp_path.glob("real/checkpoints/*/*.safetensors"))
@@ -135,6 +141,7 @@ def test_the_disk_check_knows_a_checkpoints_size(run_arguments, monkeypatch, tmp
         assert ("disk" in failures(*given)) == fails
 
 
+@pytest.mark.slow
 def test_ports_that_are_taken(run_arguments, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -144,6 +151,7 @@ def test_ports_that_are_taken(run_arguments, monkeypatch):
         assert "change MASTER_PORT" in failures(*run_arguments("run"), "--nodes=2")["ports"]
 
 
+@pytest.mark.slow
 def test_a_server_is_asked_for_its_model_and_context(run_arguments, model_folder, tmp_path, monkeypatch):
     write_rows(tmp_path / "rows.parquet", [row("?"), row("?" * 200)])
     with MockSglang(model_folder("llama"), context=128) as server:
@@ -160,6 +168,7 @@ def test_a_server_is_asked_for_its_model_and_context(run_arguments, model_folder
         assert "can't be reached" in failures(*run_arguments("run", *served, model="llama"))["engine"]
 
 
+@pytest.mark.slow
 @pytest.fixture
 def root(tmp_path, model_folder):
     """A release with a model, a script and source."""
@@ -173,6 +182,7 @@ def root(tmp_path, model_folder):
     return root
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_the_releases_model_stops_a_run_and_an_edited_script_does_not(run_arguments, root, caplog):
     given = run_arguments("run", f"model.path={root}/checkpoints/sft", "train.steps=1")
     assert not failures(*given)
@@ -186,6 +196,7 @@ def test_a_flipped_bit_in_the_releases_model_stops_a_run_and_an_edited_script_do
         train([*given, "run.dir=again"])
 
 
+@pytest.mark.slow
 def test_a_run_hashes_the_releases_model_once(run_arguments, root, monkeypatch):
     again, own = [], hashing._hash
     monkeypatch.setattr(hashing, "_hash", lambda *given: again.append(given[1].path) or own(*given))
@@ -193,6 +204,7 @@ def test_a_run_hashes_the_releases_model_once(run_arguments, root, monkeypatch):
     assert "commands/run.sh" in again and "checkpoints/sft/model.safetensors" not in again
 
 
+@pytest.mark.slow
 def test_a_pending_fix_stops_a_run(run_arguments, root, tmp_path):
     shutil.copytree(root, tmp_path / "fixed")
     (tmp_path / "fixed/core/a.py").write_text("new\n")
@@ -203,6 +215,7 @@ def test_a_pending_fix_stops_a_run(run_arguments, root, tmp_path):
         train(run_arguments("run"))
 
 
+@pytest.mark.slow
 def test_versions_are_compared_with_the_releases(run_arguments, root):
     (root / "constraints.txt").write_text("# pins\ntorch==1.0.0\n")
     assert "not 1.0.0" in failures(*run_arguments("run"))["versions"]
@@ -220,6 +233,7 @@ def smoked(rendezvous, arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_smoke_passes_on_two_shards_and_leaves_nothing(run_arguments, tmp_path):
     found, _ = on_ranks(2, smoked, run_arguments("run", *SMOKE, "parallel.replicas=1", model="qwen3_5"))
     assert [ok for ok, _ in found.values()] == [True] * 3 and not list(tmp_path.iterdir())
@@ -229,12 +243,14 @@ def test_smoke_passes_on_two_shards_and_leaves_nothing(run_arguments, tmp_path):
     assert "episodes of 300 tokens" in found["smoke: memory"][1]
 
 
+@pytest.mark.slow
 def test_smoke_sees_a_wrong_shared_prefix_path(run_arguments, monkeypatch):
     """Each reply's positions go on from its sibling's, as if the tree were one sequence."""
     monkeypatch.setattr(TokenTree, "positions", property(lambda tree: torch.arange(tree.length)[None]))
     assert failures(*run_arguments("run", *SMOKE), "--smoke").keys() == {"smoke: gradients", "smoke: log-probs"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "what"), [(100, "training on episodes of 300 tokens"), (2, "the smoke test")])
 def test_smoke_reports_running_out_of_memory(run_arguments, monkeypatch, limit, what):
     forward = Policy.forward
@@ -248,6 +264,7 @@ def test_smoke_reports_running_out_of_memory(run_arguments, monkeypatch, limit, 
     assert f"{what} ran out of memory" in failures(*run_arguments("run", *SMOKE), "--smoke")["smoke"]
 
 
+@pytest.mark.slow
 def test_smoke_measures_a_full_micro_batch_of_distinct_replies(run_arguments, monkeypatch, tmp_path):
     """Real replies here have one token. With 100 each, a group is just over 7,000 tokens, and two fit the budget."""
     trees, forward, generate = [], Policy.forward, EmbeddedEngine.generate
@@ -286,6 +303,7 @@ def test_smoke_passes_with_other_settings(run_arguments, tmp_path, settings):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_trackers_key_is_checked_only_if_it_is_on(run_arguments, monkeypatch, tmp_path):
     for name in ("WANDB_API_KEY", "WANDB_MODE"):
         monkeypatch.delenv(name, raising=False)

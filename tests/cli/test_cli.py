@@ -25,6 +25,7 @@ def reelrl(*arguments, before="pass", cwd=SUPPORT, **streams):
     return subprocess.run(command, cwd=cwd, text=True, timeout=300, **streams)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -70,6 +71,7 @@ def test_version_imports_nothing_heavy():
     assert (result.returncode, result.stdout) == (0, f"reelrl {version('reelrl')}\n[]\n")
 
 
+@pytest.mark.slow
 def test_without_the_train_extra():
     hide = "sys.modules['torch'] = None"
     assert json.loads(reelrl("train", BASE, "train.lr=3e-6", "--dry-run", before=hide).stdout)["train"]["lr"] == 3e-6

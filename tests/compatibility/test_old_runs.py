@@ -17,6 +17,7 @@ from runs import lines, saved, status
 QUICK = ("dense", "anchor_frozen_tower")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in OLD_RUNS])
 def test_an_old_run_resumes_with_the_recorded_metrics_and_trajectories(name, tmp_path):
     (settings, step), (replies, expected) = OLD_RUNS[name], read_record(f"runs/{name}.json")

@@ -133,6 +133,7 @@ def hooked_passes(make_policy, questions, *arguments):
     )
 
 
+@pytest.mark.slow
 @each_codec
 def test_a_codec_sees_each_token_once_however_the_examples_are_packed(make_policy, questions, codec):
     expected = hooked_passes(make_policy, questions, *codec)
@@ -200,6 +201,7 @@ def test_a_run_does_not_depend_on_the_size_of_its_micro_batches(run_arguments, t
     assert averages and all((found[name] - expected[name]).norm() < 1e-3 * expected[name].norm() for name in averages)
 
 
+@pytest.mark.slow
 def test_idle_settings_change_nothing(run_arguments, tmp_path):
     train(run_arguments("plain"))
     train(

@@ -44,6 +44,7 @@ def test_the_schedule_has_two_fallbacks_and_three_projections():
     assert replays(4, 4, cadence=2, delay=0) == ({2: Replay(2, 1), 4: Replay(4, 1)}, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lookahead", ["none", slow("fixed_linear")])
 def test_the_anchor_gets_the_gradient_of_the_right_batch_on_the_right_weights(
     run_arguments, make_policy, model_folder, tmp_path, lookahead

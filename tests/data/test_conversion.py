@@ -62,6 +62,7 @@ def local_rows(release):
         yield from datasets.Dataset.from_parquet(str(path), cache_dir=str(release.parent / "cache"))
 
 
+@pytest.mark.slow
 def test_the_script_changes_no_verified_file_and_is_safe_to_repeat(release):
     output = run(sys.executable, release / "tools/convert.py", cwd="/")
     assert "3 videos, 3 probed now; 0 missing, 0 damaged, 0 unused" in output
@@ -99,6 +100,7 @@ def test_qwen_vl_utils_takes_the_converted_entries(release, monkeypatch):
     assert frames == {"0": 4, "1": 10, "2": 6, "3": 4}
 
 
+@pytest.mark.slow
 def test_missing_unused_and_damaged_videos_are_listed(release):
     convert(release)
     videos = release / "data/videos"

@@ -127,6 +127,7 @@ def test_duplicates_and_overlap_are_found_by_content(source, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_bad_row_stops_the_import_unless_it_may_be_left_out(source, tmp_path):
     (source / "3.png").unlink()
     command = ("data", "import", source, "--out", tmp_path / "out")

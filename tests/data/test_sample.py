@@ -87,6 +87,7 @@ def test_the_sample_is_small():
     assert len(manifests) == 3 and sum(entry.size for m in manifests for entry in m.shards + m.videos) < 3_000_000
 
 
+@pytest.mark.slow
 def test_the_probe_hides_its_answer_in_the_corner_that_it_names():
     answers = defaultdict(Counter)
     for question, medium in read(ROOT / "data/probe", "val"):

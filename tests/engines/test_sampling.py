@@ -63,6 +63,7 @@ def test_recorded_logprobs_match_the_trainers_and_plain_transformers(make_policy
         torch.testing.assert_close(torch.tensor(group[0].logprobs), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_samples_do_not_depend_on_path_batch_or_order(make_policy, questions, name):
     asked, params = list(questions.values()), SamplingParams(12)

@@ -56,6 +56,7 @@ def after(count, route, action):
     return lambda asked, body: action() if asked == route and next(seen) == count else None
 
 
+@pytest.mark.slow
 def test_vllms_recorded_replies_match_the_trainer(make_policy, tmp_path):
     model = real_servers.build("qwen3_vl+tools", tmp_path / "model")
     with Replay() as server:
@@ -72,6 +73,7 @@ def test_vllms_recorded_replies_match_the_trainer(make_policy, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_groups_are_spread_over_servers_and_stay_on_one(given, model_folder):
     with MockSglang(model_folder("llama")) as first, MockSglang(model_folder("llama"), context=400) as second:
         history = train(given([first, second], "train.prompts_per_step=4"))
@@ -90,6 +92,7 @@ def test_two_ranks_keep_a_server_current_and_outlast_its_restart(given, server, 
     assert [line["engine/restarts"] for line in history] == [0, 1, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["busy", "hang up", "slow"])
 def test_a_failed_request_is_sent_again(given, server, fault):
     action = {"busy": lambda: (503, {}), "hang up": lambda: False, "slow": lambda: time.sleep(6)}[fault]
@@ -98,6 +101,7 @@ def test_a_failed_request_is_sent_again(given, server, fault):
     assert (len(server.bodies("/generate")), line["engine/restarts"]) == (10, 0)
 
 
+@pytest.mark.slow
 def test_a_restart_changes_nothing_in_the_result(given, server, tmp_path):
     trained = r"model.trainable=layers\.1\."
     train(given([server], trained, f"run.dir={tmp_path / 'unbroken'}"))
@@ -108,6 +112,7 @@ def test_a_restart_changes_nothing_in_the_result(given, server, tmp_path):
     assert again == part + whole  # a restarted server gets the frozen weights too
 
 
+@pytest.mark.slow
 def test_a_server_that_stays_down_costs_no_step(given, server, tmp_path):
     server.meddle = lambda route, body: False if len(server.bodies("/generate")) > 12 else None
     with pytest.raises(ReelError, match=rf"{server.url} has been down for 1 s; start it"):
@@ -128,6 +133,7 @@ def altered(server, change):
     server.meddle = meddle
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -145,6 +151,7 @@ def test_a_reply_that_is_not_the_trainers_stops_the_run(given, server, change, e
         train(given([server], "rollout.max_new_tokens=1"))
 
 
+@pytest.mark.slow
 def test_weights_that_are_stale_under_a_new_version_are_diagnosed(given, server):
     def pretend(route, body):
         if route == "/update_weights_from_disk" and body:
@@ -156,6 +163,7 @@ def test_weights_that_are_stale_under_a_new_version_are_diagnosed(given, server)
         train(given([server], "train.lr=1e-2"))
 
 
+@pytest.mark.slow
 def test_importance_weights_follow_the_gap_up_to_their_cap(given, server, tmp_path):
     """The server claims half of each probability, so that each token weighs 2, or the cap."""
 
@@ -179,6 +187,7 @@ def test_importance_weights_follow_the_gap_up_to_their_cap(given, server, tmp_pa
     assert norms == pytest.approx([norms[0] * factor for factor in (1, 1.5, 2)], rel=1e-4) and norms[0] > 0
 
 
+@pytest.mark.slow
 def test_the_guard_takes_the_servers_limit(given, model_folder, tmp_path):
     with MockSglang(model_folder("llama"), context=40) as server:
         train(given([server], "train.steps=1", "rollout.max_new_tokens=30", "rollout.min_room=1"))
@@ -214,6 +223,7 @@ def test_addresses_are_taken_as_people_write_them():
     assert found.rollout.url == ["http://a:1", "http://b:2", "https://c/team", "http://[::1]:3"]
 
 
+@pytest.mark.slow
 def test_a_server_that_cannot_start_says_why(given, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(SUPPORT / "servers/mock"))
     with pytest.raises(
@@ -258,6 +268,7 @@ def test_each_server_gets_its_own_gpus_and_none_of_torchruns_variables(monkeypat
     assert [process.log.read_text() for process in started] == ["5,4 None\n", "3,2 None\n"]
 
 
+@pytest.mark.slow
 def test_a_colocated_trainer_is_offloaded_while_the_server_samples(given, server, monkeypatch, tmp_path):
     """The CPU stands in for the GPU, so an offloaded weight is one whose storage is empty."""
     train(given([server], f"run.dir={tmp_path / 'split'}"))

@@ -48,6 +48,7 @@ def open_env(policy, settings):
     return OpenEnv(OpenEnvServer(settings), policy.family.escape_special_tokens, ranks=1)
 
 
+@pytest.mark.slow
 def test_episodes_earn_their_steps_rewards_and_learn_only_their_own_tokens(playing, game, tmp_path):
     history = train(playing("run", game, "env.val_episodes=2", "env.invalid_reward=-1", "env.system=Play."))
     assert history[0]["val/questions"] == 2 and history[1]["grad_norm"] > 0 and history[1]["logprob_gap/image"] < 1e-3
@@ -83,6 +84,7 @@ def test_a_run_with_fewer_sessions_than_episodes_repeats_bit_for_bit(playing, ga
     assert outcome(tmp_path / "first") == outcome(tmp_path / "second")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", [None, ["word"]], ids=["embedded", "scripted"])
 def test_a_slow_step_holds_up_only_its_episode(make_policy, playing, game, tmp_path, engine):
     """There are more episodes than sessions, so the others also have to start while the step is blocked."""
@@ -96,6 +98,7 @@ def test_a_slow_step_holds_up_only_its_episode(make_policy, playing, game, tmp_p
     assert all(len(episode.completions) > 1 for episode in episodes)
 
 
+@pytest.mark.slow
 def test_a_connection_that_closes_between_two_steps_is_replayed(make_policy, playing, game):
     """OpenEnv's own client would connect again, and send the second step to a game that was never reset."""
 
@@ -127,6 +130,7 @@ def test_episodes_that_open_differently_each_train_on_their_own_prompt(playing, 
     assert all(line["logprob_gap/image"] < 1e-4 for line in history)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trouble", "reason", "key", "words"),
     [("raises", "error", "env/errors", "the board fell over"), ("hangs", "timeout", "env/timeouts", "env.timeout_s")],

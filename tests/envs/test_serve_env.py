@@ -65,6 +65,7 @@ def pixels(text):
     return np.asarray(Image.open(io.BytesIO(base64.b64decode(text))))
 
 
+@pytest.mark.slow
 def test_the_official_client_plays_an_episode_with_images(url):
     assert url.startswith("http://127.0.0.1:")
     with client(url) as env:
@@ -131,6 +132,7 @@ def test_openenv_validates_the_server_and_the_package(url, settings, tmp_path):
     assert "can't listen on" in reelrl("serve-env", *settings, "--port", url.rpartition(":")[2], code=2)
 
 
+@pytest.mark.slow
 def test_it_can_be_trained_against_with_no_field_named(url, run_arguments, tmp_path):
     history = train(
         run_arguments("run", f"env.url={url}", "env.val_episodes=3", "env.val_reset={split: val}", "train.steps=1")

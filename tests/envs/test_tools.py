@@ -173,6 +173,7 @@ def test_a_clip_from_a_list_of_frames(uneven):
     )
 
 
+@pytest.mark.slow
 def test_users_tools_get_typed_arguments_and_return_text_images_and_video():
     calls = [
         xml("rotate", angle=90, label="007"),
@@ -192,6 +193,7 @@ def test_users_tools_get_typed_arguments_and_return_text_images_and_video():
     assert bad.calls[0].error.startswith("angle: Input should be a valid integer")
 
 
+@pytest.mark.slow
 def test_a_users_tool_that_fails_costs_only_its_call():
     calls = [hermes("misbehave", how=how) for how in ("hang", "die", "raise", "empty", "timeless")]
     errors = [r.calls[0].error for r in results(calls, "tools.use=toy_tools:misbehave", "tools.timeout_s=1")]

@@ -85,6 +85,7 @@ def test_a_false_pass_is_rare(tmp_path, questions, options):
     assert simulated(tmp_path, 300, questions, **options).get("PASS", 0) <= 0.05
 
 
+@pytest.mark.slow
 def test_enough_questions_decide_both_ways(tmp_path):
     assert simulated(tmp_path, 50, 2000, loss=0) == {"PASS": 1}
     assert simulated(tmp_path, 50, 2000, loss=2 * BAND) == {"FAIL": 1}
@@ -182,6 +183,7 @@ def test_seeds_make_one_arm_and_widen_its_interval(tmp_path):
     assert [arm.seeds for arm in found.arms] == [[0, 1, 2]] * 2 and "it takes more seeds" in found.reasons[0]
 
 
+@pytest.mark.slow
 def test_the_command_writes_both_files_and_exits_by_the_verdict(pair, tmp_path):
     assert json.loads(reelrl("verdict", *pair(), "--json", cwd=tmp_path))["verdict"] == "PASS"
     write_text(tmp_path / "criteria.yaml", "band: 0.04")
@@ -210,6 +212,7 @@ def test_bad_input_is_named(pair, tmp_path, name, content, message):
         judge(read_arms(folders), Criteria.read(tmp_path / "criteria.yaml"))
 
 
+@pytest.mark.slow
 def test_a_validation_that_was_copied_in_part_is_refused(tmp_path):
     good, bad = np.ones(500), np.arange(500) < 250
     runs = [made_up(tmp_path / name, {0: 0 * good, 4: last}) for name, last in (("a", good), ("b", bad))]

@@ -87,6 +87,7 @@ def test_a_script_gives_the_words_that_bash_would(tmp_path):
         assert words(log) == expected
 
 
+@pytest.mark.slow
 def test_the_command_prints_settings_that_load(tmp_path):
     (script := tmp_path / "run.sh").write_text(SCRIPT)
     read_by_script = ("MODEL", "ROUNDS", "EXTRA", "DEVICE", "UNSET")

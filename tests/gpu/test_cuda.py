@@ -7,7 +7,7 @@ from arms import ARMS, SMALL
 from oracle import random_replies
 from rank_gradients import assert_as_one_process
 from reelrl.config import load_settings
-from reelrl.jobs.actor import Actor
+from reelrl.jobs.rollout_worker import RolloutWorker
 from reelrl.jobs.smoke import smoke
 from runs import outcome, train
 from same_precision import errors_against_plain
@@ -88,15 +88,15 @@ def test_smoke_in_bfloat16(run_arguments, in_bfloat16, name):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_an_offloaded_trainer_leaves_the_gpu_and_goes_on_as_if_it_had_not(run_arguments, tmp_path, monkeypatch):
     train(run_arguments("unbroken", "model.device=cuda", "train.steps=3"))
-    left, sample = [], Actor.sample
+    left, sample = [], RolloutWorker.sample
 
     def after_offloading(self, *arguments, **options):
         count, before = sum(weight.numel() for weight in self.policy.parameters()), torch.cuda.memory_allocated()
-        with self.runners[0].offloaded():
+        with self.runner.offloaded():
             left.append((before - torch.cuda.memory_allocated()) / count)
         return sample(self, *arguments, **options)
 
-    monkeypatch.setattr(Actor, "sample", after_offloading)
+    monkeypatch.setattr(RolloutWorker, "sample", after_offloading)
     train(run_arguments("run", "model.device=cuda", "train.steps=3"))
     assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
     assert left[0] >= 2 and left[-1] > left[0]  # bytes for each weight; Adam's moments come later

@@ -37,6 +37,7 @@ def test_each_sampled_token_has_the_value_of_the_state_before_it(make_policy, qu
     torch.testing.assert_close(found, torch.cat([values[:5], values[7:]]), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_in_the_warm_up_only_the_critic_learns(run_arguments, make_policy, tmp_path):
     arguments = run_arguments(
         "run", *PPO, "critic.warmup_steps=6", "rollout.samples=1", "critic.lam=1", "train.steps=6"
@@ -66,6 +67,7 @@ def test_a_killed_run_resumes_bit_for_bit(run_arguments, tmp_path):
     assert "critic_compression.safetensors" in outcome(tmp_path / "whole")[1]
 
 
+@pytest.mark.slow
 def test_it_branches_from_a_run_without_a_critic_and_refuses_the_anchor(run_arguments, tmp_path):
     train(run_arguments("grpo", "train.steps=1"))
     (line,) = train(

@@ -31,6 +31,7 @@ def assert_close(found, expected, skip=("time/", "comm/", "logprob_gap/")):
         assert kept[0] == pytest.approx(kept[1], rel=1e-3, abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["parallel.replicas=2", slow(SHARDED), zero(3)])
 def test_two_ranks_make_one_processs_run(run_arguments, mixed_shard, tmp_path, layout):
     settings = [f"data.val={mixed_shard}", "train.mini_batch_prompts=2", "objective.kl_coef=0.1", "train.lr=1e-4"]
@@ -124,15 +125,15 @@ def test_another_rank_count_keeps_the_mean_of_the_error_feedback(run_arguments, 
 
 def save_again(rendezvous, arguments, out):
     """Load the run's checkpoint on these ranks, and write what they then hold."""
-    from reelrl.jobs.actor import Actor
     from reelrl.jobs.algorithm import make_trainer
     from reelrl.jobs.rank_setup import start_ranks
+    from reelrl.jobs.rollout_worker import RolloutWorker
     from reelrl.runs import checkpoint
     from reelrl.trainer.checkpointing import load_trainer, save_trainer
 
     settings = load_settings([*arguments, rendezvous])
     with start_ranks(settings, "train") as (inputs, ranks):
-        trainer = make_trainer(Actor(inputs, ranks).policy, ranks, settings)
+        trainer = make_trainer(RolloutWorker(inputs, ranks).policy, ranks, settings)
         load_trainer(trainer, old := checkpoint.newest_checkpoint(settings.run.folder / "checkpoints"))
         checkpoint.save_checkpoint(out, old.progress, old.settings, old.digests, ranks, partial(save_trainer, trainer))
 
@@ -152,6 +153,7 @@ def crashing(rendezvous, arguments):
     return train_rank(rendezvous, arguments)
 
 
+@pytest.mark.slow
 def test_the_others_exit_with_a_ranks_error(run_arguments, tmp_path):
     codes, errors = launch(2, crashing, run_arguments("run"))
     reason = json.loads((tmp_path / "run/run.json").read_text())["reason"]
@@ -175,6 +177,27 @@ def test_a_silent_rank_is_no_hang(run_arguments, tmp_path):
     assert codes[0] == 1 and "rank 1 has been silent for 4 s" in record.read_text()
 
 
+def failing_to_read(rendezvous, arguments):
+    from reelrl.data.stream import Stream
+
+    def peek(self, count):
+        if os.environ["RANK"] == "1" and len(calls := self.__dict__.setdefault("calls", [])) == 1:
+            raise InputError("the disk has gone")
+        if os.environ["RANK"] == "1":
+            calls.append(count)
+        return []
+
+    Stream.peek = peek
+    return train_rank(rendezvous, arguments)
+
+
+@pytest.mark.slow
+def test_one_ranks_read_error_stops_all_with_a_checkpoint(run_arguments, tmp_path):
+    codes, errors = launch(2, failing_to_read, run_arguments("run", "train.steps=4", SHARDED))
+    assert codes == [2, 2] and errors == ["the disk has gone"] * 2
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["global_step_1"]
+
+
 def differing(rendezvous, arguments):
     return train_rank(rendezvous, [*arguments, f"train.seed={os.environ['RANK']}"])
 
@@ -189,6 +212,7 @@ def test_one_ranks_missing_file_ends_all(run_arguments):
     assert codes == [1, 2] and errors[0] in (f"rank 1 failed: {errors[1]}", False)
 
 
+@pytest.mark.slow
 def test_ranks_with_other_settings_are_refused(run_arguments):
     codes, errors = launch(2, differing, run_arguments("run"))
     assert codes == [2, 2] and all("rank 1 differs from rank 0 in train.seed" in error for error in errors)

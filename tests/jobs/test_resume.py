@@ -33,6 +33,7 @@ def three_epochs(run_arguments, mixed_shard, tmp_path, unbroken):
     return run_arguments("run", *settings), unbroken["outcome"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kills",
     [
@@ -99,6 +100,7 @@ def test_each_epoch_holds_each_row_once(three_epochs):
     assert ids[:12] != ids[12:24]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -115,6 +117,7 @@ def test_a_finished_run_can_be_made_longer(run_arguments, tmp_path, settings):
     assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_files_may_move_but_the_experiment_may_not_change(run_arguments, mixed_shard, model_folder, tmp_path):
     train(run_arguments("run"))
     before = outcome(tmp_path / "run")
@@ -132,6 +135,7 @@ def test_files_may_move_but_the_experiment_may_not_change(run_arguments, mixed_s
     assert train(run_arguments("run", f"data.train={moved}", "train.steps=3"))[-1]["step"] == 3
 
 
+@pytest.mark.slow
 def test_a_saved_config_starts_a_new_experiment_elsewhere(run_arguments, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     train(run_arguments("", "run.dir=", "train.steps=1"))
@@ -139,6 +143,7 @@ def test_a_saved_config_starts_a_new_experiment_elsewhere(run_arguments, tmp_pat
     assert [len(lines(tmp_path / f"runs/reelrl/{name}/metrics.jsonl")) for name in ("default", "copy")] == [1, 2]
 
 
+@pytest.mark.slow
 def test_an_edited_reward_is_warned_of(run_arguments, tmp_path, caplog):
     for steps, value in ((1, "1"), (2, "1"), (3, "-1")):
         (tmp_path / "mine.py").write_text(f"def score():\n    return {value}\n")
@@ -156,6 +161,7 @@ def test_a_branch_goes_on_from_a_checkpoint(run_arguments, tmp_path):
     assert [line["step"] for line in lines(tmp_path / "slower/metrics.jsonl")] == [3]
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_named(run_arguments, tmp_path):
     train(run_arguments("run"))
     path = tmp_path / "run/checkpoints/global_step_2/optimizer.safetensors"
@@ -164,6 +170,7 @@ def test_a_damaged_checkpoint_is_named(run_arguments, tmp_path):
         train(run_arguments("run", "train.steps=3"))
 
 
+@pytest.mark.slow
 def test_a_folder_holds_one_run_and_one_process(run_arguments, tmp_path):
     with RunFolder(tmp_path / "run").locked(), pytest.raises(InputError, match="another process"):
         train(run_arguments("run"))

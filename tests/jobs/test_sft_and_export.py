@@ -113,6 +113,7 @@ def test_an_export_is_the_trained_model(run_arguments, mixed_shard, tmp_path, na
     assert history[-1]["val/loss"] < history[0]["val/loss"] - 0.01
 
 
+@pytest.mark.slow
 def test_an_rl_checkpoint_of_a_text_model_in_bfloat16(run_arguments, model_folder, tmp_path):
     data = write_rows(tmp_path / "text.parquet", [row("Why?")])
     train(run_arguments("run", f"data.train={data}", model="gpt2"))
@@ -137,6 +138,7 @@ def test_an_rl_checkpoint_of_a_text_model_in_bfloat16(run_arguments, model_folde
         export(checkpoint, moved, None, None, 10**9)
 
 
+@pytest.mark.slow
 def test_an_export_that_behaves_otherwise_is_not_written(run_arguments, tmp_path, monkeypatch):
     train(run_arguments("run"), "sft")
 

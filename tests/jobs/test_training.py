@@ -14,14 +14,15 @@ from oracle import encode, episode, load_plain, plain_logprobs, random_replies
 from reelrl.config import load_settings
 from reelrl.errors import InputError, ReelError
 from reelrl.jobs import launch
-from reelrl.jobs.actor import Actor
 from reelrl.jobs.rank_setup import start_ranks
-from reelrl.jobs.rl import Reinforcement
+from reelrl.jobs.rl import RLAlgorithm
+from reelrl.jobs.rollout_worker import RolloutWorker
 from reelrl.types import Group, Reward
 from runs import distance, lines, status, train, weights
 from tiny import FAMILIES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "settings"),
     [
@@ -69,12 +70,14 @@ def test_the_run_folder(run_arguments, mixed_shard, tmp_path):
     assert all(len(episode["ids"]) == len(episode["mask"]) == len(episode["logprobs"]) for episode in sampled)
 
 
+@pytest.mark.slow
 def test_zero_turns_saving_and_validation_off(run_arguments, mixed_shard, tmp_path):
     history = train(run_arguments("run", f"data.val={mixed_shard}", "train.save_freq=0", "train.test_freq=0"))
     assert [line["step"] for line in history] == [1, 2] and "val/accuracy" not in history[-1]
     assert not list(tmp_path.glob("run/checkpoints/*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [[], ["model.lora.rank=2"]])
 def test_eval_repeats_the_runs_validations(run_arguments, mixed_shard, tmp_path, settings):
     history = train(run_arguments("run", f"data.val={mixed_shard}", "train.lr=1e-2", *settings))
@@ -85,6 +88,8 @@ def test_eval_repeats_the_runs_validations(run_arguments, mixed_shard, tmp_path,
         assert len(lines(path)) == 12
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 @pytest.mark.parametrize("model", FAMILIES)
 def test_the_first_ratio_is_one_at_any_temperature(run_arguments, model):
     settings = ["rollout.temperature=0.6", "rollout.top_p=0.8", "objective.clip_low=1e-3", "objective.clip_high=1e-3"]
@@ -93,6 +98,7 @@ def test_the_first_ratio_is_one_at_any_temperature(run_arguments, model):
         assert line["clip_fraction"] == 0
 
 
+@pytest.mark.slow
 def test_later_mini_batches_are_off_policy(run_arguments):
     tight = ["objective.clip_low=1e-3", "objective.clip_high=1e-3", "train.steps=1"]
     for name, setting in (("mini", "train.mini_batch_prompts=2"), ("epochs", "train.epochs_per_step=2")):
@@ -101,6 +107,7 @@ def test_later_mini_batches_are_off_policy(run_arguments):
         assert max(value for key, value in line.items() if key.startswith("logprob_gap/")) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     [
@@ -119,6 +126,7 @@ def test_operational_settings_change_only_rounding(run_arguments, setting):
         assert [line[key] for line in found] == pytest.approx([line[key] for line in expected], rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [[], ["model.lora.rank=4"]])
 def test_the_reference_is_the_starting_model(run_arguments, settings):
     first, second = train(run_arguments("run", "objective.kl_coef=0.1", *settings))
@@ -146,10 +154,11 @@ def test_bfloat16_keeps_updates_that_it_could_not_hold(run_arguments, model_fold
     assert 0 < distance({name: start[name].bfloat16().float() for name in end}, end) < 1e-3
 
 
+@pytest.mark.slow
 def test_zero_variance_groups_skip_their_pass_and_stay_in_the_denominator(run_arguments, questions):
     settings = load_settings(run_arguments("run", "objective.advantage=dr_grpo"))
     with start_ranks(settings, "train") as (inputs, ranks):
-        algorithm, groups = Reinforcement(inputs, Actor(inputs, ranks)), []
+        algorithm, groups = RLAlgorithm(inputs, RolloutWorker(inputs, ranks)), []
         policy = algorithm.trainer.policy
         for kind, lengths, rewards in (("image", [3, 5, 50], [1, 0, None]), ("video", [4, 8], [1, 1])):
             prompt, pairs = (
@@ -167,12 +176,14 @@ def test_zero_variance_groups_skip_their_pass_and_stay_in_the_denominator(run_ar
     torch.testing.assert_close(policy.model.lm_head.weight.grad, plain.lm_head.weight.grad, atol=1e-6, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_kl_term_keeps_zero_variance_groups_in(run_arguments):
     flat = "reward.function=toy_rewards:constant"
     assert [(line["groups/skipped"], line["grad_norm"]) for line in train(run_arguments("a", flat))] == [(4, 0)] * 2
     assert train(run_arguments("b", flat, "objective.kl_coef=0.1"))[-1]["groups/skipped"] == 0
 
 
+@pytest.mark.slow
 def test_refills_replace_zero_variance_groups(run_arguments, tmp_path):
     history = train(run_arguments("run", "reward.function=toy_rewards:flat_on_text", "train.refill_rounds=5"))
     assert all(line["groups/sampled"] > 4 and line["groups/skipped"] == 0 for line in history)
@@ -181,6 +192,7 @@ def test_refills_replace_zero_variance_groups(run_arguments, tmp_path):
     assert not any(group["trained"] for group in groups if group["source"] == "text")
 
 
+@pytest.mark.slow
 def test_reward_errors_are_counted_and_too_many_stop_the_run(run_arguments, tmp_path):
     failing = "reward.function=toy_rewards:fails_on_text"
     first, _ = train(run_arguments("run", failing))
@@ -190,6 +202,7 @@ def test_reward_errors_are_counted_and_too_many_stop_the_run(run_arguments, tmp_
     assert status(tmp_path / "strict") == "failed"
 
 
+@pytest.mark.slow
 def test_a_damaged_video_can_stop_the_run_with_its_work_saved(run_arguments, mixed_shard, tmp_path, monkeypatch):
     monkeypatch.setattr("reelrl.checks.preflight.planned_run.ROWS_PER_SOURCE", 1)
     train(run_arguments("unbroken", "train.steps=3"))

@@ -73,6 +73,7 @@ def test_oversized_images_are_refused(tmp_path):
         assert "data.image.limit_pixels" in message and megabytes < 50, message
 
 
+@pytest.mark.slow
 def test_oversized_videos_are_refused(tmp_path):
     def claiming(name, codec, size):
         """Return a small frame in a container whose header claims this size."""
@@ -99,6 +100,7 @@ def test_oversized_videos_are_refused(tmp_path):
         assert "data.video.limit_pixels" in message and megabytes < 100, message
 
 
+@pytest.mark.slow
 def test_what_is_within_the_limit_takes_little_memory(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6

@@ -159,6 +159,8 @@ def is_gone(pid):
     return not state or state.startswith("Z")
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 @needs_decord
 @pytest.mark.parametrize(
     ("fault", "reason"), [("spins", "it hung for 2 s"), ("crashes", "status -11"), ("swells", "memory_mb")]
@@ -174,6 +176,7 @@ def test_decord_takes_over_when_pyav_fails(tmp_path, monkeypatch, fault, reason)
     assert fault == "swells" or [is_gone(pid) for pid in started(path)] == [True]
 
 
+@pytest.mark.slow
 def test_the_fallbacks_go_in_order(tmp_path, monkeypatch):
     only(monkeypatch, PyAV=toy_decoders.crashes)
     av1 = write_video(tmp_path / "av1.mp4", marked(TIMES[:8]), TIMES[:8], "libsvtav1")
@@ -183,6 +186,7 @@ def test_the_fallbacks_go_in_order(tmp_path, monkeypatch):
     assert_upright_and_timed(medium)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "tries"), [pytest.param("spins", 4, marks=pytest.mark.slow), ("crawls", 1)])
 def test_all_readers_share_one_deadline_and_a_timeout_is_cached(tmp_path, monkeypatch, fault, tries):
     path, real, spent = noise_video(tmp_path / "clip.mp4", 2), decoders.call, []

@@ -18,6 +18,7 @@ from runs import outcome, train
 from scripted import run_group
 
 
+@pytest.mark.slow
 def test_a_frozen_tower_runs_once_for_each_medium_and_the_run_is_the_same(run_arguments, tmp_path, monkeypatch):
     from reelrl.models.families.qwen import Qwen3VL
 
@@ -74,6 +75,7 @@ def test_the_setting_for_activation_reuse_is_still_accepted():
     assert load_settings(["train.reuse_mb=500"]).train.reuse_mb == 500
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["smolvlm", "qwen3_5"])
 def test_each_token_of_an_episode_is_run_again_at_most_once(make_policy, questions, monkeypatch, name):
     tools = ["rollout.max_turns=4", "tools.describe=false", "tools.unit=thousandths"]

@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 
+@pytest.mark.slow
 def test_sampler_trainer_and_plain_transformers_agree(make_policy):
     budgets = ["data.image.max_pixels=65536", "data.video.max_pixels=16384", "data.video.max_frames=4"]
     policy, settings = make_policy(MODEL, f"data.val={ROOT / 'data'}", *budgets)

@@ -131,6 +131,7 @@ def test_text_models_share_their_prompt_if_sdpa_can_run_them(make_policy, questi
     assert_equal_to_plain(policy, settings, [questions["text"]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OTHER_MODELS)
 def test_other_image_models_take_the_plain_path(make_policy, questions, name):
     policy, settings = make_policy(name, "model.freeze_vision=false")

@@ -39,6 +39,7 @@ def test_blocks_of_sdpa_equal_a_dense_mask(tree, window):
     torch.testing.assert_close(found.transpose(1, 2), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 def test_flex_attentions_mask_equals_a_dense_mask(tree):
     inputs, expected = inputs_and_expected(tree)

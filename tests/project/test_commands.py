@@ -40,6 +40,7 @@ def test_an_arm_differs_from_the_base_only_by_its_own_settings(arm):
     assert found["run"]["dir"] == str(ROOT / "runs/reelrl" / arm)
 
 
+@pytest.mark.slow
 def test_variables_win_over_files_and_arguments_over_variables(tmp_path):
     (tmp_path / "my settings.yaml").write_text("train: {save_freq: 1, test_freq: 2, steps: 3}")
     variables = {"MODEL_PATH": "a model", "TRAIN_INDEX": "rows.jsonl", "SAVE_FREQ": "5", "TEST_FREQ": "6"}

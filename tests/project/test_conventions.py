@@ -16,6 +16,7 @@ def modules():
     return found
 
 
+@pytest.mark.slow
 def test_no_two_public_classes_share_a_name(modules):
     places = defaultdict(list)
     for path, module in modules.items():

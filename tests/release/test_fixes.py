@@ -201,6 +201,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("options", "start", "end"), [([], 0, 2), slow(["--revert"], 2, 1)])
 def test_a_kill_at_each_write_loses_nothing(tmp_path, levels, patch, options, start, end):
     tree, places = tmp_path / "tree", ["--root", tmp_path / "tree", "--fixes", tmp_path / "fixes", *options]

@@ -63,6 +63,7 @@ def fetch(out, *options, code=0):
     return reelrl_in_process("release", "fetch", *options, "--out", out, code=code)
 
 
+@pytest.mark.slow
 def test_fetch_survives_a_bad_network_and_fetches_again_only_what_is_bad(hub, release, tmp_path, waits):
     commit, out = hub.commit("dataset", NAME, contents(release) | {"unlisted.txt": b""}), tmp_path / "out"
     hub.faults = {"/tree/": [None, 429], f"/api/datasets/{NAME}$": [429], "GET .*a.mp4": ["drop"]}
@@ -99,6 +100,7 @@ def test_a_lost_connection_is_retried_with_growing_delays(waits):
     assert with_retries(request) == "answer" and waits == [1, 5, 20]
 
 
+@pytest.mark.slow
 def test_a_file_that_stays_corrupt_never_takes_its_name(hub, release, tmp_path, waits):
     hub.commit("dataset", NAME, contents(release))
     hub.faults = {"GET .*apply_fixes": ["corrupt"] * 3}
@@ -111,6 +113,7 @@ def test_a_file_that_stays_corrupt_never_takes_its_name(hub, release, tmp_path, 
     assert "core.tar" not in hub.downloads() and faults(tmp_path / "out") == {}
 
 
+@pytest.mark.slow
 def test_parts_can_be_left_out(hub, release, tmp_path):
     hub.commit("dataset", NAME, contents(release))
     fetch(tmp_path / "out", NAME, "--skip", "videos", "--skip", "checkpoints")

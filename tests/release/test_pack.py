@@ -93,6 +93,7 @@ def test_another_trainer_is_packed_patched_and_launched_as_its_transfer_says(sou
     assert faults(release) == {"changed": ["trainer/loss.py"], "missing": ["run.py"]}
 
 
+@pytest.mark.slow
 def test_packing_twice_gives_identical_bytes(source, tmp_path):
     add_data(source)
     write_tree(source, {"release.yaml": "environments: {trainer: {}}", "long/" * 30 + "形.py": ""})
@@ -198,6 +199,7 @@ def test_packing_again_loses_no_fix_and_packs_no_earlier_release(source, tmp_pat
         packed(source, source / "dist/a")
 
 
+@pytest.mark.slow
 def test_a_recipient_can_pass_the_run_on(source, tmp_path):
     add_data(write_tree(source, {"release.yaml": "environments: {trainer: {}}"}))
     release = packed(source, tmp_path / "release")
@@ -258,6 +260,7 @@ def test_a_merge_by_hand_verifies(source, release, tmp_path):
     assert faults(release) == {}
 
 
+@pytest.mark.slow
 def test_a_ref_is_packed_with_todays_fixes(source, tmp_path):
     write_tree(source, {".gitignore": "ignored*\n", "ignored.txt": ""})
     git(source, "init"), git(source, "add", "."), git(source, "commit", "-m", "Base")
@@ -309,6 +312,7 @@ def test_an_environment_is_restored_offline_from_its_wheels(source, tmp_path):
     assert (facts["packages"], facts["cuda"], facts["nccl"]) == ({"toy": "1.2"}, None, None)
 
 
+@pytest.mark.slow
 def test_unpacking_adds_what_is_lacking_and_overwrites_nothing(source, tmp_path):
     add_fix(source, source / "fixes", tmp_path)
     release, work = packed(source, tmp_path / "release"), tmp_path / "work"

@@ -23,6 +23,7 @@ def scorer():
         yield lambda *arguments: stack.enter_context(closing(Scorer(load_settings(arguments).reward)))
 
 
+@pytest.mark.slow
 def test_routes_parts_and_clamp(scorer):
     routes = "reward.routes={'quiz/*': {choice: 1, format: 0.5}, quiz/sums: math}"
     replies = [
@@ -66,6 +67,7 @@ def test_failures_are_errors_and_not_wrong_answers(scorer):
     assert fine.value == 1
 
 
+@pytest.mark.slow
 def test_calls_run_concurrently(scorer, tmp_path):
     asked = question("?", folder=str(tmp_path))
     rewards = scorer("reward.function=toy_rewards:meets_others").score([(asked, reply) for reply in "abc"])
@@ -123,6 +125,7 @@ def judge(monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_judge(scorer, judge):
     asked, orders = question("What is it?", answer="a heron"), ("CORRECT", "INCORRECT", "busy", "maybe", "refuse")
     rewards = scorer(*judge.settings, "reward.workers=1").score([(asked, order) for order in orders])
@@ -135,6 +138,7 @@ def test_judge(scorer, judge):
     assert "What is it?" in str(body) and "a heron" in str(body)
 
 
+@pytest.mark.slow
 def test_a_judge_that_hangs_times_out(scorer, judge):
     (reward,) = scorer(*judge.settings, "reward.timeout_s=0.5").score([(question("?"), "hang")])
     assert reward.value is None and "timed out" in reward.error
@@ -159,6 +163,7 @@ def test_rules_read_the_last_turn_and_a_function_the_whole_episode():
     assert reward.parts == {"exact": 1, "function": 14 / 20}
 
 
+@pytest.mark.slow
 def test_submit_scores_one_reply_without_blocking(scorer, tmp_path):
     """Each call waits for the other two, so a `submit` that blocked would fail."""
     pool, asked = scorer("reward.function=toy_rewards:meets_others"), question("?", folder=str(tmp_path))

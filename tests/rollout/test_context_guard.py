@@ -69,6 +69,7 @@ def assert_aligned(policy, settings, group):
     assert all(values.isfinite().all() for values in trainer_logprobs(policy, settings, group.episodes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", RULES)
 def test_no_request_is_over_the_limit_or_asks_for_nothing(make_policy, questions, rule):
     rng, seen = random.Random(rule), Counter()
@@ -133,6 +134,7 @@ def test_an_empty_reply_takes_its_observation_with_it(make_policy, questions):
     assert_aligned(policy, settings, group)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [True, False])
 def test_the_embedded_engine_keeps_to_each_budget(make_policy, questions, shared):
     arguments = ["rollout.max_turns=4", "rollout.min_room=1", f"train.shared_prefix={shared}"]
@@ -146,6 +148,7 @@ def test_the_embedded_engine_keeps_to_each_budget(make_policy, questions, shared
         assert (found - sampled_logprobs(episode)).abs().max() < 1e-4
 
 
+@pytest.mark.slow
 def test_the_policies_for_a_first_prompt(make_policy, questions):
     policy, settings = make_policy("qwen3_vl", "rollout.context=512", "data.image.max_pixels=5000000")
     asked = question("<image>What is this?", [noise(2048, 2048)])
@@ -189,6 +192,7 @@ def test_a_run_shrinks_skips_and_resumes_exactly(run_arguments, tmp_path, job):
     )
 
 
+@pytest.mark.slow
 def test_two_ranks_take_the_same_replacements(run_arguments, tmp_path):
     data = [*overlong_rows(tmp_path), "train.test_freq=0"]
     train(run_arguments("one", *data))
@@ -200,6 +204,7 @@ def test_two_ranks_take_the_same_replacements(run_arguments, tmp_path):
     assert one == two and len(one) > 8
 
 
+@pytest.mark.slow
 def test_too_many_skips_stop_the_run(run_arguments):
     with pytest.raises(
         InputError, match=r"20 of 20 rows were skipped, .*max_skip_rate. First .* row \d+: its \d+ prompt"

@@ -20,6 +20,7 @@ SLOW_REWARD = ["reward.function=toy_tools:slow_reward", "reward.workers=2"]
 ZOOM, CLIP = CALLS[0], CALLS[-1]  # each is one token of a `+tools` model
 
 
+@pytest.mark.slow
 def test_a_run_whose_tools_and_rewards_take_random_times_repeats_bit_for_bit(run_arguments, tmp_path):
     rows = [row(f"<image>Question {i}" + "?" * i, [noise(64, 64, i)], number=i) for i in range(4)]
     settings = [*TURNS, *SLOW_TOOL, *SLOW_REWARD, f"data.train={write_rows(tmp_path / 'rows.parquet', rows)}"]
@@ -38,6 +39,7 @@ def run_with_gate(policy, settings, gate, engine):
     return [group.episodes for group in groups]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", [None, slow([CLIP, CLIP, "Red"])], ids=["embedded", "scripted"])
 def test_a_slow_call_holds_up_only_its_episode(make_policy, tmp_path, engine):
     policy, settings = make_policy("qwen3_vl+tools", *TURNS, *SLOW_TOOL, "rollout.repeatable=false")
@@ -47,6 +49,7 @@ def test_a_slow_call_holds_up_only_its_episode(make_policy, tmp_path, engine):
         assert any("passed" in e.text and "blocked" not in e.text and len(e.completions) == 3 for e in episodes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "repeatable"),
     [(None, True), slow(None, False), slow([ZOOM, ZOOM, "Red"], True)],
@@ -62,6 +65,7 @@ def test_a_slow_reward_holds_up_only_its_episode(make_policy, tmp_path, engine, 
         assert any(not episode.reward.value and len(episode.completions) == 3 for episode in episodes)
 
 
+@pytest.mark.slow
 def test_calls_that_wait_for_a_worker_do_not_hold_up_the_built_in_tools(make_policy, tmp_path):
     """The only worker is blocked, with 99 calls queued behind it, until the other group has zoomed and finished."""
 

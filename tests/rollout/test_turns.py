@@ -44,6 +44,7 @@ def whole_conversation(family, settings, asked, turns):
     return family.encode(replace(asked, messages=(*messages, Message("assistant", (turns[-1],)))), media)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shared"), [*((n, s) for n in FAMILIES for s in (True, False)), *((n, False) for n in OTHER_MODELS)]
 )
@@ -69,6 +70,7 @@ def test_episodes_match_plain_transformers_on_the_whole_conversation(make_policy
     assert gradient_error(policy, plain) < 2e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [True, False])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_sampler_and_the_trainer_agree_over_the_turns(make_policy, questions, monkeypatch, name, shared):

@@ -59,6 +59,7 @@ def test_trackers_that_join_a_run_get_its_earlier_steps(run_arguments, tmp_path)
     assert_both_have(train(run_arguments("run", "train.steps=4", "run.trackers=wandb,tensorboard")), tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_failing_tracker_stops_nothing_and_is_backfilled(run_arguments, tmp_path, monkeypatch, caplog):
     given = run_arguments("run", "run.trackers=wandb,tensorboard")
     with monkeypatch.context() as patch:

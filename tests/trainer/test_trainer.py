@@ -11,8 +11,8 @@ from reelrl.algo.losses import cross_entropy
 from reelrl.batching.micro_batch import LogprobOptions, flatten, with_values
 from reelrl.config import load_settings
 from reelrl.distributed.ranks import Ranks
-from reelrl.errors import Diverged
-from reelrl.trainer.trainer import Trainer
+from reelrl.errors import Diverged, InputError
+from reelrl.trainer.trainer import Trainer, _check_that_all_blocks_run
 from tiny import FAMILIES
 
 
@@ -31,6 +31,15 @@ def test_gradients_are_clipped_and_dropped_when_not_finite():
     step(torch.inf), step(torch.inf)
     with pytest.raises(Diverged, match="3 gradients in a row"):
         step(torch.inf)
+
+
+def test_a_model_that_skips_a_block_is_not_sharded(make_policy):
+    policy, _ = make_policy("llama")
+    _check_that_all_blocks_run(policy)
+    assert len(policy.blocks) == 2
+    policy.model.config.num_hidden_layers = 1  # which makes Llama run only its first block
+    with pytest.raises(InputError, match="skips some of its blocks"):
+        _check_that_all_blocks_run(policy)
 
 
 def some_examples(policy, settings, questions):

@@ -13,7 +13,7 @@ Moments = tuple[int, float, float]  # a count, a sum, and a sum of squares
 def gae(values: Tensor, reward: float, gamma: float, lam: float) -> Tensor:
     """Return the generalised advantages of one episode, whose last token earns the reward (arXiv 1506.02438).
 
-    `values` covers only the tokens that the policy sampled, so observations take no time.
+    `values` covers only the tokens that the policy sampled, so observation tokens are not discounted.
     """
     exact = values.double()
     errors = torch.cat([gamma * exact[1:], exact.new_tensor([reward])]) - exact

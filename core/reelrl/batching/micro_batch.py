@@ -26,17 +26,17 @@ class MicroBatch:
     """A MicroBatch is the input of one forward and backward pass. Its tensors are [L], on the model's device.
 
     Labels can't be the inputs shifted by one, since a prompt's last token predicts the first token of every reply.
-    So `source` names the token whose hidden state predicts each `target`. Equal replies share their sources, and
+    So `logit_indices` names the token whose hidden state predicts each label. Equal replies share those tokens, and
     keep their own advantages.
     """
 
     tree: TokenTree
     options: LogprobOptions
     lengths: tuple[int, ...]  # how many of the L tokens each of the tree's examples has
-    source: Tensor
-    target: Tensor
+    logit_indices: Tensor
+    labels: Tensor
     episode: Tensor
-    weights: Tensor
+    loss_weights: Tensor
     advantages: Tensor
     rollout_logprobs: Tensor
     old_logprobs: Tensor | None = None
@@ -61,12 +61,12 @@ def collate(tree: TokenTree, blocked: frozenset[int], options: LogprobOptions, d
     ]
     lengths = tuple(map(len, by_example))
     episode = torch.repeat_interleave(torch.tensor(lengths))
-    source, target, logprobs = ([token[column] for own in by_example for token in own] for column in range(3))
+    indices, labels, logprobs = ([token[column] for own in by_example for token in own] for column in range(3))
     columns = {
-        "source": torch.tensor(source, dtype=torch.long),
-        "target": torch.tensor(target, dtype=torch.long),
+        "logit_indices": torch.tensor(indices, dtype=torch.long),
+        "labels": torch.tensor(labels, dtype=torch.long),
         "episode": episode,
-        "weights": torch.tensor([example.weight for example in tree.examples], dtype=torch.float32)[episode],
+        "loss_weights": torch.tensor([example.weight for example in tree.examples], dtype=torch.float32)[episode],
         "advantages": torch.tensor([example.advantage for example in tree.examples], dtype=torch.float32)[episode],
         "rollout_logprobs": torch.tensor(logprobs, dtype=torch.float32),
     }
@@ -74,12 +74,12 @@ def collate(tree: TokenTree, blocked: frozenset[int], options: LogprobOptions, d
 
 
 def _sampled_tokens(example: Example, path: list[Node]) -> Iterator[tuple[int, int, float]]:
-    """Yield (source, target, the engine's log-prob) for each token of the example's completions."""
+    """Yield the logit index, the id and the engine's log-prob for each token of the example's completions."""
     logprobs = {completion.span: completion.logprobs for completion in example.completions}
     for parent, node in pairwise(path):
         if (tokens := node.span.tokens) and node.span in logprobs:
-            sources = [parent.end - 1, *range(node.start, node.start + len(tokens) - 1)]
-            yield from zip(sources, tokens, logprobs[node.span], strict=True)
+            indices = [parent.end - 1, *range(node.start, node.start + len(tokens) - 1)]
+            yield from zip(indices, tokens, logprobs[node.span], strict=True)
 
 
 def split_by_example(batches: Sequence[MicroBatch], values: Sequence[Tensor]) -> list[tuple[Example, Tensor]]:

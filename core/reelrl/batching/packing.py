@@ -54,8 +54,8 @@ def _split_tree(examples: list[Example], budget: int, options: TreeOptions) -> I
     part: list[Example] = []
     branches: dict[Hashable, int] = {}
     for number, example in enumerate(examples):
-        own = {(span, options.node_key(example, number, i)): len(span.tokens) for i, span in enumerate(example.spans)}
-        del own[next(iter(own))]
+        after_prompt = enumerate(example.spans[1:], 1)
+        own = {(span, options.node_key(example, number, depth)): len(span.tokens) for depth, span in after_prompt}
         if part and sum((branches | own).values()) > max(budget, prompt):
             yield part, prompt + sum(branches.values())
             part, branches = [], {}

@@ -55,7 +55,7 @@ class TokenTree:
         roots, paths = _build_trie(examples, options)
         self.nodes = _flatten(roots, row_length)
         self.paths = [[self.nodes[vertex.number] for vertex in path] for path in paths]  # each example's nodes
-        self.length = self.rows * row_length or self.nodes[-1].end
+        self.length = self.nodes[-1].end if options.share_prompts else self.rows * row_length
 
         self.tokens = torch.full((self.length,), options.pad_id)
         self.offsets = torch.zeros(self.length, dtype=torch.long)  # each token's place in its own sequence
@@ -101,7 +101,7 @@ class _Vertex:
     span: Span
     example: Example
     children: dict[Hashable, "_Vertex"] = field(default_factory=dict)
-    number: int = 0  # of its node
+    number: int = 0  # the index of its node, once the trie is flattened
 
 
 def _build_trie(examples: Sequence[Example], options: TreeOptions) -> tuple[list[_Vertex], list[list[_Vertex]]]:
@@ -123,7 +123,8 @@ def _flatten(roots: list[_Vertex], row_length: int) -> list[Node]:
     nodes: list[Node] = []
     end = 0
     for row, root in enumerate(roots):
-        end = row * row_length or end
+        if row_length:
+            end = row * row_length
         stack: list[tuple[_Vertex, int | None]] = [(root, None)]
         while stack:
             vertex, parent = stack.pop()

@@ -9,7 +9,7 @@ from reelrl.algo.plugins import Plugin
 from reelrl.config import Settings
 from reelrl.data.dataset import Dataset
 from reelrl.data.manifest import Split
-from reelrl.data.stream import Order, Stream
+from reelrl.data.stream import DataSampler, Stream
 from reelrl.envs.openenv.connection import OpenEnvServer
 from reelrl.envs.openenv.seeds import SeedOrder, held_out
 from reelrl.envs.tools import Tool
@@ -34,7 +34,7 @@ class JobData:
     checked: dict[Split, int]  # how many rows of each split were checked
     environment: OpenEnvServer | None = None  # replaces the data sets, the scorer and the tools
 
-    def order(self, settings: Settings) -> Order:
+    def order(self, settings: Settings) -> DataSampler:
         """Return the order in which training draws its questions."""
         if self.environment:
             return SeedOrder(settings.env, settings.train.seed)

@@ -68,8 +68,8 @@ class Anchor:
         gradients = self._backend.take_gradients()
         self._load_weights(current)
         gradients = {name: gradients[name] for name in self._matrices}
-        ranks.replicas.sum(list(gradients.values()))
-        if all(ranks.shards.gather(all(bool(gradient.isfinite().all()) for gradient in gradients.values()))):
+        ranks.replicas.all_reduce(list(gradients.values()))
+        if all(ranks.shards.all_gather_object(all(bool(gradient.isfinite().all()) for gradient in gradients.values()))):
             for name, gradient in gradients.items():
                 if name not in self.gradient_ema:
                     self.gradient_ema[name] = torch.zeros_like(gradient, device="cpu")

@@ -109,7 +109,7 @@ class CompressionHooks(TrainerHooks):
         if self._powersgd:
             self._powersgd.sync(gradients)
         else:
-            replicas.sum(list(gradients.values()), torch.bfloat16 if method == "bf16" else None)
+            replicas.all_reduce(list(gradients.values()), torch.bfloat16 if method == "bf16" else None)
         self._counts["sent"] += replicas.bytes_summed - before
         self._counts["dense"] += sum(gradient.nbytes for gradient in gradients.values()) * (replicas.size > 1)
         if self._anchor and merger.method == "signed_ema" and self._optimizer_step % merger.cadence == 0:
@@ -121,7 +121,11 @@ class CompressionHooks(TrainerHooks):
         """Refit the projector only now, so that all of a step's passes see the same one, and return the metrics."""
         counts = self._counts
         sent, dense, anchor = map(
-            sum, zip(*self._ranks.shards.gather([counts[key] for key in ("sent", "dense", "anchor_sent")]), strict=True)
+            sum,
+            zip(
+                *self._ranks.shards.all_gather_object([counts[key] for key in ("sent", "dense", "anchor_sent")]),
+                strict=True,
+            ),
         )
         metrics = {"comm/bytes_sent": sent + anchor, "comm/bytes_dense": dense}
         if self._anchor:
@@ -136,7 +140,9 @@ class CompressionHooks(TrainerHooks):
     def _activation_metrics(self, activations: ActivationCompression) -> dict[str, float]:
         """Return the codec's metrics over all ranks, and reset its counts."""
         totals = Counter[str]()
-        for counts in self._ranks.world.gather({key: float(value) for key, value in activations.counts.items()}):
+        for counts in self._ranks.world.all_gather_object(
+            {key: float(value) for key, value in activations.counts.items()}
+        ):
             totals.update(counts)
         activations.counts.clear()
         kinds = [kind for kind in ("text", "visual") if totals[f"tokens/{kind}"]]

@@ -48,15 +48,17 @@ class PowerSgd:
                 matrix.add_(self.errors[name].to(matrix.device).view_as(matrix))
         left = {name: matrix @ orthonormalize(self._basis(name, matrix)) for name, matrix in matrices.items()}
         sent = [*left.values(), *(gradient for name, gradient in gradients.items() if name not in matrices)]
-        replicas.sum(sent)
+        replicas.all_reduce(sent)
         is_finite = bool(torch.stack([tensor.isfinite().all() for tensor in sent]).all())
-        if not all(self._sharding.ranks.shards.gather(is_finite)):  # the step is dropped, and must leave no trace
+        if not all(
+            self._sharding.ranks.shards.all_gather_object(is_finite)
+        ):  # the step is dropped, and must leave no trace
             for gradient in gradients.values():
                 gradient.fill_(torch.nan)
             return
         left = {name: orthonormalize(columns) for name, columns in left.items()}
         right = {name: matrix.T @ left[name] for name, matrix in matrices.items()}
-        replicas.sum(list(right.values()))
+        replicas.all_reduce(list(right.values()))
         for name, matrix in matrices.items():
             basis = right[name].div_(replicas.size)
             estimate = left[name] @ basis.T

@@ -39,7 +39,7 @@ class Projector:
         """
         totals = [self._total(block) for block in self.bases]
         self._sums = {}
-        world.sum(totals)
+        world.all_reduce(totals)
         if not all(total.any() and total.isfinite().all() for total in totals):
             return False
         for block, total in zip(self.bases, totals, strict=True):

@@ -15,8 +15,8 @@ from reelrl.errors import InputError, ReelError, suggest
 from reelrl.types import Question, derive_seed
 
 
-class Order(Protocol):
-    """An Order is an endless sequence of questions whose position can be saved in a checkpoint."""
+class DataSampler(Protocol):
+    """A DataSampler is an endless sequence of questions whose position can be saved in a checkpoint."""
 
     @property
     def position(self) -> dict[str, int]: ...

@@ -19,9 +19,9 @@ class RankGroup:
         self.tensors, self._objects = tensors, objects
         self.size = dist.get_world_size(tensors) if tensors else 1
         self.index = dist.get_rank(tensors) if tensors else 0
-        self.bytes_summed = 0  # all that this rank has handed to `sum`
+        self.bytes_summed = 0  # all that this rank has handed to `all_reduce`
 
-    def gather(self, value: _T) -> list[_T]:
+    def all_gather_object(self, value: _T) -> list[_T]:
         """Return each rank's value. This rank's own is not copied."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
@@ -29,8 +29,8 @@ class RankGroup:
             values[self.index] = value
         return values
 
-    def sum(self, tensors: Sequence[Tensor], wire: torch.dtype | None = None) -> None:
-        """All-reduce the tensors in place, in few collectives. The numbers travel as the dtype `wire`."""
+    def all_reduce(self, tensors: Sequence[Tensor], wire: torch.dtype | None = None) -> None:
+        """Sum the tensors over the ranks in place, in few collectives. The numbers travel as the dtype `wire`."""
         for bucket in _buckets(tensors) if self.size > 1 or wire else ():
             is_direct = len(bucket) == 1 and bucket[0].is_contiguous()
             flat = (bucket[0].view(-1) if is_direct else torch.cat([t.flatten() for t in bucket])).to(dtype=wire)

@@ -52,7 +52,7 @@ def init_distributed(launch: Launch, settings: ParallelSettings, on_gpu: bool) -
         ranks.on_abort, ranks.explain = on_abort, lambda error: _explained(error, watchdog, launch.rank)
         with ranks.explaining():
             yield ranks
-            ranks.world.gather(None)
+            ranks.world.all_gather_object(None)
     finally:
         watchdog.close()
     dist.destroy_process_group()

@@ -52,7 +52,7 @@ class Ranks:
     def replicas(self) -> "RankGroup":
         return self._groups[2]
 
-    def together(self, work: Callable[[], _T], *, may_stop: bool = False) -> list[_T]:
+    def run_and_gather(self, work: Callable[[], _T], *, may_stop: bool = False) -> list[_T]:
         """Run work that makes no collective call on every rank, and return each rank's result.
 
         If it fails on one rank, all raise that error, and so can still save a checkpoint together. With `may_stop`,
@@ -65,12 +65,18 @@ class Ranks:
         except ReelError as error:
             outcome = error
         results = []
-        for found in self.world.gather(outcome) if self.size > 1 else [outcome]:
+        for found in self.world.all_gather_object(outcome) if self.size > 1 else [outcome]:
             if isinstance(found, ReelError):
                 raise found
             results.append(found)
         return results
 
-    def first(self, work: Callable[[], _T]) -> _T:
+    def run_on_each(self, work: Callable[[], _T]) -> _T:
+        """Run work that may fail on one node alone, such as reading, and return this rank's result. All raise alike."""
+        own: list[_T] = []
+        self.run_and_gather(lambda: own.append(work()))
+        return own[0]
+
+    def run_on_rank0(self, work: Callable[[], _T]) -> _T:
         """Run work on rank 0 alone, such as writing, and return its result on all ranks."""
-        return self.together(lambda: [] if self.rank else [work()])[0][0]
+        return self.run_and_gather(lambda: [] if self.rank else [work()])[0][0]

@@ -38,7 +38,7 @@ def check_agreement(served: Sequence[ServedReplies], runner: ModelRunner, ranks:
     logprobs = iter(runner.compute_logprobs([batch for probe in probes for batch in probe.batches]))
     gaps = [torch.cat([(next(logprobs) - b.rollout_logprobs).abs() for b in probe.batches]).cpu() for probe in probes]
     measured = [(probe, own) for probe, own in zip(probes, gaps, strict=True) if len(own)]
-    return [gap for own in ranks.together(lambda: _check_gaps(measured)) for gap in own]
+    return [gap for own in ranks.run_and_gather(lambda: _check_gaps(measured)) for gap in own]
 
 
 def _choose_probes(served: Sequence[ServedReplies], runner: ModelRunner) -> Iterator[_Probe]:

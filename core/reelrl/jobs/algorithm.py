@@ -9,7 +9,7 @@ from reelrl.batching.examples import EpisodeIndex
 from reelrl.batching.micro_batch import MiniBatch
 from reelrl.compress.hooks import CompressionHooks
 from reelrl.config import Settings
-from reelrl.data.stream import Order
+from reelrl.data.stream import DataSampler
 from reelrl.distributed.ranks import Ranks
 from reelrl.models.policy import Policy
 from reelrl.runs.folder import Metrics
@@ -21,7 +21,7 @@ from reelrl.types import Group, RolloutBatch, ShowProgress
 class TrainingBatch:
     """A TrainingBatch is one step's data, packed and ready for the trainer."""
 
-    mini_batches: list[MiniBatch]  # the loop puts each back with its old log-probs
+    mini_batches: list[MiniBatch]
     epochs: int
     lr: float
     advantages: dict[EpisodeIndex, float] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class Algorithm(Protocol):
     trainers: list[Trainer]  # all that a checkpoint holds: that one, and PPO's critic
     loss_fn: LossFn
 
-    def collect(self, data: Order, step: int) -> RolloutBatch:
+    def collect(self, data: DataSampler, step: int) -> RolloutBatch:
         """Draw the step's questions, and return their groups. This changes no weights, so it may be interrupted."""
 
     def prepare(self, groups: Sequence[Group], step: int) -> TrainingBatch:

@@ -63,8 +63,8 @@ class Critic:
             indices.append(example.index)
             raw.append(gae(values, reward, settings.gamma, settings.lam))
             returns.append(raw[-1] + values)
-        mean, deviation = mean_and_deviation(world.gather(moments(raw)))
-        mean_return, spread = mean_and_deviation(world.gather(moments(returns)))
+        mean, deviation = mean_and_deviation(world.all_gather_object(moments(raw)))
+        mean_return, spread = mean_and_deviation(world.all_gather_object(moments(returns)))
         advantages = [(own - mean) / deviation for own in raw]
 
         def by_micro_batch(by_example: list[Tensor]) -> Sequence[Tensor]:
@@ -75,5 +75,5 @@ class Critic:
             mini_batches, old_values=old_values, returns=by_micro_batch(returns), advantages=by_micro_batch(advantages)
         )
         local = {index: float(own.mean()) for index, own in zip(indices, advantages, strict=True)}
-        means = {index: value for own in world.gather(local) for index, value in own.items()}
+        means = {index: value for own in world.all_gather_object(local) for index, value in own.items()}
         return mini_batches, means, {"value": mean_return - mean, "explained_variance": 1 - (deviation / spread) ** 2}

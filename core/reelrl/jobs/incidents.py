@@ -4,9 +4,11 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from reelrl.config.schema import DataSettings
-from reelrl.data.stream import Order
+from reelrl.data.stream import DataSampler
+from reelrl.distributed.ranks import Ranks
 from reelrl.envs.openenv.seeds import SOURCE
 from reelrl.errors import InputError, ReelError
 from reelrl.runs.folder import Metrics
@@ -22,14 +24,15 @@ log = logging.getLogger(__name__)
 
 def draw_usable(
     rollouts: RolloutBatch,
-    data: Order,
+    data: DataSampler,
+    ranks: Ranks,
     count: int,
     make: Callable[[list[Question]], RolloutBatch],
     limits: DataSettings,
 ) -> RolloutBatch:
     """Add `count` usable questions. All ranks learn of each skip, and so all take the same next rows in its place."""
     while count:
-        made = make(data.take(count))
+        made = make(ranks.run_on_each(partial(data.take, count)))
         rollouts, count = rollouts + made, len(made.skips)
         check_skips(rollouts.skips, rollouts.questions, limits, SMALLEST_SAMPLE)
     return rollouts

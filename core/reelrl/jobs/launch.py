@@ -27,28 +27,28 @@ def train(settings: Settings, show: ShowProgress = no_progress, job: Job = "trai
     folder, stop = RunFolder(settings.run.folder), StopSignal()
     with start_ranks(settings, job) as (inputs, ranks), ExitStack() as stack:
         ranks.interruptible = stop.interruptible
-        ranks.first(lambda: stack.enter_context(folder.locked()))
-        ranks.first(lambda: Mirror(folder, settings).restore() if settings.mirror.url else None)
-        start = ranks.first(lambda: find_start(folder, inputs))
-        if not (start.keeps_history and ranks.first(lambda: is_finished(folder, inputs))):
+        ranks.run_on_rank0(lambda: stack.enter_context(folder.locked()))
+        ranks.run_on_rank0(lambda: Mirror(folder, settings).restore() if settings.mirror.url else None)
+        start = ranks.run_on_rank0(lambda: find_start(folder, inputs))
+        if not (start.keeps_history and ranks.run_on_rank0(lambda: is_finished(folder, inputs))):
             stack.enter_context(stop.watching())
-            ranks.first(lambda: _begin(stack, folder, inputs, start, ranks))
+            ranks.run_on_rank0(lambda: _begin(stack, folder, inputs, start, ranks))
             with ranks.explaining():
                 check_shared(folder.path, ranks)
                 with stop.interruptible():
                     from reelrl.checks.preflight import require
-                    from reelrl.jobs.actor import Actor
                     from reelrl.jobs.loop import train_loop
-                    from reelrl.jobs.rl import Reinforcement
+                    from reelrl.jobs.rl import RLAlgorithm
+                    from reelrl.jobs.rollout_worker import RolloutWorker
                     from reelrl.jobs.run import Run
-                    from reelrl.jobs.sft import Supervised
+                    from reelrl.jobs.sft import SFTAlgorithm
 
                     if job == "train":
                         require(inputs, ranks)
-                    algorithm = (Supervised if job == "sft" else Reinforcement)(inputs, Actor(inputs, ranks))
+                    algorithm = (SFTAlgorithm if job == "sft" else RLAlgorithm)(inputs, RolloutWorker(inputs, ranks))
                     run = Run(inputs, algorithm, folder, start, show)
                 train_loop(run, algorithm)
-        return ranks.first(folder.metrics)
+        return ranks.run_on_rank0(folder.metrics)
 
 
 def _begin(stack: ExitStack, folder: RunFolder, inputs: Inputs, start: Start, ranks: Ranks) -> None:
@@ -77,13 +77,13 @@ def evaluate(settings: Settings, show: ShowProgress = no_progress) -> tuple[Metr
     with start_ranks(settings, "eval") as (inputs, ranks):
         if checkpoint:
             checkpoint.check_model(inputs.model.digest, inputs.model.name)
-        from reelrl.jobs.actor import Actor
+        from reelrl.jobs.rollout_worker import RolloutWorker
         from reelrl.trainer.checkpointing import load_trained_weights
 
-        actor = Actor(inputs, ranks)
+        worker = RolloutWorker(inputs, ranks)
         if checkpoint:
-            load_trained_weights(checkpoint, actor.policy.trainable_weights())
-        record = actor.validate(show)
+            load_trained_weights(checkpoint, worker.policy.trainable_weights())
+        record = worker.validate(show)
     step = checkpoint.progress.step if checkpoint else 0
     path = settings.run.folder / "eval" / f"step_{step:06d}_{joint_digest(record.trajectories)[:8]}.jsonl"
     if not ranks.rank:

@@ -1,5 +1,7 @@
 """The training loop serves RL and SFT alike. docs/architecture.md follows one row through it."""
 
+from dataclasses import replace
+
 from reelrl.jobs.algorithm import Algorithm, StepRecord
 from reelrl.jobs.run import Run
 from reelrl.types import RolloutBatch
@@ -17,9 +19,10 @@ def train_loop(run: Run, algorithm: Algorithm) -> None:
 def train_step(algorithm: Algorithm, rollouts: RolloutBatch, step: int) -> StepRecord:
     """Take all optimizer steps on one batch of rollouts."""
     trainer, batch = algorithm.trainer, algorithm.prepare(rollouts.groups, step)  # advantages, packing, old log-probs
-    mini_batches = batch.mini_batches
+    mini_batches = list(batch.mini_batches)
     for _ in range(batch.epochs):
         for number, mini_batch in enumerate(mini_batches):
+            # The first mini-batch is on-policy, so its first pass also yields its old log-probs, for later epochs.
             mini_batches[number] = trainer.forward_backward(mini_batch, algorithm.loss_fn)
             trainer.optimizer_step(batch.lr)
-    return algorithm.summarize(rollouts.groups, batch, step)
+    return algorithm.summarize(rollouts.groups, replace(batch, mini_batches=mini_batches), step)

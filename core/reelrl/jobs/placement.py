@@ -34,7 +34,7 @@ def local_examples(
             elif place == ranks.rank:
                 local.extend(own)
 
-    ranks.together(take)
+    ranks.run_and_gather(take)
     return local
 
 

@@ -24,8 +24,8 @@ def start_ranks(settings: Settings, job: Job) -> Iterator[tuple[Inputs, Ranks]]:
     launch = Launch.from_environment()
     launch.check(settings.parallel)
     with _connected(launch, settings) as ranks, checked_inputs(settings, job) as inputs:
-        first, digests = ranks.first(lambda: (inputs.settings.model_dump(mode="json"), inputs.digests))
-        ranks.together(lambda: _compare(inputs, first, digests, ranks.rank) if ranks.rank else None)
+        first, digests = ranks.run_on_rank0(lambda: (inputs.settings.model_dump(mode="json"), inputs.digests))
+        ranks.run_and_gather(lambda: _compare(inputs, first, digests, ranks.rank) if ranks.rank else None)
         if job != "eval" and settings.compress.gradients.method != "none" and ranks.replicas.size == 1:
             log.warning("with one replica, gradients are compressed and not sent; parallel.replicas sets their number")
         yield inputs, ranks
@@ -51,9 +51,9 @@ def check_shared(folder: Path, ranks: Ranks) -> None:
     """Make sure that all ranks see the run's folder, since each writes its part of a checkpoint there."""
     if ranks.size == 1:
         return
-    token = ranks.first(lambda: folder / f".{uuid.uuid4().hex}.partial")
-    ranks.first(token.touch)
-    blind = [rank for rank, sees in enumerate(ranks.together(token.exists)) if not sees]
-    ranks.first(token.unlink)
+    token = ranks.run_on_rank0(lambda: folder / f".{uuid.uuid4().hex}.partial")
+    ranks.run_on_rank0(token.touch)
+    blind = [rank for rank, sees in enumerate(ranks.run_and_gather(token.exists)) if not sees]
+    ranks.run_on_rank0(token.unlink)
     if blind:
         raise InputError(f"rank {blind[0]} does not see {folder}; put run.dir on a file system that all nodes share")

@@ -9,13 +9,13 @@ from reelrl.algo.losses import POLICY_LOSSES, regularized
 from reelrl.batching.examples import build_examples, compute_advantages
 from reelrl.batching.micro_batch import LogprobOptions, MiniBatch, flatten, split_by_example, with_values
 from reelrl.checks.inputs import Inputs
-from reelrl.data.stream import Order
-from reelrl.jobs.actor import Actor
+from reelrl.data.stream import DataSampler
 from reelrl.jobs.algorithm import StepRecord, TrainingBatch, make_trainer
 from reelrl.jobs.critic import Critic
 from reelrl.jobs.incidents import check_error_rate, draw_usable
 from reelrl.jobs.metrics import ToolCounts, number_text, rollout_metrics
 from reelrl.jobs.placement import local_examples
+from reelrl.jobs.rollout_worker import RolloutWorker
 from reelrl.runs.folder import Metrics
 from reelrl.runs.trajectories import trajectory
 from reelrl.trainer.reference import Reference
@@ -25,44 +25,48 @@ from reelrl.types import Group, RolloutBatch, ShowProgress
 _NO_UPDATE: Metrics = {"loss": 0.0, "grad_norm": 0.0, "lr": 0.0, "comm/bytes_sent": 0, "comm/bytes_dense": 0}
 
 
-class Reinforcement:
-    """Reinforcement is the Algorithm of `reelrl train`: GRPO and its relatives, or PPO with a critic."""
+class RLAlgorithm:
+    """RLAlgorithm is the Algorithm of `reelrl train`: GRPO and its relatives, or PPO with a critic."""
 
-    def __init__(self, inputs: Inputs, actor: Actor) -> None:
-        self._actor, self._settings, objective = actor, inputs.settings, inputs.settings.objective
+    def __init__(self, inputs: Inputs, worker: RolloutWorker) -> None:
+        self._worker, self._settings, objective = worker, inputs.settings, inputs.settings.objective
         advantage, loss = (inputs.plugins.get(f"objective.{key}") for key in ("advantage", "loss"))
         self._advantage_fn = advantage.advantage if advantage else ESTIMATORS[objective.advantage]
         policy_loss = loss.loss if loss else partial(POLICY_LOSSES[objective.loss], settings=objective)
         self.loss_fn = regularized(policy_loss, objective)
-        self.trainer = make_trainer(actor.policy, actor.ranks, inputs.settings)
+        self.trainer = make_trainer(worker.policy, worker.ranks, inputs.settings)
         self._reference = Reference(self.trainer) if objective.kl_coef else None
         self._critic = Critic(self.trainer) if objective.advantage == "ppo" else None
         self.trainers = [self.trainer, *([self._critic.trainer] if self._critic else [])]
-        actor.runners = [*self.trainers, *([self._reference.copy] if self._reference and self._reference.copy else [])]
+        frozen = [self._reference.copy] if self._reference and self._reference.copy else []
+        worker.use_weights_of(self.trainer, [*self.trainers[1:], *frozen])
         # Otherwise an episode without an advantage has no gradient, and needs no pass.
         self._needs_all_episodes = bool(objective.kl_coef or objective.entropy_coef or self._critic or loss)
 
-    def collect(self, data: Order, step: int) -> RolloutBatch:
+    def collect(self, data: DataSampler, step: int) -> RolloutBatch:
         """Return the groups to train on, then the zero-variance groups that refills replaced (arXiv 2503.14476)."""
-        settings, actor, rollouts = self._settings, self._actor, RolloutBatch()
+        settings, worker, rollouts = self._settings, self._worker, RolloutBatch()
         wanted, samples = settings.train.prompts_per_step, settings.rollout.samples
-        sample = partial(actor.sample, params=actor.params, samples=samples, key=step)
+        sample = partial(worker.sample, params=worker.params, samples=samples, key=step)
         for _ in range(1 + settings.train.refill_rounds):
             missing = wanted - sum(not group.has_zero_variance for group in rollouts.groups)
-            rollouts = draw_usable(rollouts, data, missing, sample, settings.data)
+            rollouts = draw_usable(rollouts, data, worker.ranks, missing, sample, settings.data)
         rewards = [(group.question, episode.reward) for group in rollouts.groups for episode in group.episodes]
         check_error_rate(rewards, settings.reward.max_error_rate)
         if len(rollouts.groups) > wanted:
             rollouts = replace(rollouts, groups=tuple(sorted(rollouts.groups, key=lambda g: g.has_zero_variance)))
         if step < settings.train.steps:
-            actor.rollouts.prefetch(data.peek(wanted), actor.params, samples)
+            worker.rollouts.prefetch(worker.ranks.run_on_each(partial(data.peek, wanted)), worker.params, samples)
         return rollouts
 
     def prepare(self, groups: Sequence[Group], step: int) -> TrainingBatch:
-        """Compute advantages, pack the mini-batches, and add the log-probs that the loss compares with."""
+        """Compute advantages, pack the mini-batches, and add the old and reference log-probs.
+
+        Under PPO the advantages come from the critic, which also takes its own optimizer steps here.
+        """
         train, rollout, objective = self._settings.train, self._settings.rollout, self._settings.objective
-        groups, ranks = groups[: train.prompts_per_step], self._actor.ranks
-        advantages = ranks.first(lambda: compute_advantages(groups, self._advantage_fn))
+        groups, ranks = groups[: train.prompts_per_step], self._worker.ranks
+        advantages = ranks.run_on_rank0(lambda: compute_advantages(groups, self._advantage_fn))
         options = LogprobOptions(rollout.temperature, with_entropy=objective.entropy_coef > 0)
         mini_batches, trained_groups = [], set()
         for start in range(0, len(groups), train.mini_batch):
@@ -70,7 +74,7 @@ class Reinforcement:
             max_length = rollout.max_new_tokens * rollout.max_turns
             examples = build_examples(groups, chosen, objective.aggregation, max_length, not self._needs_all_episodes)
             trained_groups |= {example.index[0] for example in examples}
-            local = local_examples(examples, groups, self._actor.encoder, ranks, self.trainer.policy.shared_prefix)
+            local = local_examples(examples, groups, self._worker.encoder, ranks, self.trainer.policy.shared_prefix)
             mini_batches.append(self.trainer.pack(local, options))
         metrics: Metrics = {"groups/skipped": len(groups) - len(trained_groups)}
         if self._critic:
@@ -101,7 +105,7 @@ class Reinforcement:
             metrics |= self.trainer.end_step(step)
         else:
             metrics |= _NO_UPDATE
-        metrics |= batch.metrics | self._actor.engine_metrics(self._logprob_gaps(groups, batch))
+        metrics |= batch.metrics | self._worker.engine_metrics(self._logprob_gaps(groups, batch))
         metrics |= ToolCounts().add(episode for group in groups for episode in group.episodes).metrics(self._settings)
         lines = []
         for number, group in enumerate(groups):
@@ -118,10 +122,10 @@ class Reinforcement:
             for example, own in split_by_example(batches, gaps)
             if len(own)
         ]
-        return [gap for own in self._actor.ranks.world.gather(local) for gap in own]
+        return [gap for own in self._worker.ranks.world.all_gather_object(local) for gap in own]
 
     def validate(self, show: ShowProgress) -> StepRecord:
-        return self._actor.validate(show)
+        return self._worker.validate(show)
 
     def describe(self, metrics: Metrics) -> tuple[str, float]:
         replies = self._settings.rollout.samples * metrics["response_length"]

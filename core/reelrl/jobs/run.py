@@ -103,7 +103,7 @@ class Run:
                     "free some space, and run the same command to go on"
                 ) from error
 
-        self._ranks.first(work)
+        self._ranks.run_on_rank0(work)
 
     def _describe(self, metrics: Metrics) -> str:
         (text, tokens), seconds = self._algorithm.describe(metrics), metrics["time/step_s"]
@@ -117,7 +117,9 @@ class Run:
     def _record_start(self) -> None:
         """Record the step that we start from. A stop may have come between its checkpoint and its validation."""
         self._write(prune_checkpoints, self._folder.checkpoints, self._settings.train.keep_checkpoints)
-        recorded = [line for line in self._ranks.first(self._folder.metrics) if line["step"] == self._progress.step]
+        recorded = [
+            line for line in self._ranks.run_on_rank0(self._folder.metrics) if line["step"] == self._progress.step
+        ]
         if not recorded:
             if len(metrics := self._progress.metrics | self._validate_if_due()) > 1:
                 self._write(self._folder.append_metrics, metrics)

@@ -14,12 +14,12 @@ from reelrl.algo.losses import LossFn, cross_entropy
 from reelrl.batching.examples import Example
 from reelrl.batching.micro_batch import LogprobOptions, MiniBatch, split_by_example
 from reelrl.checks.inputs import Inputs
-from reelrl.data.stream import Order
+from reelrl.data.stream import DataSampler
 from reelrl.data.turns import assistant_turns
 from reelrl.errors import Unusable
-from reelrl.jobs.actor import VALIDATION_BATCH, Actor
 from reelrl.jobs.algorithm import StepRecord, TrainingBatch, make_trainer
 from reelrl.jobs.incidents import check_skips, draw_usable
+from reelrl.jobs.rollout_worker import VALIDATION_BATCH, RolloutWorker
 from reelrl.rollout.exchange import assign_owners, make_groups
 from reelrl.runs.folder import Metrics
 from reelrl.runs.trajectories import skipped_trajectory, trajectory
@@ -38,35 +38,36 @@ from reelrl.types import (
 )
 
 
-class Supervised:
-    """Supervised is the Algorithm of `reelrl sft`."""
+class SFTAlgorithm:
+    """SFTAlgorithm is the Algorithm of `reelrl sft`."""
 
-    def __init__(self, inputs: Inputs, actor: Actor) -> None:
-        self._inputs, self._settings, self._actor = inputs, inputs.settings, actor
-        self.trainer = make_trainer(actor.policy, actor.ranks, inputs.settings)
-        self.trainers, actor.runners = [self.trainer], [self.trainer]
+    def __init__(self, inputs: Inputs, worker: RolloutWorker) -> None:
+        self._inputs, self._settings, self._worker = inputs, inputs.settings, worker
+        self.trainer = make_trainer(worker.policy, worker.ranks, inputs.settings)
+        self.trainers = [self.trainer]
+        worker.use_weights_of(self.trainer)
         self.loss_fn: LossFn = cross_entropy
 
-    def collect(self, data: Order, step: int) -> RolloutBatch:
-        settings = self._settings
-        return draw_usable(RolloutBatch(), data, settings.train.prompts_per_step, self._encode, settings.data)
+    def collect(self, data: DataSampler, step: int) -> RolloutBatch:
+        settings, ranks = self._settings, self._worker.ranks
+        return draw_usable(RolloutBatch(), data, ranks, settings.train.prompts_per_step, self._encode, settings.data)
 
     def _encode(self, questions: list[Question]) -> RolloutBatch:
         def encode(own: list[Question]) -> list[list[Group] | Skip]:
-            return list(map(self._encode_turns, own, self._actor.encoder.loader.load(own)))
+            return list(map(self._encode_turns, own, self._worker.encoder.loader.load(own)))
 
-        ranks = self._actor.ranks
+        ranks = self._worker.ranks
         return make_groups(ranks, questions, assign_owners(questions, self._settings.data, 0, ranks.size), encode)
 
     def _encode_turns(self, question: Question, media: list[Medium] | Skip) -> list[Group] | Skip:
         """Return a group for each assistant turn. A reply is never cut, so its prompt has to leave room for it."""
         if isinstance(media, Skip):
             return media
-        encoder, family, groups, events = self._actor.encoder, self._inputs.family, [], recovery_events(media)
+        encoder, family, groups, events = self._worker.encoder, self._inputs.family, [], recovery_events(media)
         try:
             for asked, text in assistant_turns(encoder.toolbox.offer(question), self._settings.sft.reply):
                 shown = media[: len(asked.media)]
-                ids = tuple(family.encode_reply(asked, shown, text, self._actor.policy.stop_ids))
+                ids = tuple(family.encode_reply(asked, shown, text, self._worker.policy.stop_ids))
                 prompt, fitted = encoder.guard.fit_prompt(asked, partial(family.encode, asked), shown, len(ids))
                 events += fitted.events
                 reply = Completion(Span(prompt, ids), (0.0,) * len(ids))
@@ -81,14 +82,16 @@ class Supervised:
         return TrainingBatch(mini_batches, 1, learning_rate(self._settings.train, step))
 
     def _pack(self, groups: Sequence[Group]) -> MiniBatch:
-        weight, rank = 1 / max(1, _reply_tokens(groups)), self._actor.ranks.rank
+        weight, rank = 1 / max(1, _reply_tokens(groups)), self._worker.ranks.rank
         local = [Example.of(g.episodes[0], (number, 0), weight) for number, g in enumerate(groups) if g.owner == rank]
         return self.trainer.pack(local, LogprobOptions())
 
     def summarize(self, groups: Sequence[Group], batch: TrainingBatch, step: int) -> StepRecord:
         batches = batch.mini_batches[0].micro_batches
         split = split_by_example(batches, [each.old_logprobs for each in batches if each.old_logprobs is not None])
-        by_rank = self._actor.ranks.world.gather({example.index[0]: tuple(own.tolist()) for example, own in split})
+        by_rank = self._worker.ranks.world.all_gather_object(
+            {example.index[0]: tuple(own.tolist()) for example, own in split}
+        )
         lines = []
         for number, group in enumerate(groups):
             (episode,) = group.episodes
@@ -104,17 +107,17 @@ class Supervised:
 
     def validate(self, show: ShowProgress) -> StepRecord:
         """Compute the loss on every row, and the accuracy on those that have a ground truth."""
-        dataset, ranks = self._inputs.val, self._actor.ranks
+        dataset, ranks = self._inputs.val, self._worker.ranks
         assert dataset is not None
         questions, total, tokens, done, skips = iter(dataset), 0.0, 0, 0, list[Skip]()
-        while batch := list(islice(questions, VALIDATION_BATCH * ranks.size)):
+        while batch := ranks.run_on_each(lambda: list(islice(questions, VALIDATION_BATCH * ranks.size))):
             encoded = self._encode(batch)
             logprobs = self.trainer.compute_logprobs(self._pack(encoded.groups).micro_batches)
-            total -= sum(ranks.world.gather(float(sum(own.double().sum() for own in logprobs))))
+            total -= sum(ranks.world.all_gather_object(float(sum(own.double().sum() for own in logprobs))))
             tokens, skips = tokens + _reply_tokens(encoded.groups), [*skips, *encoded.skips]
             show("loss", done := done + len(batch), len(dataset))
         check_skips(skips, len(dataset), self._settings.data)
-        sampled = self._actor.validate(show)
+        sampled = self._worker.validate(show)
         lines = sampled.trajectories + sorted(set(map(skipped_trajectory, skips)) - set(sampled.trajectories))
         return StepRecord(sampled.metrics | {"val/loss": total / tokens, "val/loss_skipped": len(skips)}, lines)
 

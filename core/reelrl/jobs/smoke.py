@@ -18,11 +18,11 @@ from reelrl.checks.inputs import Inputs
 from reelrl.checks.preflight.runner import Check
 from reelrl.config import Settings
 from reelrl.errors import ReelError
-from reelrl.jobs.actor import Actor
 from reelrl.jobs.loop import train_step
 from reelrl.jobs.metrics import GAP
 from reelrl.jobs.rank_setup import start_ranks
-from reelrl.jobs.rl import Reinforcement
+from reelrl.jobs.rl import RLAlgorithm
+from reelrl.jobs.rollout_worker import RolloutWorker
 from reelrl.jobs.stop import StopSignal
 from reelrl.models.attention import SHARED_PREFIX_ATTENTION
 from reelrl.models.policy import Policy
@@ -51,14 +51,14 @@ def smoke(settings: Settings) -> Iterator[Check]:
         stop.interruptible(),
         _reporting_out_of_memory("the smoke test"),
     ):
-        actor = Actor(inputs, ranks)
-        yield Check.of("smoke: gradients", lambda: ranks.first(partial(_check_gradients, actor, inputs)))
-        algorithm, data = Reinforcement(inputs, actor), inputs.data.order(settings)
+        worker = RolloutWorker(inputs, ranks)
+        yield Check.of("smoke: gradients", lambda: ranks.run_on_rank0(partial(_check_gradients, worker, inputs)))
+        algorithm, data = RLAlgorithm(inputs, worker), inputs.data.order(settings)
         first = train_step(algorithm, rollouts := algorithm.collect(data, 1), 1).metrics
         # This comes between the two steps. Its rewards always differ, so the second step samples from changed weights.
-        yield Check("smoke: memory", _measure_memory(actor, algorithm, rollouts.groups, settings))
+        yield Check("smoke: memory", _measure_memory(worker, algorithm, rollouts.groups, settings))
         second = train_step(algorithm, algorithm.collect(data, 2), 2).metrics
-        yield Check.of("smoke: log-probs", partial(_check_logprobs, actor.policy, settings, first, second))
+        yield Check.of("smoke: log-probs", partial(_check_logprobs, worker.policy, settings, first, second))
     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -74,15 +74,15 @@ def _reporting_out_of_memory(what: str) -> Iterator[None]:
         ) from error
 
 
-def _check_gradients(actor: Actor, inputs: Inputs) -> str:
+def _check_gradients(worker: RolloutWorker, inputs: Inputs) -> str:
     """Compare the shared-prefix path's gradient with the plain path's, on one question of each modality."""
-    policy, errors = actor.policy, {}
+    policy, errors = worker.policy, {}
     if not policy.shared_prefix:
         return "this run takes the plain path, so there is nothing to compare"
     for modality, question in {q.modality: q for q in inputs.data.examples("train")}.items():
-        shared = _gradient(actor, question)
+        shared = _gradient(worker, question)
         with _plain_path(policy):
-            plain = _gradient(actor, question)
+            plain = _gradient(worker, question)
         if plain:
             squares = [
                 (float((shared.get(n, 0) - g.float()).square().sum()), float(g.float().square().sum()))
@@ -100,12 +100,12 @@ def _check_gradients(actor: Actor, inputs: Inputs) -> str:
     return f"the shared-prefix path's relative error against the plain path: {found}"
 
 
-def _gradient(actor: Actor, question: Question) -> dict[str, torch.Tensor]:
+def _gradient(worker: RolloutWorker, question: Question) -> dict[str, torch.Tensor]:
     """Return the gradient of two short replies' log-probs. It is empty for a question that would be skipped."""
-    (prompt,), policy = actor.encoder.encode_prompts([question], 1), actor.policy
+    (prompt,), policy = worker.encoder.encode_prompts([question], 1), worker.policy
     if isinstance(prompt, EncodedPrompt):
         examples = [Example.of(_episode(policy, prompt.span, length)) for length in (3, 8)]
-        for batch in actor.runners[0].pack(examples, LogprobOptions()).micro_batches:
+        for batch in worker.runner.pack(examples, LogprobOptions()).micro_batches:
             if (loss := policy(batch)[0].sum()).requires_grad:
                 loss.backward()
     found = {name: w.grad.cpu() for name, w in policy.trainable_weights().items() if w.grad is not None}
@@ -133,32 +133,33 @@ def _episode(policy: Policy, prompt: Span, length: int, reward: float = 0.0, sam
     return Episode((Completion(Span(prompt, ids), (0.0,) * length),), Reward(reward), StopReason.LENGTH)
 
 
-def _measure_memory(actor: Actor, algorithm: Reinforcement, groups: Sequence[Group], settings: Settings) -> str:
+def _measure_memory(worker: RolloutWorker, algorithm: RLAlgorithm, groups: Sequence[Group], settings: Settings) -> str:
     """Train on the largest micro-batches that the run can have, and report the ranks' highest peak of memory."""
-    largest = _largest_groups(actor, groups, settings)
+    largest = _largest_groups(worker, groups, settings)
     tokens = max(episode.spans[-1].end for group in largest for episode in group.episodes)
     with _reporting_out_of_memory(f"training on episodes of {tokens:,} tokens"):
         train_step(algorithm, RolloutBatch(tuple(largest)), 1)
-    on_gpu = actor.policy.device.type == "cuda"
+    on_gpu = worker.policy.device.type == "cuda"
     peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return f"a rank's peak is {decimal(max(actor.ranks.world.gather(peak)))}, with episodes of {tokens:,} tokens"
+    peak = max(worker.ranks.world.all_gather_object(peak))
+    return f"a rank's peak is {decimal(peak)}, with episodes of {tokens:,} tokens"
 
 
-def _largest_groups(actor: Actor, groups: Sequence[Group], settings: Settings) -> list[Group]:
+def _largest_groups(worker: RolloutWorker, groups: Sequence[Group], settings: Settings) -> list[Group]:
     """Give each rank's longest prompts replies of the full length, until they fill a micro-batch or a mini-batch.
 
     With `rollout.context` set, one reply in each group fills the context.
     """
     rollout, train = settings.rollout, settings.train
     largest = []
-    for rank in range(actor.ranks.size):
+    for rank in range(worker.ranks.size):
         own = sorted((group for group in groups if group.owner == rank), key=lambda group: -group.prompt.end)
         tokens = 0
-        for group in own[: math.ceil(train.mini_batch / actor.ranks.size)]:
-            room = actor.encoder.guard.limit.room(group.prompt.end)
+        for group in own[: math.ceil(train.mini_batch / worker.ranks.size)]:
+            room = worker.encoder.guard.limit.room(group.prompt.end)
             lengths = [min(room, rollout.max_new_tokens * rollout.max_turns)] * rollout.samples
             lengths[0] = room if rollout.context else lengths[0]
-            episodes = [_episode(actor.policy, group.prompt, n, float(not i), i) for i, n in enumerate(lengths)]
+            episodes = [_episode(worker.policy, group.prompt, n, float(not i), i) for i, n in enumerate(lengths)]
             largest.append(replace(group, episodes=tuple(episodes)))
             if (tokens := tokens + group.prompt.end + sum(lengths)) >= train.micro_batch_tokens:
                 break

@@ -61,12 +61,12 @@ class Policy(nn.Module):
 
     def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
         """Return the log-prob [L] of each sampled token, and the entropy there if the batch asks for it."""
-        return self.head.score(self.hidden_states(batch), batch.target, batch.options)
+        return self.head.score(self.hidden_states(batch), batch.labels, batch.options)
 
     def hidden_states(self, batch: MicroBatch) -> Tensor:
         """Run the model once on the whole micro-batch, and return the states [L, H] that predict its targets."""
         hidden = self._run_tree(batch.tree) if self.shared_prefix else self._run_rows(batch.tree)
-        return hidden.flatten(0, 1).index_select(0, batch.source)
+        return hidden.flatten(0, 1).index_select(0, batch.logit_indices)
 
     def _run_tree(self, tree: TokenTree) -> Tensor:
         config, kinds = self.model.config.get_text_config(), layer_types(self.model.config)

@@ -44,7 +44,7 @@ class TreeAttention:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """Map queries, keys and values [1, heads, T, D] to [1, T, heads, D]."""
         window = self._windows[layer]
-        if self._use_flex and window is None:
+        if self._use_flex and window is None and self._tree.length > FLEX_BLOCK:  # one block would recompile it
             output = _compiled_flex()(query, key, value, block_mask=self.block_mask, scale=scale, enable_gqa=True)
         else:
             output = self._attend_in_blocks(query, key, value, scale, window)
@@ -83,9 +83,12 @@ class TreeAttention:
             if node.parent is None and length >= MIN_QUERIES and (window is None or length <= window):
                 if start < node.start:
                     yield self._block(start, node.start)
-                yield _Block(node.start, start := node.end, None)
+                yield _Block(node.start, node.end, None)
+                start = node.end
             while node.end - start >= MIN_QUERIES:
-                yield self._block(start, start := min(node.end, start + MAX_QUERIES))
+                end = min(node.end, start + MAX_QUERIES)
+                yield self._block(start, end)
+                start = end
         if start < self._tree.length:
             yield self._block(start, self._tree.length)
 
@@ -128,4 +131,6 @@ class TreeAttention:
 
 @cache
 def _compiled_flex() -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=True)
+    """Compile FlexAttention whole, so that it fails where it would fall back to scores of [T, T]."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    return torch.compile(flex_attention, dynamic=True, fullgraph=True)

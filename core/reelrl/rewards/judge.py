@@ -2,12 +2,14 @@
 
 import os
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
-from reelrl.config.schema import JudgeSettings
 from reelrl.rewards.answers import final_answers
+
+if TYPE_CHECKING:
+    from reelrl.config.schema import JudgeSettings
 
 INSTRUCTION = (
     "You grade answers. Compare the candidate's answer with the reference. Wording may differ; the meaning may not. "
@@ -20,7 +22,7 @@ class JudgeUnavailable(ConnectionError):
     """The judge is unreachable or overloaded, so the request is worth retrying."""
 
 
-def judge(settings: JudgeSettings, question: str, reply: str, truth: Any) -> float:
+def judge(settings: "JudgeSettings", question: str, reply: str, truth: Any) -> float:
     """Return 1 if the judge calls the reply's final answer correct, and 0 if it calls it incorrect."""
     candidate = "\n".join(final_answers(reply))
     case = f"Question:\n{question}\n\nReference:\n{truth}\n\nCandidate:\n{candidate}"

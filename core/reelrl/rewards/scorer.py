@@ -1,18 +1,23 @@
 """Route each reply to its reward functions, and combine their scores."""
 
+from __future__ import annotations
+
 import logging
 import math
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
 
-from reelrl.config.schema import RewardSettings
 from reelrl.errors import InputError, suggest
 from reelrl.rewards.custom import KEYWORDS, call_function, check_function
 from reelrl.rewards.judge import judge
 from reelrl.rewards.rules import RULES, has_truth, infer_rule, maths
 from reelrl.types import Question, Reward
 from reelrl.workers import START_TIMEOUT_S, CallFailed, WorkerPool, describe
+
+if TYPE_CHECKING:  # every reward worker imports this package, and starts much sooner without the settings
+    from reelrl.config.schema import RewardSettings
 
 NAMES = (*RULES, "judge", "function", "auto")
 log = logging.getLogger(__name__)

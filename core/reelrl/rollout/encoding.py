@@ -76,6 +76,6 @@ class Encoder:
     def reencode_prompt(self, group: Group) -> Span:
         """Return the prompt, with its pixels, of a group that another rank has sampled."""
         (prompt,) = self.encode_prompts([group.question], 1)
-        if isinstance(prompt, Skip) or prompt.events or prompt.span.tokens != group.prompt.tokens:
+        if isinstance(prompt, Skip) or prompt.events or prompt.span != group.prompt:
             raise InputError(f"{group.question.origin} reads differently on two ranks; give all nodes the same files")
         return prompt.span

@@ -34,7 +34,7 @@ def make_groups(
         own.extend(make([question for question, owner in zip(questions, owners, strict=True) if owner == ranks.rank]))
         return [made.reason if isinstance(made, Skip) else list(map(_without_pixels, made)) for made in own]
 
-    sent, local = list(map(iter, ranks.together(work, may_stop=True))), iter(own)
+    sent, local = list(map(iter, ranks.run_and_gather(work, may_stop=True))), iter(own)
     groups, skips = [], []
     for question, owner in zip(questions, owners, strict=True):
         made = next(local) if owner == ranks.rank else next(sent[owner])

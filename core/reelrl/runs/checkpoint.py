@@ -105,12 +105,14 @@ def save_checkpoint(
             (scratch := stack.enter_context(atomic(path))).mkdir()
             return scratch
 
-        written = write_tensors(scratch := ranks.first(begin))
-        found = ranks.together(lambda: list(zip((file.name for file in written), file_digests(written), strict=True)))
+        written = write_tensors(scratch := ranks.run_on_rank0(begin))
+        found = ranks.run_and_gather(
+            lambda: list(zip((file.name for file in written), file_digests(written), strict=True))
+        )
         files = dict(sorted(pair for pairs in found for pair in pairs))
         state = {"progress": asdict(progress), "settings": settings, "digests": digests, "files": files}
-        ranks.first(lambda: write_json(scratch / STATE, state))
-        ranks.first(stack.close)
+        ranks.run_on_rank0(lambda: write_json(scratch / STATE, state))
+        ranks.run_on_rank0(stack.close)
     return path
 
 

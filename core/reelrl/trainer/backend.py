@@ -14,7 +14,7 @@ ReadRows = Callable[[str, str, range], Tensor]  # (one of STATE, a weight's name
 
 
 @dataclass(frozen=True)
-class AdamW:
+class OptimizerConfig:
     """These are the optimizer's settings, apart from the learning rate."""
 
     betas: tuple[float, float]

@@ -36,7 +36,7 @@ def save_trainer(trainer: Trainer, folder: Path) -> list[Path]:
     files = {WEIGHTS: shards(STATE[0]), MOMENTS: moments, HOOKS: list(trainer.hooks.state())}
     suffix = f"-{ranks.rank:05d}" if ranks.size > 1 else ""
     paths = {folder / f"{trainer.prefix}{name}{suffix}.safetensors": own for name, own in files.items() if own}
-    ranks.together(lambda: list(map(write_shards, paths, paths.values())))
+    ranks.run_and_gather(lambda: list(map(write_shards, paths, paths.values())))
     return list(paths)
 
 
@@ -47,7 +47,7 @@ def load_trainer(trainer: Trainer, checkpoint: Checkpoint) -> None:
         return
     trainer.updates, trainer.nonfinite_streak = (getattr(checkpoint.progress, key) for key in progress_counts(trainer))
     ranks, names = trainer.ranks, [path.name for path in weights + moments + state]
-    ranks.together(lambda: checkpoint.verify(names[ranks.rank :: ranks.size]))
+    ranks.run_and_gather(lambda: checkpoint.verify(names[ranks.rank :: ranks.size]))
     with ShardReader(weights + moments) as reader, torch.no_grad():
         _check_shapes(checkpoint, reader, trainer.backend.shapes)
         trainer.backend.restore(

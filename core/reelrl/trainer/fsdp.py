@@ -16,7 +16,7 @@ from reelrl.batching.packing import padding_batch
 from reelrl.distributed.group import RankGroup
 from reelrl.models.loading import tower_names
 from reelrl.models.policy import Policy
-from reelrl.trainer.backend import AdamW, Tensors, always_run_backward
+from reelrl.trainer.backend import OptimizerConfig, Tensors, always_run_backward
 from reelrl.trainer.masters import MasterWeights
 
 
@@ -26,7 +26,7 @@ class Fsdp(MasterWeights):
     The tower therefore runs no collectives of its own, and may run as often as a rank's micro-batch needs it.
     """
 
-    def __init__(self, policy: Policy, group: RankGroup, adam: AdamW, offload: bool) -> None:
+    def __init__(self, policy: Policy, group: RankGroup, adam: OptimizerConfig, offload: bool) -> None:
         self._policy, mesh = policy, DeviceMesh.from_group(group.tensors, policy.device.type)
         precision = MixedPrecisionPolicy(policy.dtype, torch.float32, cast_forward_inputs=False)
         self._trained_tower = sorted(tower_names(policy.model) & policy.trainable_weights().keys())

@@ -39,7 +39,7 @@ class TrainerHooks:
 
     def reduce_gradients(self, gradients: Tensors) -> None:
         """Replace this replica's part of the gradient with the gradient that all replicas will apply."""
-        self._ranks.replicas.sum(list(gradients.values()))
+        self._ranks.replicas.all_reduce(list(gradients.values()))
 
     def end_step(self) -> dict[str, float]:
         """Act after the step's last optimizer step, and return metrics."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from reelrl.distributed.group import RankGroup
 from reelrl.distributed.layout import row_span
 from reelrl.models.cpu import ADDS_IN_PLACE
-from reelrl.trainer.backend import STATE, AdamW, GradientAccumulator, ReadRows, Tensors
+from reelrl.trainer.backend import STATE, GradientAccumulator, OptimizerConfig, ReadRows, Tensors
 
 
 class MasterWeights:
@@ -21,7 +21,7 @@ class MasterWeights:
 
     _reused: Mapping[str, Tensor] = {}
 
-    def __init__(self, weights: Tensors, adam: AdamW, offload: bool) -> None:
+    def __init__(self, weights: Tensors, adam: OptimizerConfig, offload: bool) -> None:
         self.shapes = {name: weight.shape for name, weight in weights.items()}
         self._accumulator = GradientAccumulator(weights)
         self._reused = {name: w for name, w in weights.items() if w.is_cpu and w.dtype == torch.float32}
@@ -29,7 +29,7 @@ class MasterWeights:
             setattr(weight, ADDS_IN_PLACE, True)
         self._hold(weights, RankGroup(), adam, offload)
 
-    def _hold(self, weights: Tensors, shards: RankGroup, adam: AdamW, offload: bool) -> None:
+    def _hold(self, weights: Tensors, shards: RankGroup, adam: OptimizerConfig, offload: bool) -> None:
         self._shards, self._max_norm = shards, adam.max_norm
         self._weights = {name: weight.detach() for name, weight in weights.items()}
         self.spans = {name: row_span(shape[0], shards.index, shards.size) for name, shape in self.shapes.items()}
@@ -57,7 +57,7 @@ class MasterWeights:
 
     def step(self, lr: float, reduce_gradients: Callable[[Tensors], None]) -> float:
         reduce_gradients(gradients := self.take_gradients())
-        norm = math.hypot(*self._shards.gather(float(torch.nn.utils.get_total_norm(gradients.values()))))
+        norm = math.hypot(*self._shards.all_gather_object(float(torch.nn.utils.get_total_norm(gradients.values()))))
         if math.isfinite(norm):
             if norm > self._max_norm:
                 torch._foreach_mul_(list(gradients.values()), self._max_norm / (norm + 1e-6))
@@ -72,7 +72,7 @@ class MasterWeights:
         return norm
 
     def copy_to_model(self) -> None:
-        """Have the model run on what the masters now hold."""
+        """Copy the master weights into the model."""
         for name, weight in self._weights.items():
             if self.masters[name] is not weight:
                 weight.copy_(self.masters[name])

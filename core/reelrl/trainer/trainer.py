@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from statistics import fmean
 
@@ -15,10 +16,10 @@ from reelrl.batching.micro_batch import MicroBatch, MiniBatch
 from reelrl.batching.packing import padding_batch
 from reelrl.config import Settings
 from reelrl.distributed.ranks import Ranks
-from reelrl.errors import Diverged
+from reelrl.errors import Diverged, InputError
 from reelrl.models.policy import Policy
 from reelrl.runs.folder import Metrics
-from reelrl.trainer.backend import AdamW, Backend
+from reelrl.trainer.backend import Backend, OptimizerConfig
 from reelrl.trainer.hooks import TrainerHooks
 from reelrl.trainer.masters import MasterWeights
 from reelrl.trainer.runner import ModelRunner
@@ -46,7 +47,7 @@ class Trainer(ModelRunner):
     def forward_backward(self, mini_batch: MiniBatch, loss_fn: LossFn) -> MiniBatch:
         """Accumulate the mini-batch's gradient, and return it with its old log-probs.
 
-        Where it has none yet, it is running on the weights that sampled it, and this pass's log-probs are the old ones.
+        A micro-batch whose `old_logprobs` is None is on-policy, and gets this pass's detached log-probs.
         """
         with self.hooks.training(mini_batch):
             results = self.accumulate_gradients(mini_batch.micro_batches, loss_fn)
@@ -65,11 +66,11 @@ class Trainer(ModelRunner):
             if number < len(batches):
                 old = logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs
                 losses, metrics = loss_fn(logprobs, _loss_inputs(batch, old, entropy))
-                loss = (losses * batch.weights).sum()
+                loss = (losses * batch.loss_weights).sum()
                 sums = {name: values.detach().double().sum() for name, values in {**metrics, "loss": loss}.items()}
                 results.append((replace(batch, old_logprobs=old), sums))
             else:
-                loss = logprobs.sum()  # of no tokens
+                loss = logprobs.sum()  # A padding batch has no labels, so this is 0.
             if loss.requires_grad:  # it does not for text, where only the vision tower trains
                 self.backend.backward(loss, is_last=number == len(padded) - 1)
         return results
@@ -91,7 +92,9 @@ class Trainer(ModelRunner):
         """Return the step's metrics over all ranks: the loss per optimizer step, and the loss's metrics per token."""
         values = torch.stack(list(self._sums.values())).tolist() if self._sums else []
         totals, tokens, norms = Counter[str](), 0, self._norms
-        for sums, count in self.ranks.world.gather((dict(zip(self._sums, values, strict=True)), self._tokens)):
+        for sums, count in self.ranks.world.all_gather_object(
+            (dict(zip(self._sums, values, strict=True)), self._tokens)
+        ):
             totals.update(sums)
             tokens += count
         self._sums, self._tokens, self._norms = {}, 0, []
@@ -111,7 +114,7 @@ class Trainer(ModelRunner):
         """Give all ranks that share the weights equally many micro-batches, since each pass runs collectives."""
         if self.ranks.shards.size == 1:
             return batches
-        missing = max(at_least, *self.ranks.shards.gather(len(batches))) - len(batches)
+        missing = max(at_least, *self.ranks.shards.all_gather_object(len(batches))) - len(batches)
         return [*batches, *[padding_batch(self.policy.tree_options(), self.policy.device)] * missing]
 
     @property
@@ -139,11 +142,27 @@ def _loss_inputs(batch: MicroBatch, old_logprobs: Tensor, entropy: Tensor | None
     )
 
 
+@torch.no_grad()
+def _check_that_all_blocks_run(policy: Policy) -> None:
+    """Refuse a model that skips blocks for text, as Mllama does, since ranks would call other collectives."""
+    ran = set[torch.nn.Module]()
+    with ExitStack() as stack:
+        for block in policy.blocks:
+            stack.enter_context(block.register_forward_pre_hook(lambda block, _: ran.add(block)))
+        policy(padding_batch(policy.tree_options(), policy.device))
+    if len(ran) < len(policy.blocks):
+        raise InputError(
+            f"model.path: {policy.source.name} skips some of its blocks for rows without media, and so can't be "
+            "sharded; set parallel.backend=fsdp2, and parallel.replicas to the number of ranks"
+        )
+
+
 def _make_backend(policy: Policy, ranks: Ranks, settings: Settings) -> Backend:
     train, offload = settings.train, settings.model.offload_optimizer
-    adam = AdamW(train.betas, train.weight_decay, train.max_grad_norm)
+    adam = OptimizerConfig(train.betas, train.weight_decay, train.max_grad_norm)
     if ranks.shards.size == 1:
         return MasterWeights(dict(policy.trainable_weights()), adam, offload)
+    _check_that_all_blocks_run(policy)
     if settings.parallel.backend == "fsdp2":
         from reelrl.trainer.fsdp import Fsdp
 

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from reelrl.distributed.group import RankGroup
 from reelrl.distributed.layout import row_span
 from reelrl.models.policy import Policy
-from reelrl.trainer.backend import STATE, AdamW, ReadRows, Tensors
+from reelrl.trainer.backend import STATE, OptimizerConfig, ReadRows, Tensors
 from reelrl.trainer.zero_module import ZeroModule
 
 BUCKET_ELEMENTS = 50_000_000
@@ -52,7 +52,7 @@ def _configuration(stage: int, dtype: torch.dtype, max_norm: float, elements: in
 class Zero:
     """Zero is the back end for `parallel.backend=zero1`, `zero2` and `zero3`."""
 
-    def __init__(self, policy: Policy, group: RankGroup, adam: AdamW, stage: int) -> None:
+    def __init__(self, policy: Policy, group: RankGroup, adam: OptimizerConfig, stage: int) -> None:
         self._deepspeed, self._group, self._stage = _import_deepspeed(policy.device), group, stage
         self._dtype, self._module = policy.dtype, ZeroModule(dict(policy.trainable_weights()), policy.blocks)
         self._trained = self._module.trained

@@ -90,7 +90,7 @@ def require(inputs: Inputs, ranks: Ranks) -> None:
             raise errors[0]
         return [check.message for check in found if not check.ok]
 
-    for message in dict.fromkeys(message for warnings in ranks.together(check) for message in warnings):
+    for message in dict.fromkeys(message for warnings in ranks.run_and_gather(check) for message in warnings):
         log.warning(message)
 
 

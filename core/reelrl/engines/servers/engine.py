@@ -70,9 +70,9 @@ class ServerEngine:
             if pool.is_colocated:
                 self._awake.enter_context(self._offload_trainer())
                 self._awake.callback(ranks.together, pool.sleep)
-                ranks.world.gather(None)  # all ranks have made room
-            ranks.together(pool.ensure_running, may_stop=True)
-            ranks.together(self.weight_sync.send)
+                ranks.world.all_gather_object(None)  # all ranks have made room
+            ranks.run_and_gather(pool.ensure_running, may_stop=True)
+            ranks.run_and_gather(self.weight_sync.send)
         self.sync_seconds += time.perf_counter() - started
 
     def sleep(self) -> None:

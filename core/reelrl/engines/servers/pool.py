@@ -67,18 +67,22 @@ class ServerPool:
                 self._processes = {process.url: process for process in started}
             return [(url, None) for url in settings.rollout.url] or [(u, p.key) for u, p in self._processes.items()]
 
-        self.servers = [kind(url, family, settings, key) for url, key in ranks.together(start)[owner]]
+        self.servers = [kind(url, family, settings, key) for url, key in ranks.run_and_gather(start)[owner]]
         self.owned = self.servers if ranks.rank == owner else []
         stack.callback(self._close)
-        ranks.together(lambda: self.loop.run_all(self._wait_for(server, 0) for server in self.owned), may_stop=True)
-        ranks.together(lambda: self.loop.run_all(self._inspect(server) for server in self.servers))
+        ranks.run_and_gather(
+            lambda: self.loop.run_all(self._wait_for(server, 0) for server in self.owned), may_stop=True
+        )
+        ranks.run_and_gather(lambda: self.loop.run_all(self._inspect(server) for server in self.servers))
         for process in self._processes.values():
             process.mark_log()  # the inspection provokes errors, which must not be blamed for a later crash
-        infos = [found for own in ranks.together(lambda: [server.info for server in self.servers]) for found in own]
+        infos = [
+            found for own in ranks.run_and_gather(lambda: [server.info for server in self.servers]) for found in own
+        ]
         self.raw_logprobs = any(found.raw_logprobs for found in infos)
         # All ranks must fit a prompt alike, since one may train on what another has sampled.
         self.limit: Limit = min((found.limit for found in infos), key=lambda limit: limit.room(0))
-        ranks.together(self.sleep)
+        ranks.run_and_gather(self.sleep)
 
     @property
     def has_exited_server(self) -> bool:

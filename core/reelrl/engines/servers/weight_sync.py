@@ -31,7 +31,7 @@ class WeightSync:
 
     def __init__(self, pool: ServerPool, ranks: Ranks, settings: Settings) -> None:
         self._pool, self._ranks, self._settings = pool, ranks, settings
-        self._run_id = ranks.first(lambda: f"reelrl-{uuid.uuid4().hex[:12]}")
+        self._run_id = ranks.run_on_rank0(lambda: f"reelrl-{uuid.uuid4().hex[:12]}")
         self.label = ""  # the version as the servers know it, which also names the run
         self.bytes_sent = 0  # by this rank, counted for each server
         # With its index, since the event loop's thread does not share this thread's current GPU.
@@ -43,7 +43,7 @@ class WeightSync:
     def staged(self, update: WeightUpdate) -> Iterator[None]:
         """Copy the weights to host memory for `send`, so that the trainer can then be offloaded."""
         pool, ranks, self.label = self._pool, self._ranks, f"{self._run_id}-{update.version}"
-        held = [v for own in ranks.together(lambda: pool.loop.run_all(map(_version, pool.owned))) for v in own]
+        held = [v for own in ranks.run_and_gather(lambda: pool.loop.run_all(map(_version, pool.owned))) for v in own]
         # A server that holds none of this run's versions may hold anything, in the frozen weights too.
         self._sends_all = not all(version.startswith(self._run_id) for version in held)
         self._folder = weights_folder(self._settings) / self.label
@@ -52,8 +52,8 @@ class WeightSync:
                 for bucket in update.merged_buckets(self._sends_all):
                     self._buckets += [{name: tensor.cpu() for name, tensor in bucket.items()}] if pool.owned else []
                 if self._settings.server.transport == "folder":
-                    ranks.first(self._write)
-                    ranks.together(lambda: self._write() if pool.owned and not self._folder.exists() else None)
+                    ranks.run_on_rank0(self._write)
+                    ranks.run_and_gather(lambda: self._write() if pool.owned and not self._folder.exists() else None)
             yield
         finally:
             self._buckets = []

@@ -35,8 +35,8 @@ VALIDATION_BATCH = 32  # questions whose media a rank holds at one time
 log = logging.getLogger(__name__)
 
 
-class Actor:
-    """The Actor holds the policy, and samples rollouts from its current weights."""
+class RolloutWorker:
+    """The RolloutWorker holds the policy, and samples rollouts from its current weights."""
 
     def __init__(self, inputs: Inputs, ranks: Ranks) -> None:
         self.ranks, self._inputs, settings, family = ranks, inputs, inputs.settings, inputs.family
@@ -58,10 +58,13 @@ class Actor:
         loop = pool.loop if pool else EventLoop(inputs.resources)
         self.policy, self.engine = self._load_policy(pool, loop)
         self.rollouts = RolloutManager(self.engine, self._make_env(), self.encoder, loop, ranks, settings)
-        # What runs the policy comes first. A training job puts its trainer there, and adds its other models.
-        self.runners = [ModelRunner(self.policy, settings)]
+        self.use_weights_of(ModelRunner(self.policy, settings))
         self._gaps: list[tuple[str, float]] = []
         log.info(_describe(self.policy, ranks))
+
+    def use_weights_of(self, runner: ModelRunner, others: Sequence[ModelRunner] = ()) -> None:
+        """Sample from this runner's weights. It and the `others` are offloaded while a server uses their GPU."""
+        self.runner, self._other_runners = runner, others
 
     def _load_policy(self, pool: ServerPool | None, loop: EventLoop) -> tuple[Policy, Engine]:
         inputs, settings = self._inputs, self._inputs.settings
@@ -83,7 +86,7 @@ class Actor:
     @contextmanager
     def _offloaded(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for runner in self.runners:
+            for runner in (self.runner, *self._other_runners):
                 stack.enter_context(runner.offloaded())
             yield
 
@@ -91,9 +94,9 @@ class Actor:
         self, questions: Sequence[Question], params: SamplingParams, samples: int, key: int | str
     ) -> RolloutBatch:
         """Return scored groups from the current weights. Some of a server's replies are checked against the policy."""
-        rollouts = self.rollouts.collect(questions, self.runners[0].weights(), params, samples, key)
+        rollouts = self.rollouts.collect(questions, self.runner.weights(), params, samples, key)
         if isinstance(self.engine, ServerEngine):
-            self._gaps += check_agreement(self.engine.served, self.runners[0], self.ranks)
+            self._gaps += check_agreement(self.engine.served, self.runner, self.ranks)
         return rollouts
 
     def engine_metrics(self, trained_gaps: list[tuple[str, float]]) -> Metrics:
@@ -104,11 +107,12 @@ class Actor:
         gaps, metrics, self._gaps = self._gaps + trained_gaps, {}, []
         if isinstance(engine := self.engine, ServerEngine):
             gaps = gaps[: len(gaps) - len(trained_gaps)] if engine.pool.raw_logprobs else gaps
-            sent = sum(self.ranks.world.gather(engine.weight_sync.bytes_sent))
+            sent = sum(self.ranks.world.all_gather_object(engine.weight_sync.bytes_sent))
             metrics = {"comm/weight_bytes": sent, "time/weight_sync_s": engine.sync_seconds}
             metrics["engine/restarts"] = self.rollouts.restarts
             engine.weight_sync.bytes_sent, engine.sync_seconds, self.rollouts.restarts = 0, 0.0, 0
-        return {GAP + modality: gap for modality, gap in sorted(gaps)} | metrics
+        modalities = sorted({modality for modality, _ in gaps})
+        return {GAP + name: max(gap for modality, gap in gaps if modality == name) for name in modalities} | metrics
 
     def validate(self, show: ShowProgress) -> StepRecord:
         """Sample and score each question in `data.val`. Every validation draws the same random numbers."""
@@ -120,7 +124,7 @@ class Actor:
         # SFT data need not have ground truths.
         questions = (q for q in dataset if self._inputs.job != "sft" or q.answer is not None)
         show("validation", 0, len(dataset))
-        while batch := list(islice(questions, VALIDATION_BATCH * self.ranks.size)):
+        while batch := self.ranks.run_on_each(lambda: list(islice(questions, VALIDATION_BATCH * self.ranks.size))):
             rollouts = self.sample(batch, self._val_params, settings.eval.samples, "val")
             incidents.add(rollouts)
             for group in rollouts.groups:
