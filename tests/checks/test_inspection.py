@@ -52,7 +52,6 @@ def test_each_bad_row_is_found_in_one_pass(folder):
     assert "11 rows, 8 with a problem" in reelrl("data", "check", path, code=1)
 
 
-@pytest.mark.slow
 def test_rows_that_may_be_misread_are_noted(folder):
     changes = {
         "stays as text": {"question": "<img>a.png</img>?"},

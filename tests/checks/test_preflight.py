@@ -50,7 +50,6 @@ def test_a_sound_run_passes_every_check_and_nothing_is_written(run_arguments, tm
     assert result.exit_code == 0 and not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
@@ -97,7 +96,6 @@ def test_all_faults_are_found_at_once(run_arguments):
     assert found.keys() == {"data", "media", "prompts", "tensor_parallel", "disk"}
 
 
-@pytest.mark.slow
 def test_cut_weights_and_damaged_media_are_found(run_arguments, model_folder, tmp_path):
     shutil.copytree(model_folder("qwen3_vl"), tmp_path / "model")
     (path := tmp_path / "model/model.safetensors").write_bytes(path.read_bytes()[:-9])
@@ -168,7 +166,6 @@ def test_a_server_is_asked_for_its_model_and_context(run_arguments, model_folder
         assert "can't be reached" in failures(*run_arguments("run", *served, model="llama"))["engine"]
 
 
-@pytest.mark.slow
 @pytest.fixture
 def root(tmp_path, model_folder):
     """A release with a model, a script and source."""
@@ -232,7 +229,6 @@ def smoked(rendezvous, arguments):
     return {check.name: (check.ok, check.message) for check in smoke(load_settings([*arguments, rendezvous]))}
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_smoke_passes_on_two_shards_and_leaves_nothing(run_arguments, tmp_path):
     found, _ = on_ranks(2, smoked, run_arguments("run", *SMOKE, "parallel.replicas=1", model="qwen3_5"))

@@ -116,6 +116,7 @@ def test_a_connection_that_closes_between_two_steps_is_replayed(make_policy, pla
     assert len(engine.seen) == 2 * (1 + settings.env.replays) and len(episode.completions) == 2
 
 
+@pytest.mark.slow
 def test_the_first_reset_works_where_an_event_loop_runs_as_in_a_notebook(playing, game):
     async def cell():
         return OpenEnvServer(load_settings(playing("run", game))).example

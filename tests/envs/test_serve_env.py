@@ -91,6 +91,7 @@ def test_the_original_image_is_the_first_image_also_after_a_video(settings, tmp_
     assert np.array_equal(pixels(crop), PIXELS[:32, :48])
 
 
+@pytest.mark.slow
 def test_the_schema_has_the_digest_that_earlier_runs_recorded(url):
     """A run against this server resumes only while the digest stays the same."""
     digest = OpenEnvServer(load_settings([f"env.url={url}"])).digest

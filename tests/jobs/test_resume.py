@@ -93,6 +93,7 @@ def test_half_a_metrics_line_is_dropped(three_epochs, tmp_path):
     assert outcome(tmp_path / "run") == expected
 
 
+@pytest.mark.slow
 def test_each_epoch_holds_each_row_once(three_epochs):
     _, (_, files) = three_epochs
     ids = [json.loads(line)["id"] for name in sorted(files) if "train_" in name for line in files[name].splitlines()]

@@ -89,7 +89,6 @@ def test_eval_repeats_the_runs_validations(run_arguments, mixed_shard, tmp_path,
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 @pytest.mark.parametrize("model", FAMILIES)
 def test_the_first_ratio_is_one_at_any_temperature(run_arguments, model):
     settings = ["rollout.temperature=0.6", "rollout.top_p=0.8", "objective.clip_low=1e-3", "objective.clip_high=1e-3"]

@@ -160,7 +160,6 @@ def is_gone(pid):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 @needs_decord
 @pytest.mark.parametrize(
     ("fault", "reason"), [("spins", "it hung for 2 s"), ("crashes", "status -11"), ("swells", "memory_mb")]

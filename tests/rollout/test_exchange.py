@@ -42,8 +42,8 @@ def make_group(question):
 def exchange(rendezvous):
     """Check this rank's view of the batch, and return the bytes that it sent."""
     with joined(rendezvous) as ranks:
-        sent, gather = [], ranks.world.gather
-        ranks.world.gather = lambda value: sent.append(len(pickle.dumps(value))) or gather(value)
+        sent, gather = [], ranks.world.all_gather_object
+        ranks.world.all_gather_object = lambda value: sent.append(len(pickle.dumps(value))) or gather(value)
         batch = make_groups(ranks, QUESTIONS, OWNERS, lambda own: list(map(make_group, own)))
     assert batch.questions == 5 and batch.skips == (Skip(QUESTIONS[2], "it can't be read"),)
     assert [(group.question.id, group.owner) for group in batch.groups] == [

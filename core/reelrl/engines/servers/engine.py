@@ -69,7 +69,7 @@ class ServerEngine:
         with self.weight_sync.staged(update):
             if pool.is_colocated:
                 self._awake.enter_context(self._offload_trainer())
-                self._awake.callback(ranks.together, pool.sleep)
+                self._awake.callback(ranks.run_and_gather, pool.sleep)
                 ranks.world.all_gather_object(None)  # all ranks have made room
             ranks.run_and_gather(pool.ensure_running, may_stop=True)
             ranks.run_and_gather(self.weight_sync.send)
