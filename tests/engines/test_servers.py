@@ -19,9 +19,10 @@ from mock_servers import MockSglang
 from recorded_vllm import GENERATE, Replay
 from reelrl.config import load_settings
 from reelrl.engines.limits import RULES, Limit
-from reelrl.engines.servers import parking, processes
+from reelrl.engines.servers import processes
 from reelrl.engines.servers.sglang import Sglang
 from reelrl.errors import Diverged, InputError, ReelError
+from reelrl.trainer.runner import ModelRunner
 from runs import distance, lines, status, train, weights
 from samples import row, write_rows
 from served_runs import arguments, assert_agrees, assert_whole_run, processes_with
@@ -38,7 +39,7 @@ def server(model_folder):
 
 @pytest.fixture
 def given(model_folder, tmp_path):
-    """From servers and settings to the arguments of a run on text."""
+    """Return a function from servers and settings to the arguments of a run on text."""
     shard = write_rows(tmp_path / "text.parquet", [row(f"Question {i}?") for i in range(12)])
 
     def make(servers, *more):
@@ -50,11 +51,12 @@ def given(model_folder, tmp_path):
 
 
 def after(count, route, action):
-    """For `meddle`: act on the `count`th request to this route."""
+    """Return a `meddle` hook that acts on the `count`th request to this route."""
     seen = iter(range(1, 10**6))
     return lambda asked, body: action() if asked == route and next(seen) == count else None
 
 
+@pytest.mark.slow
 def test_vllms_recorded_replies_match_the_trainer(make_policy, tmp_path):
     model = real_servers.build("qwen3_vl+tools", tmp_path / "model")
     with Replay() as server:
@@ -71,6 +73,7 @@ def test_vllms_recorded_replies_match_the_trainer(make_policy, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_groups_are_spread_over_servers_and_stay_on_one(given, model_folder):
     with MockSglang(model_folder("llama")) as first, MockSglang(model_folder("llama"), context=400) as second:
         history = train(given([first, second], "train.prompts_per_step=4"))
@@ -89,6 +92,7 @@ def test_two_ranks_keep_a_server_current_and_outlast_its_restart(given, server, 
     assert [line["engine/restarts"] for line in history] == [0, 1, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["busy", "hang up", "slow"])
 def test_a_failed_request_is_sent_again(given, server, fault):
     action = {"busy": lambda: (503, {}), "hang up": lambda: False, "slow": lambda: time.sleep(6)}[fault]
@@ -97,6 +101,7 @@ def test_a_failed_request_is_sent_again(given, server, fault):
     assert (len(server.bodies("/generate")), line["engine/restarts"]) == (10, 0)
 
 
+@pytest.mark.slow
 def test_a_restart_changes_nothing_in_the_result(given, server, tmp_path):
     trained = r"model.trainable=layers\.1\."
     train(given([server], trained, f"run.dir={tmp_path / 'unbroken'}"))
@@ -107,6 +112,7 @@ def test_a_restart_changes_nothing_in_the_result(given, server, tmp_path):
     assert again == part + whole  # a restarted server gets the frozen weights too
 
 
+@pytest.mark.slow
 def test_a_server_that_stays_down_costs_no_step(given, server, tmp_path):
     server.meddle = lambda route, body: False if len(server.bodies("/generate")) > 12 else None
     with pytest.raises(ReelError, match=rf"{server.url} has been down for 1 s; start it"):
@@ -127,6 +133,7 @@ def altered(server, change):
     server.meddle = meddle
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -144,6 +151,7 @@ def test_a_reply_that_is_not_the_trainers_stops_the_run(given, server, change, e
         train(given([server], "rollout.max_new_tokens=1"))
 
 
+@pytest.mark.slow
 def test_weights_that_are_stale_under_a_new_version_are_diagnosed(given, server):
     def pretend(route, body):
         if route == "/update_weights_from_disk" and body:
@@ -155,6 +163,7 @@ def test_weights_that_are_stale_under_a_new_version_are_diagnosed(given, server)
         train(given([server], "train.lr=1e-2"))
 
 
+@pytest.mark.slow
 def test_importance_weights_follow_the_gap_up_to_their_cap(given, server, tmp_path):
     """The server claims half of each probability, so that each token weighs 2, or the cap."""
 
@@ -178,6 +187,7 @@ def test_importance_weights_follow_the_gap_up_to_their_cap(given, server, tmp_pa
     assert norms == pytest.approx([norms[0] * factor for factor in (1, 1.5, 2)], rel=1e-4) and norms[0] > 0
 
 
+@pytest.mark.slow
 def test_the_guard_takes_the_servers_limit(given, model_folder, tmp_path):
     with MockSglang(model_folder("llama"), context=40) as server:
         train(given([server], "train.steps=1", "rollout.max_new_tokens=30", "rollout.min_room=1"))
@@ -213,6 +223,7 @@ def test_addresses_are_taken_as_people_write_them():
     assert found.rollout.url == ["http://a:1", "http://b:2", "https://c/team", "http://[::1]:3"]
 
 
+@pytest.mark.slow
 def test_a_server_that_cannot_start_says_why(given, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(SUPPORT / "servers/mock"))
     with pytest.raises(
@@ -225,11 +236,11 @@ def test_a_server_that_cannot_start_says_why(given, monkeypatch):
 def test_no_server_outlives_a_trainer_that_is_killed(given, tmp_path):
     marker = uuid.uuid4().hex
     path = os.pathsep.join(map(str, [SUPPORT / "servers/mock", SUPPORT, SUPPORT.parents[1] / "core"]))
-    command = [sys.executable, "-m", "reelrl", "train", *given([], "train.steps=1000")]
+    command = [sys.executable, "-m", "reelrl", "train", *given([], "train.steps=200")]
     environment = os.environ | {"PYTHONPATH": path, "TEST_MARKER": marker}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as trainer:
-        assert any("MB of weights" in line for line in trainer.stderr)
-        assert len(processes_with(marker)) >= 3  # with the server and its keeper
+        assert any("B of weights" in line for line in trainer.stderr)
+        assert len(processes_with(marker)) >= 3  # with the server and its supervisor
         trainer.send_signal(signal.SIGKILL)
     deadline = time.monotonic() + 30
     while processes_with(marker) and time.monotonic() < deadline:
@@ -252,40 +263,32 @@ def test_each_server_gets_its_own_gpus_and_none_of_torchruns_variables(monkeypat
         started = processes.start_servers(
             stack, Sglang, settings, tmp_path, processes.Placement("127.0.0.1", 2, False), "a"
         )
-        while not all(process.has_ended for process in started):
+        while not all(process.has_exited for process in started):
             time.sleep(0.05)
     assert [process.log.read_text() for process in started] == ["5,4 None\n", "3,2 None\n"]
 
 
-def test_taking_turns_empties_the_trainer_while_the_server_samples(given, server, monkeypatch, tmp_path):
-    """On a CPU, with the model's weights for all that would be on the GPU."""
+@pytest.mark.slow
+def test_a_colocated_trainer_is_offloaded_while_the_server_samples(given, server, monkeypatch, tmp_path):
+    """The CPU stands in for the GPU, so an offloaded weight is one whose storage is empty."""
     train(given([server], f"run.dir={tmp_path / 'split'}"))
-    held, events = [], []
-    monkeypatch.setattr(processes.Placement, "beside", classmethod(lambda cls, *_: cls("127.0.0.1", 1, True)))
-    monkeypatch.setattr(parking, "storages", lambda _: [weight.untyped_storage() for weight in held])
-    monkeypatch.setattr("reelrl.jobs.actor.ServerEngine.__init__", watching(held))
+    held, events, init = [], [], ModelRunner.__init__
+
+    def watch_weights(self, policy, settings):
+        for weight in () if held else policy.model.parameters():
+            weight.data = weight.data.clone()  # out of the mapped file, as a move to a GPU takes it
+            held.append(weight)
+        init(self, policy, settings)
 
     def note(route, body):
         if route.endswith("memory_occupation") or route == "/generate":
             events.append((route[1:8], any(weight.untyped_storage().nbytes() for weight in held)))
         return (200, {}) if route.endswith("memory_occupation") else None
 
+    monkeypatch.setattr(processes.Placement, "beside", classmethod(lambda cls, *_: cls("127.0.0.1", 1, True)))
+    monkeypatch.setattr(ModelRunner, "__init__", watch_weights)
     server.meddle = note
     train(given([server]))
     turn = [("resume_", False), *[("generat", False)] * 9, ("release", False)]
     assert events[-34:] == [("release", False), *turn * 3]
     assert held and distance(weights(tmp_path / "run"), weights(tmp_path / "split")) == 0
-
-
-def watching(held):
-    from reelrl.engines.servers.engine import ServerEngine
-
-    original = ServerEngine.__init__
-
-    def init(self, policy, *rest):
-        for weight in policy.model.parameters():
-            weight.data = weight.data.clone()  # out of the mapped file, as a move to a GPU takes it
-            held.append(weight)
-        original(self, policy, *rest)
-
-    return init

@@ -65,6 +65,7 @@ def pixels(text):
     return np.asarray(Image.open(io.BytesIO(base64.b64decode(text))))
 
 
+@pytest.mark.slow
 def test_the_official_client_plays_an_episode_with_images(url):
     assert url.startswith("http://127.0.0.1:")
     with client(url) as env:
@@ -90,6 +91,7 @@ def test_the_original_image_is_the_first_image_also_after_a_video(settings, tmp_
     assert np.array_equal(pixels(crop), PIXELS[:32, :48])
 
 
+@pytest.mark.slow
 def test_the_schema_has_the_digest_that_earlier_runs_recorded(url):
     """A run against this server resumes only while the digest stays the same."""
     digest = OpenEnvServer(load_settings([f"env.url={url}"])).digest
@@ -131,6 +133,7 @@ def test_openenv_validates_the_server_and_the_package(url, settings, tmp_path):
     assert "can't listen on" in reelrl("serve-env", *settings, "--port", url.rpartition(":")[2], code=2)
 
 
+@pytest.mark.slow
 def test_it_can_be_trained_against_with_no_field_named(url, run_arguments, tmp_path):
     history = train(
         run_arguments("run", f"env.url={url}", "env.val_episodes=3", "env.val_reset={split: val}", "train.steps=1")

@@ -63,7 +63,8 @@ def _take_response(values: dict[str, Any], replies: ReplyFormat) -> Response:
     """Remove the reply from the row, so that it can't be mistaken for the ground truth."""
 
     def take(name: str | None) -> Any:
-        return next((values.pop(key) for key in list(values) if name and normalize_name(key) == normalize_name(name)), None)
+        keys = [key for key in values if name and normalize_name(key) == normalize_name(name)]
+        return values.pop(keys[0]) if keys else None
 
     reply, stop_reason = take(replies.column), take(replies.stop_reason_column)
     if isinstance(reply, list) and reply and isinstance(reply[-1], dict):

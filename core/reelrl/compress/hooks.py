@@ -38,7 +38,7 @@ class CompressionHooks(TrainerHooks):
         has_codec = compress.activations.method != "none"
         self._activations = ActivationCompression(policy, compress.activations) if has_codec else None
         self._projector = self._activations.projector if self._activations else None
-        self.share_replies = not has_codec
+        self.share_replies = not has_codec  # the mask differs between samples, and the projector counts each one
         self._powersgd = self._anchor = None
         if isinstance(backend, MasterWeights):
             sharding = RowSharding(trainer.ranks, backend.spans)
@@ -79,6 +79,7 @@ class CompressionHooks(TrainerHooks):
 
     @contextmanager
     def training(self, mini_batch: MiniBatch) -> Iterator[None]:
+        """Run the anchor's replay if one is due, and then apply the codec to the mini-batch's passes."""
         self._optimizer_step += 1
         policy = self._trainer.policy
         if self._anchor:
@@ -102,23 +103,29 @@ class CompressionHooks(TrainerHooks):
         return self._activations.hooked(policy, self._step, compress=compress, observe=observe)
 
     def reduce_gradients(self, gradients: Tensors) -> None:
+        """Sum the gradients over the replicas, compressed as the settings say, and run the merger if it is due."""
         replicas, method, merger = self._ranks.replicas, self._settings.gradients.method, self._settings.merger
         before = replicas.bytes_summed
         if self._powersgd:
             self._powersgd.sync(gradients)
         else:
-            replicas.sum(list(gradients.values()), torch.bfloat16 if method == "bf16" else None)
+            replicas.all_reduce(list(gradients.values()), torch.bfloat16 if method == "bf16" else None)
         self._counts["sent"] += replicas.bytes_summed - before
         self._counts["dense"] += sum(gradient.nbytes for gradient in gradients.values()) * (replicas.size > 1)
         if self._anchor and merger.method == "signed_ema" and self._optimizer_step % merger.cadence == 0:
-            unchanged = merge(gradients, self._anchor.memory, self._matrices, merger.alpha, self._ranks.shards)
+            ema = self._anchor.gradient_ema
+            unchanged = merge(gradients, ema, self._matrices, merger.alpha, self._ranks.shards)
             self._counts.update(merged=len(self._matrices) - unchanged, unmerged=unchanged)
 
     def end_step(self) -> dict[str, float]:
         """Refit the projector only now, so that all of a step's passes see the same one, and return the metrics."""
         counts = self._counts
         sent, dense, anchor = map(
-            sum, zip(*self._ranks.shards.gather([counts[key] for key in ("sent", "dense", "anchor_sent")]), strict=True)
+            sum,
+            zip(
+                *self._ranks.shards.all_gather_object([counts[key] for key in ("sent", "dense", "anchor_sent")]),
+                strict=True,
+            ),
         )
         metrics = {"comm/bytes_sent": sent + anchor, "comm/bytes_dense": dense}
         if self._anchor:
@@ -131,8 +138,11 @@ class CompressionHooks(TrainerHooks):
         return metrics | (self._activation_metrics(self._activations) if self._activations else {})
 
     def _activation_metrics(self, activations: ActivationCompression) -> dict[str, float]:
+        """Return the codec's metrics over all ranks, and reset its counts."""
         totals = Counter[str]()
-        for counts in self._ranks.world.gather({key: float(value) for key, value in activations.counts.items()}):
+        for counts in self._ranks.world.all_gather_object(
+            {key: float(value) for key, value in activations.counts.items()}
+        ):
             totals.update(counts)
         activations.counts.clear()
         kinds = [kind for kind in ("text", "visual") if totals[f"tokens/{kind}"]]
@@ -146,6 +156,7 @@ class CompressionHooks(TrainerHooks):
         return self._powersgd.errors.values() if self._powersgd else ()
 
     def state(self) -> Iterator[Shard]:
+        """Yield this rank's tensors, and a JSON record under the name `facts/RANK`. With no state, yield nothing."""
         ranks = self._ranks
         record: dict[str, Any] = {"replicas": ranks.replicas.size, "shards": ranks.shards.size}
         if self._powersgd:
@@ -182,6 +193,6 @@ def _block_matrices(trainer: Trainer) -> list[str]:
     prefix = next(name for name, module in policy.model.named_modules() if module is policy.blocks)
     if not (names := [name for name, shape in shapes.items() if name.startswith(f"{prefix}.") and len(shape) == 2]):
         raise InputError(
-            "the anchor guides the language model's blocks, and none of them trains; widen model.trainable"
+            "the anchor corrects the language model's blocks, and none of them trains; widen model.trainable"
         )
     return names

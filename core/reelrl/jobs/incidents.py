@@ -4,11 +4,14 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from reelrl.config.schema import DataSettings
-from reelrl.data.stream import Order
+from reelrl.data.stream import DataSampler
+from reelrl.distributed.ranks import Ranks
 from reelrl.envs.openenv.seeds import SOURCE
 from reelrl.errors import InputError, ReelError
+from reelrl.rollout.scheduler import OnReward
 from reelrl.runs.folder import Metrics
 from reelrl.types import Question, Reward, RolloutBatch, Skip, StopReason
 
@@ -22,28 +25,41 @@ log = logging.getLogger(__name__)
 
 def draw_usable(
     rollouts: RolloutBatch,
-    data: Order,
+    data: DataSampler,
+    ranks: Ranks,
     count: int,
     make: Callable[[list[Question]], RolloutBatch],
     limits: DataSettings,
 ) -> RolloutBatch:
     """Add `count` usable questions. All ranks learn of each skip, and so all take the same next rows in its place."""
     while count:
-        made = make(data.take(count))
+        made = make(ranks.run_on_each(partial(data.take, count)))
         rollouts, count = rollouts + made, len(made.skips)
         check_skips(rollouts.skips, rollouts.questions, limits, SMALLEST_SAMPLE)
     return rollouts
 
 
-def check_error_rate(rewards: Sequence[tuple[Question, Reward]], limit: float) -> None:
-    """Stop the run if more than `reward.max_error_rate` of the rewards have failed."""
-    failed = [(question, reward) for question, reward in rewards if reward.error]
-    if len(failed) > limit * len(rewards):
+def check_error_rate(rewards: Sequence[tuple[Question, Reward]], limit: float, total: int | None = None) -> None:
+    """Stop the run if more than `reward.max_error_rate` of the rewards, or of a `total` to come, have failed."""
+    failed, total = [(question, reward) for question, reward in rewards if reward.error], total or len(rewards)
+    if len(failed) > limit * total:
         question, reward = failed[0]
         raise ReelError(
-            f"{len(failed)} of {len(rewards)} rewards failed, first for {question.origin} ({reward.error}); "
+            f"{len(failed)} of {total} rewards failed, first for {question.origin} ({reward.error}); "
             f"fix the {'environment' if question.source == SOURCE else 'reward'}, or raise reward.max_error_rate"
         )
+
+
+def stop_early(limit: float, total: int) -> OnReward:
+    """Return a callback that stops the run once so many of `total` rewards have failed that the rest can't matter."""
+    failed: list[tuple[Question, Reward]] = []
+
+    def on_reward(question: Question, reward: Reward) -> None:
+        if reward.error:
+            failed.append((question, reward))
+            check_error_rate(failed, limit, total)
+
+    return on_reward
 
 
 def check_skips(skips: Sequence[Skip], rows: int, data: DataSettings, least_rows: int = 0) -> None:

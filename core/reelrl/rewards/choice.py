@@ -6,7 +6,7 @@ import string
 from reelrl.rewards.extraction import COPULA
 from reelrl.rewards.notation import plain
 from reelrl.rewards.rule import Rule, accepted_answers, comparable
-from reelrl.rewards.values import Equivalent, is_only_values, same_values, stated_values
+from reelrl.rewards.values import Equivalent, Value, is_only_values, same_values, stated_values
 from reelrl.types import Question
 
 DEFAULT_LETTERS = 10
@@ -15,7 +15,8 @@ _LABELLED = re.compile(r"\s*\(?([A-Z])[.):]\s+(.*)", re.S)
 _IN_PROMPT = re.compile(r"(?:^[ \t]*\(?|\s\()([A-J])(?:\)|[.:](?= ))[.:]? *(.*?)(?=\s\([A-J]\)|$)", re.M)
 # A capital on its own, but not the article in "A red car" or the pronoun in "I think".
 _LETTER = re.compile(
-    r"(?<![A-Za-z0-9'’\\_^])(?![AI] (?!(?:or|and|is|because|since)\b)[a-z]{2})([A-Z])(?![A-Za-z0-9'’_^(]| ?=)|(?<!\w)\(([a-z])\)"
+    r"(?<![A-Za-z0-9'’\\_^])(?![AI] (?!(?:or|and|is|because|since)\b)[a-z]{2})([A-Z])(?![A-Za-z0-9'’_^(]| ?=)"
+    r"|(?<!\w)\(([a-z])\)"
 )
 _LABEL = re.compile(r"(?<![A-Za-z0-9])(?:\( ?([A-Z]) ?\)|(?i:option|choice|letter) \"?([A-Z])\b)")
 _LEADING_LABEL = re.compile(r"\W*(?:(?i:option|choice) )?(?:\( ?([A-Za-z]) ?\)|([A-Z]) ?(?:[.):]|$))(.*)", re.S)
@@ -74,7 +75,8 @@ class ChoiceRule(Rule):
         for part in (claim[copula.end() :] for copula in reversed(list(COPULA.finditer(claim)))):
             if self._has_choice(part):
                 return self._chosen(part)
-        return self._indices([a or b for a, b in _LABEL.findall(claim)]) or self._named_in(claim) or self._named_in(text)
+        labelled = self._indices([a or b for a, b in _LABEL.findall(claim)])
+        return labelled or self._named_in(claim) or self._named_in(text)
 
     def _after_label(self, rest: str, letter: set[int]) -> set[int]:
         """Return the options that the text after a label adds to it: another's text, a hedge or further labels."""
@@ -111,10 +113,13 @@ class ChoiceRule(Rule):
     def _by_value(self, text: str) -> set[int]:
         if not self._values or not (given := stated_values(text)):
             return set()
-        found = (i for i, expected in self._values.items() if same_values(expected, given, self.equivalent))
-        if matches := set(found):
+
+        def matching(values: list[Value]) -> set[int]:
+            return {i for i, expected in self._values.items() if same_values(expected, values, self.equivalent)}
+
+        if matches := matching(given):
             return matches & self._right or matches  # two options may have one value
-        return {i for value in given for i, own in self._values.items() if same_values(own, [value], self.equivalent)} | {NO_OPTION}
+        return {NO_OPTION}.union(*(matching([value]) for value in given))
 
     def _indices(self, letters: list[str]) -> set[int]:
         places = [self._letters.index(letter) for letter in map(str.upper, letters) if letter in self._letters]

@@ -11,7 +11,8 @@ _TAGGED = re.compile(r"(?:<answer>|<\|begin_of_box\|>)((?:(?!<answer>).)*?)(?:</
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _OPEN_MARK = re.compile(rf"<answer>|<\|begin_of_box\|>|{_BOX.pattern}", re.I)
 _STATEMENT = re.compile(
-    r"\b(?:answer|(?:correct|right|best) (?:option|choice))(?: (?:to|for|from|among) [^.:\n]{1,40}?| choice| option| letter)?"
+    r"\b(?:answer|(?:correct|right|best) (?:option|choice))"
+    r"(?: (?:to|for|from|among) [^.:\n]{1,40}?| choice| option| letter)?"
     r"[*_]*(?: +(?:is|(?:would|should|must|will) be)\b[*_]*:?| *:|(?=\n)(?<![a-z] answer))[*_]*(?=\s|$|(?<=:))"
     r"|答案(?:应该?)?[*_]*\s*(?:[是为选]\s*:?|:)|故选:?"
     r"|^####(?![#]| *(?:\d+\. |\w+ \d|\S+ \S+ \S|[^\n]*:))",  # GSM8K's mark, and not a Markdown heading
@@ -26,7 +27,8 @@ _ALTERNATIVE = re.compile(
 )
 _OR_BEFORE = re.compile(r"(?:^|[A-Za-z]{2} |[:\n] *)(\S+),? +or[\s$\\(\[*]*$")
 COPULA = re.compile(r"\b(?:is|are|was|were|be|equals?|equal to|get|gives?)\b|:(?!\d)|[是为]|等于", re.I)
-BARE_WORDS = 3  # a sentence of at most so many words is taken for an answer and nothing else
+_STATES = re.compile(f"{COPULA.pattern}|=", re.I)
+BARE_WORDS = 3  # a sentence with fewer words is taken for an answer and nothing else
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ def _unmarked(text: str, has_value: Callable[[str], bool] | None, is_truncated: 
         return [sentences[number] for number in valued]
     opening = list(filter(has_value, _leading_bare(sentences)))
     concluding = [n for n in valued if _CONCLUSION.match(sentences[n])]
-    stating = [n for n in valued if has_value(COPULA.split(sentences[n])[-1]) and COPULA.search(sentences[n])]
+    stating = [n for n in valued if any(map(has_value, _STATES.split(sentences[n], maxsplit=1)[1:]))]
     if opening and not concluding:
         return [*opening, *filter(has_value, _alternatives(sentences))]
     own = [n for n in valued if not _ALTERNATIVE.match(sentences[n])] or valued
@@ -154,7 +156,10 @@ def _alternatives(sentences: list[str]) -> list[str]:
 
 
 def _is_bare(sentence: str) -> bool:
-    return len(sentence.split()) <= BARE_WORDS and len(sentence) <= 40 and not re.search(r"=|:(?!\d)", sentence)
+    """Return whether a sentence is little more than a value: no equation, no heading, and hardly any words."""
+    words = re.findall(r"(?<![\\\w])[^\W\d_]{2,}", sentence)
+    is_short = len(words) < BARE_WORDS and sum(map(len, words)) <= 20 and len(sentence) <= 80
+    return is_short and not re.search(r"=|:(?!\d)|\bstep \d", sentence, re.I)
 
 
 def _leading_bare(sentences: list[str]) -> list[str]:

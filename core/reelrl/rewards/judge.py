@@ -2,11 +2,12 @@
 
 import os
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
-from reelrl.config.schema import JudgeSettings
+if TYPE_CHECKING:
+    from reelrl.config.schema import JudgeSettings
 
 INSTRUCTION = (
     "You grade answers. Compare the candidate's answer with the reference. Wording may differ; the meaning may not. "
@@ -19,7 +20,7 @@ class JudgeUnavailable(ConnectionError):
     """The judge is unreachable or overloaded, so the request is worth retrying."""
 
 
-def judge(settings: JudgeSettings, question: str, candidate: str, truth: Any) -> float:
+def judge(settings: "JudgeSettings", question: str, candidate: str, truth: Any) -> float:
     """Return 1 if the judge calls the candidate's answer correct, and 0 if it calls it incorrect."""
     case = f"Question:\n{question}\n\nReference:\n{truth}\n\nCandidate:\n{candidate}"
     body = {

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 
+_GROUPED_DIGITS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
 _SUPERSCRIPT = re.compile("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+")
 _SYMBOLS = {"π": r"\pi ", "×": r"\times ", "·": r"\cdot ", "÷": r"\div ", "≈": r"\approx ", "∞": r"\infty "}
 _SYMBOLS |= {"±": r"\pm ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "−": "-", "–": "-", "⁄": "/", "、": ", "}
@@ -12,9 +13,9 @@ _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"(?<=\d)\*\*(?=\d)", "^"),
-        (r"\*\*|__|`|(?<![\w)}])[*_](?=[^\s*])|(?<=\S)[*_](?![\w({\\ ])|(?<=\S)[*_] (?![\d(\\])", lambda m: " " * m[0].endswith(" ")),
+        (r"\*\*|__|`|(?<![\w)}])[*_](?=[^\s*])", ""),  # Markdown's emphasis, and not a product or a subscript
+        (r"(?<=\S)[*_](?![\w({\\]| [\d(\\])", ""),
         (r"(?<=\d)(?:\{,\}|,\\!|\\,)\s*(?=\d{3}(?!\d))", ""),
-        (r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)", lambda match: match[0].replace(",", "")),
         (r"\^\s*\{\s*\\circ\s*\}|\^\s*\\circ|\\degree", "°"),
         (r"\\?[$€£¥]|\\(?:left|right|displaystyle|bf|rm|[bB]igg?[lr]?)(?![a-zA-Z])|\\!", ""),
         (r"(?<!\\)\\[()\[\],;: ]|\\q?quad|~", " "),
@@ -40,7 +41,8 @@ _IN_WORDS = re.compile(
     r"|(?<!\d)[零一二两三四五六七八九十百千]+(?![角边]))",
     re.I,
 )
-_PARTS = {"half": 2, "halve": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "sixth": 6, "eighth": 8, "tenth": 10}
+_ORDINALS = ["half", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth"]
+_PARTS = {word: parts for parts, word in enumerate(_ORDINALS, 2)} | {"halve": 2, "quarter": 4}
 _FACTORS = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _FACTORS |= {"万": 10**4, "亿": 10**8}
 _OPERATIONS = {word: rf"\times {factor}" for word, factor in _FACTORS.items()} | {"squared": "^2", "cubed": "^3"}
@@ -58,8 +60,8 @@ def plain(text: str) -> str:
     while count:
         text, count = re.subn(rf"{_STYLE}\s*\{{((?:[^{{}}]|\{{[^{{}}]*\}})*)\}}", r" \1 ", text)
     for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)  # type: ignore[call-overload]
-    return " ".join(text.split())
+        text = pattern.sub(replacement, text)
+    return " ".join(_GROUPED_DIGITS.sub(lambda match: match[0].replace(",", ""), text).split())
 
 
 def with_digits(text: str) -> str:

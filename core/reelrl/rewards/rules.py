@@ -13,6 +13,8 @@ from reelrl.types import Question
 _TIME = r"\d{1,9}(?::\d\d){0,2}(?:\.\d+)?"
 _SPAN = re.compile(rf"[\[(]?(?:from )?({_TIME}) ?(s|sec|seconds)? ?(?:-|,|to) ?({_TIME}) ?(s|sec|seconds)?[\])]?")
 _FORMAT = re.compile(r"\s*(?:<think>)?(?P<thought>.*?)</think>\s*<answer>(?P<answer>.*?)</answer>\s*", re.S)
+# A date, a phone number or a code such as 3-1 is text, though it could be read as arithmetic.
+_CODE = re.compile(r"\d+(?:[-.:/ ]\d+)+|[A-Za-z\d-]*[A-Z][A-Za-z\d-]*")
 _CLAUSE_END = re.compile(r"[.!]\**\s+|。|\n|,? (?=because|since)|因为")
 
 
@@ -71,7 +73,8 @@ class TemporalIouRule(Rule):
 
     def __init__(self, question: Question, equivalent: Equivalent) -> None:
         super().__init__(question, equivalent)
-        self._span, self.has_value = _times(" ".join(accepted_answers(question.answer))), lambda text: len(_times(text)) > 1
+        self._span = _times(" ".join(accepted_answers(question.answer)))
+        self.has_value = lambda sentence: len(_times(sentence)) > 1
         if len(self._span) != 2 or self._span[0] >= self._span[1]:
             raise ValueError(f"the ground truth {question.answer!r} is not a span [start, end]")
 
@@ -136,8 +139,7 @@ def infer_rule(question: Question) -> str:
         return "math" if any(re.search(r"\\(?!text)[a-zA-Z]|\^", text) for text in truths) else "exact"
     if all(len(values := stated_values(text)) == 1 and values[0].number is not None for text in truths):
         return "numeric"
-    # A date, a phone number or a code such as 3-1 is text, though it could be read as arithmetic.
-    return "exact" if any(re.fullmatch(r"\d+(?:[-.:/ ]\d+)+|[A-Za-z\d-]*[A-Z][A-Za-z\d-]*", text) for text in truths) else "math"
+    return "exact" if any(map(_CODE.fullmatch, truths)) else "math"
 
 
 def written_span(truth: object) -> str | None:

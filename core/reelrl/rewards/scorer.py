@@ -1,13 +1,16 @@
 """Route each reply to its reward functions, and combine their scores."""
 
+from __future__ import annotations
+
 import logging
 import math
+import threading
 from collections.abc import Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
-from reelrl.config.schema import RewardSettings
 from reelrl.errors import InputError, suggest
 from reelrl.rewards.custom import KEYWORDS, call_function, check_function
 from reelrl.rewards.extraction import NoAnswer, Response, find_answers
@@ -17,7 +20,10 @@ from reelrl.rewards.rules import RULES, format_reward, infer_rule, written_span
 from reelrl.rewards.values import math_verify_equal
 from reelrl.rewards.video_r1 import problem_type
 from reelrl.types import Question, Reward
-from reelrl.workers import START_TIMEOUT_S, CallFailed, WorkerPool, describe
+from reelrl.workers import START_TIMEOUT_S, CallFailed, OutOfTime, WorkerPool, describe
+
+if TYPE_CHECKING:  # every reward worker imports this package, and starts much sooner without the settings
+    from reelrl.config.schema import RewardSettings
 
 NAMES = (*RULES, "format", "judge", "function", "auto")
 MAX_ANSWERS = 20  # a reply that words its answer in more ways than this is a list
@@ -46,6 +52,7 @@ class Scorer:
         self._pool = WorkerPool(settings.workers, [(check_function, (settings.function,))] if settings.function else [])
         self._equivalent = lru_cache(10_000)(self._ask_math_verify)
         self._threads = ThreadPoolExecutor(settings.workers)
+        self._first_timeout = threading.Lock()  # taken by the one timeout that is logged
         self.function_digest = ""
         if settings.function:
             try:
@@ -87,11 +94,12 @@ class Scorer:
             answer = " - ".join(truth) if "temporal_iou" in route else truth[0]
         except ValueError:  # `check` has refused it, unless the user's function reads it
             return None
+        has_unknown_maximum = "function" in route or problem_type(question.extra) == "free-form"  # ROUGE-2 of one word
         # The user's function may want any one of the usual ways to mark an answer.
         for form in _REPLY_FORMS if "function" in route else ["<answer>{}</answer>"]:
             if (reward := self._score(question, Response(form.format(answer)))).error:
                 return f"a reward that fails on the ground truth ({reward.error:.200}); try it with `reelrl score`"
-            if (reward.accuracy or 0) > (0 if "function" in route else 0.999) or problem_type(question.extra) == "free-form":
+            if (reward.accuracy or 0) > (0 if has_unknown_maximum else 0.999):
                 break
         else:
             return "a ground truth that does not win when it is the reply; correct the row, or set reward.routes"
@@ -129,6 +137,8 @@ class Scorer:
                     except NoAnswer as reason:
                         parts[name], no_answer = 0.0, str(reason)
         except CallFailed as error:
+            if isinstance(error, OutOfTime) and self._first_timeout.acquire(blocking=False):
+                log.warning(f"{question.origin}: the {name} reward {error}; if it needs longer, raise reward.timeout_s")
             return Reward(error=f"{name}: {error}")
         except (ValueError, TypeError) as error:
             return Reward(error=f"{name}: {describe(error)}")

@@ -12,7 +12,7 @@ from reelrl.errors import ReelError
 from reelrl.event_loop import EventLoop
 from reelrl.rollout.encoding import Encoder
 from reelrl.rollout.exchange import assign_owners, make_groups
-from reelrl.rollout.scheduler import run_groups
+from reelrl.rollout.scheduler import OnReward, run_groups
 from reelrl.rollout.session import SessionContext
 from reelrl.types import Group, Question, RolloutBatch, Skip, derive_seed
 
@@ -30,7 +30,7 @@ class RolloutManager:
         self.restarts = 0  # batches that were sampled again after a server was lost
 
     def collect(
-        self, questions: Sequence[Question], weights: WeightUpdate, params: SamplingParams, samples: int, key: int | str
+        self, questions: Sequence[Question], weights: WeightUpdate, params: SamplingParams, samples: int, key: int | str, on_reward: OnReward
     ) -> RolloutBatch:
         """Return the groups of all ranks. Each rank gives the same questions, and samples some of them.
 
@@ -41,7 +41,7 @@ class RolloutManager:
         def sample(own: list[Question]) -> list[list[Group] | Skip]:
             seeds = [[derive_seed(self._settings.train.seed, key, q.id, n) for n in range(samples)] for q in own]
             shared = SessionContext(self._engine, self._encoder, self._loop, params, max_turns)
-            groups = self._loop.run(run_groups(self._env, shared, own, seeds))
+            groups = self._loop.run(run_groups(self._env, shared, own, seeds, on_reward))
             return [group if isinstance(group, Skip) else [group] for group in groups]
 
         allowed = self._settings.server.restarts

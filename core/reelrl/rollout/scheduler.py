@@ -1,6 +1,6 @@
 """Run each episode as a coroutine of its own, and assemble the groups."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from reelrl.envs.base import Env
 from reelrl.errors import Unusable
@@ -9,11 +9,20 @@ from reelrl.rollout.encoding import EncodedPrompt
 from reelrl.rollout.session import GroupPrompts, SessionContext, TokenSession
 from reelrl.types import Episode, Group, Question, Reward, Skip, StopReason
 
+OnReward = Callable[[Question, Reward], None]
+
 
 async def run_groups(
-    env: Env, shared: SessionContext, questions: Sequence[Question], seeds: Sequence[Sequence[int]]
+    env: Env,
+    shared: SessionContext,
+    questions: Sequence[Question],
+    seeds: Sequence[Sequence[int]],
+    on_reward: OnReward = lambda question, reward: None,
 ) -> list[Group | Skip]:
-    """Return a group for each question, with an episode for each of its seeds. Episodes start in that order."""
+    """Return a group for each question, with an episode for each of its seeds. Episodes start in that order.
+
+    `on_reward` is called as each episode ends, and may raise to stop them all.
+    """
     sessions = []
     for question, own in zip(questions, seeds, strict=True):
         prompts = GroupPrompts(shared)
@@ -25,7 +34,7 @@ async def run_groups(
         """Run episodes one after another. The engine counts these workers, so it also waits between two episodes."""
         try:
             for question, session in waiting:
-                episodes[session] = await _run_episode(env, question, session)
+                episodes[session] = await _run_episode(env, question, session, on_reward)
         finally:
             shared.engine.count_episodes(-1)
 
@@ -38,12 +47,14 @@ async def run_groups(
     ]
 
 
-async def _run_episode(env: Env, question: Question, session: TokenSession) -> Episode:
+async def _run_episode(env: Env, question: Question, session: TokenSession, on_reward: OnReward) -> Episode:
     try:
         reward = await env.run(question, session)
     except Unusable as error:  # its prompt could not be decoded, or does not fit
         session.record(StopReason.ERROR)
         reward = Reward(error=str(error).removeprefix(f"{question.origin}: "))
+    else:
+        on_reward(question, reward)
     return session.episode(reward)
 
 
