@@ -54,7 +54,11 @@ def test_an_episode_knows_its_templates_thinking_state_and_keeps_special_tags(ma
     tokenizer.save_pretrained(folder)
     policy, settings = make_policy(folder, "rollout.max_new_tokens=14")
     asked = question("Count them inside <think> tags.", answer="4")
-    cut, whole = (run_group(policy, settings, asked, [turn]) for turn in (r"\boxed{4}, or is it", "5?</think><answer>4</answer>"))
+    cut, whole = (
+        run_group(policy, settings, asked, [turn]) for turn in (r"\boxed{4}, or is it", "5?</think><answer>4</answer>")
+    )
     recorded = json.loads(trajectory(cut))["episodes"][0]["reward"]
-    assert (recorded["value"], recorded["no_answer"]) == ((0, "it was cut off while thinking") if opens_thinking else (1, None))
+    assert (recorded["value"], recorded["no_answer"]) == (
+        (0, "it was cut off while thinking") if opens_thinking else (1, None)
+    )
     assert (whole.episodes[0].text, whole.episodes[0].reward.value) == ("5?</think><answer>4</answer>", 1)

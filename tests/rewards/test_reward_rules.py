@@ -29,8 +29,18 @@ CASES = {
         (
             "green",
             {},
-            ["The answer is green.\n\nAsk me if you need more.", "**Green**", r"\boxed{\text{green}}", "Answer: green. It is a leaf."],
-            ["The answer is green.\nOr perhaps red.", "Green. Red. Blue.", "not green", r"\boxed{red} or \boxed{green}"],
+            [
+                "The answer is green.\n\nAsk me if you need more.",
+                "**Green**",
+                r"\boxed{\text{green}}",
+                "Answer: green. It is a leaf.",
+            ],
+            [
+                "The answer is green.\nOr perhaps red.",
+                "Green. Red. Blue.",
+                "not green",
+                r"\boxed{red} or \boxed{green}",
+            ],
         ),
         ("3-9", {}, ["3 - 9"], ["3-8", "-6"]),
     ],
@@ -44,12 +54,36 @@ CASES = {
         (
             "B",
             {},
-            ["**B**", "Answer: B. Option A is too small.", "It is not A, it is (B).", "**Final Answer**\n\nB", "B\n\nIn A the line is bent."],
-            ["(A) or B", "B or C", "A\nB\nC", r"\boxed{B} or C", "The answer is B. Or maybe C.", "(B), (C)", "The answer is not B"],
+            [
+                "**B**",
+                "Answer: B. Option A is too small.",
+                "It is not A, it is (B).",
+                "**Final Answer**\n\nB",
+                "B\n\nIn A the line is bent.",
+            ],
+            [
+                "(A) or B",
+                "B or C",
+                "A\nB\nC",
+                r"\boxed{B} or C",
+                "The answer is B. Or maybe C.",
+                "(B), (C)",
+                "The answer is not B",
+            ],
         ),
-        ("B", FRACTIONS, [r"It is $\boxed{\frac{5}{9}}$.", "10/18", r"(B) $\frac59$"], [r"\boxed{3/8}", "5", "(B) 3/8", "5/9 or 3/8"]),
+        (
+            "B",
+            FRACTIONS,
+            [r"It is $\boxed{\frac{5}{9}}$.", "10/18", r"(B) $\frac59$"],
+            [r"\boxed{3/8}", "5", "(B) 3/8", "5/9 or 3/8"],
+        ),
         ("C", FRACTIONS, [r"\boxed{\sqrt{8}}", "2√2"], ["2"]),
-        ("B", ANGLES, ["80°", r"$\boxed{80^\circ}$" + "\nSo the answer is (B)."], [r"\boxed{80}. The answer is (A).", "180"]),
+        (
+            "B",
+            ANGLES,
+            ["80°", r"$\boxed{80^\circ}$" + "\nSo the answer is (B)."],
+            [r"\boxed{80}. The answer is (A).", "180"],
+        ),
         ("C", ANGLES, ["It cannot be determined."], ["35"]),
         ("B", LETTERED, ["dog", "B. dog", "A dog"], ["B. cat", "cat, dog, bird"]),
         (
@@ -159,7 +193,8 @@ def test_temporal_iou_gives_partial_credit():
 
 
 @pytest.mark.parametrize(
-    ("rule", "truth"), [("exact", None), ("choice", "purple"), ("numeric", "many"), ("exact", {"x": 1}), ("temporal_iou", [5, 2])]
+    ("rule", "truth"),
+    [("exact", None), ("choice", "purple"), ("numeric", "many"), ("exact", {"x": 1}), ("temporal_iou", [5, 2])],
 )
 def test_an_unusable_truth_is_an_error_and_not_a_zero(rule, truth):
     with pytest.raises(ValueError, match=r"ground.truth"):

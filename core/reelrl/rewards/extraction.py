@@ -22,7 +22,8 @@ _SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:St|Mr|Dr|sq)\.)\s+
 _LIST_MARK = re.compile(r"^[ \t]*(?:\d{1,2}\.|[*•#>]+|-) +(?=\S)", re.M)
 _CONCLUSION = re.compile(r"\W*(?:(?:therefore|so|thus|hence|in (?:conclusion|summary)|finally)\b|因此|所以|故)", re.I)
 _ALTERNATIVE = re.compile(
-    r"\W*(?:(?:or|alternatively|maybe|perhaps|possibly|(?:but )?(?:it|that|this) (?:could|might|may) (?:also )?be)\b|或)",
+    r"\W*(?:(?:or|alternatively|maybe|perhaps|possibly"
+    r"|(?:but )?(?:it|that|this) (?:could|might|may) (?:also )?be)\b|或)",
     re.I,
 )
 _OR_BEFORE = re.compile(r"(?:^|[A-Za-z]{2} |[:\n] *)(\S+),? +or[\s$\\(\[*]*$")
@@ -116,7 +117,7 @@ def _offered_beside_marks(
 
 def _stated(text: str, has_value: Callable[[str], bool] | None, is_truncated: bool) -> list[str]:
     """Return what follows each "the answer is", to the end of its sentence. Free text goes to the end of its line."""
-    answers, parts = [], _STATEMENT.split(text)[1:]
+    answers, parts = list[str](), _STATEMENT.split(text)[1:]
     for number, part in enumerate(parts, 1):
         first, *later = (_sentences(part) if has_value else list(filter(str.strip, part.split("\n")))) or [""]
         if is_truncated and number == len(parts) and not later and not re.search(r"[\n。]|(?<!\d)[.!]|\.\s", part):

@@ -15,7 +15,12 @@ MAX_CHARACTERS = 1000  # of one value
 
 # The first name of a unit stands for the others. Two values whose units differ are not the same.
 _UNITS = [
-    *("mm|millimet(?:er|re)s?|毫米", "cm|centimet(?:er|re)s?|厘米", "dm|decimet(?:er|re)s?", "km|kilomet(?:er|re)s?|千米"),
+    *(
+        "mm|millimet(?:er|re)s?|毫米",
+        "cm|centimet(?:er|re)s?|厘米",
+        "dm|decimet(?:er|re)s?",
+        "km|kilomet(?:er|re)s?|千米",
+    ),
     *("m|met(?:er|re)s?|米", "ft|feet|foot", "inch|inches|in(?= *(?:\\^|\\.|$))", "yd|yards?", "mi|miles?"),
     *("mg|milligrams?", "kg|kilograms?", "g|grams?", "lb|lbs|pounds?", "oz|ounces?"),
     *("ml|mL|millilit(?:er|re)s?", "l|L|lit(?:er|re)s?"),
@@ -40,7 +45,9 @@ _TOKEN = re.compile(
 _REASON = re.compile(r"\b(?:because|since|which|as)\b|因为|(?<= )\((?!or\b|maybe\b)(?=[^()]*[a-z]{2,} )", re.I)
 _OR = re.compile(r"\b(?:or|maybe|perhaps|possibly)\b|或", re.I)
 _JOINER = re.compile(r"\W*(?:\w+\b)?(?:\W*(?:and|to|out of|和))?\W*")
-_DENIED = re.compile(r"(?:\b(?:not|than|at least|at most|over|under|between)|n['’]t|不是)\W*(?:(?:be|equal to)\W*)?$", re.I)
+_DENIED = re.compile(
+    r"(?:\b(?:not|than|at least|at most|over|under|between)|n['’]t|不是)\W*(?:(?:be|equal to)\W*)?$", re.I
+)
 _RELATION = re.compile(r"(?<![<>!])=|\\approx")
 _PLAIN_NUMBER = re.compile(
     r"([-+]?)(?:(\d+) ?(?= \d+/|\\frac))? ?"  # the sign, and a mixed number's whole part
@@ -107,7 +114,9 @@ def _without_explanation(text: str, mentions: list[_Mention]) -> list[_Mention]:
     if not (reason := _REASON.search(text, mentions[0].end)) or _OR.search(text, reason.end()):
         return mentions
     before = [mention for mention in mentions if mention.start < reason.start()]
-    return mentions if reason[0].lower() == "which" and len(before) > 1 else before  # in a working, it leads to the result
+    return (
+        mentions if reason[0].lower() == "which" and len(before) > 1 else before
+    )  # in a working, it leads to the result
 
 
 def _joins(words: str) -> bool:

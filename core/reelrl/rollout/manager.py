@@ -30,7 +30,13 @@ class RolloutManager:
         self.restarts = 0  # batches that were sampled again after a server was lost
 
     def collect(
-        self, questions: Sequence[Question], weights: WeightUpdate, params: SamplingParams, samples: int, key: int | str, on_reward: OnReward
+        self,
+        questions: Sequence[Question],
+        weights: WeightUpdate,
+        params: SamplingParams,
+        samples: int,
+        key: int | str,
+        on_reward: OnReward,
     ) -> RolloutBatch:
         """Return the groups of all ranks. Each rank gives the same questions, and samples some of them.
 
