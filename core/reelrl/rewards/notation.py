@@ -73,9 +73,8 @@ def plain(text: str) -> str:
     # NFKC alone would turn 5² into 52, and 1½ into 11/2.
     text = _SUPERSCRIPT.sub(r"^{\g<0>}", re.sub("(?=[¼-¾⅐-⅞])", " ", text.replace("º", "°")))
     text = unicodedata.normalize("NFKC", text).translate(str.maketrans(_SYMBOLS))
-    count = 1
-    while count:
-        text, count = re.subn(rf"{_STYLE}\s*\{{((?:[^{{}}]|\{{[^{{}}]*\}})*)\}}", r" \1 ", text)
+    for _ in range(4):  # styles may be nested
+        text = re.sub(rf"{_STYLE}\s*\{{((?:[^{{}}]|\{{[^{{}}]*\}})*)\}}", r" \1 ", text)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     return " ".join(_GROUPED_DIGITS.sub(lambda match: match[0].replace(",", ""), text).split())

@@ -32,7 +32,7 @@ _UNIT_END = re.compile(r"(?: ?/ ?[a-zA-Z]{1,3}\b)?(?: ?\^ ?\{?-?\d\}?)?(?! ?[-+=
 _FUNCTIONS = re.compile(r"(?<![\\a-zA-Z])(?=(?:sin|cos|tan|ln|exp|log)(?:[(_^]| \d)|pi\b)")
 _SHORT_WORDS = "is|of|or|to|in|so|be|it|we|by|as|at|on|an|if|no|my|do|up|he"  # other pairs of letters are products
 _TOKEN = re.compile(
-    r"(?P<math> \\begin\{.*\\end\{\w+\} | \\[a-zA-Z]+ | \\. | (?<=\d)[a-z]{1,3}\b )"
+    r"(?P<math> \\begin\{.{0,1000}\\end\{\w+\} | \\[a-zA-Z]+ | \\. | (?<=\d)[a-z]{1,3}\b )"
     rf"| (?P<prose> (?: -?[A-Za-zÀ-ÿ]{{3,}} | \b(?i:{_SHORT_WORDS})\b | \b[aAI](?=\ [\w\\]) )"
     r"""    (?:['’]\w+)? (?:\ ?\^\ ?\{?\d\}?)?          # a word, with the exponent that a unit may have
         | ['’]s\b | [^\x00-\u02af\u0370-\u03ff]             # any script but Latin and Greek
