@@ -1,8 +1,10 @@
 import json
 
 import pytest
+import yaml
 
 from reelrl.config import experiment_changes, load_settings
+from reelrl.config.load import flat_settings
 from reelrl.errors import InputError
 
 
@@ -27,6 +29,60 @@ def test_arguments_keep_their_text():
     settings = load_settings(["run.experiment=007", r"model.trainable=[0-9]+\.mlp", "reward.clamp=[0, 1]", "data.val="])
     assert (settings.run.experiment, settings.model.trainable) == ("007", r"[0-9]+\.mlp")
     assert (settings.reward.clamp, settings.data.val) == ((0, 1), [])
+
+
+@pytest.mark.parametrize("text", ["0654321", "2.50", "2025-03-01", "no", "1e3", "12:30", "0x1F", "1_000", "=", ".inf"])
+def test_a_file_keeps_text_as_typed(file, text):
+    path = file(f"model.revision: {text}\ndata:\n  val:\n  - {text}\n  weights:\n    {text}: 2\n")
+    settings = load_settings([path, f"server.args=[--tag, {text}]"])
+    assert (settings.model.revision, settings.data.val, settings.data.weights) == (text, [text], {text: 2})
+    assert settings.server.args == ["--tag", text]
+
+
+def test_numbers_and_booleans_in_a_file(file):
+    text = "train: {seed: 017, steps: 0x10, lr: 1e-5, shared_prefix: off}\nserver.gpus: 0\n"
+    text += "env.reset: {level: 3, hard: true, pin: 0123, day: 2025-03-01, at: 12:30, none: null, more: {p: [0.5]}}"
+    settings = load_settings([file(text), "env.val_reset={level: 4}"])
+    train = settings.train
+    assert (train.seed, train.steps, train.lr, train.shared_prefix, settings.server.gpus) == (17, 16, 1e-5, False, [0])
+    assert json.dumps([settings.env.reset, settings.env.val_reset]) == (
+        '[{"level": 3, "hard": true, "pin": "0123", "day": "2025-03-01", "at": "12:30", "none": null, '
+        '"more": {"p": [0.5]}}, {"level": 4}]'
+    )
+
+
+def test_an_empty_value_unsets(file):
+    first = file("run.experiment: a\ntrain.steps: 3\nreward.routes: {a: exact}\ndata.weights: {a: 1, b: 2}")
+    second = file("run:\n  experiment:\nobjective.dual_clip:\nreward.routes:\ndata.weights:\n  a:\n", "b.yaml")
+    settings = load_settings([first, second, "train.steps="])
+    assert experiment_changes(load_settings().model_dump(), settings) == [
+        "data.weights ({} -> {'b': 2.0})",
+        "objective.dual_clip (3.0 -> None)",
+    ]
+    assert (settings.run.experiment, settings.train.steps) == ("default", 100)
+    assert "steps" not in settings.train.model_fields_set
+
+
+def test_paths_in_a_file_may_hold_variables(file, monkeypatch):
+    monkeypatch.setenv("SCRATCH", "/big")
+    monkeypatch.delenv("ABSENT", raising=False)
+    text = "run.dir: ${SCRATCH}/r\ndata.train: [$SCRATCH/a, '${oc.env:SCRATCH}/$$b']\nsft.reply: It is ${answer}$."
+    settings = load_settings([file(text)])
+    assert (settings.run.dir, settings.data.train) == ("/big/r", ["/big/a", "/big/$b"])
+    assert settings.sft.reply == "It is ${answer}$."
+    for name in ("${ABSENT}", "$ABSENT", "${run.project}"):
+        with pytest.raises(InputError, match=r"run.dir in .*a.yaml holds \$.*not a set environment variable"):
+            load_settings([file(f"run.dir: {name}/r")])
+
+
+def test_a_runs_saved_settings_load_unchanged(file, tmp_path):
+    arguments = ["run.dir=${HOME}/r", "run.experiment=1.10", "model.revision=1e3", "objective.dual_clip=null"]
+    arguments += ["env.reset={a: 1.0e-05, b: '7', c: 1e3, d: [no, null]}", "data.weights={010: 1}", "train.lr=1e-7"]
+    settings = load_settings(arguments)
+    file(yaml.safe_dump(settings.model_dump(mode="json")), "config.yaml")
+    file("{}", "run.json")
+    loaded = load_settings([str(tmp_path / "config.yaml")])
+    assert json.dumps(flat_settings(loaded)) == json.dumps(flat_settings(settings))
 
 
 def test_resolved_settings_load_again(file):

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
-import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, JsonValue, ValidationError
 from pydantic.fields import FieldInfo
 
 from reelrl.config.schema import OPERATIONAL, Section, Settings
-from reelrl.errors import InputError, brief, suggest
-from reelrl.files import MAX_NESTING, first_validation_error, text_encoding
+from reelrl.config.variables import expand_variables
+from reelrl.config.yaml_text import parse_yaml
+from reelrl.errors import InputError, suggest
+from reelrl.files import first_validation_error
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -26,22 +27,42 @@ def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Fie
 FIELDS = dict(_fields(Settings))
 _SECTIONS = {key.rsplit(".", up)[0] for key in FIELDS for up in (1, 2)}
 _MAPS = [key for key, info in FIELDS.items() if get_origin(info.annotation) is dict]
+_JSON_PREFIXES = tuple(f"{key}." for key in _MAPS if get_args(FIELDS[key].annotation)[1] is JsonValue)
 _DATA_SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".csv", ".tsv")
+_COMMAND_LINE = "the command line"
 
 
 def load_settings(arguments: Sequence[str] = ()) -> Settings:
     """Load the settings: first the YAML files in order, then the `key=value` overrides in order."""
     files = [argument for argument in arguments if "=" not in argument or _is_file(argument)]
-    layers = [(name, read_yaml(_settings_file(name))) for name in files]
-    layers += [("the command line", _read_argument(argument)) for argument in arguments if argument not in files]
+    layers = [(name, _read_file(_settings_file(name), name)) for name in files]
+    overrides = [_read_argument(argument) for argument in arguments if argument not in files]
+    layers += [(_COMMAND_LINE, list(_flatten(override, _COMMAND_LINE))) for override in overrides]
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     for origin, layer in layers:
-        for key, value in _flatten(layer, origin):
+        for key, value in layer:
             merge = key in _MAPS and isinstance(value, dict) and value and isinstance(values.get(key), dict)
             values[key] = values[key] | value if merge else value
             origins[key] = origin
-    return settings_from(values, origins)
+    return settings_from(dict(_without_unset(values)), origins)
+
+
+def _read_file(path: Path, origin: str) -> list[tuple[str, Any]]:
+    """Return a file's settings with environment variables expanded. A run's own record is final, and has none."""
+    pairs = list(_flatten(read_yaml(path), origin))
+    if path.name == "config.yaml" and path.with_name("run.json").is_file():
+        return pairs
+    return [(key, expand_variables(key, value, origin)) for key, value in pairs]
+
+
+def _without_unset(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Drop the nulls of settings that can't be null, so that their defaults apply, and of entries such as a weight."""
+    for key, value in values.items():
+        if key in _MAPS and isinstance(value, dict) and not _is_typed(key):
+            yield key, {name: item for name, item in value.items() if item is not None}
+        elif value is not None or type(None) in get_args(FIELDS[key].annotation):
+            yield key, value
 
 
 def settings_from(values: dict[str, Any], origins: dict[str, str]) -> Settings:
@@ -96,47 +117,15 @@ def _is_file(argument: str) -> bool:
         return False
 
 
-class _Loader(yaml.SafeLoader):
-    """This loader refuses two things that PyYAML accepts: a duplicate key, and unbounded nesting."""
-
-    depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
-        if self.depth > MAX_NESTING:
-            raise yaml.MarkedYAMLError(problem=f"nested more than {MAX_NESTING} deep", problem_mark=self.get_mark())
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        if isinstance(node, yaml.MappingNode):
-            seen = set()
-            for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return node
-
-
-def _parse_yaml(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: {error.problem}; {_yaml_remedy(text)}") from error
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{origin} is not readable YAML ({brief(error)}); save it as UTF-8 text") from error
-
-
-def _yaml_remedy(text: str | bytes) -> str:
-    """Return advice for invalid YAML. PyYAML's errors don't mention the characters that pasting brings along."""
-    text = text if isinstance(text, str) else text.decode(text_encoding(text), "replace")
-    remedies = {"```": "remove the ``` lines", "\xa0": "replace its no-break spaces", "\t": "use spaces, and no tabs"}
-    return next((remedy for mark, remedy in remedies.items() if mark in text), "correct the YAML")
+def _is_typed(key: str) -> bool:
+    """Return whether YAML converts the numbers and booleans at a key: in free-form JSON, and for a whole number."""
+    return f"{key}.".startswith(_JSON_PREFIXES) or (key in FIELDS and isinstance(FIELDS[key].default, int))
 
 
 def read_yaml(path: Path, example: str = "train.steps: 10") -> dict[str, Any]:
     """Read a YAML mapping. `example` is a valid line to show in error messages."""
     try:
-        content = _parse_yaml(path.read_bytes(), str(path))
+        content = parse_yaml(path.read_bytes(), str(path), _is_typed)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; give a YAML file, with lines such as `{example}`") from error
     if content is not None and not isinstance(content, dict):
@@ -169,7 +158,9 @@ def _read_argument(argument: str) -> dict[str, Any]:
     is_text = key in FIELDS and isinstance(FIELDS[key].default, str | None) and key != "reward.clamp"
     if text in ("", "null"):
         return {key: None}
-    return {key: _parse_yaml(text, key) if text[0] in "[{" and not is_text else text}
+    if text[0] in "[{" and not is_text:
+        return {key: parse_yaml(text, key, lambda inner: _is_typed(f"{key}.{inner}"))}
+    return {key: text}
 
 
 def _flatten(layer: dict[str, Any], origin: str, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -4,8 +4,9 @@ import json
 from itertools import groupby
 from typing import Literal, get_args, get_origin
 
-from reelrl.config.load import FIELDS, MAX_NESTING
+from reelrl.config.load import FIELDS
 from reelrl.config.schema import OPERATIONAL
+from reelrl.files import MAX_NESTING
 
 INTRO = f"""\
 # Settings
@@ -19,8 +20,13 @@ reelrl train commands/base.yaml mine.yaml train.lr=1e-5 'data.weights={{shapes/i
 ```
 
 - Dots are nesting: `train.lr: 1e-5` in a file is the same as `lr: 1e-5` under `train:`. JSON files work too.
-- `null` or an empty value unsets a setting. Later layers add to `data.weights` and `reward.routes`; `{{}}` clears them.
-- Relative paths start at the current folder.
+- Values are read as typed: the name `1.10` stays `1.10`, and the seed `010` is ten. Only in `env.reset` and
+  `env.val_reset`, which have no schema, does YAML decide what is a number or a boolean.
+- `null` or an empty value unsets a setting. One that can be `null` becomes `null`, and any other gets its default.
+- Later layers add to `data.weights` and `reward.routes`. An empty value removes one entry, and `{{}}` clears them all.
+- Relative paths start at the current folder. In a file, paths and the run's names may hold environment variables, as
+  `$NAME`, `${{NAME}}` or `${{oc.env:NAME}}`. One that is not set is an error, and `$$` is a dollar sign. The
+  `config.yaml` in a run's folder holds the values that were used, and is not expanded again.
 - An unknown key, a key given twice in one mapping, and nesting past {MAX_NESTING} levels are errors.
 - A tick under *resume* means that the setting may change when a run [resumes](runs.md#resuming).
 """
