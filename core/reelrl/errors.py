@@ -1,8 +1,11 @@
 """These are the errors that a user can act on. The command line prints each as one line, without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from importlib.util import find_spec
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
 
 
 class ReelError(Exception):
@@ -58,6 +61,11 @@ def suggest(name: str, known: Iterable[str], otherwise: str = "") -> str:
 def count(number: int, noun: str) -> str:
     """Return the number with its noun in the singular or plural, such as "1,200 rows"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """Return text with its control characters written as escapes, so that data can't command the user's terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def brief(error: BaseException) -> str:

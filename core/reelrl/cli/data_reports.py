@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from reelrl.cli.display import echo
 from reelrl.errors import count
 
 if TYPE_CHECKING:
@@ -28,21 +29,21 @@ def _top_counts(counts: Counter[str]) -> str:
 def print_findings(found: "Findings") -> None:
     """Print the problems, warnings and statistics of `data check`."""
     for problem in found.problems:
-        print(problem["message"])
+        echo(problem["message"])
     for warning, rows in found.notes.items():
         examples = ", ".join(map(str, rows[:5])) + ", ..." * (len(rows) > 5)
-        print(f"note: {count(len(rows), 'row')} ({examples}) with {warning}")
-    print(
+        echo(f"note: {count(len(rows), 'row')} ({examples}) with {warning}")
+    echo(
         f"{count(found.rows, 'row')}, {len(found.problems):,} with a problem; {count(found.questions, 'good question')}"
     )
     for columns, rows_read in found.columns.most_common():
-        print(f"{columns}: {count(rows_read, 'row')}")
+        echo(f"{columns}: {count(rows_read, 'row')}")
     if found.questions:
-        print(f"media: {_top_counts(found.modalities)}\nsources: {_top_counts(found.sources)}")
+        echo(f"media: {_top_counts(found.modalities)}\nsources: {_top_counts(found.sources)}")
     if tokens := found.tokens:
-        print("prompt tokens: " + ", ".join(f"{key} {tokens[key]:,}" for key in ("p50", "p90", "p99", "max")))
+        echo("prompt tokens: " + ", ".join(f"{key} {tokens[key]:,}" for key in ("p50", "p90", "p99", "max")))
         if tokens["context"]:
-            print(
+            echo(
                 f"{tokens['over_context']:,} exceed the context of {tokens['context']:,}, "
                 f"with {tokens['max_new_tokens']:,} tokens for the reply"
             )
@@ -51,27 +52,27 @@ def print_findings(found: "Findings") -> None:
 def print_question(shown: dict[str, Any]) -> None:
     """Print the row of `data show`: its messages, its media and the encoded prompt."""
     pairs = f"; one of {shown['pairs']} questions, which --pair chooses from" if shown["pairs"] > 1 else ""
-    print(f"{shown['origin']}: id {shown['id']}, source {shown['source']}{pairs}")
+    echo(f"{shown['origin']}: id {shown['id']}, source {shown['source']}{pairs}")
     for message in shown["messages"]:
-        print(f"[{message['role']}] {message['content']}")
-    print(f"answer: {shown['answer']}")
+        echo(f"[{message['role']}] {message['content']}")
+    echo(f"answer: {shown['answer']}")
     for medium in shown["media"]:
         times = ", ".join(f"{round(time, 2):g}" for time in medium["timestamps"])
         frames = f", {count(len(medium['timestamps']), 'frame')} at {times} s" if times else ""
         saved = f"; saved as {medium['files'][0]}{' and on' * (len(medium['files']) > 1)}" if medium["files"] else ""
         source = f", from {medium['from'][0]}" if medium["from"] else ""
-        print(f"{medium['kind']}: {medium['width']}x{medium['height']}{frames}{source}{saved}")
+        echo(f"{medium['kind']}: {medium['width']}x{medium['height']}{frames}{source}{saved}")
     for warning in shown["notes"]:
-        print(f"note: it has {warning}")
+        echo(f"note: it has {warning}")
     if "prompt" in shown:
         prompt = re.sub(r"(<[^<>]+>)\1{3,}", lambda run: f"{run[1]}×{len(run[0]) // len(run[1])}", shown["prompt"])
-        print(f"the prompt, {shown['tokens']:,} tokens:\n{prompt}")
+        echo(f"the prompt, {shown['tokens']:,} tokens:\n{prompt}")
 
 
 def print_import(report: dict[str, Any], out: Path) -> None:
     """Print the counts of `data import`, with examples of duplicate and skipped rows."""
     rows = report["rows"]
-    print(
+    echo(
         f"{out / 'manifest.json'}: {rows['train']:,} training and {rows['val']:,} validation questions, "
         f"{count(report['shards'], 'shard')}, {count(report['videos'], 'video')}"
     )
@@ -81,20 +82,20 @@ def print_import(report: dict[str, Any], out: Path) -> None:
     lines["unreadable, and left out"] = report["skipped"]
     for text, found in lines.items():
         if found:
-            print(f"{count(len(found), 'row')} {text}:", *found[:EXAMPLES], sep="\n  ")
-    print(f"{out / 'import_report.json'} lists them all." if any(lines.values()) else "No duplicates, and no overlap.")
+            echo(f"{count(len(found), 'row')} {text}:", *found[:EXAMPLES], sep="\n  ")
+    echo(f"{out / 'import_report.json'} lists them all." if any(lines.values()) else "No duplicates, and no overlap.")
 
 
 def print_conversion(report: "ConversionReport") -> None:
     """Print the missing, damaged and unused videos of `data video-metadata`, and its counts."""
     for name, user in report.missing.items():
-        print(f"missing: {name}, named by {user}; download it, or unpack the archive that holds it")
+        echo(f"missing: {name}, named by {user}; download it, or unpack the archive that holds it")
     for label, lines in (("damaged", report.damaged.values()), ("bad row", report.bad_rows), ("unused", report.unused)):
         for line in lines:
-            print(f"{label}: {line}")
-    print(
+            echo(f"{label}: {line}")
+    echo(
         f"{count(report.videos, 'video')}, {report.probed:,} probed now; {len(report.missing):,} missing, "
         f"{len(report.damaged):,} damaged, {len(report.unused):,} unused"
     )
     left_out = f"; {report.left_out:,} left out for their videos" if report.left_out else ""
-    print(f"{report.folder}: {count(report.rows, 'row')} in {count(len(report.shards), 'shard')}{left_out}")
+    echo(f"{report.folder}: {count(report.rows, 'row')} in {count(len(report.shards), 'shard')}{left_out}")

@@ -6,13 +6,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
+from reelrl.errors import printable
 from reelrl.types import ShowProgress, no_progress
+
+
+def echo(*lines: str, sep: str = "\n") -> None:
+    """Print on standard output. Use it for any text that may hold a part of the data, such as an id or a source."""
+    print(printable(sep.join(lines)), flush=True)
 
 
 def note(message: str) -> None:
     """Print a line on standard error."""
     # Looked up on each call: while a bar is shown, rich replaces the stream to keep lines above the bar.
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def is_main_process() -> bool:
