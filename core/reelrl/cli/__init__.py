@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from reelrl.cli import data, engines, environments, evidence, fixes, preflight, release, train, verl
+from reelrl.cli.display import note
 from reelrl.errors import Interrupted, ReelError, brief
 from reelrl.release.apply_fixes import Refused, escape_unprintable
 
@@ -74,5 +75,5 @@ def main() -> None:
 
 
 def _fail(message: str, exit_code: int) -> None:
-    print(" ".join(message.splitlines()), file=sys.stderr)
+    note(" ".join(message.splitlines()))
     sys.exit(exit_code)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from reelrl.cli.display import echo
 from reelrl.cli.options import AsJson, print_json, quiet_libraries
 from reelrl.errors import InputError
 
@@ -53,7 +54,7 @@ def verdict(
     if as_json:
         print_json(found.as_json())
     else:
-        print(text.partition("\n## ")[0], f"Each criterion is in {out / 'verdict.md'}", sep="\n")
+        echo(text.partition("\n## ")[0], f"Each criterion is in {out / 'verdict.md'}")
     raise typer.Exit(found.verdict != "PASS")
 
 
@@ -134,7 +135,7 @@ def reproduce(
         print_json({"result": result, "runs": list(map(asdict, found))})
     for each in () if as_json else found:
         environment = [f"environment: {change}" for change in each.environment] or ["the environment is the same"]
-        print(f"{each.name}: {each.result}", *each.details, *environment, sep="\n  ")
+        echo(f"{each.name}: {each.result}", *each.details, *environment, sep="\n  ")
     raise typer.Exit(result == "different")
 
 

@@ -30,7 +30,7 @@ def preflight(
 
     Example: reelrl preflight commands/base.yaml --ranks 2
     """
-    from reelrl.cli.display import is_main_process, progress
+    from reelrl.cli.display import echo, is_main_process, progress
 
     found, statuses = [], Counter[str]()
     with progress():
@@ -38,7 +38,7 @@ def preflight(
             statuses[status] += 1
             found.append({"name": name, "ok": status == "ok" or (warn and status == "WARN"), "message": message})
             if is_main_process() and not as_json:
-                print(f"{status:<5}{name:<17}{message}", flush=True)
+                echo(f"{status:<5}{name:<17}{message}")
     passed = all(check["ok"] for check in found)
     if is_main_process() and as_json:
         print_json({"ok": passed, "checks": found})

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from reelrl.errors import printable
 from reelrl.runs.folder import ACCURACY
 
 
@@ -31,5 +32,5 @@ def print_accuracy(lines: list[dict[str, Any]]) -> None:
         known = [value for value in values if value is not None]
         change = [f"{known[1] - known[0]:+.3f}"] if len(known) == 2 else []
         name = key.removeprefix(ACCURACY).replace("/source/", "source ", 1).removeprefix("/") or "all"
-        table.add_row(Text(name), *("-" if value is None else f"{value:.3f}" for value in values), *change)
+        table.add_row(Text(printable(name)), *("-" if value is None else f"{value:.3f}" for value in values), *change)
     Console().print(table)

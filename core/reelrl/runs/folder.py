@@ -17,7 +17,7 @@ from typing import Any
 import yaml
 
 from reelrl.config import Settings
-from reelrl.errors import InputError, Interrupted, brief
+from reelrl.errors import InputError, Interrupted, brief, printable
 from reelrl.files import read_json, sweep_partials, write_json, write_text
 from reelrl.runs.provenance import included_fixes, machine, source_digest, versions
 
@@ -35,6 +35,9 @@ def has_trained(line: Metrics) -> bool:
 
 
 class _QuietFileHandler(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
     def handleError(self, record: logging.LogRecord) -> None:
         """Ignore a failed log write. On a full disk, the run's next write reports the error once."""
 
