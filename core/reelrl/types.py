@@ -105,6 +105,8 @@ class Question:
     reply: str | None = None  # the row's own last assistant turn, which SFT teaches
     thinking: bool | None = None  # the chat template's `enable_thinking`, where the row sets it
     tools: tuple[dict[str, Any], ...] = ()  # schemas for the chat template to describe
+    unused_columns: tuple[str, ...] = field(default=(), compare=False)  # the keys of `extra` that were columns
+    warnings: tuple[str, ...] = field(default=(), compare=False)  # the data warnings that only the raw row shows
 
     @property
     def modality(self) -> Modality:

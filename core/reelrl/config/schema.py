@@ -219,6 +219,8 @@ class DataSettings(Section):
     """Make each pair of turns in a LLaVA row a question of its own. `false` keeps the row as one dialogue."""
     format_prompt: Annotated[str | None, OPERATIONAL] = None
     """A Jinja template that rewrites the last user message, which it receives as `content`."""
+    limit_chars: Annotated[PositiveInt, OPERATIONAL] = 1_000_000
+    """A row whose messages and reply have more characters is refused before it is tokenized."""
     weights: dict[str, NonNegativeFloat] = {}
     """The relative sampling weight of each `data_source`. By default it is the source's number of rows."""
     shuffle_blocks: PositiveInt = 64
