@@ -35,6 +35,24 @@ def _class_names(schema: pa.Schema) -> dict[str, dict[int, str]]:
     return {}
 
 
+def _holds_json(kind: pa.DataType) -> bool:
+    """Return whether a type is Arrow's JSON, or has it at any depth. `datasets` stores mixed types that way."""
+    return isinstance(kind, pa.JsonType) or any(_holds_json(kind.field(i).type) for i in range(kind.num_fields))
+
+
+def _decode_json(value: Any, kind: pa.DataType) -> Any:
+    """Parse the parts of a value that have Arrow's JSON type, which pyarrow returns as text."""
+    if value is None or not _holds_json(kind):
+        return value
+    if isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if pa.types.is_struct(kind):
+        return {field.name: _decode_json(value[field.name], field.type) for field in kind}
+    if pa.types.is_map(kind):
+        return {key: _decode_json(item, kind.item_type) for key, item in value.items()}
+    return [_decode_json(item, kind.value_type) for item in value]
+
+
 class ParquetTable:
     """A ParquetTable reads the row groups of a Parquet file in small batches."""
 
@@ -43,6 +61,7 @@ class ParquetTable:
         self.groups: list[RowGroup] = []
         with open_parquet(path) as file:
             self.columns, self._class_names, first = file.schema_arrow.names, _class_names(file.schema_arrow), 0
+            self.json_columns = {field.name: field.type for field in file.schema_arrow if _holds_json(field.type)}
             for index in range(file.num_row_groups):
                 group = file.metadata.row_group(index)
                 self.groups.append(RowGroup(index, range(first, first + group.num_rows), group.total_byte_size))
@@ -52,6 +71,11 @@ class ParquetTable:
         for column, names in self._class_names.items():
             if isinstance(values.get(column), int):
                 values[column] = names.get(values[column])
+        for column in self.json_columns.keys() & values.keys():
+            try:
+                values[column] = _decode_json(values[column], self.json_columns[column])
+            except (ValueError, RecursionError) as error:
+                return Record({}, problem=f"its {column} is typed as JSON, and is not ({brief(error)}); correct it")
         return Record(values)
 
     def filled_leaves(self) -> set[str]:

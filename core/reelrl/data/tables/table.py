@@ -21,6 +21,7 @@ class Record:
     values: dict[str, Any]
     line: int | None = None
     problem: str | None = None
+    warnings: tuple[str, ...] = ()  # worded to follow "rows with"
 
 
 @dataclass(frozen=True)
