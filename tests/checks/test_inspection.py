@@ -1,6 +1,7 @@
 """`data check` and `data show`."""
 
 import json
+import logging
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,8 @@ from PIL import Image
 
 from reelrl.checks.inspection import Inspection
 from reelrl.config import load_settings
-from releases import reelrl
+from reelrl.runs.folder import RunFolder
+from releases import reelrl, reelrl_in_process
 from runs import lines, train
 from samples import clock_frames, encoded, noise, time_shown, write_video
 from tables import save
@@ -72,6 +74,21 @@ def test_rows_that_may_be_misread_are_noted(folder):
     }
 
 
+def test_data_never_reaches_the_terminal_raw(folder):
+    text = "x\x1b]0;title\x07\x9b2J\rover"
+    good = {"id": text, "question": text, "answer": text, "data_source": text}
+    path = save(folder / "rows.jsonl", [good, good | {"data_source": f"{text}."}, good | {"image": f"{text}.png"}])
+    for arguments, code in ((["check"], 1), (["show"], 0), (["show", "--row", "2"], 2)):
+        output = reelrl_in_process("data", *arguments, path, code=code)
+        assert r"x\x1b]0;title\x07\x9b2J" in output and output.replace("\n", "").isprintable()
+
+
+def test_data_never_reaches_a_runs_log_raw(tmp_path):
+    with RunFolder(tmp_path).running("train", load_settings(), {}):
+        logging.getLogger("reelrl.data").warning("skipped \x1b[2J")
+    assert r"skipped \x1b[2J" in (tmp_path / "train.log").read_text()
+
+
 @pytest.mark.slow
 def test_token_lengths_are_those_that_training_gets(folder, run_arguments):
     rows = [
@@ -116,3 +133,4 @@ def test_a_row_can_switch_thinking_on(folder, model_folder):
 def test_the_sample_is_clean():
     found = Inspection(str(Path(__file__).parents[2] / "data"), load_settings(), "val").check()
     assert (found.rows, found.problems, found.modalities) == (96, [], {"image": 48, "video": 48})
+    assert found.notes == {}

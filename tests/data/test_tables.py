@@ -2,11 +2,19 @@
 
 import json
 import random
+import resource
+from pathlib import Path
 
+import datasets
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from reelrl.config import load_settings
-from reelrl.data.tables import json_rows
+from reelrl.data.dataset import Dataset
+from reelrl.data.tables import json_rows, spooled
+from reelrl.data.values import parse_structured
 from reelrl.errors import InputError
 from tables import read
 
@@ -93,6 +101,84 @@ def test_json_is_read_alike_wherever_its_chunks_end(tmp_path, monkeypatch):
     for size in (16, 61, 256):
         monkeypatch.setattr(json_rows, "CHUNK", size)
         assert found(tmp_path, "a.json", json.dumps(rows, indent=1)) == rows
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        [('"Stop" is on which sign?', "red"), ('Who said "go"?', '"Ann"')],
+        [('"Left open', "a"), ("Between", "b"), ('A nail of 3"', "c")],
+        [("Which mark opens?", '"'), ("Which mark closes?", '"'), ("Last", "z")],
+        [('"Size', '5"'), ("Next", "b")],
+        [("First", "a"), ('"Never closed', "b")],
+    ],
+)
+def test_quotes_in_plain_tsv_are_text(tmp_path, pairs):
+    content = "".join(f"{question}\t{answer}\n" for question, answer in [("question", "answer"), *pairs])
+    assert [(row["question"], row["answer"]) for row in found(tmp_path, "a.tsv", content)] == pairs
+
+
+@pytest.mark.parametrize("quoting", [0, 1])
+@pytest.mark.parametrize("text", ['"Stop" it', "two\nlines", "a\ttab", "def f():\n\treturn 1", '"'])
+def test_quoted_tsv_keeps_its_cells(tmp_path, text, quoting):
+    rows = [{"id": "1", "question": text, "answer": "a"}, {"id": "2", "question": "b", "answer": text}]
+    assert found(tmp_path, "a.tsv", pd.DataFrame(rows).to_csv(sep="\t", index=False, quoting=quoting)) == rows
+
+
+def test_mixed_types_from_datasets_are_parsed(tmp_path):
+    parts = [{"type": "video", "video": "a.mp4"}, {"type": "text", "text": "Who?"}]
+    prompt = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": parts}]
+    rows = [{"prompt": prompt, "answer": answer} for answer in (["Ann", "Anna"], "Bo")]
+    datasets.Dataset.from_list(rows, on_mixed_types="use_json").to_parquet(path := tmp_path / "a.parquet")
+    first, second = read(path)
+    assert [message["content"] for message in first.conversation] == ["Be brief.", "<video>Who?"]
+    assert (first.answer, second.answer) == (["Ann", "Anna"], "Bo")
+    assert Dataset(load_settings().data, "train", [str(path)]).shards[0].may_have_videos()
+
+
+def test_arrows_json_type_at_any_depth(tmp_path):
+    cells = pa.array(['["a", "b"]', None, "{broken"], pa.json_())
+    columns = {
+        "question": ["?"] * 3,
+        "reward_model": pa.StructArray.from_arrays([cells], ["ground_truth"]),
+        "listed": pa.LargeListArray.from_arrays([0, 2, 2, 2], cells),
+        "mapped": pa.MapArray.from_arrays([0, 1, 1, 1], pa.array(["k"]), cells[:1]),
+    }
+    pq.write_table(pa.table(columns), path := tmp_path / "a.parquet")
+    questions = iter(Dataset(load_settings().data, "train", [str(path)]))
+    first = next(questions)
+    assert (first.answer, first.extra) == (["a", "b"], {"listed": [["a", "b"], None], "mapped": {"k": ["a", "b"]}})
+    assert next(questions).answer is None
+    with pytest.raises(InputError, match="row 2: its reward_model is typed as JSON, and is not"):
+        next(questions)
+
+
+def test_more_files_than_may_be_open(tmp_path, monkeypatch):
+    monkeypatch.setattr(spooled, "IN_MEMORY_BYTES", 1)
+    monkeypatch.setattr(spooled, "_spools", type(spooled._spools)())
+    for number in range(60):
+        (tmp_path / f"{number:02d}.jsonl").write_text(json.dumps({"question": "?", "answer": number}))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(list(Path("/dev/fd").iterdir())) + 20, limits[1]))
+    try:
+        answers = [question.answer for question in read(tmp_path)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert answers == list(range(60))
+
+
+def test_a_huge_text_is_refused_before_it_is_tokenized(tmp_path):
+    with pytest.raises(InputError, match=r"row 0: .*1,000,002 characters, and the limit is 1,000,000; .*limit_chars"):
+        found(tmp_path, "a.jsonl", content := json.dumps({"question": "ab" * 500_000, "response": "ok"}))
+    assert len(found(tmp_path, "a.jsonl", content, "data.limit_chars=1000002")) == 1
+    parts = [{"type": "image", "image": "data:image/png;base64," + "A" * 400}, {"type": "text", "text": "?"}]
+    embedded = json.dumps({"prompt": [{"role": "user", "content": parts}]})
+    assert found(tmp_path, "a.jsonl", embedded, "data.limit_chars=9")[0]["question"] == "?"
+
+
+def test_a_huge_bracketed_text_is_not_given_to_pythons_parser():
+    assert parse_structured(huge := "[" + "None, " * 40_000 + "]") == huge
+    assert parse_structured(f"['{huge}', None]") == [huge, None]
 
 
 def test_a_legacy_encoding_and_a_decimal_comma_are_settings(tmp_path):

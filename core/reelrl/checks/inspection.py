@@ -47,6 +47,11 @@ class Findings:
     notes: dict[str, list[int]] = field(default_factory=dict)  # the rows that each warning applies to
     tokens: dict[str, Any] | None = None
 
+    def note(self, warning: str, row: int) -> None:
+        """Record a warning, worded to follow "rows with". A row with several questions is listed once."""
+        if (rows := self.notes.setdefault(warning, []))[-1:] != [row]:
+            rows.append(row)
+
 
 @dataclass(frozen=True)
 class _Row:
@@ -192,7 +197,7 @@ def _count(found: Findings, question: Question, row: int) -> None:
     found.sources[question.source] += 1
     found.modalities[question.modality] += 1
     for warning in data_warnings(question):
-        found.notes.setdefault(warning, []).append(row)
+        found.note(warning, row)
 
 
 def _columns_used(row: _Row) -> str:

@@ -9,7 +9,7 @@ from reelrl.algo.plugins import load_plugins
 from reelrl.checks.inputs import Inputs, Job, JobData
 from reelrl.config import Settings
 from reelrl.config.schema import CriticSettings, RewardSettings
-from reelrl.data.data_warnings import data_warnings
+from reelrl.data.data_warnings import log_data_warnings
 from reelrl.data.dataset import Dataset
 from reelrl.data.manifest import Split
 from reelrl.data.stream import Stream
@@ -104,8 +104,7 @@ def _check_question(
 ) -> None:
     """Check that the job can use the question, and add its kinds of media to `media`."""
     media.update(medium.kind for medium in question.media)
-    for warning in data_warnings(question):
-        _warn_once(f"some rows have {warning} (`reelrl data check` lists them)")
+    log_data_warnings(question)
     if job == "sft":
         assistant_turns(question, settings.sft.reply)
     elif question.reply and str(question.answer) not in question.reply:

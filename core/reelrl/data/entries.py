@@ -73,6 +73,25 @@ def read_entry(kind: MediaKind, entry: Any, locate: Locate, defaults: dict[str, 
     return MediaRef(kind, source, options)
 
 
+def is_same_medium(first: Any, second: Any) -> bool | None:
+    """Return whether two entries give the same medium, or None if one has only content and the other only a name."""
+    (content, name), (other_content, other_name) = _content_and_name(first), _content_and_name(second)
+    if content is not None and other_content is not None:
+        return bool(content == other_content)
+    if name and other_name:  # one may have more of the folders
+        return any(f"/{a}".endswith(f"/{b}") for a, b in ((name, other_name), (other_name, name)))
+    return None
+
+
+def _content_and_name(entry: Any) -> tuple[Any, str | None]:
+    """Return what an entry embeds, and the path or URL that it gives, without its extension."""
+    target = _target(entry)
+    if not isinstance(target, str) or target.startswith("data:") or _BASE64.match(target):
+        return target, None
+    name = target.strip().replace("\\", "/").removeprefix("./")
+    return None, name.rpartition(".")[0] if kind_by_name(name) else name
+
+
 def _target(entry: Any) -> Any:
     if not isinstance(entry, dict):
         return entry

@@ -1,13 +1,14 @@
 """Extract the prompt, media and ground truth from a row in any supported layout (verl, EasyR1, TRL and others)."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reelrl.data.columns import FLAT_QUESTIONS, Columns, by_plain_name, normalize_name
-from reelrl.data.entries import as_entries, kind_by_name
+from reelrl.data.entries import as_entries, is_same_medium, kind_by_name
 from reelrl.data.messages import RawMessage, has_media, read_turns, text_of
-from reelrl.data.values import as_label, clean_text, parse_structured, without_nulls
+from reelrl.data.values import LOST_BACKSLASH, as_label, clean_text, parse_structured, without_nulls
 from reelrl.errors import InputError
 from reelrl.types import KINDS, MediaKind
 
@@ -15,6 +16,8 @@ AS_JSON = "as_json"  # in `reward_model` and `extra_info`: the key of values tha
 _TAGGED = re.compile(r"\s*(?:<think>.*</think>\s*)?<answer>((?:(?!<answer>).)*)</answer>\s*", re.S)
 _UNSUPPORTED = {"audio": "sound", "audios": "sound", "objects": "ms-swift's grounding objects"}
 _MEDIA_DEFAULTS = ("min_pixels", "max_pixels", "fps")
+_MAYBE_PASSAGES = ("text", "content")  # names of a reply, and also of what a question is about
+_TRUTH_LIKE = re.compile(r"(?:gold(?:en)?|gt|correct|expected|truth)(?:_\w+)?|reference|ans|\w+_answers?")
 
 
 @dataclass
@@ -29,6 +32,8 @@ class RowFields:
     id: str | None = None
     thinking: bool | None = None
     extra: dict[str, Any] = field(default_factory=dict)
+    unused_columns: tuple[str, ...] = ()
+    warnings: list[str] = field(default_factory=list)
 
 
 def source_of(values: dict[str, Any], columns: Columns) -> str | None:
@@ -57,12 +62,17 @@ def read_fields(values: dict[str, Any], columns: Columns, split_pairs: bool) -> 
         # After verl's and TRL's `prompt`, an assistant turn is a prefill, and not a ground truth.
         reply = None if "reward_model" in row.values or (column == "prompt" and not row.find("reply")) else fields.reply
         fields.answer = _ground_truth(row.take("answer", keep=True), reply)
+        if reply and not row.find("answer"):
+            fields.warnings += _doubtful_truth(row)
     _apply_video_r1(row, fields)
     row_id = row.take("id") if "id" in columns.mapped or "id" not in extra else extra["id"]
     fields.id = None if row_id is None else as_label(row_id)
     if not fields.turns:
         raise InputError("the prompt has only an assistant turn; put a question before it")
-    fields.extra = row.unused(any(fields.media.values()) or any(map(has_media, fields.turns))) | extra
+    has_any_media = any(fields.media.values()) or any(map(has_media, fields.turns))
+    unused = row.unused(has_any_media)
+    fields.extra, fields.unused_columns = unused | extra, tuple(unused)
+    fields.warnings += _other_media(row, fields.media) if has_any_media else _empty_media(values, row)
     if "options" in fields.extra:
         fields.extra["options"] = parse_structured(fields.extra["options"])
     return _split_pairs(fields) if split_pairs and column == "conversations" else [fields]
@@ -85,6 +95,11 @@ class _Row:
                 self.used.add(name)
             return value
         return None
+
+    def shown(self, kind: MediaKind) -> dict[str, Any]:
+        """Return the media columns that the model gets: all that `data.columns` names, or else the first."""
+        found = list(self.find(role := f"{kind}s").items())
+        return dict(found if role in self.columns.mapped else found[:1])
 
     def pop(self, name: str) -> Any:
         self.used.add(name)
@@ -110,12 +125,10 @@ class _Row:
                     f"{column} holds {_UNSUPPORTED[name]}, which reelrl does not support as model input; {ignore}"
                 )
             first = next(iter(as_entries(value)), None)
-            is_bytes = isinstance(first, bytes) or (isinstance(first, dict) and "bytes" in first)
-            kind = kind_by_name(first) or ("image" if is_bytes else None)
-            if kind and (not has_any_media or re.fullmatch(r"(?:image|video)_?\d+", name)):
+            if (kind := _kind_of(first)) and (not has_any_media or re.fullmatch(r"(?:image|video)_?\d+", name)):
                 remedy = f"set data.columns.{kind}s={column}, or {ignore}"
                 raise InputError(f"{column} holds an image or video that the model would not see; {remedy}")
-            if not is_bytes:
+            if not _is_bytes(first):
                 unused[column] = value
         return unused
 
@@ -140,10 +153,8 @@ def _read_prompt(row: _Row) -> tuple[str, list[RawMessage]]:
 def _read_media(row: _Row) -> dict[MediaKind, list[Any]]:
     media: dict[MediaKind, list[Any]] = {}
     for kind in KINDS:
-        found = row.find(role := f"{kind}s")
-        row.used.update(found)
-        values = list(found.values())[: None if role in row.columns.mapped else 1]
-        media[kind] = [entry for value in values for entry in as_entries(value, kind)]
+        row.used.update(row.find(f"{kind}s"))
+        media[kind] = [entry for value in row.shown(kind).values() for entry in as_entries(value, kind)]
     if not any(media.values()):  # Video-R1 and image folders have one column for both kinds
         stated = str(row.values.get("data_type", "")).strip().lower()
         for name in filter(row.values.get, ("path", "file_name")):
@@ -152,6 +163,44 @@ def _read_media(row: _Row) -> dict[MediaKind, list[Any]]:
         if stated in KINDS:
             raise InputError(f"its data_type is {stated}, and it has no path; give one, or remove the row")
     return media
+
+
+def _other_media(row: _Row, media: dict[MediaKind, list[Any]]) -> Iterator[str]:
+    """Yield a warning for each column with an image or video that differs from those which the model gets."""
+    shown = [item for entries in media.values() for entry in entries for item in as_entries(entry)]
+    skipped = {name: kind for kind in KINDS for name in row.find(f"{kind}s").keys() - row.shown(kind).keys()}
+    for name, value in row.values.items():
+        if name not in skipped and (name in row.used or row.columns.role_of(name)):
+            continue
+        others = [item for entry in as_entries(value, skipped.get(name)) for item in as_entries(entry)]
+        if not others or not (kind := skipped.get(name) or _kind_of(others[0])):
+            continue
+        # A name beside embedded bytes usually says where they came from, unless its column plainly holds media.
+        agrees = (True,) if name.removesuffix("s") in KINDS else (True, None)
+        if shown and not all(any(is_same_medium(other, entry) in agrees for entry in shown) for other in others):
+            remedy = f"list all its media columns in data.columns.{kind}s, or {name} in data.columns.ignore"
+            yield f"media in {name} that the model never sees; {remedy}"
+
+
+def _empty_media(values: dict[str, Any], row: _Row) -> Iterator[str]:
+    """Yield a warning if a row without media has a blank media cell. An empty list, or verl's null, is deliberate."""
+    cells = {
+        column: value
+        for column, value in values.items()
+        if row.columns.role_of(column) in ("images", "videos") or normalize_name(column) == "file_name"
+    }
+    blank = [column for column in cells if not as_entries(row.values.get(normalize_name(column)))]
+    is_verl = "reward_model" in row.values and all(value is None for value in cells.values())
+    if blank and not is_verl and [] not in map(parse_structured, cells.values()):
+        yield f"an empty {blank[0]} cell, so the question is asked without media; fill it, unless that is meant"
+
+
+def _kind_of(entry: Any) -> MediaKind | None:
+    return kind_by_name(entry) or ("image" if _is_bytes(entry) else None)
+
+
+def _is_bytes(entry: Any) -> bool:
+    return isinstance(entry, bytes) or (isinstance(entry, dict) and "bytes" in entry)
 
 
 def _read_template_options(row: _Row, fields: RowFields) -> None:
@@ -165,7 +214,7 @@ def _read_template_options(row: _Row, fields: RowFields) -> None:
 
 def _read_reply(row: _Row) -> str | None:
     for name, value in row.find("reply").items():
-        if name in ("text", "content") and (row.find("answer") or "reward_model" in row.values):
+        if name in _MAYBE_PASSAGES and (row.find("answer") or "reward_model" in row.values):
             continue  # next to a ground truth, these columns are probably not a reply
         row.used.add(name)
         return text_of(read_turns(value)[-1]) if isinstance(value, list) else clean_text(str(value))
@@ -176,7 +225,17 @@ def _ground_truth(stated: Any, reply: str | None) -> Any:
     truth = reply if stated is None else stated
     if not isinstance(truth, str):
         return truth
-    return clean_text(tagged[1] if (tagged := _TAGGED.fullmatch(truth)) else truth).strip()
+    text = clean_text(tagged[1] if (tagged := _TAGGED.fullmatch(truth)) else truth).strip(" ")
+    return text if LOST_BACKSLASH.match(text) else text.strip()  # stripping would hide the damage from `data check`
+
+
+def _doubtful_truth(row: _Row) -> Iterator[str]:
+    """Yield a warning if the reply, which stands in for a missing ground truth, is probably something else."""
+    column = next(iter(row.find("reply")), "the last turn")
+    if other := next(filter(_TRUTH_LIKE.fullmatch, row.values), None):
+        yield f"a ground truth taken from {column}, and not from {other}; for RL, set data.columns.answer={other}"
+    elif column in _MAYBE_PASSAGES:
+        yield f"a ground truth taken from {column}, which may be a passage; for RL, name it in data.columns.answer"
 
 
 def _apply_video_r1(row: _Row, fields: RowFields) -> None:

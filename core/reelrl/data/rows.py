@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from reelrl.config.schema import DataSettings
 from reelrl.data.columns import Columns
 from reelrl.data.entries import Locate, read_entry
 from reelrl.data.layouts import RowFields, read_fields, source_of
@@ -25,15 +26,25 @@ class RowReader:
     split_pairs: bool = True
     rewrite: Callable[[Question], Question] | None = None
     default_source: str = NO_SOURCE
+    limit_chars: int = DataSettings().limit_chars
 
-    def questions(self, values: dict[str, Any], fallback_id: str, origin: str) -> list[Question]:
-        """Return the questions in a row. `origin` names the row in error messages."""
+    def questions(
+        self, values: dict[str, Any], fallback_id: str, origin: str, warnings: tuple[str, ...] = ()
+    ) -> list[Question]:
+        """Return the questions in a row. `origin` names the row in error messages, and `warnings` are its file's."""
         try:
             found = read_fields(values, self.columns, self.split_pairs)
             source = source_of(values, self.columns) or self.default_source
             row_id = found[0].id or fallback_id
             ids = [f"{row_id}#{i}" for i in range(len(found))] if len(found) > 1 else [row_id]
-            return [self._question(fields, name, source, origin) for fields, name in zip(found, ids, strict=True)]
+            return [
+                replace(
+                    self._within_limit(self._question(fields, name, source, origin)),
+                    unused_columns=fields.unused_columns,
+                    warnings=(*warnings, *fields.warnings),
+                )
+                for fields, name in zip(found, ids, strict=True)
+            ]
         except InputError as error:
             raise InputError(f"{origin}: {error}") from error
 
@@ -44,6 +55,17 @@ class RowReader:
             row_id, source, messages, media, fields.answer, fields.extra, origin, fields.reply, fields.thinking
         )
         return self.rewrite(question) if self.rewrite else question
+
+    def _within_limit(self, question: Question) -> Question:
+        """Return the question unless its text is too long. A tokenizer takes hundreds of bytes for each character."""
+        parts = [part for message in question.messages for part in message.parts]
+        size = sum(len(text) for text in (*parts, question.reply or question.answer) if isinstance(text, str))
+        if size > self.limit_chars:
+            raise InputError(
+                f"its text has {size:,} characters, and the limit is {self.limit_chars:,}; "
+                "shorten it, or raise data.limit_chars"
+            )
+        return question
 
     def survey(self, values: dict[str, Any], may_have_pairs: bool) -> tuple[str, int]:
         """Return a row's data source and number of questions. Errors are left for `questions` to report."""

@@ -88,7 +88,8 @@ class Shard:
     @cached_property
     def reader(self) -> RowReader:
         columns, source = self._columns(self.table.columns), self.entry.source if self.entry else NO_SOURCE
-        return RowReader(columns, self._locate, self._settings.split_pairs, self._rewrite, source)
+        settings = self._settings
+        return RowReader(columns, self._locate, settings.split_pairs, self._rewrite, source, settings.limit_chars)
 
     @property
     def groups(self) -> list[RowGroup]:
@@ -119,7 +120,7 @@ class Shard:
     def may_have_videos(self) -> bool:
         """Return False if Parquet's statistics rule out videos, so that image shards need not be read."""
         table = self.table
-        if not isinstance(table, ParquetTable) or self.reader.columns.mapped:
+        if not isinstance(table, ParquetTable) or table.json_columns or self.reader.columns.mapped:
             return True
         return any(_VIDEO_HINT.search(normalize_name(leaf)) for leaf in table.filled_leaves())
 
@@ -134,7 +135,7 @@ class Shard:
         origin = f"{self.name} row {number}" + (f" (line {record.line})" if record.line else "")
         if record.problem:
             raise InputError(f"{origin}: {record.problem}")
-        questions = self.reader.questions(record.values, f"{self.digest[:8]}-{number}", origin)
+        questions = self.reader.questions(record.values, f"{self.digest[:8]}-{number}", origin, record.warnings)
         if self.entry and questions[0].source != self.entry.source:
             raise InputError(
                 f"{origin}: its data_source is {questions[0].source}, but the manifest says {self.entry.source}; "

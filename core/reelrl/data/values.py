@@ -13,6 +13,16 @@ from reelrl.files import MAX_NESTING
 
 _STRING = r"""b?'(?:[^'\\]|\\.)*+'|b?"(?:[^"\\]|\\.)*+\""""
 _NUMPY = re.compile(rf"""(?P<item>{_STRING}|[\]}}])(?P<gap>\s+(?=b?['"\[{{]))?|\barray(?=\()|,\s+dtype=\w+""", re.S)
+_MAX_SYNTAX = 200_000  # characters outside a cell's strings. Python's parser takes about 300 bytes for each.
+
+# JSON and Python read the start of \boxed, \frac, \times, \right or \neq as a control character. A tab or a line break
+# is ordinary text, so it counts only before the rest of a LaTeX command.
+LOST_BACKSLASH = re.compile(
+    r"[\a\b][a-zA-Z]|\f(?:rac|orall|box|lat\b)|\v(?:ec|ar[a-z]+|dots|ert)\b"
+    r"|\r(?:ight[a-z]*|ho|angle|floor|ceil|m)(?![a-z])"
+    r"|\t(?:imes|heta|riangle[a-z]*|ilde|frac|herefore|ext[a-z]*(?=\s*\{)|(?<![\w\n\t]\t)(?:an|anh|au|o|op))(?![a-z])"
+    r"|\n(?:eq|abla|otin|leq|geq)(?![a-z.:])|\A\nu\b|\$[^$\n]{0,200}\n(?:u|e|eg|ot)(?![a-z.):])[^$\n]{0,200}\$"
+)
 
 
 def without_nulls(value: Any, depth: int = 0) -> Any:
@@ -33,6 +43,8 @@ def parse_structured(value: Any) -> Any:
         return value
     with suppress(ValueError, RecursionError):
         return without_nulls(json.loads(value))
+    if len(value) > _MAX_SYNTAX and len(re.sub(_STRING, "'", value, flags=re.S)) > _MAX_SYNTAX:
+        return value
     # NumPy puts no commas between items, and Python would join such strings into one.
     literal = _NUMPY.sub(lambda match: (match["item"] or "") + "," * bool(match["gap"]), value)
     with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError), warnings.catch_warnings():
