@@ -15,6 +15,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from reelrl.config.schema import DataSettings
+from reelrl.data.data_warnings import log_data_warnings
 from reelrl.data.dataset import Dataset, check_files
 from reelrl.data.entries import kind_by_name
 from reelrl.data.manifest import MANIFEST, FileEntry, Manifest, ShardEntry, Split
@@ -143,6 +144,7 @@ class Import:
 
         def row(question: Question) -> dict[str, Any]:
             check_files(question)
+            log_data_warnings(question)  # the shards no longer show an empty cell or an unnamed column
             digests = []
 
             def place(medium: Path | bytes) -> str:
