@@ -8,6 +8,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
+from reelrl.config.moved_run import follow_moved_run
 from reelrl.config.schema import OPERATIONAL, Section, Settings
 from reelrl.errors import InputError, brief, suggest
 from reelrl.files import MAX_NESTING, first_validation_error, text_encoding
@@ -41,7 +42,10 @@ def load_settings(arguments: Sequence[str] = ()) -> Settings:
             merge = key in _MAPS and isinstance(value, dict) and value and isinstance(values.get(key), dict)
             values[key] = values[key] | value if merge else value
             origins[key] = origin
-    return settings_from(values, origins)
+    settings = settings_from(values, origins)
+    for name in files:
+        settings = follow_moved_run(settings, _settings_file(name), [key for key in origins if origins[key] != name])
+    return settings
 
 
 def settings_from(values: dict[str, Any], origins: dict[str, str]) -> Settings:

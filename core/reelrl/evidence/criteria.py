@@ -111,8 +111,7 @@ def check_learned(runs: list[RecordedRun], step: int, criteria: Criteria) -> Fin
         return Finding(
             "learned",
             "INCONCLUSIVE",
-            "The control was not validated at step 0; "
-            f"run `reelrl eval {runs[0].path}/config.yaml eval.checkpoint=start`",
+            f"The control was not validated at step 0; run `reelrl eval {runs[0].path} eval.checkpoint=start`",
         )
     gain = accuracy_difference([((run, step), (run, 0)) for run in runs])
     if isinstance(gain, str):

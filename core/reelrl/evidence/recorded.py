@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from reelrl.config import Settings
 from reelrl.config.load import FIELDS, flat_settings
+from reelrl.config.moved_run import follow_moved_run
 from reelrl.config.schema import OPERATIONAL
 from reelrl.errors import InputError, brief
 from reelrl.files import read_json
@@ -47,9 +48,10 @@ class RecordedRun:
             ):
                 raise InputError(f"{path / 'metrics.jsonl'} has a line that is not a step with numbers; remove it")
         try:
-            self.settings = Settings.model_validate(self.record.get("settings", {}))
+            settings = Settings.model_validate(self.record.get("settings", {}))
         except ValidationError as error:
             raise InputError(f"{path / 'run.json'} has settings that this reelrl can't read; upgrade it") from error
+        self.settings = follow_moved_run(settings, path / "config.yaml")
 
     @property
     def last_step(self) -> int:

@@ -106,14 +106,11 @@ class Reproduction:
         if record.get("command", [""] * 2)[1:2] != ["train"] or record.get("machine", {}).get("ranks", 1) > 1:
             raise InputError(f"{name} was not started by a launch command or `reelrl train`; leave it out with --run")
         job = ["preflight", "--warn"] if preflight else ["train"]
-        return [
-            self._python,
-            "-m",
-            "reelrl",
-            *job,
-            *(word for word in record["command"][2:] if word != "--json"),
-            *overrides,
-        ]
+        words = [word for word in record["command"][2:] if word != "--json"]
+        # The author may have resumed with `reelrl train RUN`, and a release does not carry that folder.
+        if not all("=" in word or (self.work / word).exists() for word in words):
+            words = [str((self.recorded[name].path / "config.yaml").relative_to(self.work))]
+        return [self._python, "-m", "reelrl", *job, *words, *overrides]
 
     def run(self, steps: Sequence[ReproductionStep]) -> list[Comparison]:
         """Run the planned steps, and compare each new run with the recorded one."""

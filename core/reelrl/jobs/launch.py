@@ -1,6 +1,7 @@
 """Run `train`, `sft` and `eval` from start to end. torch is imported only once the inputs have passed their checks."""
 
 import logging
+import os
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -68,7 +69,10 @@ def _begin(stack: ExitStack, folder: RunFolder, inputs: Inputs, start: Start, ra
 
 def evaluate(settings: Settings, show: ShowProgress = no_progress) -> tuple[Metrics, Path]:
     """Score a checkpoint, or the model itself, on `data.val`, and return the metrics and the trajectories' file."""
-    checkpoint = _checkpoint_to_score(settings)
+    checkpoint, out = _checkpoint_to_score(settings), settings.run.folder / "eval"
+    if not os.access(next(path for path in (out, *out.parents) if path.exists()), os.W_OK):
+        named = checkpoint.path if checkpoint else "start"
+        raise InputError(f"{out} can't be written; add run.dir=ANOTHER_FOLDER eval.checkpoint={named}")
     if checkpoint:  # it knows best which weights it trained
         trained = {key: checkpoint.settings["model"][key] for key in ("freeze_vision", "trainable", "lora")}
         model = settings.model.model_dump() | trained
@@ -85,7 +89,7 @@ def evaluate(settings: Settings, show: ShowProgress = no_progress) -> tuple[Metr
             load_trained_weights(checkpoint, worker.policy.trainable_weights())
         record = worker.validate(show)
     step = checkpoint.progress.step if checkpoint else 0
-    path = settings.run.folder / "eval" / f"step_{step:06d}_{joint_digest(record.trajectories)[:8]}.jsonl"
+    path = out / f"step_{step:06d}_{joint_digest(record.trajectories)[:8]}.jsonl"
     if not ranks.rank:
         write_text(path, "".join(record.trajectories))
     return {"step": step} | record.metrics, path
