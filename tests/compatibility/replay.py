@@ -46,7 +46,7 @@ def assert_same_results(found, expected, tolerance):
     """Compare two values of `recorded_cases.results`, with a relative tolerance."""
     _assert_same_json(found["trajectories"], expected["trajectories"], tolerance, "trajectories")
     for line, old_line in zip(found["metrics"], expected["metrics"], strict=True):
-        assert line.keys() == old_line.keys()
+        assert line.keys() >= old_line.keys()  # a later version may record more
         for key in (key for key in old_line if not key.startswith("time/")):
             # This is the largest difference between a token's log-prob in the trainer and its recorded one.
             absolute = tolerance if key.startswith("logprob_gap/") else tolerance / 100

@@ -176,16 +176,19 @@ def test_zero_variance_groups_skip_their_pass_and_stay_in_the_denominator(run_ar
 
 
 @pytest.mark.slow
-def test_a_kl_term_keeps_zero_variance_groups_in(run_arguments):
+def test_a_kl_term_keeps_zero_variance_groups_in(run_arguments, tmp_path):
     flat = "reward.function=toy_rewards:constant"
     assert [(line["groups/skipped"], line["grad_norm"]) for line in train(run_arguments("a", flat))] == [(4, 0)] * 2
-    assert train(run_arguments("b", flat, "objective.kl_coef=0.1"))[-1]["groups/skipped"] == 0
+    last = train(run_arguments("b", flat, "objective.kl_coef=0.1"))[-1]
+    assert (last["groups/skipped"], last["groups/zero_variance"]) == (0, 4)
+    assert all((tmp_path / name / "train.log").read_text().count("4 of 4 groups tied") == 2 for name in "ab")
 
 
 @pytest.mark.slow
 def test_refills_replace_zero_variance_groups(run_arguments, tmp_path):
     history = train(run_arguments("run", "reward.function=toy_rewards:flat_on_text", "train.refill_rounds=5"))
     assert all(line["groups/sampled"] > 4 and line["groups/skipped"] == 0 for line in history)
+    assert all(line["groups/zero_variance"] == line["groups/sampled"] - 4 for line in history)
     groups = lines(tmp_path / "run/trajectories/train_000001.jsonl")
     assert sum(group["trained"] for group in groups) == 4
     assert not any(group["trained"] for group in groups if group["source"] == "text")

@@ -38,6 +38,7 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
         "response_cut": fmean(episode.stop_reason in (StopReason.LENGTH, StopReason.CONTEXT) for episode in episodes),
         "prompt_length": fmean(group.prompt.end for group in groups),
         "groups/sampled": len(groups),
+        "groups/zero_variance": sum(group.has_zero_variance for group in groups),
     }
 
 

@@ -137,6 +137,6 @@ class RLAlgorithm:
         if "tools/calls" in metrics:
             kind = "actions" if self._settings.env.url else "tool calls"
             text += f", {metrics['tools/calls']} {kind} ({metrics['tools/errors']} failed)"
-        if skipped := metrics["groups/skipped"]:
-            text += f", {skipped} of {self._settings.train.prompts_per_step} groups tied"
+        if tied := metrics["groups/zero_variance"]:
+            text += f", {tied} of {metrics['groups/sampled']} groups tied"
         return text, metrics["groups/sampled"] * (metrics["prompt_length"] + replies)
