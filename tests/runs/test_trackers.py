@@ -2,11 +2,13 @@
 
 import json
 import struct
+from contextlib import nullcontext
 
 import pytest
 
 from reelrl.config import load_settings
 from reelrl.errors import InputError
+from reelrl.files import write_text
 from reelrl.runs import trackers
 from reelrl.runs.folder import RunFolder
 from reelrl.runs.uploads import backfill
@@ -82,3 +84,32 @@ def test_a_key_is_asked_for_only_online(monkeypatch, tmp_path):
         trackers.check_tracker("wandb")
     (tmp_path / "netrc").write_text("machine api.wandb.ai login user password abc\n")
     trackers.check_tracker("wandb")
+
+
+@pytest.mark.parametrize(
+    ("login", "configured", "is_found"),
+    [
+        ("https://api.forge.coreweave.com", None, True),
+        ("https://api.wandb.ai", None, True),
+        ("http://127.0.0.1:9", "http://127.0.0.1:9", True),
+        ("http://127.0.0.1:9", None, False),
+        ("https://api.wandb.ai", "http://127.0.0.1:9", False),
+    ],
+)
+def test_a_login_counts_for_the_server_that_wandb_will_use(monkeypatch, tmp_path, login, configured, is_found):
+    """Only files are written and read here: no server is contacted."""
+    from wandb.sdk.lib.wbauth import write_netrc_auth
+
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("WANDB_MODE", "online")
+    write_netrc_auth(host=login, api_key="a" * 40)
+    if configured:  # as `wandb login --host` leaves it
+        write_text(tmp_path / "home/settings", f"[default]\nbase_url = {configured}\n")
+    with nullcontext() if is_found else pytest.raises(InputError, match="has no key"):
+        trackers.check_tracker("wandb")
+
+
+def test_a_bad_wandb_variable_is_named(monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "ofline")
+    with pytest.raises(InputError, match="check WANDB_MODE"):
+        trackers.check_tracker("wandb")

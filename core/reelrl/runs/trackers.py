@@ -1,16 +1,17 @@
 """Log metrics to Weights & Biases and TensorBoard. Both read `metrics.jsonl`, so missed steps can be sent later."""
 
-import netrc
 import os
 import shutil
 import uuid
 from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+
+from pydantic import ValidationError
 
 from reelrl.config import Settings
 from reelrl.errors import InputError, require_extra
-from reelrl.files import write_text
+from reelrl.files import first_validation_error, write_text
 from reelrl.runs.folder import Metrics, RunFolder
 
 
@@ -54,7 +55,7 @@ class Wandb(Tracker):
     title = "Weights & Biases"
 
     def _open(self) -> int:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        is_offline = _is_offline(_wandb_settings())
         import wandb
 
         if not (name := self._folder.path / "wandb" / "id").exists():
@@ -63,7 +64,7 @@ class Wandb(Tracker):
         self._run: Any = wandb.init(
             dir=self._folder.path,
             id=name.read_text().strip(),
-            resume=None if _is_offline() else "allow",
+            resume=None if is_offline else "allow",
             reinit="create_new",
             project=os.environ.get("WANDB_PROJECT", run.project),
             name=run.experiment,
@@ -107,19 +108,36 @@ TRACKERS: dict[str, type[Tracker]] = {"wandb": Wandb, "tensorboard": TensorBoard
 def check_tracker(name: str) -> None:
     """Check, without using the network, that the tracker is installed and has an API key if it needs one."""
     require_extra(name, "run.trackers", name)
-    if name == "wandb" and not _is_offline() and not _has_key():
+    if name == "wandb" and not _is_offline(settings := _wandb_settings()) and not _has_key(settings):
         raise InputError("Weights & Biases has no key; set WANDB_API_KEY, run `wandb login`, or set WANDB_MODE=offline")
 
 
-def _is_offline() -> bool:
-    return os.environ.get("WANDB_MODE", "online") in ("offline", "dryrun", "disabled")
+def _wandb_settings() -> Any:
+    """Return wandb's own settings, from its variables and from the files that `wandb login` and `wandb offline` write."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
 
-
-def _has_key() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = urlsplit(os.environ.get("WANDB_BASE_URL", "//api.wandb.ai")).netloc
+    folder = Path(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb").expanduser()
+    settings = wandb.Settings(settings_system=str(folder / "settings"), quiet=True)
     try:
-        return netrc.netrc(os.environ.get("NETRC")).authenticators(host) is not None
-    except (OSError, netrc.NetrcParseError):
-        return False
+        settings.update_from_system_settings()
+        settings.update_from_env_vars(dict(os.environ))
+    except ValidationError as error:
+        key, message = first_validation_error(error)
+        raise InputError(f"Weights & Biases refuses its setting {key} ({message}); check WANDB_{key.upper()}") from None
+    return settings
+
+
+def _is_offline(settings: Any) -> bool:
+    return settings.mode in ("offline", "dryrun", "disabled")
+
+
+def _has_key(settings: Any) -> bool:
+    """Return whether wandb finds a key. It alone knows under which host names a login may be stored."""
+    from wandb.errors import AuthenticationError
+    from wandb.sdk.lib.wbauth import read_netrc_auth
+
+    try:
+        return bool(settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url))
+    except AuthenticationError:  # there is a key, and wandb says what is wrong with it when it logs in
+        return True
