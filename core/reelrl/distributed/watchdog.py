@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -45,15 +44,16 @@ class Watchdog:
                 os._exit(1)
 
     def _wait_for_failure(self) -> str | None:
-        count, heard = 0, time.monotonic()
+        # Silence is counted in this rank's own beats. A clock would also count a pause of the whole job.
+        count, silent_s = 0, 0.0
         try:
             while not self._closed.wait(BEAT_S):
                 self._store.add(f"beats/{self._rank}", 1)
                 if self._store.check(["failure"]):
                     return str(self._store.get("failure").decode())
                 if (now := self._store.add(f"beats/{self._next}", 0)) != count:
-                    count, heard = now, time.monotonic()
-                elif time.monotonic() - heard > (allowed := self._silence_s if count else JOIN_S):
+                    count, silent_s = now, 0.0
+                elif (silent_s := silent_s + BEAT_S) > (allowed := self._silence_s if count else JOIN_S):
                     silent = f"rank {self._next} has been silent for {allowed:g} s"
                     return self.report(f"{silent}; check its node, and run this again")
         except RuntimeError:
