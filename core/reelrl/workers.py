@@ -100,13 +100,17 @@ class _Worker:
         return result
 
     def _receive(self, timeout_s: float, stall_s: float) -> tuple[bool, Any]:
-        end = monotonic() + timeout_s
-        while (left_s := end - monotonic()) > 0:
-            if self._connection.poll(min(left_s, stall_s)):
-                if (message := self._connection.recv()) is not None:
-                    return message
-            elif stall_s < left_s:
+        """Wait for the result in short polls, so that a pause of the whole job counts as one poll at most."""
+        left_s, until_stall_s = timeout_s, stall_s
+        while left_s > 0:
+            if until_stall_s <= 0:
                 raise CallFailed(f"it hung for {stall_s:g} s")
+            started, poll_s = monotonic(), min(0.25, left_s, until_stall_s)
+            has_message = self._connection.poll(poll_s)
+            if has_message and (message := self._connection.recv()) is not None:
+                return message
+            left_s -= min(poll_s, monotonic() - started)
+            until_stall_s = stall_s if has_message else until_stall_s - poll_s
         raise OutOfTime(f"timed out after {timeout_s:g} s")
 
     def stop(self) -> None:
