@@ -19,6 +19,9 @@ fi
 
 refuse() {
   echo "error: $1" >&2
+  if [[ " ${GIVEN[*]} " == *" --json "* ]]; then
+    printf '{"error": "%s"}\n' "$(printf %s "$1" | tr '[:cntrl:]' ' ' | sed 's/["\\]/\\&/g')"
+  fi
   exit 2
 }
 
@@ -34,7 +37,7 @@ count_gpus() {
 
 # launch [CONFIG.yaml ...] [key=value ...]
 launch() {
-  local gpus ranks name argument rows=$TRAIN_INDEX job=(train) given=() settings=() meeting=()
+  local gpus ranks name argument printed code=0 rows=$TRAIN_INDEX job=(train) given=() settings=() meeting=()
   gpus=$(count_gpus "$@")
   ranks=${NGPUS_PER_NODE:-$((gpus ? gpus : 2))}
   MASTER_PORT=${MASTER_PORT:-29500}
@@ -90,7 +93,11 @@ launch() {
     exec "$PYTHON" -m reelrl "${job[@]}" "${settings[@]}"
   fi
   # A mistake in the settings is said once here, and not by each rank.
-  [[ ${job[0]} != train ]] || "$PYTHON" -m reelrl train "${settings[@]}" --dry-run >/dev/null
+  if [[ ${job[0]} == train ]]; then
+    printed=$("$PYTHON" -m reelrl train "${settings[@]}" --dry-run) || code=$?
+    ((code == 0)) || [[ -z $printed ]] || echo "$printed"  # the error, with --json
+    ((code == 0)) || exit "$code"
+  fi
   if ((NNODES == 1)); then
     meeting=(--standalone --local-addr 127.0.0.1)
     [[ $OSTYPE == linux* ]] && export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-lo}

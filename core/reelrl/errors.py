@@ -1,8 +1,15 @@
 """These are the errors that a user can act on. The command line prints each as one line, without a traceback."""
 
 import difflib
+import errno
+import json
+import os
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib.util import find_spec
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # no space, no quota, or a limit on a file's size
 
 
 class ReelError(Exception):
@@ -64,3 +71,11 @@ def brief(error: BaseException) -> str:
     """Return the first line of a library's error, for quoting in one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0].strip().rstrip(".")[:300] if lines else type(error).__name__
+
+
+def print_json_error(message: str) -> None:
+    """Print `{"error": message}` on standard output if the command line has `--json`. Only rank 0 prints."""
+    options = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
+    if "--json" in options and os.environ.get("RANK", "0") == "0":
+        with suppress(OSError):  # the error may be that standard output can't be written
+            print(json.dumps({"error": message}), flush=True)

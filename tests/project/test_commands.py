@@ -88,6 +88,16 @@ def test_a_bad_variable_gets_one_line(variables, problem):
     assert problem in output and output.count("\n") == 1
 
 
+@pytest.mark.parametrize(
+    ("variables", "problem"),
+    [({"NNODES": 't"w\\o'}, "NNODES is 't\"w\\o'"), pytest.param({"SAVE_FREQ": "-1"}, "save_freq", marks=pytest.mark.slow)],
+)
+def test_a_bad_variable_is_one_object_with_json(variables, problem):
+    command = ("bash", ROOT / "commands/1_dense.sh", "--json")
+    result = subprocess.run(command, env=ENVIRONMENT | variables, capture_output=True, text=True)
+    assert result.returncode == 2 and problem in json.loads(result.stdout)["error"]
+
+
 @pytest.mark.slow
 @needs_a_namespace
 def test_bad_input_under_torchrun_gives_its_exit_code_and_no_traceback():

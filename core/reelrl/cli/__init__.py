@@ -1,12 +1,13 @@
 """This package is the command line. Each command imports heavy libraries only when it runs."""
 
+import os
 import sys
 from typing import Annotated
 
 import typer
 
 from reelrl.cli import data, engines, environments, evidence, fixes, preflight, release, train, verl
-from reelrl.errors import Interrupted, ReelError, brief
+from reelrl.errors import DISK_FULL, Interrupted, ReelError, brief, print_json_error
 from reelrl.release.apply_fixes import Refused, escape_unprintable
 
 app = typer.Typer(
@@ -64,15 +65,44 @@ def main() -> None:
     try:
         app(prog_name="reelrl")
     except ReelError as error:
-        _fail(str(error) if isinstance(error, Interrupted) else f"error: {error}", error.exit_code)
+        _fail(" ".join(str(error).splitlines()), error.exit_code, "" if isinstance(error, Interrupted) else "error: ")
     except Refused as error:  # it lists the files, one to a line
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_code)
+        _fail(str(error), error.exit_code)
     except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        _fail(f"error: {where}{error.strerror or brief(error)}; check the path, its permissions and the free space", 1)
+        _fail(" ".join(_explain_os_error(error).splitlines()), 1)
+    except SystemExit as stop:
+        if stop.code and (message := _explain_exit(stop)):
+            print_json_error(message)
+        raise
+    except Exception as error:  # a bug, so its traceback follows
+        print_json_error(f"{type(error).__name__}: {brief(error)}")
+        raise
 
 
-def _fail(message: str, exit_code: int) -> None:
-    print(" ".join(message.splitlines()), file=sys.stderr)
+def _fail(message: str, exit_code: int, prefix: str = "error: ") -> None:
+    print_json_error(message)
+    print(prefix + message, file=sys.stderr)
     sys.exit(exit_code)
+
+
+def _explain_os_error(error: OSError) -> str:
+    reason = error.strerror or brief(error)
+    if error.errno not in DISK_FULL:
+        where = f"{error.filename}: " if error.filename else ""
+        return f"{where}{reason}; check the path, its permissions and the free space"
+    if path := error.filename2 or error.filename:  # a failed copy names its source first
+        return f"can't write {path} ({reason}); free some space there, and run this again"
+    temporary = os.environ.get("TMPDIR", "/tmp")
+    return f"{reason}; free some space in the temporary folder {temporary} (TMPDIR), or where the output goes"
+
+
+def _explain_exit(stop: SystemExit) -> str | None:
+    """Return why typer or a user's code exited, or None if a command exited after it printed its own result."""
+    cause = stop.__context__
+    if isinstance(cause, typer.Exit):
+        return "stopped by Ctrl-C" if isinstance(cause.__context__, KeyboardInterrupt) else None
+    if isinstance(cause, typer.Abort):
+        return "stopped at a question that was not answered"
+    if cause and hasattr(cause, "format_message"):  # a usage error, whose class typer does not export
+        return str(cause.format_message())
+    return stop.code if isinstance(stop.code, str) else f"exited with {stop.code}"

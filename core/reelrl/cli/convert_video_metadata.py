@@ -4,6 +4,7 @@
 Usage: python3 tools/convert_video_metadata.py [DIR] [--json] [key=value ...]
 """
 
+import json
 import os
 import sys
 from importlib.util import find_spec
@@ -20,10 +21,10 @@ def main() -> None:
         python = root / ".venv/bin/python"
         if python.exists() and Path(sys.prefix).resolve() != (root / ".venv").resolve():
             os.execv(python, [str(python), *sys.argv])
-        print(
-            f"error: this needs {missing[0]}; unpack the source in {root}, and run there: pip install .",
-            file=sys.stderr,
-        )
+        message = f"this needs {missing[0]}; unpack the source in {root}, and run there: pip install ."
+        print(f"error: {message}", file=sys.stderr)
+        if "--json" in sys.argv:
+            print(json.dumps({"error": message}))
         sys.exit(2)
     from reelrl.cli import main as reelrl
 

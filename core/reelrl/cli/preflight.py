@@ -40,12 +40,13 @@ def preflight(
             if is_main_process() and not as_json:
                 print(f"{status:<5}{name:<17}{message}", flush=True)
     passed = all(check["ok"] for check in found)
+    bad_settings = not passed and len(found) == 1
     if is_main_process() and as_json:
-        print_json({"ok": passed, "checks": found})
+        print_json({"ok": passed, "checks": found} | ({"error": found[0]["message"]} if bad_settings else {}))
     elif is_main_process():
         print(f"{statuses['ok']} passed, {statuses['FAIL']} would stop a run, and {statuses['WARN']} would only warn.")
     if not passed:
-        raise typer.Exit(2 if len(found) == 1 else 1)
+        raise typer.Exit(2 if bad_settings else 1)
 
 
 def _checks(arguments: list[str], nodes: int, ranks: int, smoke: bool) -> Iterator[tuple[str, str, str]]:

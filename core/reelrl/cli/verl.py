@@ -44,21 +44,18 @@ def from_verl(
         raise InputError(f"{name}: {error.strerror}; give a verl launch script, or its log") from error
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
+    refusal = (
+        f"{name} has {count(len(translation.unsupported), 'key')} that can't be kept as given; "
+        "change each in the file, or by a key=value after its name"
+    )
     if as_json:
-        print_json(
-            {
-                "settings": settings_of(translation),
-                "ignored": translation.ignored,
-                "unsupported": translation.unsupported,
-            }
-        )
+        keys = {"ignored": translation.ignored, "unsupported": translation.unsupported}
+        print_json({"settings": settings_of(translation), **keys} | ({"error": refusal} if keys["unsupported"] else {}))
     for key, reason in translation.unsupported.items():
         note(f"unsupported: {key}: {reason}")
     if translation.unsupported:
-        raise InputError(
-            f"{name} has {count(len(translation.unsupported), 'key')} that can't be kept as given; "
-            "change each in the file, or by a key=value after its name"
-        )
+        note(f"error: {refusal}")  # not raised, since --json has printed its one object
+        raise typer.Exit(InputError.exit_code)
     if not as_json:
         print(as_yaml(translation), end="")
     for text in translation.notes:

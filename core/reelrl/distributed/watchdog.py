@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from reelrl.errors import print_json_error
+
 BEAT_S = 1.0
 JOIN_S = 1800.0  # for a rank's first sign of life
 GRACE_S = 5.0  # for the main thread to come to the same end by itself
@@ -37,6 +39,7 @@ class Watchdog:
     def _watch(self) -> None:
         if (reason := self._wait_for_failure()) and not self._closed.wait(GRACE_S):
             print(f"error: {reason}", file=sys.stderr, flush=True)
+            print_json_error(reason)
             try:
                 for call in self._on_abort:
                     call(reason)
