@@ -44,16 +44,16 @@ def verdict(
     Example: reelrl verdict runs/reelrl/1_dense runs/reelrl/2_powersgd
     """
     from reelrl.evidence.verdict import judge
-    from reelrl.evidence.verdict_text import markdown
+    from reelrl.evidence.verdict_text import markdown, overview
     from reelrl.files import write_json, write_text
 
     found = judge(*_read(runs, criteria))
     write_json(out / "verdict.json", found.as_json())
-    write_text(out / "verdict.md", text := markdown(found))
+    write_text(out / "verdict.md", markdown(found))
     if as_json:
         print_json(found.as_json())
     else:
-        print(text.partition("\n## ")[0], f"Each criterion is in {out / 'verdict.md'}", sep="\n")
+        print(overview(found), f"Each criterion is in {out / 'verdict.md'}", sep="\n\n")
     raise typer.Exit(found.verdict != "PASS")
 
 

@@ -14,6 +14,7 @@ from reelrl.evidence.report import report
 from reelrl.evidence.verdict import judge
 from reelrl.evidence.verdict_text import markdown
 from reelrl.files import atomic, file_digest, read_json, remove_folder, write_json, write_text
+from reelrl.markdown import escape
 from reelrl.release.pins import pinned_files
 from reelrl.runs.folder import MIRRORED
 
@@ -57,7 +58,8 @@ def write_bundle(arms: Sequence[Arm], criteria: Criteria, out: Path) -> dict[str
 
 
 def _make_relative(text: str, root: Path) -> str:
-    return re.sub(rf"(?<![\w./-]){re.escape(str(root))}/", "", text)
+    plain, in_markdown = re.escape(str(root)), re.escape(escape(str(root)))
+    return re.sub(rf"(?<![\w./-])({plain}|{in_markdown})/", "", text)
 
 
 def _bundled_files(run: RecordedRun) -> list[Path]:

@@ -1,10 +1,10 @@
 """Format a verdict as tables and as Markdown."""
 
 import json
-import re
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from reelrl.evidence.verdict import Verdict
+from reelrl.markdown import escape, one_line, table
 
 Table = list[list[str]]  # the first row is the header
 
@@ -46,24 +46,25 @@ def differences(verdict: Verdict) -> Table:
     return [["setting", *(arm.name for arm in verdict.arms)], *rows]
 
 
-def markdown(verdict: Verdict) -> str:
-    """Return the content of `verdict.md`."""
-    parts = [f"# Verdict: {verdict.verdict}", "\n".join(f"- {_escape(reason)}." for reason in verdict.reasons)]
-    parts += [
-        _table(summary(verdict)),
+def overview(verdict: Verdict, quote: Callable[[str], str] = one_line) -> str:
+    """Return the outcome, its reasons and the summary. `quote` makes text safe: by default, for a terminal."""
+    parts = [
+        f"# Verdict: {verdict.verdict}",
+        "\n".join(f"- {quote(reason)}." for reason in verdict.reasons),
+        _table(summary(verdict), quote),
         f"Brackets hold 95% intervals. An arm may lose up to {verdict.criteria.band:g}.",
     ]
-    parts += ["## Criteria", _table(findings(verdict))]
+    return "\n\n".join(filter(None, parts))
+
+
+def markdown(verdict: Verdict) -> str:
+    """Return the content of `verdict.md`."""
+    parts = [overview(verdict, escape), "## Criteria", _table(findings(verdict))]
     parts += ["## Where the arms differ", _table(differences(verdict))] if verdict.differences else []
-    if commands := [f"    # {arm.name}\n    {' '.join(c.splitlines())}" for arm in verdict.arms for c in arm.commands]:
+    if commands := [f"    # {one_line(arm.name)}\n    {one_line(c)}" for arm in verdict.arms for c in arm.commands]:
         parts += ["## Commands", *commands]
-    return "\n\n".join(filter(None, parts)) + "\n"
+    return "\n\n".join(parts) + "\n"
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    head, *body = ("| " + " | ".join(map(_escape, row)) + " |" for row in rows)
-    return "\n".join([head, "|---" * len(rows[0]) + "|", *body])
-
-
-def _escape(text: str) -> str:
-    return re.sub(r"([|<*\\])", r"\\\1", " ".join(text.splitlines()))
+def _table(rows: Table, quote: Callable[[str], str] = escape) -> str:
+    return table([list(map(quote, row)) for row in rows])
