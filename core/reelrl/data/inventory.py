@@ -10,6 +10,7 @@ from reelrl.data.locate import KnownFiles
 from reelrl.data.manifest import LOCAL, MANIFEST, Manifest, is_manifest
 from reelrl.data.values import without_nulls
 from reelrl.errors import InputError
+from reelrl.markdown import code, table
 from reelrl.release.selection import DataSelection
 from reelrl.types import KINDS, MediaKind, MediaRef
 
@@ -86,17 +87,15 @@ def _layout(manifest: Manifest) -> str:
     for entry in reversed(manifest.shards):
         rows[entry.split, entry.source] += entry.rows
         examples[entry.split, entry.source] = entry.path
-    table = [
-        f"| {key[0]} | `{key[1]}` | {shards[key]:,} | {rows[key]:,} | `data/{examples[key]}` |"
+    body = [
+        [key[0], code(key[1]), f"{shards[key]:,}", f"{rows[key]:,}", code(f"data/{examples[key]}")]
         for key in sorted(shards)
     ]
-    first_video = f", such as `data/{manifest.videos[0].path}`" if manifest.videos else ""
+    first_video = f", such as {code(f'data/{manifest.videos[0].path}')}" if manifest.videos else ""
     return "\n".join(
         [
             "## The data\n",
-            "| split | source | shards | questions | first shard |",
-            "|---|---|---|---|---|",
-            *table,
+            table([["split", "source", "shards", "questions", "first shard"], *body]),
             f"\n`data/{MANIFEST}` lists those shards and the {len(manifest.videos):,} videos that they use"
             f"{first_video}.",
             "Give it as `data.train` and as `data.val`: each takes its own split.",

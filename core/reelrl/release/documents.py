@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from rich.filesize import decimal
 
+from reelrl.markdown import code, escape, table
 from reelrl.release.contents import CHECKPOINT_NOTES
 from reelrl.release.listing import CORE, DOCUMENTS, Listing, ReleaseEntry
 from reelrl.release.spec import ReleaseSpec
@@ -23,7 +24,7 @@ def card(spec: ReleaseSpec, readme: str) -> str:
     metadata = {"pretty_name": spec.name, "license": spec.license, "tags": ["reinforcement-learning"], "viewer": False}
     header = yaml.safe_dump({k: v for k, v in metadata.items() if v is not None}, sort_keys=False, allow_unicode=True)
     pointer = (
-        f"**This is the packed release {spec.name}.** {spec.description.strip()}".rstrip()
+        f"**This is the packed release {escape(spec.name)}.** {spec.description.strip()}".rstrip()
         + "\nStart with [TRANSFER.md](TRANSFER.md). [DATA_LAYOUT.md](DATA_LAYOUT.md) says what is in it."
     )
     own = _FRONT_MATTER.sub("", readme)
@@ -63,7 +64,7 @@ def transfer(spec: ReleaseSpec, listing: Listing, checkpoints: list[str], enviro
         sections.append(("Restore the environment", commands, _environment_table(environments)))
     model = checkpoints[0] if checkpoints else next((e.upstream.repo for e in listing.pinned if e.upstream), "")
     sections += [(step.title, _block(step.run.replace("{model}", shlex.quote(model))), "") for step in spec.steps]
-    parts = [f"# Receiving {spec.name}", spec.description.strip(), _introduction(listing)]
+    parts = [f"# Receiving {escape(spec.name)}", spec.description.strip(), _introduction(listing)]
     for number, (title, *paragraphs) in enumerate(sections, 1):
         parts += [f"## {number}. {title}", *paragraphs]
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -84,12 +85,11 @@ def _introduction(listing: Listing) -> str:
 
 
 def _environment_table(environments: dict[str, Any]) -> str:
-    rows = ["| environment | goes to | packages | Python | CUDA | NCCL | recorded on |", "|---" * 7 + "|"]
+    rows = [["environment", "goes to", "packages", "Python", "CUDA", "NCCL", "recorded on"]]
     for name, facts in environments.items():
-        cells = [name, f"`{facts['folder']}`", len(facts["packages"])]
-        cells += [facts[key] or "none" for key in ("python", "cuda", "nccl", "platform")]
-        rows.append("| " + " | ".join(map(str, cells)) + " |")
-    return "\n".join(rows)
+        versions = [escape(str(facts[key] or "none")) for key in ("python", "cuda", "nccl", "platform")]
+        rows.append([escape(name), code(facts["folder"]), str(len(facts["packages"])), *versions])
+    return table(rows)
 
 
 def _without_fixes(entries: list[ReleaseEntry]) -> list[ReleaseEntry]:
@@ -103,21 +103,21 @@ def layout(spec: ReleaseSpec, listing: Listing, data: str) -> str:
         parts = entry.path.split("/")
         depth = 2 if parts[0] == "checkpoints" and len(parts) > 2 else 1
         groups[entry.path if entry.members is not None else "/".join(parts[:depth]) + "/"].append(entry)
-    rows = ["| path | files | size | holds |", "|---|---|---|---|"]
+    rows = [["path", "files", "size", "holds"]]
     for name, entries in groups.items():
         count, size = len(entries[0].members or entries), decimal(sum(entry.size for entry in entries))
-        rows.append(f"| `{name}` | {count:,} | {size} | {_role(name, entries[0])} |")
-    rows.append("| `fixes/` | | | the fix series, in the order of `series.json` |")
+        rows.append([code(name), f"{count:,}", size, _role(name, entries[0])])
+    rows.append(["`fixes/`", "", "", "the fix series, in the order of `series.json`"])
     closing = (
         "`SHA256SUMS` and `RELEASE_FILES.json` list these files; pinned ones are in `RELEASE_FILES.json` alone. "
         "Runs write under `runs/`, never into a listed file."
     )
-    return "\n\n".join(filter(None, [f"# What is in {spec.name}", "\n".join(rows), closing, data.strip()])) + "\n"
+    return "\n\n".join(filter(None, [f"# What is in {escape(spec.name)}", table(rows), closing, data.strip()])) + "\n"
 
 
 def _role(name: str, entry: ReleaseEntry) -> str:
     if entry.upstream:
-        return f"not carried: pinned to `{entry.upstream.repo}` at `{entry.upstream.revision}`"
+        return f"not carried: pinned to {code(entry.upstream.repo)} at {code(entry.upstream.revision)}"
     if name.startswith("environments/"):
         return "exact package versions, and a script that restores them"
     if entry.path in CHECKPOINT_NOTES and name == "checkpoints/":
