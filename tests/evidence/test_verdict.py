@@ -148,6 +148,43 @@ def test_one_long_step_is_no_collapse(pair):
     assert verdict(*pair(each_step=lambda step: {"response_length": 99} if step in (11, 13) else {})).verdict == "PASS"
 
 
+def growing(step):
+    return {"response_length": 30 + 4 * step, "response_cut": 0.02}
+
+
+@pytest.mark.parametrize(
+    "each_step",
+    [
+        growing,  # only validation shows the gain
+        lambda step: growing(step) | {"reward/mean": 0.4 + step / 50, "response_cut": step / 200},
+        lambda step: growing(step) | {"reward/mean": 0.5 + 0.2 * (-1) ** step},
+        lambda step: growing(step) | {"response_cut": 0.9 * (step == 18)},
+        lambda step: {"response_length": 300, "reward/mean": 0.8} if step > 10 else {},
+    ],
+    ids=["flat reward", "rising reward", "noisy reward", "one step is cut", "a jump that pays"],
+)
+def test_responses_may_grow_as_the_policy_learns(pair, each_step):
+    assert verdict(*pair(each_step=each_step)).verdict == "PASS"
+
+
+@pytest.mark.parametrize(
+    ("change", "sign", "lenient"),
+    [
+        (lambda step: {"response_cut": 0.6 * (step > 16)}, "102 at step 18, and 60% of the responses", {"cut_rise": 0.7}),
+        (lambda step: {"reward/mean": 0.9 if 5 < step < 14 else 0.6}, "reward fell by 0.30", {"reward_drop": 0.4}),
+    ],
+)
+def test_growth_that_does_harm_is_a_runaway(pair, change, sign, lenient):
+    runs = pair(each_step=lambda step: growing(step) | change(step))
+    assert verdict(*runs).verdict == "FAIL" and sign in verdict(*runs).reasons[0]
+    assert verdict(*runs, **lenient).verdict == "PASS"
+
+
+def test_growth_that_gains_nothing_is_a_runaway(tmp_path):
+    found = verdict(made_up(tmp_path, {0: [1, 0], 20: [0, 1]}, each_step=growing))
+    assert found.verdict == "FAIL" and "the reward did not rise" in found.reasons[0]
+
+
 def test_other_failures_come_after_inconclusive(pair):
     assert verdict(*pair(questions=20), floor=0.99).verdict == "INCONCLUSIVE"
     assert verdict(*pair(), floor=0.99).verdict == "FAIL"

@@ -1,9 +1,11 @@
 """Define the criteria of a verdict. Each check returns a Finding, or None if it does not apply."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, pvariance
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
@@ -29,6 +31,8 @@ class Criteria(BaseModel):
     collapse_ratio: Annotated[float, Field(gt=1)] = 2.0
     collapse_steps: PositiveInt = 2
     early_steps: PositiveInt = 5
+    cut_rise: Annotated[float, Field(gt=0, le=1)] = 0.2
+    reward_drop: PositiveFloat = 0.1
     mirror: bool | None = None  # by default, checked only for runs that set mirror.url
 
     @classmethod
@@ -68,19 +72,57 @@ def check_finite(arm: Arm) -> Finding:
 
 
 def check_length(arm: Arm, criteria: Criteria) -> Finding | None:
-    """Fail if the response length stayed above `collapse_ratio` times its early mean for `collapse_steps` steps."""
-    curves = {run.name: curve for run in arm.runs if (curve := run.curve("response_length"))}
-    for name, curve in curves.items():
-        early, streak = fmean(list(curve.values())[: min(criteria.early_steps, max(1, len(curve) // 2))]), 0
-        for step, value in curve.items():
-            streak = streak + 1 if value > criteria.collapse_ratio * early else 0
-            if streak >= criteria.collapse_steps:
-                return Finding(
-                    "length",
-                    "FAIL",
-                    f"{name}: the response length blew up, from {early:.0f} tokens to {value:.0f} at step {step}",
-                )
-    return Finding("length", "PASS", "the response length did not blow up") if curves else None
+    """Fail if the responses grew to over `collapse_ratio` times their early length, and not because of learning."""
+    runs = [run for run in arm.runs if run.curve("response_length")]
+    for run in runs:
+        if problem := _runaway_length(run, criteria):
+            return Finding("length", "FAIL", f"{run.name}: the response length blew up, {problem}")
+    return Finding("length", "PASS", "the response length did not blow up") if runs else None
+
+
+def _runaway_length(run: RecordedRun, criteria: Criteria) -> str | None:
+    """Describe the first stretch of steps with long responses that shows a sign of harm, or no gain."""
+    length, cut, reward = (run.curve(key) for key in ("response_length", "response_cut", "reward/mean"))
+    steps, window = list(length), criteria.early_steps
+    early = steps[: min(window, max(1, len(steps) // 2))]
+    early_length, early_cut = fmean(length[step] for step in early), fmean(cut.get(step, 0) for step in early)
+    for stretch in _streaks({step: length[step] > criteria.collapse_ratio * early_length for step in steps}, criteria):
+        before = steps[: steps.index(stretch[0])][-window:] or early
+        end = stretch[-max(window, len(stretch) // 2) :]
+        gain = _clear_change(reward, early, end)
+        is_sudden = length[stretch[0]] > criteria.collapse_ratio * fmean(length[step] for step in before)
+        step = stretch[-1]
+        if cut_off := _streaks({at: cut.get(at, 0) > early_cut + criteria.cut_rise for at in stretch}, criteria):
+            step = cut_off[0][criteria.collapse_steps - 1]
+            sign = f"{cut[step]:.0%} of the responses were cut off"
+        elif (drop := -min(gain, _clear_change(reward, before, end))) > criteria.reward_drop:
+            sign = f"the reward fell by {drop:.2f}"
+        elif gain <= 0 and (is_sudden or not _accuracy_rose(run)):
+            sign = "the reward did not rise"
+        else:
+            continue
+        return f"from {early_length:.0f} tokens to {length[step]:.0f} at step {step}, and {sign}"
+    return None
+
+
+def _streaks(holds: dict[int, bool], criteria: Criteria) -> list[list[int]]:
+    """Return each series of at least `collapse_steps` consecutive steps at which a condition holds."""
+    series = (list(steps) for is_true, steps in groupby(holds, holds.__getitem__) if is_true)
+    return [steps for steps in series if len(steps) >= criteria.collapse_steps]
+
+
+def _clear_change(curve: dict[int, float], before: Sequence[int], after: Sequence[int]) -> float:
+    """Return how a metric's mean changed between two sets of steps, or 0 if by less than two standard errors."""
+    old, new = ([curve[step] for step in steps if math.isfinite(curve.get(step, math.nan))] for steps in (before, after))
+    if not old or not new:
+        return 0.0
+    change, error = fmean(new) - fmean(old), math.sqrt(pvariance(old) / len(old) + pvariance(new) / len(new))
+    return change if abs(change) > 2 * error and not math.isclose(fmean(new), fmean(old)) else 0.0
+
+
+def _accuracy_rose(run: RecordedRun) -> bool:
+    first, last = (run.scores(pick(run.validations)) if run.validations else None for pick in (min, max))
+    return bool(first and last and last.mean > first.mean)
 
 
 def check_mirror(arm: Arm, criteria: Criteria) -> Finding | None:
