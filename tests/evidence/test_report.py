@@ -7,6 +7,7 @@ import pytest
 
 from made_up_runs import made_up
 from programs import program
+from reelrl.runs.folder import RunFolder
 from releases import reelrl
 from runs import train
 from samples import noise, noise_video, row, write_rows
@@ -73,6 +74,7 @@ def test_a_long_run_that_is_still_going_gives_a_small_page(browser, tmp_path):
     )
     with (tmp_path / "run/metrics.jsonl").open("a") as file:
         file.write('{"step": 1001, "lo')
-    reelrl("report", tmp_path / "run", "--out", page := tmp_path / "report.html")
-    assert "still running, or killed, at step 1000 of 2000" in opened(browser, page, 1280)("table")[0].text
+    with RunFolder(tmp_path / "run").locked():
+        reelrl("report", tmp_path / "run", "--out", page := tmp_path / "report.html")
+    assert "still running at step 1000 of 2000" in opened(browser, page, 1280)("table")[0].text
     assert page.stat().st_size < 50_000

@@ -129,7 +129,7 @@ def check_mirror(arm: Arm, criteria: Criteria) -> Finding | None:
     """Fail if the latest checkpoint has not reached the mirror."""
     checked = [run for run in arm.runs if (run.settings.mirror.url if criteria.mirror is None else criteria.mirror)]
     for run in checked:
-        every, finished = run.settings.train.save_freq, run.record.get("status") == "finished"
+        every, finished = run.settings.train.save_freq, run.status == "finished"
         due = run.last_step if finished or not every else run.last_step // every * every
         if max(run.mirrored_steps, default=-1) < due:
             return Finding("mirror", "FAIL", f"{run.name}: the checkpoint of step {due} is not mirrored")

@@ -95,8 +95,10 @@ def _judge_arm(arm: Arm, control: Arm, criteria: Criteria) -> ArmVerdict:
     found = [check_finite(arm), check_length(arm, criteria), check_mirror(arm, criteria)]
     if step is None:
         remedy = "score a checkpoint of the same step in each with `reelrl eval`"
-        if any(run.record.get("status") == "running" for pair in pairs for run in pair):
-            remedy = "wait for the next, or resume the run if it was killed"
+        if dead := [run for pair in pairs for run in pair if run.status == "dead"]:
+            remedy = f"{dead[0].name} was killed, so resume it with the command that started it"
+        elif any(run.status == "running" for pair in pairs for run in pair):
+            remedy = "wait for the next"
         found.append(Finding("headline", "INCONCLUSIVE", f"no validation after step 0 can be compared; {remedy}"))
     else:
         accuracy = _accuracy(runs, step)
@@ -131,7 +133,7 @@ def _labels(arm: Arm, pairs: list[tuple[RecordedRun, RecordedRun]], step: int | 
     for run, control in pairs:
         planned = max(run.settings.train.steps * ("settings" in run.record), control.last_step)
         if run.last_step < planned:
-            state = "still running, or killed," if run.record.get("status") == "running" else "cut short"
+            state = {"running": "still running", "dead": "killed"}.get(run.status or "", "cut short")
             labels.append(f"{state} at step {run.last_step} of {planned}")
         if not run.record:
             labels.append("has no run.json, so its settings and data are not checked")

@@ -1,7 +1,6 @@
 """Read and write a run folder: its status, settings, metrics, log and trajectories."""
 
 import errno
-import fcntl
 import json
 import logging
 import math
@@ -19,6 +18,7 @@ import yaml
 from reelrl.config import Settings
 from reelrl.errors import InputError, Interrupted, brief
 from reelrl.files import read_json, sweep_partials, write_json, write_text
+from reelrl.locks import lock_for_writing
 from reelrl.runs.provenance import included_fixes, machine, source_digest, versions
 
 Metrics = dict[str, Any]
@@ -56,9 +56,9 @@ class RunFolder:
         The kernel releases the lock even if this process is killed.
         """
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("w") as lock:
+        with (self.path / ".lock").open("w+") as lock:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                lock_for_writing(lock)
             except BlockingIOError as error:
                 raise InputError(f"another process is training in {self.path}; stop it, or change run.dir") from error
             except OSError as error:
