@@ -5,9 +5,10 @@ import errno
 import json
 import os
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from pathlib import Path
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # no space, no quota, or a limit on a file's size
 
@@ -79,3 +80,15 @@ def print_json_error(message: str) -> None:
     if "--json" in options and os.environ.get("RANK", "0") == "0":
         with suppress(OSError):  # the error may be that standard output can't be written
             print(json.dumps({"error": message}), flush=True)
+
+
+@contextmanager
+def naming_full_disk(path: Path, scratch: Path | None = None) -> Iterator[None]:
+    """Make a full disk's error name `path`. A failed write names no file, or only the `scratch` that stands in for it."""
+    try:
+        yield
+    except OSError as error:
+        named = Path(str(error.filename2 or error.filename or path))
+        if error.errno in DISK_FULL and (named == path or named.is_relative_to(scratch or path)):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise

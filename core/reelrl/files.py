@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from rich.filesize import decimal
 
-from reelrl.errors import InputError, ReelError, brief
+from reelrl.errors import InputError, ReelError, brief, naming_full_disk
 
 FORMAT = 1
 PARTIAL = ".partial"
@@ -50,7 +50,8 @@ def _scratch(path: Path) -> Iterator[Path]:
     scratch.parent.mkdir(parents=True, exist_ok=True)
     _discard(scratch)
     try:
-        yield scratch
+        with naming_full_disk(path, scratch):
+            yield scratch
     finally:
         _discard(scratch)
 
