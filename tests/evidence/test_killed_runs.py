@@ -15,7 +15,7 @@ from reelrl.errors import InputError
 from reelrl.evidence.criteria import Criteria
 from reelrl.evidence.recorded import RecordedRun, read_arms
 from reelrl.evidence.verdict import judge
-from reelrl.locks import probing_lock
+from reelrl.runs.liveness import probing_lock
 from reelrl.runs.folder import RunFolder
 from releases import snapshot
 

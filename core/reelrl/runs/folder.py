@@ -18,7 +18,7 @@ import yaml
 from reelrl.config import Settings
 from reelrl.errors import InputError, Interrupted, brief
 from reelrl.files import read_json, sweep_partials, write_json, write_text
-from reelrl.locks import lock_for_writing
+from reelrl.runs.liveness import lock_for_writing
 from reelrl.runs.provenance import included_fixes, machine, source_digest, versions
 
 Metrics = dict[str, Any]
