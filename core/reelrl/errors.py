@@ -84,7 +84,7 @@ def print_json_error(message: str) -> None:
 
 @contextmanager
 def naming_full_disk(path: Path, scratch: Path | None = None) -> Iterator[None]:
-    """Make a full disk's error name `path`. A failed write names no file, or only the `scratch` that stands in for it."""
+    """Make a full disk's error name `path`. A failed write names no file, or only its `scratch` file."""
     try:
         yield
     except OSError as error:

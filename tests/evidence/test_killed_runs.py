@@ -15,8 +15,8 @@ from reelrl.errors import InputError
 from reelrl.evidence.criteria import Criteria
 from reelrl.evidence.recorded import RecordedRun, read_arms
 from reelrl.evidence.verdict import judge
-from reelrl.runs.liveness import probing_lock
 from reelrl.runs.folder import RunFolder
+from reelrl.runs.liveness import probing_lock
 from releases import snapshot
 
 HOLD = """
@@ -44,7 +44,10 @@ def test_a_run_is_running_until_its_process_is_killed(run):
         trainer.stdout.readline()
         assert described(run) == (["still running at step 3 of 9"], "wait for the next")
         trainer.kill()
-    assert described(run) == (["killed at step 3 of 9"], "run was killed, so resume it with the command that started it")
+    assert described(run) == (
+        ["killed at step 3 of 9"],
+        "run was killed, so resume it with the command that started it",
+    )
 
 
 def test_nothing_trains_in_a_copy_and_reading_it_writes_nothing(run, tmp_path):

@@ -170,7 +170,11 @@ def test_responses_may_grow_as_the_policy_learns(pair, each_step):
 @pytest.mark.parametrize(
     ("change", "sign", "lenient"),
     [
-        (lambda step: {"response_cut": 0.6 * (step > 16)}, "102 at step 18, and 60% of the responses", {"cut_rise": 0.7}),
+        (
+            lambda step: {"response_cut": 0.6 * (step > 16)},
+            "102 at step 18, and 60% of the responses",
+            {"cut_rise": 0.7},
+        ),
         (lambda step: {"reward/mean": 0.9 if 5 < step < 14 else 0.6}, "reward fell by 0.30", {"reward_drop": 0.4}),
     ],
 )

@@ -90,7 +90,10 @@ def test_a_bad_variable_gets_one_line(variables, problem):
 
 @pytest.mark.parametrize(
     ("variables", "problem"),
-    [({"NNODES": 't"w\\o'}, "NNODES is 't\"w\\o'"), pytest.param({"SAVE_FREQ": "-1"}, "save_freq", marks=pytest.mark.slow)],
+    [
+        ({"NNODES": 't"w\\o'}, "NNODES is 't\"w\\o'"),
+        pytest.param({"SAVE_FREQ": "-1"}, "save_freq", marks=pytest.mark.slow),
+    ],
 )
 def test_a_bad_variable_is_one_object_with_json(variables, problem):
     command = ("bash", ROOT / "commands/1_dense.sh", "--json")

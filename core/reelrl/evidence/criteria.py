@@ -113,7 +113,9 @@ def _streaks(holds: dict[int, bool], criteria: Criteria) -> list[list[int]]:
 
 def _clear_change(curve: dict[int, float], before: Sequence[int], after: Sequence[int]) -> float:
     """Return how a metric's mean changed between two sets of steps, or 0 if by less than two standard errors."""
-    old, new = ([curve[step] for step in steps if math.isfinite(curve.get(step, math.nan))] for steps in (before, after))
+    old, new = (
+        [curve[step] for step in steps if math.isfinite(curve.get(step, math.nan))] for steps in (before, after)
+    )
     if not old or not new:
         return 0.0
     change, error = fmean(new) - fmean(old), math.sqrt(pvariance(old) / len(old) + pvariance(new) / len(new))

@@ -19,8 +19,8 @@ from reelrl.config.moved_run import follow_moved_run
 from reelrl.config.schema import OPERATIONAL
 from reelrl.errors import InputError, brief
 from reelrl.files import read_json
-from reelrl.runs.liveness import probing_lock
 from reelrl.runs.folder import ACCURACY, MIRRORED, VALIDATED, Metrics, RunFolder, has_trained
+from reelrl.runs.liveness import probing_lock
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,7 @@ def check_tracker(name: str) -> None:
 
 
 def _wandb_settings() -> Any:
-    """Return wandb's own settings, from its variables and from the files that `wandb login` and `wandb offline` write."""
+    """Return wandb's settings, from its variables and the files that `wandb login` and `wandb offline` write."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
