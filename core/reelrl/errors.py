@@ -1,9 +1,17 @@
 """These are the errors that a user can act on. The command line prints each as one line, without a traceback."""
 
 import difflib
+import errno
+import json
+import os
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from pathlib import Path
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # no space, no quota, or a limit on a file's size
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
 
@@ -72,3 +80,23 @@ def brief(error: BaseException) -> str:
     """Return the first line of a library's error, for quoting in one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0].strip().rstrip(".")[:300] if lines else type(error).__name__
+
+
+def print_json_error(message: str) -> None:
+    """Print `{"error": message}` on standard output if the command line has `--json`. Only rank 0 prints."""
+    options = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
+    if "--json" in options and os.environ.get("RANK", "0") == "0":
+        with suppress(OSError):  # the error may be that standard output can't be written
+            print(json.dumps({"error": message}), flush=True)
+
+
+@contextmanager
+def naming_full_disk(path: Path, scratch: Path | None = None) -> Iterator[None]:
+    """Make a full disk's error name `path`. A failed write names no file, or only its `scratch` file."""
+    try:
+        yield
+    except OSError as error:
+        named = Path(str(error.filename2 or error.filename or path))
+        if error.errno in DISK_FULL and (named == path or named.is_relative_to(scratch or path)):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise

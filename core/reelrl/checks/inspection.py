@@ -1,7 +1,7 @@
 """`data check` and `data show` read, decode and encode rows as training would, without loading any weights."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -95,17 +95,17 @@ class Inspection:
         lengths: list[int] = []
         with closing(Scorer(self._settings.reward)) as scorer:
             scorer.check_sources(self._dataset.rows_by_source)
-            loaded = in_threads(
-                lambda r: (r, self._load(r, scorer.check)), self._rows(), workers, "rows", show, found.rows
-            )
+            loaded = in_threads(lambda r: (r, self._load(r, scorer)), self._rows(), workers, "rows", show, found.rows)
             for row, outcome in loaded:
                 try:
                     if isinstance(outcome, InputError):
                         raise outcome
-                    for question, media in outcome:
+                    for question, media, truth_note in outcome:
                         if encoder:
                             self._measure(encoder, question, media, lengths)
                         _count(found, question, row.index)
+                        if truth_note:
+                            found.note(truth_note, row.index)
                     found.columns[_columns_used(row)] += 1
                 except InputError as error:
                     found.problems.append({"row": row.index, "message": str(error)})
@@ -123,8 +123,11 @@ class Inspection:
         if encoder.guard.limit.room(lengths[-1]) < (room := self._settings.rollout.max_new_tokens):
             raise InputError(encoder.guard.too_long(question, lengths[-1], room))
 
-    def _load(self, row: _Row, check: Callable[[Question], None]) -> list[tuple[Question, list[Medium]]] | InputError:
-        """Return the row's questions with their decoded media, or its problem. This runs on a worker thread."""
+    def _load(self, row: _Row, scorer: Scorer) -> list[tuple[Question, list[Medium], str | None]] | InputError:
+        """Return the row's questions with their media and any note on their ground truth, or else the row's problem.
+
+        This runs on a worker thread.
+        """
         try:
             if not row.number:
                 row.shard.verify()
@@ -132,7 +135,7 @@ class Inspection:
             for question in row.shard.questions(row.number, row.record):
                 check_files(question)
                 if question.answer is not None or not question.reply:  # a reply is enough for SFT
-                    check(question)
+                    scorer.check(question)
                 for ref in question.media:
                     if (
                         ref.kind == "video"
@@ -141,7 +144,8 @@ class Inspection:
                     ):
                         raise InputError(f"{question.origin}: {problem}")
                 media = load_media(question, self._settings.data)
-                loaded.append((question, media if self._encoder else []))
+                truth_note = None if question.answer == question.reply else scorer.problem_with_truth(question)
+                loaded.append((question, media if self._encoder else [], truth_note))
         except InputError as error:
             return InputError(str(error))  # without the frames of its traceback, which hold pixels
         return loaded

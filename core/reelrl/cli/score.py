@@ -1,12 +1,12 @@
 """`reelrl score` tries a reward on recorded replies."""
 
-import sys
 from collections import Counter
 from statistics import fmean
 from typing import Annotated
 
 import typer
 
+from reelrl.cli.display import echo, note
 from reelrl.cli.options import Arguments, AsJson, print_json
 from reelrl.errors import count
 
@@ -43,13 +43,13 @@ def score(
     else:
         for origin, reward in (row for row in rows[:SHOWN_ROWS] if not row[1].error):
             found = f"no answer: {reward.no_answer}" if reward.no_answer else f"answer {reward.answer!r:.80}"
-            print(f"{origin}: {reward.value:.4g}" + (f", {found}" if reward.answer or reward.no_answer else ""))
+            echo(f"{origin}: {reward.value:.4g}" + (f", {found}" if reward.answer or reward.no_answer else ""))
         if len(rows) > SHOWN_ROWS:
-            print(f"and {count(len(rows) - SHOWN_ROWS, 'more row')}, which --json lists")
+            echo(f"and {count(len(rows) - SHOWN_ROWS, 'more row')}, which --json lists")
         mean = f"; the mean reward is {fmean(values):.4g}" if values else ""
-        print(f"{len(values):,} of {count(len(rows), 'row')} scored{mean}")
+        echo(f"{len(values):,} of {count(len(rows), 'row')} scored{mean}")
         for reason, number in Counter(filter(None, (reward.no_answer for reward in rewards))).most_common():
-            print(f"no answer in {count(number, 'row')}: {reason}")
+            echo(f"no answer in {count(number, 'row')}: {reason}")
     for error in errors[:SHOWN_ROWS]:
-        print(f"not scored: {error}", file=sys.stderr)
+        note(f"not scored: {error}")
     raise typer.Exit(int(len(errors) > settings.reward.max_error_rate * len(rows)))

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_args, get_origin
 from pydantic import BaseModel, JsonValue, ValidationError
 from pydantic.fields import FieldInfo
 
+from reelrl.config.moved_run import follow_moved_run
 from reelrl.config.schema import OPERATIONAL, Section, Settings
 from reelrl.config.variables import expand_variables
 from reelrl.config.yaml_text import parse_yaml
@@ -45,7 +46,10 @@ def load_settings(arguments: Sequence[str] = ()) -> Settings:
             merge = key in _MAPS and isinstance(value, dict) and value and isinstance(values.get(key), dict)
             values[key] = values[key] | value if merge else value
             origins[key] = origin
-    return settings_from(dict(_without_unset(values)), origins)
+    settings = settings_from(dict(_without_unset(values)), origins)
+    for name in files:
+        settings = follow_moved_run(settings, _settings_file(name), [key for key in origins if origins[key] != name])
+    return settings
 
 
 def _read_file(path: Path, origin: str) -> list[tuple[str, Any]]:

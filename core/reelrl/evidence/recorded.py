@@ -15,10 +15,12 @@ from pydantic import ValidationError
 
 from reelrl.config import Settings
 from reelrl.config.load import FIELDS, flat_settings
+from reelrl.config.moved_run import follow_moved_run
 from reelrl.config.schema import OPERATIONAL
 from reelrl.errors import InputError, brief
 from reelrl.files import read_json
 from reelrl.runs.folder import ACCURACY, MIRRORED, VALIDATED, Metrics, RunFolder, has_trained
+from reelrl.runs.liveness import probing_lock
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,10 @@ class RecordedRun:
         self._scores: dict[int, ValidationScores | None] = {}
         if path.is_file():
             raise InputError(f"{path} is a file; give the run's folder")
-        self.record = read_json(path / "run.json") if (path / "run.json").exists() else {}
+        with probing_lock(path / ".lock") as is_locked:  # first, or a run that just finished would seem dead
+            self.record = read_json(path / "run.json") if (path / "run.json").exists() else {}
+        status = self.record.get("status")
+        self.status: str | None = "dead" if status == "running" and not is_locked else status
         self.metrics: list[Metrics] = self.folder.metrics()
         for line in self.metrics:
             if not (isinstance(line, dict) and isinstance(line.get("step"), int)) or not all(
@@ -47,9 +52,10 @@ class RecordedRun:
             ):
                 raise InputError(f"{path / 'metrics.jsonl'} has a line that is not a step with numbers; remove it")
         try:
-            self.settings = Settings.model_validate(self.record.get("settings", {}))
+            settings = Settings.model_validate(self.record.get("settings", {}))
         except ValidationError as error:
             raise InputError(f"{path / 'run.json'} has settings that this reelrl can't read; upgrade it") from error
+        self.settings = follow_moved_run(settings, path / "config.yaml")
 
     @property
     def last_step(self) -> int:
