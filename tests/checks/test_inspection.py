@@ -134,3 +134,17 @@ def test_the_sample_is_clean():
     found = Inspection(str(Path(__file__).parents[2] / "data"), load_settings(), "val").check()
     assert (found.rows, found.problems, found.modalities) == (96, [], {"image": 48, "video": 48})
     assert found.notes == {}
+
+
+def test_a_row_that_cannot_be_won_is_noted_or_refused(folder):
+    truths = [{"target": ["Bergen"]}, "an open <think> tag", "4-11", {"latitude": 60.4}, r"\frac{3}{7}"]
+    found = Inspection(
+        str(save(folder / "rows.jsonl", [{"question": "?", "answer": t} for t in truths])), load_settings()
+    ).check()
+    assert {note.partition(";")[0]: rows for note, rows in found.notes.items()} == {
+        "a ground truth that does not win when it is the reply": [1],
+        "a ground truth like a time span, which is matched exactly": [2],
+    }
+    assert [problem["row"] for problem in found.problems] == [3] and "none of the fields" in found.problems[0][
+        "message"
+    ]

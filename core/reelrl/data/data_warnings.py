@@ -117,7 +117,7 @@ def _damaged_values(question: Question, extra: dict[str, Any], texts: list[str])
         if any(map(_SPREADSHEET_ERROR.fullmatch, values)):
             yield f"a {role} that a spreadsheet or an export left behind, such as #N/A, nan or a formula; correct it"
     if any(isinstance(item, dict) for item in (question.answer if isinstance(question.answer, list) else ())):
-        yield "a list of structs as the ground truth, which only your own reward can use; or set data.columns.answer"
+        yield "a list of structs as the ground truth, each of which counts as right; if not, set data.columns.answer"
 
 
 def _texts(value: Any) -> Iterator[str]:
