@@ -80,7 +80,7 @@ def test_a_runs_saved_settings_load_unchanged(file, tmp_path):
     arguments += ["env.reset={a: 1.0e-05, b: '7', c: 1e3, d: [no, null]}", "data.weights={010: 1}", "train.lr=1e-7"]
     settings = load_settings(arguments)
     file(yaml.safe_dump(settings.model_dump(mode="json")), "config.yaml")
-    file("{}", "run.json")
+    file(json.dumps({"format": 1, "settings": {"run": {"dir": str(tmp_path)}}}), "run.json")
     loaded = load_settings([str(tmp_path / "config.yaml")])
     assert json.dumps(flat_settings(loaded)) == json.dumps(flat_settings(settings))
 
