@@ -17,7 +17,7 @@ def centred(group):
 
 
 def reinforce(logprobs, inputs):
-    return -inputs.advantages * logprobs, {"probability": logprobs.exp()}
+    return -inputs.advantages * logprobs, {"probability": logprobs.exp(), "mean": logprobs.exp().mean().item()}
 """
 
 
@@ -34,6 +34,7 @@ def test_own_functions_train_as_the_built_in_ones_do_and_belong_to_the_experimen
     assert [line["grad_norm"] for line in history] == pytest.approx([line["grad_norm"] for line in expected], rel=1e-4)
     assert distance(weights(tmp_path / "own"), weights(tmp_path / "built in")) < 1e-3
     assert 0 < history[0]["loss/probability"] < 1
+    assert history[0]["loss/mean"] == pytest.approx(history[0]["loss/probability"])
     path.write_text(OWN.replace("-inputs", "-2 * inputs"))
     with pytest.raises(InputError, match="different experiment: the content of objective"):
         train([*own, "train.steps=3"])
@@ -57,7 +58,7 @@ def test_a_wrong_advantage_is_named(tmp_path, body, problem):
     ("body", "problem"),
     [
         ("logprobs.mean()", "must return a loss for each token"),
-        ("logprobs, {'mean': 1.0}", "a dict of such tensors"),
+        ("logprobs, {'some': logprobs[:2]}", "the metric some as neither"),
         ("logprobs.detach()", "without a gradient"),
         ("inputs.mask", "raised AttributeError"),
     ],

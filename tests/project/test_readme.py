@@ -34,6 +34,7 @@ def test_the_commands_run(model_folder, tmp_path):
     for name in ("train", "val"):
         write_rows(source / f"{name}.parquet", rows)
     write_tree(source, {"run_grpo.sh": "python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo\n"})
+    write_tree(source, {"replies.jsonl": '{"answer": "2", "response": "1 + 1 = 2"}\n'})
     shutil.copytree(model, source / "checkpoints/sft")
     given = {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": "", "VAL_INDEX": "val.parquet", "MAKEFLAGS": ""}
     output = run("bash", "-ec", SHIMS + commands_in(ROOT / "README.md"), cwd=source, env=os.environ | given)

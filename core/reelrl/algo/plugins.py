@@ -50,15 +50,22 @@ class Plugin:
         """Call the function as a policy loss. It may leave out the metrics."""
         returned = self._call(LossFailed, logprobs, inputs)
         losses, metrics = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, {})
-        tensors = [losses, *metrics.values()] if isinstance(metrics, Mapping) else [None]
-        if not all(isinstance(tensor, type(logprobs)) and tensor.shape == logprobs.shape for tensor in tensors):
+        if not _is_like(losses, logprobs) or not isinstance(metrics, Mapping):
             raise LossFailed(
                 f"{self.setting} must return a loss for each token, shaped as `logprobs` is, and may add a dict of "
-                "such tensors as metrics; leave the mean to objective.aggregation"
+                "metrics; leave the mean to objective.aggregation"
             )
+        per_token = {}
+        for name, value in metrics.items():
+            is_scalar = isinstance(value, Real) or (isinstance(value, type(logprobs)) and not value.ndim)
+            if not is_scalar and not _is_like(value, logprobs):
+                raise LossFailed(
+                    f"{self.setting} returned the metric {name} as neither one number nor one for each token"
+                )
+            per_token[f"loss/{name}"] = logprobs.new_zeros(logprobs.shape) + value if is_scalar else value
         if logprobs.requires_grad and not losses.requires_grad:
             raise LossFailed(f"{self.setting} returned a loss without a gradient; compute it from `logprobs`")
-        return losses, {f"loss/{name}": values for name, values in metrics.items()}
+        return losses, per_token
 
     def _call(self, failure: type[InputError], *arguments: Any) -> Any:
         try:
@@ -67,8 +74,12 @@ class Plugin:
             frame = inspect.trace(0)[-1]
             raise failure(
                 f"{self.setting} raised {type(error).__name__}: {brief(error)}, at {frame.filename}:{frame.lineno}; "
-                "correct the function"
+                "correct the function; docs/objectives.md lists what it is given"
             ) from error
+
+
+def _is_like(value: Any, tensor: "Tensor") -> bool:
+    return isinstance(value, type(tensor)) and value.shape == tensor.shape
 
 
 def load_plugins(settings: ObjectiveSettings) -> dict[str, Plugin]:
