@@ -62,6 +62,8 @@ class RolloutWorker:
         self.use_weights_of(ModelRunner(self.policy, settings))
         self._gaps: list[tuple[str, float]] = []
         log.info(_describe(self.policy, ranks))
+        if self.policy.adapters:
+            log.info(self.policy.adapters.describe())
 
     def use_weights_of(self, runner: ModelRunner, others: Sequence[ModelRunner] = ()) -> None:
         """Sample from this runner's weights. It and the `others` are offloaded while a server uses their GPU."""

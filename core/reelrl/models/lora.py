@@ -9,7 +9,13 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from reelrl.config.schema import LoraSettings
-from reelrl.errors import InputError
+from reelrl.errors import InputError, count
+
+_KINDS: dict[tuple[type, ...], str] = {
+    (torch.nn.Embedding,): "embeddings",
+    (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d): "convolutions",
+    (torch.nn.Linear, Conv1D): "linear layers outside model.lora.targets",
+}
 
 
 class Adapters:
@@ -31,11 +37,44 @@ class Adapters:
             raise InputError(f"model.lora.targets = {settings.targets} matches no layer; names look like {layers[-1]}")
         torch.manual_seed(seed)
         pattern = "|".join(map(re.escape, targets))
-        self._model = model
+        self._model, self._frozen = model, frozen
         self._peft = get_peft_model(
             model, LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=pattern)
         )
         self._peft.eval()
+
+    def describe(self) -> str:
+        """Say in one line how many layers have adapters, and which weights have none and so never change."""
+        adapted, total, left_out, counted = 0, 0, dict[str, dict[str, int]](), set[torch.Tensor]()
+        for path, module in self._model.named_modules():
+            adapted += path.endswith(".base_layer")
+            for name, weight in module.named_parameters(recurse=False) if ".lora_" not in path else ():
+                total += (size := 0 if weight in counted else weight.numel())
+                counted.add(weight)
+                if not path.endswith(".base_layer"):
+                    kind, label = self._kind_of(path, module, name)
+                    sizes = left_out.setdefault(kind, {})
+                    sizes[label] = sizes.get(label, 0) + size
+        ranked = sorted(left_out.items(), key=lambda item: -sum(item[1].values()))
+        kinds = [f"{kind} ({', '.join(sizes)})" if any(sizes) else kind for kind, sizes in ranked]
+        share = sum(size for sizes in left_out.values() for size in sizes.values()) / total
+        return f"LoRA adapts {count(adapted, 'layer')}, and leaves out {share:.1%} of the weights: {', '.join(kinds)}"
+
+    def _kind_of(self, path: str, module: torch.nn.Module, weight: str) -> tuple[str, str]:
+        """Return the kind of a weight without an adapter, and the name to list it under, if that tells more."""
+        layer = next((part for part in reversed(path.split(".")) if not part.isdigit()), "")
+        if f"{path}.{weight}" in self._frozen:
+            return "the frozen vision tower", ""
+        if module is self._model.get_output_embeddings():
+            return "the output layer", layer
+        if "norm" in type(module).__name__.lower():
+            return "norms", ""
+        if "experts" in layer:
+            return "fused experts", f"{layer}.{weight}"
+        for types, kind in _KINDS.items():
+            if isinstance(module, types):
+                return kind, layer
+        return "other weights", f"{layer}.{weight}"
 
     @contextmanager
     def disabled(self) -> Iterator[None]:
