@@ -69,7 +69,7 @@ class Inputs:
         digests = {f"data.{split}": data.digest for split, data in self.data.sets.items()}
         if self.data.environment:
             digests["env"] = self.data.environment.digest
-        return {"model": self.model.digest} | digests | {key: plugin.digest for key, plugin in self.plugins.items()}
+        return self.model.digests | digests | {key: plugin.digest for key, plugin in self.plugins.items()}
 
     @cached_property
     def family(self) -> "Family":

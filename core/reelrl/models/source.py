@@ -12,6 +12,8 @@ from reelrl.files import file_digests, joint_digest
 from reelrl.release.hashing import Expected, compare
 from reelrl.release.pins import MODEL_FILES, pinned_files
 
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -30,6 +32,13 @@ class ModelSource:
     def digest(self) -> str:
         """Return a digest that identifies the weights, configuration and tokenizer, wherever they lie."""
         return joint_digest(f"{path.name} {digest}" for path, digest in self.files.items())
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Return `digest`, and one of the named chat templates if there are any. Stored runs may lack the second."""
+        paths = sorted(self.folder.glob(NAMED_TEMPLATES))
+        named = [f"{path.name} {digest}" for path, digest in zip(paths, file_digests(paths), strict=True)]
+        return {"model": self.digest} | ({"model.chat_templates": joint_digest(named)} if named else {})
 
 
 def find_model(settings: ModelSettings, weights: bool = True) -> ModelSource:
@@ -74,9 +83,9 @@ def _download(name: str, revision: str | None, weights: bool = True) -> Path:
 
     try:
         ignored = ["*/*"] if weights else ["*/*", "*.safetensors"]
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=list(MODEL_FILES), ignore_patterns=ignored)
-        )
+        folder = snapshot_download(name, revision=revision, allow_patterns=list(MODEL_FILES), ignore_patterns=ignored)
+        snapshot_download(name, revision=revision, allow_patterns=NAMED_TEMPLATES)  # the one subfolder that is needed
+        return Path(folder)
     except Exception as error:  # the client raises its own errors and those of its HTTP library
         raise InputError(
             f"model.path: {name} is no folder here, and the Hub did not give it ({brief(error)}); "
