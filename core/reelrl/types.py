@@ -84,11 +84,53 @@ class Medium:
 
 
 @dataclass(frozen=True)
+class FunctionCall:
+    """A FunctionCall is a tool call that one of a row's assistant turns makes."""
+
+    name: str
+    arguments: str  # a JSON object
+    id: str = ""
+
+
+@dataclass(frozen=True)
 class Message:
     """A Message is one turn of a question's conversation."""
 
     role: str
     parts: tuple[str | int, ...]  # text, or an index into the question's media
+    reasoning: str = ""  # the thinking before an assistant's text
+    calls: tuple[FunctionCall, ...] = ()
+    loss: bool = True  # false for an assistant turn that SFT keeps as context only
+    name: str = ""  # of the tool whose result this is
+    call_id: str = ""  # of the call that this result answers
+    unread: str = ""  # the row's other keys on this turn, as a JSON object
+
+    @property
+    def text(self) -> str:
+        """Return the words, without the media."""
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        """Return all that the chat template may write of it: the words, the reasoning and each call's arguments."""
+        return (self.text, self.reasoning, *(call.arguments for call in self.calls))
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.parts or self.reasoning or self.calls)
+
+    def as_dict(self, content: Any, parse_arguments: bool = False) -> dict[str, Any]:
+        """Return the message in OpenAI's format, with only the fields that it uses."""
+        calls = [
+            {"type": "function"}
+            | ({"id": call.id} if call.id else {})
+            | {"function": {"name": call.name, "arguments": (json.loads if parse_arguments else str)(call.arguments)}}
+            for call in self.calls
+        ]
+        fields = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        fields |= {"name": self.name, "tool_call_id": self.call_id}
+        used = {key: value for key, value in fields.items() if value}
+        return {"role": self.role, "content": content} | used | ({} if self.loss else {"loss": False})
 
 
 @dataclass(frozen=True)
@@ -102,7 +144,7 @@ class Question:
     answer: Any
     extra: dict[str, Any] = field(default_factory=dict)
     origin: str = field(default="", compare=False)  # file and row, for messages
-    reply: str | None = None  # the row's own last assistant turn, which SFT teaches
+    reply: Message | None = None  # the row's own last assistant turn, which SFT teaches
     thinking: bool | None = None  # the chat template's `enable_thinking`, where the row sets it
     tools: tuple[dict[str, Any], ...] = ()  # schemas for the chat template to describe
     unused_columns: tuple[str, ...] = field(default=(), compare=False)  # the keys of `extra` that were columns
@@ -116,20 +158,21 @@ class Question:
     @property
     def text(self) -> str:
         """Return the user's words, without the media."""
-        turns = (message.parts for message in self.messages if message.role == "user")
-        return "\n".join("".join(part for part in parts if isinstance(part, str)) for parts in turns).strip()
+        return "\n".join(message.text for message in self.messages if message.role == "user").strip()
+
+    @property
+    def turns(self) -> tuple[Message, ...]:
+        """Return the messages, and then the row's own reply."""
+        return (*self.messages, self.reply) if self.reply else self.messages
 
     def without_pixels(self) -> Question:
         return replace(self, media=tuple(replace(ref, source=b"") for ref in self.media))
 
     @property
-    def conversation(self) -> list[dict[str, str]]:
+    def conversation(self) -> list[dict[str, Any]]:
         """Return the messages as verl writes them, with a marker for each medium."""
         return [
-            {
-                "role": m.role,
-                "content": "".join(p if isinstance(p, str) else f"<{self.media[p].kind}>" for p in m.parts),
-            }
+            m.as_dict("".join(p if isinstance(p, str) else f"<{self.media[p].kind}>" for p in m.parts))
             for m in self.messages
         ]
 

@@ -223,7 +223,7 @@ def test_video_r1_shows_its_options_and_teaches_its_reasoning(one):
     )
     assert (question.text, question.answer) == ("Which?\nOptions:\nA. x\nB. y", "B")
     assert question.extra["problem_type"] == "multiple choice"
-    assert assistant_turns(question, "{answer}")[0][1] == "<think>!</think>\n<answer>B</answer>"
+    assert assistant_turns(question, "{answer}")[0][1].text == "<think>!</think>\n<answer>B</answer>"
     assert one(content | {"options": ["unused"]}).text == "Which?"
     assert one({"problem": "?", "solution": "<answer>A</answer>", "video_filename": "v/b.mp4"}).modality == "video"
 
@@ -246,7 +246,7 @@ def test_each_pair_in_a_llava_row_is_a_question(folder, suffix):
 def test_a_dialogue_with_later_media_stays_whole(one):
     content = llava("1", "image", "a.png", "Where?", "Zoom.") | {"image": ["a.png", "a.png"]}
     content["conversations"] += [{"from": "human", "value": "Here: <image>"}, {"from": "gpt", "value": "Left."}]
-    assert [reply for _, reply in assistant_turns(one(content), "")] == ["Zoom.", "Left."]
+    assert [reply.text for _, reply in assistant_turns(one(content), "")] == ["Zoom.", "Left."]
 
 
 def test_other_columns_reach_the_reward(one):

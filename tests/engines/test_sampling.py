@@ -6,10 +6,14 @@ from collections import Counter
 import pytest
 import torch
 
-from oracle import encode, load_plain, plain_logprobs, trainer_logprobs
+import tiny
+from mock_servers import MockSglang
+from oracle import encode, episode, load_plain, plain_logprobs, trainer_logprobs
 from reelrl.engines import decoding
 from reelrl.engines.base import SamplingParams
 from reelrl.engines.sampler import BLOCK, SampledSequence, Sampler, sample_inverse_cdf
+from reelrl.engines.servers.server import GenerateRequest
+from reelrl.engines.servers.vllm import Vllm
 from reelrl.errors import Diverged
 from reelrl.types import Episode, StopReason
 from samples import question
@@ -154,3 +158,28 @@ def test_a_draw_by_blocks_equals_the_draw_from_one_cumulative_sum(size):
     found = sample_inverse_cdf(weights.float(), uniforms)
     assert found.tolist() == torch.searchsorted(sums, uniforms * sums[:, -1:])[:, 0].tolist()
     assert weights.gather(-1, found[:, None]).all()
+
+
+@pytest.fixture(scope="module")
+def padded_model(tmp_path_factory):
+    """A model with 2,000 rows in its embedding, and 263 tokens."""
+    return tiny.build("qwen3_vl", tmp_path_factory.mktemp("padded"), vocab_size=2000)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_ids_that_the_tokenizer_lacks_are_never_sampled(make_policy, questions, padded_model, shared):
+    policy, settings = make_policy(padded_model, f"train.shared_prefix={shared}")
+    (group,) = sample(policy, settings, [questions["image"]], SamplingParams(8))
+    assert max(token for completion in group for token in completion.span.tokens) < len(policy.family.tokenizer)
+    assert_trainer_agrees(policy, settings, group)
+
+
+def test_a_server_is_told_of_those_ids_and_a_stray_one_has_no_loss(make_policy, model_folder, questions, padded_model):
+    policy, settings = make_policy(padded_model)
+    with MockSglang(model_folder("llama")) as server:  # only for its address: nothing is sent
+        body = Vllm(server.url, policy.family, settings).body(GenerateRequest([5], [], [0], SamplingParams(1), []), [0])
+    bias = list(map(int, body["sampling_params"]["logit_bias"]))
+    assert bias == [*policy.family.placeholder_ids, *range(263, 263 + 1022)]
+    prompt = encode(policy, settings, questions["text"])
+    (logprobs,) = trainer_logprobs(policy, settings, [episode(prompt, [30, 1999, 31])])
+    assert len(logprobs) == 2 and logprobs.min() > -20

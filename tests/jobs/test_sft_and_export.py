@@ -6,7 +6,7 @@ from signal import SIGKILL
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from marks import slow
 from oracle import encode, load_plain, plain_logprobs
@@ -15,9 +15,12 @@ from reelrl.config import load_settings
 from reelrl.errors import InputError, ReelError
 from reelrl.jobs import launch
 from reelrl.jobs.export import export
+from reelrl.models.export import write_export
 from reelrl.release.tensors import index_problems
+from reelrl.types import Message
 from runs import lines, outcome, signalled, train, weights
 from samples import noise, question, row, write_rows
+from tables import save
 from tiny import FAMILIES
 
 TURNS = [
@@ -151,3 +154,46 @@ def test_an_export_that_behaves_otherwise_is_not_written(run_arguments, tmp_path
     with pytest.raises(ReelError, match="saving and loading changed its log-probs"):
         export(tmp_path / "run", tmp_path / "export", None, None, 10**9)
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def set_json(path, **values):
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
+
+
+@pytest.mark.parametrize("tokenizers_end", ["<|im_end|>", "<|endoftext|>"])
+def test_an_export_stops_at_the_end_token_that_was_taught(make_policy, model_folder, tmp_path, tokenizers_end):
+    """The configurations name <|endoftext|>, 256, and the template ends a turn with <|im_end|>, 258."""
+    folder, out = shutil.copytree(model_folder("llama"), tmp_path / "base"), tmp_path / "export"
+    set_json(folder / "config.json", eos_token_id=256)
+    set_json(folder / "generation_config.json", eos_token_id=256, top_p=0.8)  # a flaw, without do_sample
+    set_json(folder / "tokenizer_config.json", eos_token=tokenizers_end)
+    policy, settings = make_policy(folder)
+    turn = policy.family.taught_turn(question("A fruit?"), [], Message("assistant", ("fig",)))
+    assert policy.family.tokenizer.decode(policy.family.encode_reply(turn.text, policy.stop_ids)) == "fig<|im_end|>"
+    write_export(policy, settings, out, torch.float32, 10**9)
+    model = AutoModelForCausalLM.from_pretrained(out)
+    assert model.config.eos_token_id == model.generation_config.eos_token_id == [256, 258]
+    assert model.generate(torch.tensor([[5]]), max_new_tokens=4, sequence_bias=[[[258], 99.0]]).tolist() == [[5, 258]]
+
+
+@pytest.mark.slow
+def test_sft_follows_a_rows_flags_reasoning_and_calls(run_arguments, tmp_path, caplog):
+    messages = [
+        {"role": "user", "content": "Half of 18?"},
+        {"role": "assistant", "content": "8", "weight": 0},
+        {"role": "user", "content": "No."},
+        {"role": "tool_call", "content": '{"name": "halve", "arguments": {"n": 18}}'},
+        {"role": "tool_response", "content": "9"},
+        {"role": "assistant", "content": "9", "reasoning_content": "So it is."},
+    ]
+    data = save(tmp_path / "rows.jsonl", [{"messages": messages}])
+    settings = [f"data.train={data}", "train.prompts_per_step=1", "train.steps=1", "model.lora.rank=2"]
+    with caplog.at_level("INFO", "reelrl"):
+        train(arguments := run_arguments("run", *settings, model="qwen3_5"), "sft")
+    decode = AutoTokenizer.from_pretrained(load_settings(arguments).model.path).decode
+    call, answer = lines(tmp_path / "run/trajectories/train_000001.jsonl")
+    assert decode(call["episodes"][0]["ids"]).startswith("<tool_call>\n<function=halve>\n<parameter=n>\n18")
+    assert decode(answer["prompt_ids"] + answer["episodes"][0]["ids"]).endswith(
+        "assistant\n<think>\nSo it is.\n</think>\n\n9<|im_end|>"
+    )
+    assert caplog.text.count("LoRA adapts") == 1

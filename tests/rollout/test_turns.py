@@ -150,7 +150,7 @@ def test_sft_teaches_the_ids_that_rl_shows(make_policy, name):
     image, turns = noise(64, 96), [("user", "<image>What?"), ("assistant", ZOOM), ("tool", "<image>")]
     trace = question([{"role": role, "content": text} for role, text in turns], [image, image.crop((0, 0, 64, 48))])
     with open_tools(settings) as tools:
-        offered = Toolbox(tools, policy.family.processor.chat_template, settings).offer(trace)
+        offered = Toolbox(tools, policy.family.template.source(with_tools=True), settings).offer(trace)
     before_answer, _ = assistant_turns(offered, "{answer}")[-1]
     engine = ScriptedEngine(policy.family.tokenizer, [ZOOM, "a"])
     run_group(policy, settings, question("<image>What?", [image]), engine)

@@ -104,7 +104,7 @@ def episodes_both_ways(policy, settings, plain, episodes, temperature=1.0):
     for each in episodes:
         prompt, *later = each.spans
         ids = later[-1].all_tokens[prompt.end :]
-        values = plain_logprobs(plain, prompt, ids, policy.family.placeholder_ids, temperature)
+        values = plain_logprobs(plain, prompt, ids, policy.family.blocked_ids, temperature)
         expected.append(torch.cat(values.split([len(span.tokens) for span in later])[::2]))
     total = sum((values * coefficients(number, len(values))).sum() for number, values in enumerate(expected))
     if total.requires_grad:

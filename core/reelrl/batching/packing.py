@@ -16,7 +16,7 @@ def pack(
     """Pack the examples into micro-batches of about `budget` tokens. An example is never cut."""
     batches, packed = [], set[Hashable]()
     for chosen in (_pack_trees if tree.share_prompts else _pack_rows)(examples, budget, tree):
-        batches.append(collate(TokenTree(chosen, tree, frozenset(packed)), tree.placeholder_ids, logprobs, device))
+        batches.append(collate(TokenTree(chosen, tree, frozenset(packed)), tree.blocked_ids, logprobs, device))
         packed |= {(example.index[0], example.prompt) for example in chosen}
     return batches
 

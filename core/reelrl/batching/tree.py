@@ -24,6 +24,7 @@ class TreeOptions:
     placeholder_ids: frozenset[int] = frozenset()
     share_prompts: bool = True  # false gives each example a padded row of its own, for the model's own forward pass
     share_replies: bool = True  # false keeps equal replies apart, for a codec that treats each sample differently
+    blocked_ids: frozenset[int] = frozenset()  # carry no loss, even if a server has sampled them
 
     def node_key(self, example: Example, number: int, depth: int) -> Hashable:
         """Return what two spans with the same parent must have in common to become one node."""

@@ -103,6 +103,8 @@ class Inspection:
                     for question, media, truth_note in outcome:
                         if encoder:
                             self._measure(encoder, question, media, lengths)
+                            for refusal in encoder.preview_sft(question, media)[1]:
+                                found.note(refusal, row.index)
                         _count(found, question, row.index)
                         if truth_note:
                             found.note(truth_note, row.index)
@@ -144,7 +146,8 @@ class Inspection:
                     ):
                         raise InputError(f"{question.origin}: {problem}")
                 media = load_media(question, self._settings.data)
-                truth_note = None if question.answer == question.reply else scorer.problem_with_truth(question)
+                lacks_truth = question.answer in (None, question.reply and question.reply.text)
+                truth_note = None if lacks_truth else scorer.problem_with_truth(question)
                 loaded.append((question, media if self._encoder else [], truth_note))
         except InputError as error:
             return InputError(str(error))  # without the frames of its traceback, which hold pixels
@@ -179,6 +182,8 @@ class Inspection:
         shown = {
             "id": question.id,
             "messages": question.conversation,
+            "reply": question.reply and question.reply.as_dict(question.reply.text),
+            "tools": list(question.tools),
             "answer": question.answer,
             "media": [
                 _describe(medium, save and save / f"row{index}-{medium.kind}{i}") | {"from": list(map(str, ref.files))}
@@ -192,6 +197,9 @@ class Inspection:
         if encoder:
             ids = prompt.all_tokens
             shown |= {"tokens": len(ids), "prompt": encoder.family.tokenizer.decode(ids)}
+            turns, refusals = encoder.preview_sft(question, media)
+            shown["taught"] = [{"text": turn.text.rstrip(), "enable_thinking": turn.context.thinking} for turn in turns]
+            shown["notes"] += refusals
         return shown
 
 

@@ -107,7 +107,7 @@ def _check_question(
     log_data_warnings(question)
     if job == "sft":
         assistant_turns(question, settings.sft.reply)
-    elif question.reply and str(question.answer) not in question.reply:
+    elif question.reply and str(question.answer) not in question.reply.text:
         _warn_once("some rows end in an assistant turn, which only SFT uses; RL asks the question before it")
     if job != "sft" or (split == "val" and question.answer is not None):
         scorer.check(question)

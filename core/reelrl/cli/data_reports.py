@@ -53,8 +53,10 @@ def print_question(shown: dict[str, Any]) -> None:
     """Print the row of `data show`: its messages, its media and the encoded prompt."""
     pairs = f"; one of {shown['pairs']} questions, which --pair chooses from" if shown["pairs"] > 1 else ""
     echo(f"{shown['origin']}: id {shown['id']}, source {shown['source']}{pairs}")
-    for message in shown["messages"]:
-        echo(f"[{message['role']}] {message['content']}")
+    if shown["tools"]:
+        echo(f"tools: {', '.join(tool['function']['name'] for tool in shown['tools'])}")
+    for message in filter(None, [*shown["messages"], shown["reply"]]):
+        _print_message(message)
     echo(f"answer: {shown['answer']}")
     for medium in shown["media"]:
         times = ", ".join(f"{round(time, 2):g}" for time in medium["timestamps"])
@@ -67,6 +69,16 @@ def print_question(shown: dict[str, Any]) -> None:
     if "prompt" in shown:
         prompt = re.sub(r"(<[^<>]+>)\1{3,}", lambda run: f"{run[1]}×{len(run[0]) // len(run[1])}", shown["prompt"])
         echo(f"the prompt, {shown['tokens']:,} tokens:\n{prompt}")
+        for turn in shown["taught"]:
+            echo(f"SFT teaches{', after a prompt with thinking on' * bool(turn['enable_thinking'])}:\n{turn['text']}")
+
+
+def _print_message(message: dict[str, Any]) -> None:
+    echo(f"[{message['role']}{', not learnt' * ('loss' in message)}] {message['content']}")
+    if "reasoning_content" in message:
+        echo(f"  reasoning: {message['reasoning_content']}")
+    for call in message.get("tool_calls", ()):
+        echo(f"  calls {call['function']['name']} with {call['function']['arguments']}")
 
 
 def print_import(report: dict[str, Any], out: Path) -> None:

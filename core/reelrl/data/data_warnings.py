@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from reelrl.data.columns import normalize_name
+from reelrl.data.turns import turn_warnings
 from reelrl.data.values import LOST_BACKSLASH, parse_structured
 from reelrl.types import Question
 
@@ -48,6 +49,7 @@ def data_warnings(question: Question) -> list[str]:
     prompt = "\n".join(texts)
     return [
         *question.warnings,
+        *turn_warnings(question),
         *_unseen_media(question, extra, prompt),
         *_unseen_text(question, extra, _comparable(prompt)),
         *_damaged_values(question, extra, texts),
@@ -108,7 +110,8 @@ def _choice_columns(extra: dict[str, Any]) -> list[list[str]]:
 def _damaged_values(question: Question, extra: dict[str, Any], texts: list[str]) -> Iterator[str]:
     truths = list(_texts(question.answer))
     choices = [text for names in _choice_columns(extra) for name in names for text in _texts(extra[name])]
-    everything = [*texts, *truths, *choices, question.reply or ""]
+    reply = question.reply
+    everything = [*texts, *truths, *choices, *((reply.text, reply.reasoning) if reply else ())]
     if any(map(LOST_BACKSLASH.search, everything)):
         yield r"a control character where LaTeX has a backslash, as in \boxed or \frac; in JSON, write \\boxed"
     elif any("\0" in text or "\x1b" in text for text in everything):

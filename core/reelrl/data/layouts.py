@@ -7,12 +7,12 @@ from typing import Any
 
 from reelrl.data.columns import FLAT_QUESTIONS, Columns, by_plain_name, normalize_name
 from reelrl.data.entries import as_entries, is_same_medium, kind_by_name
-from reelrl.data.messages import RawMessage, has_media, read_turns, text_of
+from reelrl.data.messages import RawMessage, has_media, read_reply_turns, read_turns, text_of
+from reelrl.data.turn_fields import AS_JSON, read_tools
 from reelrl.data.values import LOST_BACKSLASH, as_label, clean_text, parse_structured, without_nulls
 from reelrl.errors import InputError
 from reelrl.types import KINDS, MediaKind
 
-AS_JSON = "as_json"  # in `reward_model` and `extra_info`: the key of values that don't fit the shard's schema
 _TAGGED = re.compile(r"\s*(?:<think>.*</think>\s*)?<answer>((?:(?!<answer>).)*)</answer>\s*", re.S)
 _UNSUPPORTED = {"audio": "sound", "audios": "sound", "objects": "ms-swift's grounding objects"}
 _MEDIA_DEFAULTS = ("min_pixels", "max_pixels", "fps")
@@ -29,6 +29,8 @@ class RowFields:
     media_defaults: dict[str, Any] = field(default_factory=dict)
     answer: Any = None
     reply: str | None = None
+    reply_turn: RawMessage = field(default_factory=lambda: RawMessage("assistant", ""))  # the reply's other fields
+    tools: tuple[dict[str, Any], ...] = ()
     id: str | None = None
     thinking: bool | None = None
     extra: dict[str, Any] = field(default_factory=dict)
@@ -49,9 +51,14 @@ def read_fields(values: dict[str, Any], columns: Columns, split_pairs: bool) -> 
     fields.media = _read_media(row)
     _read_template_options(row, fields)
     reward_model, extra = row.mapping("reward_model"), row.mapping("extra_info")
-    fields.reply = _read_reply(row)
+    fields.tools = read_tools(row.values.get("tools"))
+    if isinstance(stated := _read_reply(row), list):
+        fields.turns += stated
+    else:
+        fields.reply = stated
     if fields.turns[-1].role == "assistant":
-        fields.reply = text_of(fields.turns.pop())
+        fields.reply_turn = fields.turns.pop()
+        fields.reply = text_of(fields.reply_turn)
     if fields.reply and isinstance(row.find("answer").get("label"), bool) and len(row.find("answer")) == 1:
         raise InputError(
             "its label says whether the reply is good, as in preference data; keep the good rows, and drop that column"
@@ -61,6 +68,7 @@ def read_fields(values: dict[str, Any], columns: Columns, split_pairs: bool) -> 
     else:
         # After verl's and TRL's `prompt`, an assistant turn is a prefill, and not a ground truth.
         reply = None if "reward_model" in row.values or (column == "prompt" and not row.find("reply")) else fields.reply
+        reply = reply if fields.reply_turn.is_answer else None
         fields.answer = _ground_truth(row.take("answer", keep=True), reply)
         if reply and not row.find("answer"):
             fields.warnings += _doubtful_truth(row)
@@ -212,12 +220,12 @@ def _read_template_options(row: _Row, fields: RowFields) -> None:
     fields.thinking, fields.media_defaults = options.pop("enable_thinking", None), options
 
 
-def _read_reply(row: _Row) -> str | None:
+def _read_reply(row: _Row) -> str | list[RawMessage] | None:
     for name, value in row.find("reply").items():
         if name in _MAYBE_PASSAGES and (row.find("answer") or "reward_model" in row.values):
             continue  # next to a ground truth, these columns are probably not a reply
         row.used.add(name)
-        return text_of(read_turns(value)[-1]) if isinstance(value, list) else clean_text(str(value))
+        return read_reply_turns(value) if isinstance(value, list) else clean_text(str(value))
     return None
 
 
@@ -259,17 +267,18 @@ def _split_pairs(fields: RowFields) -> list[RowFields]:
     A row whose later turns have media of their own is a dialogue, and is not split.
     """
     system = fields.turns[: fields.turns[0].role == "system"]
-    turns = [*fields.turns[len(system) :], RawMessage("assistant", fields.reply)]
+    turns = [*fields.turns[len(system) :], replace(fields.reply_turn, content=fields.reply)]
     alternates = [turn.role for turn in turns] == ["user", "assistant"] * (len(turns) // 2)
     is_simple = alternates and fields.reply is not None and not any(map(has_media, turns[1:]))
     if (
         len(turns) == 2
         or not is_simple
+        or not all(turn.is_answer for turn in turns)
         or not any(fields.media.values())
         or fields.answer != _ground_truth(None, fields.reply)
     ):
         return [fields]
     return [
-        replace(fields, turns=[*system, prompt], reply=text_of(reply), answer=_ground_truth(None, text_of(reply)))
-        for prompt, reply in zip(turns[::2], turns[1::2], strict=True)
+        replace(fields, turns=[*system, prompt], reply=text, reply_turn=reply, answer=_ground_truth(None, text))
+        for prompt, reply, text in zip(turns[::2], turns[1::2], map(text_of, turns[1::2]), strict=True)
     ]

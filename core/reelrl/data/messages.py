@@ -2,15 +2,19 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from reelrl.data.turn_fields import as_json_text, check_part, read_calls, read_turn_fields, split_thinking
 from reelrl.data.values import clean_text, parse_structured
 from reelrl.errors import InputError, count
 from reelrl.types import KINDS, MediaKind, MediaRef, Message
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
-_ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool", "tool_response": "tool"}
+_ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant"}
+_ROLES |= dict.fromkeys(("observation", "tool_response", "function", "function_response", "ipython"), "tool")
+_CALL_ROLES = ("tool_call", "function_call")  # ms-swift's and LLaMA-Factory's turns, whose content is a call
+_INCOMPLETE = "a message in the prompt lacks its role or content; give each as {role, content}"
 _MARKER = re.compile(r"<(image|video)>")
 _PART_KINDS: dict[str, MediaKind] = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
 
@@ -21,6 +25,16 @@ class RawMessage:
 
     role: str
     content: Any  # text with markers, or a list of parts
+    details: Message | None = None  # its loss flag, reasoning and tool calls
+
+    def with_parts(self, parts: tuple[str | int, ...]) -> Message:
+        """Return the finished message."""
+        return replace(self.details, parts=parts) if self.details else Message(self.role, parts)
+
+    @property
+    def is_answer(self) -> bool:
+        """Return whether an assistant turn may be taken for the right answer: it is learnt, and calls no tool."""
+        return not self.details or (self.details.loss and not self.details.calls)
 
 
 @dataclass
@@ -43,22 +57,87 @@ def read_turns(prompt: Any) -> list[RawMessage]:
         items = [{"role": "user", "content": str(prompt)}]
     if not items:
         raise InputError("the prompt is empty; give a question or remove the row")
-    return [turn for item in items for turn in _parse_message(item)]
+    turns: list[RawMessage] = []
+    for item in items:
+        turns += _parse_message(item)
+        if _role_of(item) in _CALL_ROLES and len(turns) > 1 and turns[-2].role == "assistant":
+            turns[-2:] = [_join_calls(*turns[-2:])]
+    return turns
+
+
+def read_reply_turns(cell: list[Any]) -> list[RawMessage]:
+    """Parse a reply column's messages. They continue the prompt; if they repeat it, the last is the reply."""
+    turns = read_turns(cell)
+    if turns[0].role == "assistant":
+        return turns
+    return turns[-1:] if turns[-1].role == "assistant" else [RawMessage("assistant", turns[-1].content)]
+
+
+def _role_of(message: Any) -> str | None:
+    role = message.get("role", message.get("from")) if isinstance(message, dict) else None
+    return role.strip().lower() if isinstance(role, str) else None
 
 
 def _parse_message(message: Any) -> list[RawMessage]:
     match message:
-        case {"tool_calls": [_, *_]}:
-            raise InputError("a message has tool_calls; write the calls in its content, as the model would")
-        case {"role": str(role), "content": content} | {"from": str(role), "value": content}:
-            if (known := _ROLES.get(role.strip().lower())) is None:  # chat templates would drop the message
-                raise InputError(f"a message has the role {role!r}; use system, user, assistant or tool")
-            return [RawMessage(known, str(content) if isinstance(content, int | float) else content)]
-        case {"human": user_content, "assistant": reply} | [str(user_content), str(reply)]:
+        case {"role": str(role), **fields} | {"from": str(role), **fields}:
+            content = fields.pop("content" if "content" in fields else "value", None)
+            return [_parse_turn(role, content, fields)]
+        case {"human": user_content, "assistant": reply, **fields}:
+            return [RawMessage("user", user_content), _parse_turn("assistant", reply, fields)]
+        case [str(user_content), str(reply)]:
             return [RawMessage("user", user_content), RawMessage("assistant", reply)]
-        case {"human": user_content}:
-            return [RawMessage("user", user_content)]
-    raise InputError("a message in the prompt lacks its role or content; give each as {role, content}")
+        case {"human": user_content, **fields}:
+            return [_parse_turn("user", user_content, fields)]
+    raise InputError(_INCOMPLETE)
+
+
+def _parse_turn(role: str, content: Any, fields: dict[Any, Any]) -> RawMessage:
+    name = role.strip().lower()
+    if name not in (*_ROLES, *_CALL_ROLES):  # chat templates would drop the message
+        raise InputError(f"a message has the role {role!r}; use system, user, assistant or tool")
+    details = read_turn_fields(_ROLES.get(name, "assistant"), fields)
+    if name in _CALL_ROLES and content is not None:
+        thought, calls = split_thinking(content) if str(content).lstrip().startswith("<think>") else (None, content)
+        details = replace(details, calls=details.calls + read_calls(calls))
+        details, content = _with_reasoning(details, thought), ""
+    elif content is None:
+        if details.is_empty:
+            raise InputError(_INCOMPLETE)
+        content = ""
+    elif details.role == "tool" and not isinstance(content, str) and not _are_parts(content):
+        content = as_json_text(content)
+    elif details.reasoning and isinstance(content, str):
+        thought, content = split_thinking(content)
+        details = _with_reasoning(details, thought)
+    return RawMessage(details.role, str(content) if isinstance(content, int | float) else content, details)
+
+
+def _with_reasoning(message: Message, reasoning: str | None) -> Message:
+    if not (reasoning := clean_text(reasoning or "")):
+        return message
+    if message.reasoning not in ("", reasoning):
+        raise InputError("an assistant turn has its reasoning twice, in different words; keep one")
+    return replace(message, reasoning=reasoning)
+
+
+def _join_calls(turn: RawMessage, calls: RawMessage) -> RawMessage:
+    """Add a turn of tool calls to the assistant turn before it, since a chat template writes them as one."""
+    first, second = turn.with_parts(()), calls.with_parts(())
+    if first.loss != second.loss:
+        raise InputError("an assistant turn and its tool calls have different loss flags; give them the same")
+    joined = replace(first, calls=first.calls + second.calls, unread=first.unread or second.unread)
+    return replace(turn, details=_with_reasoning(joined, second.reasoning))
+
+
+def _are_parts(content: Any) -> bool:
+    """Tell the parts of a tool's message from a result that is itself a list or a mapping."""
+    items = content if isinstance(content, list) else [content]
+    return bool(items) and all(
+        isinstance(item, dict)
+        and (item.get("type") in ("text", *_PART_KINDS) or item.keys() == {"text"} or item.keys() & _PART_KINDS.keys())
+        for item in items
+    )
 
 
 def _segments(content: Any, markers: bool = True) -> list[str | _MediaSlot]:
@@ -70,6 +149,7 @@ def _segments(content: Any, markers: bool = True) -> list[str | _MediaSlot]:
         keys = part.keys() if isinstance(part, dict) else set()
         name = part["type"] if "type" in keys else next((key for key in ("text", *_PART_KINDS) if key in keys), None)
         if name == "text" and isinstance(part.get("text"), str):
+            check_part(part)
             segments += _segments(part["text"], markers)
         elif isinstance(name, str) and name in _PART_KINDS:
             has_source = any(part.get(key) for key in (*_PART_KINDS, "url", "path", "bytes"))
@@ -141,5 +221,5 @@ def place_media(
             # Some layouts put a line break after the media that open a message. The chat template handles that.
             elif text := segment.lstrip("\r\n") if parts and all(isinstance(part, int) for part in parts) else segment:
                 parts.append(text)
-        messages.append(Message(turn.role, tuple(parts)))
+        messages.append(turn.with_parts(tuple(parts)))
     return tuple(messages), tuple(media)

@@ -51,15 +51,18 @@ class RowReader:
     def _question(self, fields: RowFields, row_id: str, source: str, origin: str) -> Question:
         read = partial(read_entry, locate=self.locate, defaults=fields.media_defaults)
         messages, media = place_media(fields.turns, fields.media, read)
+        turn = fields.reply_turn.with_parts((fields.reply,) if fields.reply else ())
+        reply = None if turn.is_empty and turn.loss else turn
         question = Question(
-            row_id, source, messages, media, fields.answer, fields.extra, origin, fields.reply, fields.thinking
+            row_id, source, messages, media, fields.answer, fields.extra, origin, reply, fields.thinking, fields.tools
         )
         return self.rewrite(question) if self.rewrite else question
 
     def _within_limit(self, question: Question) -> Question:
         """Return the question unless its text is too long. A tokenizer takes hundreds of bytes for each character."""
-        parts = [part for message in question.messages for part in message.parts]
-        size = sum(len(text) for text in (*parts, question.reply or question.answer) if isinstance(text, str))
+        texts = [text for turn in question.turns for text in turn.texts]
+        texts += [question.answer] if isinstance(question.answer, str) and not question.reply else []
+        size = sum(map(len, [*texts, *map(str, question.tools)]))
         if size > self.limit_chars:
             raise InputError(
                 f"its text has {size:,} characters, and the limit is {self.limit_chars:,}; "

@@ -10,11 +10,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from reelrl.data.layouts import AS_JSON
 from reelrl.data.tables.table import GROUP_BYTES, GROUP_ROWS
+from reelrl.data.turn_fields import AS_JSON, as_json_text
 from reelrl.data.values import without_nulls
 from reelrl.files import atomic
-from reelrl.types import KINDS, MediaRef, Question
+from reelrl.types import KINDS, MediaRef, Message, Question
 
 Row = dict[str, Any]
 Shape = tuple[tuple[str, Any], ...]  # the keys of a row's entries of one kind, with their types
@@ -29,6 +29,17 @@ _TYPES = {
     type(None): _TEXT,
 }
 _PLAIN: dict[str, Shape] = {"image": (("bytes", pa.binary()), ("path", _TEXT)), "video": (("video", _TEXT),)}
+_PLAIN_TURN: Shape = (("role", _TEXT), ("content", _TEXT))
+_CALL = pa.struct({"type": _TEXT, "id": _TEXT, "function": pa.struct({"name": _TEXT, "arguments": _TEXT})})
+_FULL_TURN: Shape = (
+    *_PLAIN_TURN,
+    ("reasoning_content", _TEXT),
+    ("tool_calls", pa.list_(_CALL)),
+    ("name", _TEXT),
+    ("tool_call_id", _TEXT),
+    ("loss", pa.bool_()),
+    (AS_JSON, _TEXT),
+)
 _TOP_LEVEL = ("ability", "agent_name", "env_name")  # where verl and DeepEyes look for them
 _ARROW_ERRORS = (pa.ArrowException, TypeError, ValueError, OverflowError)
 FOOTER_BYTES = 32 << 10
@@ -82,6 +93,7 @@ class RowFormat:
         }
         self._extra = {key: kind for key, kind in types.items() if kind} | {"id": _TEXT}
         self._more_columns = dict.fromkeys(self._top_level, _TEXT) | (more_columns or {})
+        self._has_full_turns = any(map(_needs_full_turns, examples))
         self._default_shapes = dict(_PLAIN)  # for rows without media of that kind
         for kind, plain in _PLAIN.items():
             options = Counter(_shape([options_of(r)]) for q in examples for r in q.media if r.kind == kind)
@@ -98,33 +110,52 @@ class RowFormat:
         top = {key: extra.pop(key) for key in self._top_level if isinstance(extra.get(key), str)}
         unfit = {k: v for k, v in extra.items() if k not in self._extra or not _fits(v, self._extra[k])}
         return top | {
-            "prompt": question.conversation,
+            **self._turn_columns(question),
             "images": [_image(ref) for ref in question.media if ref.kind == "image"],
             "videos": _videos([ref for ref in question.media if ref.kind == "video"], place_video),
             "data_source": question.source,
             "reward_model": truth,
             "extra_info": {k: v for k, v in extra.items() if k not in unfit}
             | {AS_JSON: (unfit and _as_json(unfit)) or None},
-            "response": question.reply,
             "chat_template_kwargs": None if question.thinking is None else {"enable_thinking": question.thinking},
         }
 
+    def _turn_columns(self, question: Question) -> Row:
+        """Return the prompt and the reply. Where turns hold more than text, the reply is a list of one message."""
+        reply = question.reply
+        if not self._has_full_turns and not _needs_full_turns(question):
+            return {"prompt": question.conversation, "response": reply and reply.text}
+        written = question.conversation + ([reply.as_dict(reply.text)] if reply else [])
+        turns = [each | {AS_JSON: turn.unread or None} for each, turn in zip(written, question.turns, strict=True)]
+        end, tools = len(question.messages), as_json_text(question.tools) if question.tools else None
+        return {"prompt": turns[:end], "response": turns[end:] or None, "tools": tools}
+
     def shapes(self, row: Row) -> tuple[Shape, ...]:
-        """Return the struct fields of a row's image and video entries. Rows that share them can share a shard."""
-        return tuple(_shape(row[f"{kind}s"]) or self._default_shapes[kind] for kind in KINDS)
+        """Return the struct fields of a row's turns, images and videos. Rows that share them can share a shard."""
+        media = (_shape(row[f"{kind}s"]) or self._default_shapes[kind] for kind in KINDS)
+        return (_FULL_TURN if "tools" in row else _PLAIN_TURN, *media)
 
     def schema(self, shapes: tuple[Shape, ...]) -> pa.Schema:
-        """Return the Arrow schema for rows with these media fields."""
+        """Return the Arrow schema for rows with these fields."""
+        turn, *media = shapes
         columns = {
-            "prompt": pa.list_(pa.struct({"role": _TEXT, "content": _TEXT})),
-            **{f"{kind}s": pa.list_(pa.struct(shape)) for kind, shape in zip(KINDS, shapes, strict=True)},
+            "prompt": pa.list_(pa.struct(turn)),
+            **{f"{kind}s": pa.list_(pa.struct(shape)) for kind, shape in zip(KINDS, media, strict=True)},
             "data_source": _TEXT,
             "reward_model": pa.struct({"style": _TEXT, "ground_truth": self._truth_type, AS_JSON: _TEXT}),
             "extra_info": pa.struct(self._extra | {AS_JSON: _TEXT}),
             "response": _TEXT,
             "chat_template_kwargs": pa.struct({"enable_thinking": pa.bool_()}),
         }
+        if turn == _FULL_TURN:
+            columns |= {"response": columns["prompt"], "tools": _TEXT}
         return pa.schema(columns | self._more_columns)
+
+
+def _needs_full_turns(question: Question) -> bool:
+    """Return whether roles and texts alone would not read back as this question."""
+    ends_in_two_replies = question.reply and question.messages[-1].role == "assistant"
+    return bool(question.tools or ends_in_two_replies) or any(t != Message(t.role, t.parts) for t in question.turns)
 
 
 def _shape(entries: Iterable[Row]) -> Shape:

@@ -15,7 +15,6 @@ from reelrl.batching.examples import Example
 from reelrl.batching.micro_batch import LogprobOptions, MiniBatch, split_by_example
 from reelrl.checks.inputs import Inputs
 from reelrl.data.stream import DataSampler
-from reelrl.data.turns import assistant_turns
 from reelrl.errors import Unusable
 from reelrl.jobs.algorithm import StepRecord, TrainingBatch, make_trainer
 from reelrl.jobs.incidents import check_skips, draw_usable
@@ -60,17 +59,19 @@ class SFTAlgorithm:
         return make_groups(ranks, questions, assign_owners(questions, self._settings.data, 0, ranks.size), encode)
 
     def _encode_turns(self, question: Question, media: list[Medium] | Skip) -> list[Group] | Skip:
-        """Return a group for each assistant turn. A reply is never cut, so its prompt has to leave room for it."""
+        """Return a group for each taught turn. A reply is never cut, so its prompt has to leave room for it."""
         if isinstance(media, Skip):
             return media
         encoder, family, groups, events = self._worker.encoder, self._inputs.family, [], recovery_events(media)
         try:
-            for asked, text in assistant_turns(encoder.toolbox.offer(question), self._settings.sft.reply):
-                shown = media[: len(asked.media)]
-                ids = tuple(family.encode_reply(asked, shown, text, self._worker.policy.stop_ids))
-                prompt, fitted = encoder.guard.fit_prompt(asked, partial(family.encode, asked), shown, len(ids))
+            for turn, message in encoder.taught_turns(question, media):
+                ids = tuple(family.encode_reply(turn.text, self._worker.policy.stop_ids))
+                encode = partial(family.encode, turn.context, cut=turn.prompt_cut)
+                shown = media[: len(turn.context.media)]
+                prompt, fitted = encoder.guard.fit_prompt(turn.context, encode, shown, len(ids))
                 events += fitted.events
                 reply = Completion(Span(prompt, ids), (0.0,) * len(ids))
+                text = family.tokenizer.decode(ids[:-1]).strip() if message.reasoning or message.calls else message.text
                 groups.append(Group(question, prompt, (Episode((reply,), text=text),)))
         except Unusable as error:
             return Skip(question, str(error))

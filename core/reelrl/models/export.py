@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from PIL import Image
 from safetensors import safe_open
 from torch import Tensor
@@ -13,7 +15,7 @@ from torch import Tensor
 from reelrl.config import Settings
 from reelrl.errors import ReelError
 from reelrl.models.families import Family, load_family
-from reelrl.models.policy import Policy
+from reelrl.models.policy import Policy, end_tokens
 from reelrl.models.source import ModelSource
 from reelrl.types import Medium, Message, Question
 
@@ -30,7 +32,7 @@ def write_export(policy: Policy, settings: Settings, folder: Path, dtype: torch.
     for weight in policy.model.parameters():
         weight.data = weight.data.to(dtype).float()
     rounded = _outputs(policy)
-    policy.model.to(dtype).save_pretrained(folder, max_shard_size=shard_bytes)
+    _save_model(policy, folder, dtype, shard_bytes)
     policy.family.processor.save_pretrained(folder)
     _complete_index(folder)
     saved = policy.model.state_dict()
@@ -43,6 +45,24 @@ def write_export(policy: Policy, settings: Settings, folder: Path, dtype: torch.
     found = _outputs(loaded)
     _require_same(rounded, found, "saving and loading")
     return _gap(trained, found)
+
+
+def _save_model(policy: Policy, folder: Path, dtype: torch.dtype, shard_bytes: int) -> None:
+    """Save the model with every token that ends a reply here, in both files in which engines look for those."""
+
+    def with_stop_ids(config: Any) -> int | list[int]:
+        ids = list(dict.fromkeys([*end_tokens(config), *policy.stop_ids]))
+        return ids if len(ids) > 1 else ids[0]
+
+    model = policy.model
+    for config in (model.config, model.config.get_text_config()):
+        with suppress(StrictDataclassError):  # a few configurations take only one id
+            config.eos_token_id = with_stop_ids(config)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_bytes)
+    # transformers refuses to save a changed generation config that has flaws, and many published ones do.
+    path = folder / "generation_config.json"
+    changed = json.loads(path.read_bytes()) | {"eos_token_id": with_stop_ids(model.generation_config)}
+    path.write_text(json.dumps(changed, indent=2) + "\n")
 
 
 def _probes(family: Family) -> list[tuple[Question, list[Medium]]]:

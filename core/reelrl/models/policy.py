@@ -43,8 +43,8 @@ class Policy(nn.Module):
         self.source, self.family, self.device = source, family, choose_device(settings.model)
         self.model = load_model(source, family, settings.model)
         self.dtype: torch.dtype = self.model.dtype  # of the passes; sharded weights are stored in float32
-        self.head = Head(self.model, family.placeholder_ids, settings.train.logprob_chunk, self.device)
-        self.stop_ids = _stop_ids(self.model, family.tokenizer, source)
+        self.head = Head(self.model, family.blocked_ids, settings.train.logprob_chunk, self.device)
+        self.stop_ids = _stop_ids(self.model, family, source)
         self.shared_prefix = settings.train.shared_prefix and _can_share_prefix(self.model, family, settings)
         self.use_flex = self.shared_prefix and _can_use_flex(self, settings)
         if self.shared_prefix:
@@ -114,8 +114,8 @@ class Policy(nn.Module):
 
     def tree_options(self, share_replies: bool = True) -> TreeOptions:
         """Return how micro-batches have to be laid out for this model."""
-        placeholders = frozenset(self.family.placeholder_ids)
-        return TreeOptions(self.stop_ids[0], placeholders, self.shared_prefix, share_replies)
+        placeholders, blocked = frozenset(self.family.placeholder_ids), frozenset(self.family.blocked_ids)
+        return TreeOptions(self.stop_ids[0], placeholders, self.shared_prefix, share_replies, blocked)
 
     def trainable_weights(self) -> dict[str, nn.Parameter]:
         """Return the weights that train, under transformers' names."""
@@ -161,9 +161,13 @@ def _can_use_flex(policy: Policy, settings: Settings) -> bool:
     return is_half_on_gpu and head_size in FLEX_HEAD_SIZES and settings.model.attention != "eager"
 
 
-def _stop_ids(model: Any, tokenizer: Any, source: ModelSource) -> list[int]:
-    configured = model.generation_config.eos_token_id
-    ids = {*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id} - {None}
-    if not ids:
+def _stop_ids(model: Any, family: Family, source: ModelSource) -> list[int]:
+    if not (ids := family.stop_ids(end_tokens(model.generation_config))):
         raise InputError(f"model.path: {source.name} names no end token; set eos_token_id in generation_config.json")
-    return sorted(ids)
+    return ids
+
+
+def end_tokens(config: Any) -> list[int]:
+    """Return a configuration's `eos_token_id`, which may be one id, several or none."""
+    ids = getattr(config, "eos_token_id", None)
+    return list(ids) if isinstance(ids, list | tuple) else [] if ids is None else [ids]

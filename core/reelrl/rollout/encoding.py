@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from reelrl.config import Settings
+from reelrl.data.turns import assistant_turns
 from reelrl.engines.limits import RULES, Limit
 from reelrl.envs.base import Observation
 from reelrl.envs.tools import Tool, Toolbox
 from reelrl.errors import InputError, Unusable
 from reelrl.media.recovery import Recovery
 from reelrl.models.families import Family
+from reelrl.models.taught_turn import TaughtTurn
 from reelrl.rollout.guard import ContextGuard, Fitted
 from reelrl.rollout.loading import MediaLoader
 from reelrl.types import Event, Group, Medium, Message, Question, Skip, Span, recovery_events
@@ -31,9 +33,10 @@ class Encoder:
 
     def __init__(self, family: Family, tools: Sequence[Tool], settings: Settings) -> None:
         self.family, self.loader = family, MediaLoader(settings.data, Recovery.of_run(settings))
-        self.toolbox = Toolbox(tools, str(family.processor.chat_template), settings)
+        self.toolbox = Toolbox(tools, family.template.source(with_tools=True), settings)
         limit = Limit(settings.rollout.context or family.context, RULES[settings.rollout.engine])
         self.guard = ContextGuard(limit, settings.rollout)
+        self._sft_reply = settings.sft.reply
 
     def encode_prompts(self, questions: Sequence[Question], reply_tokens: int) -> list[EncodedPrompt | Skip]:
         """Decode each question's media, and encode its prompt."""
@@ -55,6 +58,20 @@ class Encoder:
     def encode_unguarded(self, question: Question, media: Sequence[Medium]) -> Span:
         """Encode a prompt at its full size, with the tools that the question is offered."""
         return self.family.encode(self.toolbox.offer(question), media)
+
+    def taught_turns(self, question: Question, media: Sequence[Medium]) -> list[tuple[TaughtTurn, Message]]:
+        """Return each turn that SFT teaches as the chat template writes it, and as the row has it."""
+        turns = assistant_turns(self.toolbox.offer(question), self._sft_reply)
+        return [(self.family.taught_turn(asked, media[: len(asked.media)], reply), reply) for asked, reply in turns]
+
+    def preview_sft(self, question: Question, media: Sequence[Medium]) -> tuple[list[TaughtTurn], list[str]]:
+        """Return the turns that SFT would teach from a row with replies of its own, or else a note on why it can't."""
+        if not any(turn.role == "assistant" and turn.loss for turn in question.turns):
+            return [], []
+        try:
+            return [turn for turn, _ in self.taught_turns(question, media)], []
+        except InputError as error:  # the row may be meant for RL
+            return [], [f"a turn that SFT can't teach{str(error).removeprefix(question.origin)}"]
 
     def encode_observation(
         self, question: Question, observation: Observation, reply: Span, reply_tokens: int

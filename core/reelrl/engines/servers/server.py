@@ -19,6 +19,7 @@ from reelrl.engines.servers.media_items import MediaItem
 from reelrl.models.families import Family
 
 Buckets = Iterable[dict[str, Tensor]]
+MAX_LOGIT_BIAS = 1024  # the most ids that vLLM takes in one request
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,8 @@ class Server(ABC):
         self.url, self.family, self.settings = url, family, settings
         self.client = Client(url, settings.server, self.missing_route_hint, key)
         self.semaphore = asyncio.Semaphore(settings.server.concurrency)
+        # Should a model have more blocked ids than this, the others can be sampled, and then carry no loss.
+        self.logit_bias = {str(token): -100.0 for token in family.blocked_ids[:MAX_LOGIT_BIAS]} or None
 
     @staticmethod
     @abstractmethod

@@ -148,7 +148,7 @@ class Sglang(Server):
             "stop": params.stop_text,
             "no_stop_trim": True,
             "skip_special_tokens": False,
-            "logit_bias": {str(token): -100.0 for token in self.family.placeholder_ids} or None,
+            "logit_bias": self.logit_bias,
         }
         body = {"input_ids": ids, "sampling_params": parameters, "return_logprob": True}
         media = {"image_data": [medium.payload for medium in request.media]} if request.media else {}

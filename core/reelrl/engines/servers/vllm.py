@@ -169,7 +169,7 @@ class Vllm(Server):
             "repetition_penalty": 1.0,
             "logprobs": 0,
             "stop_token_ids": request.stop_ids,
-            "logit_bias": {str(token): -100.0 for token in self.family.placeholder_ids} or None,
+            "logit_bias": self.logit_bias,
         } | ({"stop": [params.stop_text], "skip_special_tokens": False} if params.stop_text else {})
         features: dict[str, dict[str, list[Any]]] = {"mm_hashes": {}, "mm_placeholders": {}, "kwargs_data": {}}
         for medium in request.media:

@@ -9,9 +9,11 @@ from typing import Any
 from reelrl.envs.tools import zoom
 from reelrl.envs.tools.tool import Tool, ToolError
 from reelrl.files import MAX_NESTING
+from reelrl.types import FunctionCall
 
 CallText = str  # the text between a call's tags
 ParsedCall = tuple[str, dict[str, Any]]  # a tool's name, and its arguments
+Schemas = Sequence[dict[str, Any]]  # of tools, in OpenAI's format
 _RESPONSE = "<tool_response>\n{result}\n</tool_response>"
 _PYTHON_LITERALS = {"True": True, "False": False, "None": None}
 
@@ -22,9 +24,10 @@ class CallFormat:
 
     tag: str  # a call stands between <tag> and </tag>
     parse: Callable[[CallText, Sequence[Tool]], ParsedCall]
-    describe: Callable[[Sequence[Tool]], str]  # gives the system prompt, where the chat template has none for tools
+    describe: Callable[[Schemas], str]  # gives the system prompt, where the chat template has none for tools
     observation: str = _RESPONSE  # the template of a result, unless `tools.observation` replaces it
     stops_at_tag: bool = False  # whether the closing tag ends the turn
+    write: Callable[[FunctionCall], CallText] | None = None  # for a row's calls; None if it can't name a tool
 
     def find(self, reply: str) -> list[CallText]:
         """Return the calls that follow the thinking, or none if the reply has an `<answer>`.
@@ -97,11 +100,23 @@ def _parse_grounding(text: CallText, tools: Sequence[Tool]) -> ParsedCall:
     return zoom.NAME, arguments
 
 
-def _describe_schemas(example: str) -> Callable[[Sequence[Tool]], str]:
+def _write_hermes(call: FunctionCall) -> CallText:
+    return f'{{"name": {json.dumps(call.name, ensure_ascii=False)}, "arguments": {call.arguments}}}'
+
+
+def _write_xml(call: FunctionCall) -> CallText:
+    lines = [f"<function={call.name}>"]
+    for name, value in json.loads(call.arguments).items():
+        text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list) else str(value)
+        lines += [f"<parameter={name}>", text, "</parameter>"]
+    return "\n".join([*lines, "</function>"])
+
+
+def _describe_schemas(example: str) -> Callable[[Schemas], str]:
     """Return a function that lists the tools' schemas, followed by this example of a call."""
 
-    def describe(tools: Sequence[Tool]) -> str:
-        schemas = "\n".join(json.dumps(tool.schema, ensure_ascii=False) for tool in tools)
+    def describe(tools: Schemas) -> str:
+        schemas = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
         return (
             f"These tools can help you answer:\n<tools>\n{schemas}\n</tools>\n"
             f"To use one, end your reply with:\n<tool_call>\n{example}\n</tool_call>"
@@ -110,8 +125,8 @@ def _describe_schemas(example: str) -> Callable[[Sequence[Tool]], str]:
     return describe
 
 
-def _describe_grounding(tools: Sequence[Tool]) -> str:
-    box = tools[0].parameters["properties"]["bbox_2d"]["description"]
+def _describe_grounding(tools: Schemas) -> str:
+    box = tools[0]["function"]["parameters"]["properties"]["bbox_2d"]["description"]
     return (
         'To look closely at a part of an image, write <grounding>{"bbox_2d": BOX, "source": "original_image"}'
         f"</grounding>. {box} To look into an image that this returned, give observation_1, and so on, as the source."
@@ -120,12 +135,16 @@ def _describe_grounding(tools: Sequence[Tool]) -> str:
 
 FORMATS = {
     "hermes": CallFormat(
-        "tool_call", _parse_tool_call, _describe_schemas('{"name": "NAME", "arguments": {"PARAMETER": VALUE}}')
+        "tool_call",
+        _parse_tool_call,
+        _describe_schemas('{"name": "NAME", "arguments": {"PARAMETER": VALUE}}'),
+        write=_write_hermes,
     ),
     "xml": CallFormat(
         "tool_call",
         _parse_tool_call,
         _describe_schemas("<function=NAME>\n<parameter=PARAMETER>\nVALUE\n</parameter>\n</function>"),
+        write=_write_xml,
     ),
     "grounding": CallFormat(
         "grounding", _parse_grounding, _describe_grounding, "Observation {number}:\n{result}", True

@@ -2,10 +2,12 @@
 
 import json
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from reelrl.config import Settings
 from reelrl.config.schema import ToolSettings
@@ -58,6 +60,8 @@ class Toolbox:
         name = native or "hermes" if self._settings.format == "auto" else self._settings.format
         self.tools = [tool for tool in tools if name != "grounding" or tool.name == zoom.NAME]
         self.format, self._is_native = FORMATS[name], name == native
+        self._writes_calls = "tool_calls" in chat_template
+        self._lists_tools = bool(re.search(r"\btools\b", chat_template))
         self.stop_text = f"</{self.format.tag}>" if self.tools and self.format.stops_at_tag else None
 
     def for_question(self, question: Question) -> list[Tool]:
@@ -66,13 +70,37 @@ class Toolbox:
         return [tool for tool in self.tools if tool.required_media in kinds]
 
     def offer(self, question: Question) -> Question:
-        """Return the question as the model gets it: told of its tools, and with earlier results as observations."""
-        if not (tools := self.for_question(question)):
+        """Return the question as the model gets it: told of its tools, and with earlier results as observations.
+
+        The chat template writes the row's own tools and calls. Where it can't, or where the run's tools are called in
+        another format, they become text in `tools.format`.
+        """
+        tools, has_calls = self.for_question(question), any(turn.calls for turn in question.turns)
+        if not (tools or has_calls or question.tools):
             return question
-        question = replace(question, messages=self._as_observations(question))
-        prompt = "".join(str(part) for m in question.messages if m.role in ("system", "user") for part in m.parts)
+        writes_calls, lists_tools = (self._is_native,) * 2 if tools else (self._writes_calls, self._lists_tools)
+        if not self.format.write and ((has_calls and not writes_calls) or (question.tools and not lists_tools)):
+            raise InputError(
+                f"{question.origin} has tool_calls or tools, which tools.format={self._settings.format} can't write; "
+                "write them in the messages' text, or choose another format"
+            )
+        if tools or not writes_calls:
+            question = replace(question, messages=self._as_observations(question))
+        if not writes_calls:
+            reply = question.reply and self._calls_as_text(question.reply)
+            question = replace(question, messages=tuple(map(self._calls_as_text, question.messages)), reply=reply)
+        schemas, first = self._schemas_to_describe(question, tools), question.messages[0]
+        if lists_tools or not schemas:
+            return replace(question, tools=schemas)
+        text, others = self.format.describe(schemas), question.messages[first.role == "system" :]
+        system = Message("system", (*first.parts, f"\n\n{text}") if first.role == "system" else (text,))
+        return replace(question, messages=(system, *others), tools=())
+
+    def _schemas_to_describe(self, question: Question, tools: Sequence[Tool]) -> tuple[dict[str, Any], ...]:
+        """Return the schemas of the run's tools and of the row's, but for those that its prompt describes itself."""
+        prompt = "".join(message.text for message in question.messages if message.role in ("system", "user"))
         mentioned = [name for name, known in FORMATS.items() if f"<{known.tag}>" in prompt]
-        if mentioned and f"<{self.format.tag}>" not in prompt:
+        if tools and mentioned and f"<{self.format.tag}>" not in prompt:
             raise InputError(
                 f"{question.origin} tells the model to write <{FORMATS[mentioned[0]].tag}> calls, which would not be "
                 f"run; set tools.format={mentioned[0]}"
@@ -83,15 +111,18 @@ class Toolbox:
                     f"{question.origin}: reelrl does not describe the zoom tool here, so it can't know the unit of a "
                     f"box; set tools.unit to what the model is told: {', '.join(zoom.UNITS)}"
                 )
-            return question
-        if self._is_native:
-            return replace(question, tools=tuple(tool.schema for tool in tools))
-        first, text = question.messages[0], self.format.describe(tools)
-        if first.role == "system":
-            return replace(
-                question, messages=(Message("system", (*first.parts, f"\n\n{text}")), *question.messages[1:])
-            )
-        return replace(question, messages=(Message("system", (text,)), *question.messages))
+            tools = []
+        described = {tool.name for tool in tools}
+        if mentioned or "<tools>" in prompt:
+            described |= {name for schema in question.tools if (name := schema["function"]["name"]) in prompt}
+        own = (schema for schema in question.tools if schema["function"]["name"] not in described)
+        return (*(tool.schema for tool in tools), *own)
+
+    def _calls_as_text(self, message: Message) -> Message:
+        if not message.calls or not (write := self.format.write):
+            return message
+        text = "\n".join(f"<{self.format.tag}>\n{write(call)}\n</{self.format.tag}>" for call in message.calls)
+        return replace(message, parts=(*message.parts, "\n" * bool(message.parts) + text), calls=())
 
     def run(self, context: ToolContext, calls: Sequence[CallText], turn: int) -> ToolResults:
         """Run one turn's calls. A call that fails gets its error in place of a result."""

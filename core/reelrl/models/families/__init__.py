@@ -10,6 +10,7 @@ from transformers import (
 )
 
 from reelrl.errors import InputError, brief
+from reelrl.models.chat import find_templates
 from reelrl.models.families.base import Family
 from reelrl.models.families.qwen import Qwen3VL, Qwen25VL
 from reelrl.models.families.smolvlm import SmolVLM
@@ -34,13 +35,16 @@ def load_family(source: ModelSource) -> Family:
             processor = AutoProcessor.from_pretrained(source.folder, trust_remote_code=False)
             if not hasattr(processor, "image_processor"):
                 raise ValueError("it has no image processor")
-            family = _BY_MODEL_TYPE.get(config.model_type, Family)(config, processor)
+            family = _BY_MODEL_TYPE.get(config.model_type, Family)
         elif type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder:
-            family = TextOnly(config, AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False))
+            family, processor = TextOnly, AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
         else:
             raise ValueError(f"{config.model_type} is not a decoder-only text or image-text model")
+        templates = find_templates(processor, source.folder)
     except (OSError, ValueError, KeyError, TypeError, ImportError, TemplateError) as error:
         raise InputError(f"model.path: {source.name} can't be used ({brief(error)}); check its files") from error
-    if not family.processor.chat_template:
+    if not templates:
         raise InputError(f"model.path: {source.name} has no chat template; add a chat_template.jinja to its folder")
-    return family
+    for holder in (processor, getattr(processor, "tokenizer", processor)):  # an export saves both, into the same files
+        holder.chat_template = templates if len(templates) > 1 else templates["default"]
+    return family(config, processor)

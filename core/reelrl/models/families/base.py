@@ -5,21 +5,22 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import takewhile
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForImageTextToText
 
 from reelrl.errors import InputError, brief
 from reelrl.media.geometry import Size, shrink, within
+from reelrl.models.chat import MARKER, TEMPLATE_ERRORS, ChatTemplate
 from reelrl.models.features import Features
+from reelrl.models.taught_turn import TaughtTurn, taught_turn
 from reelrl.types import EncodedMedia, Medium, Message, Question, Span
 
-_REPLY = "reelrl-reply"
 _REWARD_TAG = re.compile(r"think|answer|_of_box", re.I)
 
 
@@ -35,6 +36,7 @@ class Family:
         self.config = config
         self.processor = processor
         self.tokenizer = getattr(processor, "tokenizer", processor)
+        self.template = ChatTemplate(processor)
 
     @property
     def placeholder_ids(self) -> list[int]:
@@ -42,17 +44,27 @@ class Family:
         ids = (getattr(self.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
         return sorted({token for token in ids if token is not None})
 
+    @cached_property
+    def blocked_ids(self) -> list[int]:
+        """Return the ids that are never sampled: the placeholders, and then those that the tokenizer lacks.
+
+        Many models pad their embedding beyond the tokenizer. Such an id has no text, so no reward would ever see it.
+        """
+        known = {*self.tokenizer.get_vocab().values(), *self.placeholder_ids}
+        return self.placeholder_ids + [i for i in range(self.config.get_text_config().vocab_size) if i not in known]
+
     @property
     def context(self) -> int | None:
         """Return the most tokens that the model takes in one sequence."""
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
-    def encode(self, question: Question, media: Sequence[Medium]) -> Span:
-        """Return the question's prompt, which is the root of its token tree."""
+    def encode(self, question: Question, media: Sequence[Medium], cut: int = 0) -> Span:
+        """Return the question's prompt, which is the root of its token tree, without its last `cut` characters."""
         if media and not self.sees_media:
             raise InputError(f"{question.origin} has media, and the model reads only text; use an image-text model")
         with _refusals(question):
-            inputs = self._process(self._render(question, media), media)
+            text = self._render(question, media)
+            inputs = self._process(text[: len(text) - cut], media)
         return self.make_span(None, _tensors(inputs), media)
 
     def encode_observation(self, question: Question, message: Message, media: Sequence[Medium], reply: Span) -> Span:
@@ -62,9 +74,9 @@ class Family:
         """
         if media and not self.sees_media:
             raise InputError(f"{question.origin}: a tool returned media, and the model reads only text; return text")
-        messages = Message("user", ("?",)), Message("assistant", (_REPLY,)), message
+        messages = Message("user", ("?",)), Message("assistant", (MARKER,)), message
         with _refusals(question):
-            _, found, text = self._render(replace(question, messages=messages, tools=()), media).partition(_REPLY)
+            _, found, text = self._render(replace(question, messages=messages, tools=()), media).partition(MARKER)
             if not found:
                 raise ValueError("its chat template leaves out earlier replies")
             if (ending := self.tokenizer.decode(list(reply.tokens[-1:]))) and self._special_tokens.fullmatch(ending):
@@ -119,32 +131,33 @@ class Family:
         """Return the size at which the model gets an image."""
         return within(medium.frames[0].size, medium.max_pixels)
 
-    def encode_reply(self, question: Question, media: Sequence[Medium], reply: str, stop_ids: list[int]) -> list[int]:
-        """Return the ids that follow the prompt when the chat template writes this reply, up to its end token."""
-        answered = replace(question, messages=(*question.messages, Message("assistant", (reply,))))
-        with _refusals(question):
-            prompt, whole = self._render(question, media), self._render(answered, media)
-        # Some templates open the reply in their prompt (with `<think>`, say), and write a finished turn otherwise.
-        text = whole.removeprefix(prompt) if whole.startswith(prompt) else reply
+    def taught_turn(self, context: Question, media: Sequence[Medium], reply: Message) -> TaughtTurn:
+        """Return the text that the chat template writes for this reply, and the prompt that it follows."""
+        with _refusals(context):
+            return taught_turn(partial(self._render, media=media), context, reply)
+
+    def encode_reply(self, text: str, stop_ids: list[int]) -> list[int]:
+        """Return the ids of a taught text, up to its end token. Where the template writes none, one is added."""
         ids = self.tokenizer.encode(text, add_special_tokens=False)
         if ends := [i for i, token in enumerate(ids) if token in stop_ids]:
             return ids[: ends[-1] + 1]
         return [*ids, self.tokenizer.eos_token_id if self.tokenizer.eos_token_id in stop_ids else stop_ids[0]]
 
+    def stop_ids(self, configured: Sequence[int]) -> list[int]:
+        """Return the tokens that end a reply: the configured ones, the tokenizer's, and the chat template's."""
+        ids = {*configured, self.tokenizer.eos_token_id} - {None}
+        ending = self.tokenizer.encode(self.template.turn_ending.strip(), add_special_tokens=False)
+        if ids.isdisjoint(ending):  # as in a base model that was given a chat template
+            special = {token for token, added in self.tokenizer.added_tokens_decoder.items() if added.special}
+            ids.update(list(takewhile(special.__contains__, ending))[-1:])
+        return sorted(ids)
+
     def _render(self, question: Question, media: Sequence[Medium]) -> str:
-        texts = [part for message in question.messages for part in message.parts if isinstance(part, str)]
+        texts = [text for message in question.messages for text in message.texts]
         for token in filter(None, self.tokenizer.convert_ids_to_tokens(self.placeholder_ids)):
-            if any(token in text for text in texts):
+            if any(token in text for text in (*texts, str(question.tools))):
                 raise InputError(f"{question.origin}: its text has {token} with no medium behind it; add one or reword")
-        conversation = [
-            {"role": message.role, "content": self._content(message.parts, media)} for message in question.messages
-        ]
-        is_open = conversation[-1]["role"] != "assistant"
-        options: dict[str, Any] = {} if question.thinking is None else {"enable_thinking": question.thinking}
-        options |= {"tools": list(question.tools)} if question.tools else {}
-        return self.processor.apply_chat_template(
-            conversation, add_generation_prompt=is_open, tokenize=False, **options
-        )
+        return self.template.render(question, partial(self._content, media=media))
 
     def features(self, model: Any, inputs: dict[str, Tensor]) -> Features:
         """Run the vision tower on the processor's output."""
@@ -182,7 +195,7 @@ class Family:
     def prepare_decoder(self, decoder: Any) -> None:
         """Adapt a language model that has just been loaded to the inputs that `embed_media` gives it."""
 
-    def _content(self, parts: Sequence[str | int], media: Sequence[Medium]) -> Any:
+    def _content(self, parts: Sequence[str | int], media: Sequence[Medium]) -> list[dict[str, str]]:
         content = []
         for part in parts:
             content += [_text(part)] if isinstance(part, str) else self._medium_content(media[part])
@@ -218,7 +231,7 @@ class Family:
 def _refusals(question: Question) -> Iterator[None]:
     try:
         yield
-    except (ValueError, TemplateError) as error:
+    except TEMPLATE_ERRORS as error:
         raise InputError(
             f"{question.origin}: the model's processor refuses it ({brief(error)}); correct or remove the row"
         ) from error

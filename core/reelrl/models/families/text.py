@@ -1,13 +1,11 @@
 """Encode questions for text-only causal models."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from transformers import AutoModelForCausalLM
 
 from reelrl.models.attention import LINEAR, SLIDING, layer_types
 from reelrl.models.families.base import Family
-from reelrl.types import Medium
 
 
 class TextOnly(Family):
@@ -20,6 +18,3 @@ class TextOnly(Family):
         super().__init__(config, processor)
         known = {"full_attention", SLIDING} | ({LINEAR} if config.model_type.startswith("qwen3_5") else set())
         self.shares_prefix = set(layer_types(config)) <= known
-
-    def _content(self, parts: Sequence[str | int], media: Sequence[Medium]) -> str:
-        return "".join(map(str, parts))
