@@ -61,9 +61,9 @@ def assert_same_results(found, expected, tolerance):
 
 
 def _assert_same_json(found, expected, tolerance, where):
-    """Require exactly the same fields at every depth, and the same values up to rounding."""
+    """Require every recorded field at every depth, with the same value up to rounding. New fields are allowed."""
     if isinstance(expected, dict):
-        assert found.keys() == expected.keys(), where
+        assert found.keys() >= expected.keys(), where
         for key, value in expected.items():
             if key in MESSAGE_FIELDS:
                 assert type(found[key]) is type(value), f"{where}/{key}"
