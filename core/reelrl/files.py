@@ -3,24 +3,32 @@
 import hashlib
 import json
 import os
+import re
+import secrets
 import shutil
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from pydantic import BaseModel, ValidationError
 from rich.filesize import decimal
 
 from reelrl.errors import InputError, ReelError, brief, naming_full_disk
+from reelrl.masking import mask
+from reelrl.output_lock import LOCK, lock_file
 
 FORMAT = 1
 PARTIAL = ".partial"
 MAX_FILES = 1_000_000  # the most entries in a manifest
 MAX_NESTING = 100  # the deepest nesting in JSON and YAML
-_WRITERS = [threading.Lock() for _ in range(64)]
+_SCRATCH = re.compile(rf"\..*\.[0-9a-f]{{12}}{re.escape(PARTIAL)}")
+_WRITERS: "WeakValueDictionary[Path, threading.Lock]" = WeakValueDictionary()
+_WRITERS_GUARD = threading.Lock()
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
@@ -33,12 +41,8 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _partial(path: Path) -> Path:
-    return path.with_name(f".{path.name}{PARTIAL}")
-
-
 def _discard(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
@@ -46,19 +50,27 @@ def _discard(path: Path) -> None:
 
 @contextmanager
 def _scratch(path: Path) -> Iterator[Path]:
-    scratch = _partial(path.absolute())
-    scratch.parent.mkdir(parents=True, exist_ok=True)
-    _discard(scratch)
-    try:
+    """Yield an unused hidden name next to `path`. A lock beside it tells other processes that it is still in use."""
+    folder = path.absolute().parent
+    folder.mkdir(parents=True, exist_ok=True)
+    _sweep_once(folder)
+    with ExitStack() as stack:
+        while True:
+            scratch = folder / f".{path.absolute().name:.50}.{secrets.token_hex(6)}{PARTIAL}"
+            with suppress(BlockingIOError):  # a sweep saw the lock's file before we held it
+                stack.enter_context(lock_file(Path(f"{scratch}{LOCK}")))
+                break
+        stack.callback(_discard, scratch)
         with naming_full_disk(path, scratch):
             yield scratch
-    finally:
-        _discard(scratch)
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a temporary path for a file or a new folder, and rename it to `path` if the block succeeds."""
+    """Yield a temporary path for a file or a new folder, and rename it to `path` if the block succeeds.
+
+    If several processes write one file at once, each succeeds, and the file is one of their versions.
+    """
     with _scratch(path) as scratch:
         yield scratch
         for written in [*scratch.rglob("*"), scratch]:
@@ -69,7 +81,8 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def writer_lock(path: Path) -> threading.Lock:
     """Return the lock to hold where several threads may write the same file."""
-    return _WRITERS[hash(path) % len(_WRITERS)]
+    with _WRITERS_GUARD:
+        return _WRITERS.setdefault(path, threading.Lock())
 
 
 @contextmanager
@@ -86,10 +99,30 @@ def remove_folder(path: Path) -> None:
         path.rename(scratch)
 
 
-def sweep_partials(folder: Path) -> None:
-    """Remove the temporary files that killed processes left in `folder`."""
-    for path in folder.glob(f".*{PARTIAL}"):
-        _discard(path)
+def sweep_partials(folder: Path, is_ours: bool = False) -> None:
+    """Remove the temporary files that killed processes left in `folder`, and none that a process is still writing.
+
+    `is_ours` says that the caller has the folder to itself. Then those go too whose writer can't be proved dead: an
+    earlier reelrl's, and all on a file system without locks.
+    """
+    for name in {path.name.removesuffix(LOCK) for path in folder.glob(f".*{PARTIAL}*")}:
+        if _SCRATCH.fullmatch(name) or (is_ours and name.endswith(PARTIAL)):
+            # It may be in use, or another user's.
+            with suppress(OSError), lock_file(folder / f"{name}{LOCK}") as is_locked:
+                if is_locked or is_ours:
+                    _discard(folder / name)
+
+
+@lru_cache(4096)
+def _sweep_once(folder: Path) -> None:
+    """Sweep before this process's first write in a folder. Listing a large cache before each would be slow."""
+    sweep_partials(folder)
+
+
+def folder_contents(folder: Path) -> set[str]:
+    """Return the names in a folder, which need not exist, without locks and temporary files."""
+    names = [path.name for path in folder.iterdir()] if folder.exists() else []
+    return {name for name in names if not name.endswith(LOCK) and not _SCRATCH.fullmatch(name)}
 
 
 def text_encoding(start: bytes, default: str = "utf-8") -> str:
@@ -102,15 +135,15 @@ def text_encoding(start: bytes, default: str = "utf-8") -> str:
     return default if detected == "utf-8" else detected
 
 
-def write_text(path: Path, text: str) -> None:
-    """Write UTF-8 text atomically."""
+def write_text(path: Path, text: str, *, exact: bool = False) -> None:
+    """Write UTF-8 text atomically, with its secrets masked. `exact` is for source, and for lists of files."""
     with atomic(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_text(text if exact else mask(text), encoding="utf-8")
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: dict[str, Any], *, exact: bool = False) -> None:
     """Write a JSON object atomically, with the format version as its first key."""
-    write_text(path, json.dumps({"format": FORMAT, **content}, indent=1, ensure_ascii=False) + "\n")
+    write_text(path, json.dumps({"format": FORMAT, **content}, indent=1, ensure_ascii=False) + "\n", exact=exact)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -44,12 +44,21 @@ class MediaOptions:
 
 
 @dataclass(frozen=True)
+class RemoteFile:
+    """A RemoteFile is a medium that a row names by URL. It is downloaded to `path` when it is first needed."""
+
+    url: str = field(repr=False)  # it may hold a password
+    path: Path
+
+
+@dataclass(frozen=True)
 class MediaRef:
     """A MediaRef points at a medium before decoding: a file or its bytes, or one for each frame of a frame list."""
 
     kind: MediaKind
     source: Path | bytes | tuple[Path | bytes, ...]
     options: MediaOptions = MediaOptions()
+    remote: tuple[RemoteFile, ...] = ()  # those of its files that come from a URL
 
     @property
     def files(self) -> list[Path]:
@@ -144,6 +153,7 @@ class Question:
     answer: Any
     extra: dict[str, Any] = field(default_factory=dict)
     origin: str = field(default="", compare=False)  # file and row, for messages
+    problem: str | None = field(default=None, kw_only=True)  # why its row can't be used; it is then skipped
     reply: Message | None = None  # the row's own last assistant turn, which SFT teaches
     thinking: bool | None = None  # the chat template's `enable_thinking`, where the row sets it
     tools: tuple[dict[str, Any], ...] = ()  # schemas for the chat template to describe
@@ -166,7 +176,7 @@ class Question:
         return (*self.messages, self.reply) if self.reply else self.messages
 
     def without_pixels(self) -> Question:
-        return replace(self, media=tuple(replace(ref, source=b"") for ref in self.media))
+        return replace(self, media=tuple(replace(ref, source=b"", remote=()) for ref in self.media))
 
     @property
     def conversation(self) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from reelrl.config import load_settings
-from reelrl.data.dataset import Dataset
+from reelrl.data.dataset import Dataset, check_files
 from reelrl.data.locate import KnownFiles
 from reelrl.data.stream import Stream
 from reelrl.data.turns import assistant_turns
@@ -304,10 +304,11 @@ def test_urls_are_fetched_once_and_only_when_allowed(one, folder, monkeypatch):
         with pytest.raises(InputError, match=r"not fetched; set data.allow_urls"):
             one({"prompt": "?", "image": url})
         for _ in range(2):
-            assert one({"prompt": "?", "image": url}, "data.allow_urls=true").media[0].source.read_bytes() == PNG
+            check_files(question := one({"prompt": "?", "image": url}, "data.allow_urls=true"))
+            assert question.media[0].source.read_bytes() == PNG
         assert asked == ["/a.png"]
         with pytest.raises(InputError, match="status 404"):
-            one({"prompt": "?", "image": url + "x"}, "data.allow_urls=true")
+            check_files(one({"prompt": "?", "image": url + "x"}, "data.allow_urls=true"))
         server.shutdown()
 
 

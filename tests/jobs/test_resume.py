@@ -39,7 +39,7 @@ def three_epochs(run_arguments, mixed_shard, tmp_path, unbroken):
     [
         [("os.rename /.run.json", 1)],
         slow([("forward", 3), ("backward", 2)]),
-        [("global_step_4.partial/.state.json", 1)],
+        [("os.rename /checkpoints/.global_step_4", 1)],
         slow([("open /metrics.jsonl", 4)]),
         slow([("train_000004", 1), ("train_000005", 1), ("adam", 3)]),
         slow([("os.rename /checkpoints/global_step_2", 1), ("val_000006", 1), ("val_000009", 1)]),

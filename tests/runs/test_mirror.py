@@ -19,6 +19,7 @@ from reelrl.runs.bucket import Bucket
 from reelrl.runs.folder import RunFolder
 from reelrl.runs.uploads import backfill
 from runs import outcome, status, train
+from secret_settings import MARK, assert_clean, planted, unmasked
 
 pytestmark = pytest.mark.slow
 
@@ -85,6 +86,21 @@ def test_a_run_that_lost_its_folder_resumes_exactly_from_the_mirror(s3, run_argu
     shutil.rmtree(tmp_path / "run")
     train([*given, "train.steps=3"])
     assert "trying an earlier checkpoint" in caplog.text and outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+
+
+def test_the_mirror_of_an_unmasked_run_holds_no_secret_and_resumes(s3, run_arguments, tmp_path):
+    given, mirror = run_arguments("run", *planted(["reward.judge", "server.", "env."])), s3.settings()
+    with unmasked():
+        train([*given, "train.steps=1"])
+    assert MARK in (tmp_path / "run/checkpoints/global_step_1/state.json").read_text()
+    train([*given, *mirror])
+    stored = Bucket(load_settings([*given, *mirror]))
+    for name in stored.names():
+        stored.get(name, tmp_path / "copy" / name)
+    assert len(list(tmp_path.glob("copy/checkpoints/*/state.json"))) == 2
+    assert_clean(tmp_path / "copy")
+    shutil.rmtree(tmp_path / "run")
+    assert len(train([*given, *mirror, "train.steps=3"])) == 3
 
 
 def test_a_server_killed_in_an_upload_costs_nothing(s3, run_arguments, tmp_path, monkeypatch, caplog):

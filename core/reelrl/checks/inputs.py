@@ -1,5 +1,6 @@
 """Hold a job's settings, data and model files, once they have passed their checks."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -62,6 +63,10 @@ class Inputs:
         if self.data.environment:
             return held_out(self.settings.env) if self.settings.train.test_freq or self.job == "eval" else None
         return self.data.sets.get("val")
+
+    def draw_val(self) -> Iterator[Question]:
+        """Yield the validation questions. One from a bad row has a `problem`, and is skipped."""
+        return self.val.draw_all() if isinstance(self.val, Dataset) else iter(self.val or ())
 
     @property
     def digests(self) -> dict[str, str]:

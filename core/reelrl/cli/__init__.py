@@ -9,6 +9,7 @@ import typer
 from reelrl.cli import data, engines, environments, evidence, fixes, preflight, release, score, train, verl
 from reelrl.cli.display import note
 from reelrl.errors import DISK_FULL, Interrupted, ReelError, brief, print_json_error
+from reelrl.masking import mask_standard_streams
 from reelrl.release.apply_fixes import Refused, escape_unprintable
 
 app = typer.Typer(
@@ -64,6 +65,7 @@ for group in (app, *_GROUPS.values()):
 def main() -> None:
     """Run the command line, and print an expected error as one message with its exit code."""
     escape_unprintable()
+    mask_standard_streams()
     try:
         app(prog_name="reelrl")
     except ReelError as error:

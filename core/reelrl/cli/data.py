@@ -1,11 +1,13 @@
 """The `reelrl data` commands check, show, import and convert data."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from reelrl.cli.options import Arguments, AsJson, prepare_libraries, print_json
+from reelrl.output_lock import writing_in
 
 if TYPE_CHECKING:
     from reelrl.checks.inspection import Inspection
@@ -72,7 +74,7 @@ def show(
     from reelrl.cli.data_reports import print_question
     from reelrl.cli.display import progress
 
-    with progress():
+    with writing_in(save) if save else nullcontext(), progress():
         shown = _inspection(path, arguments, model, split).show(row, pair, save)
     print_json(shown) if as_json else print_question(shown)
 
@@ -105,7 +107,7 @@ def import_(
 
     settings = load_settings(arguments or []).data
     quiet_libraries()
-    with progress() as show:
+    with writing_in(out), progress() as show:
         datasets = open_sources(source, val, settings, out, include, revision, show)
         report = Import(datasets, settings, out, round(shard_mb * 1e6), skip_bad).run(workers, show)
     print_json(report) if as_json else print_import(report, out)
@@ -147,7 +149,8 @@ def sample(
     from reelrl.data.probe import draw_probe
     from reelrl.data.sample import draw_sample
 
-    shards = draw_sample(out, seed, val).shards
-    draw_probe(out, seed, val)
+    with writing_in(out):
+        shards = draw_sample(out, seed, val).shards
+        draw_probe(out, seed, val)
     counts = {split: sum(shard.rows for shard in shards if shard.split == split) for split in ("train", "val")}
     print(f"{out / MANIFEST}: {counts['train']} training and {counts['val']} validation questions")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from reelrl.errors import printable
+from reelrl.masking import mask
 from reelrl.types import ShowProgress, no_progress
 
 
@@ -28,7 +29,8 @@ def is_main_process() -> bool:
 
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        note(f"warning: {record.getMessage()}" if record.levelno >= logging.WARNING else record.getMessage())
+        message = mask(record.getMessage())  # while a bar is shown, rich wraps lines before the stream masks them
+        note(f"warning: {message}" if record.levelno >= logging.WARNING else message)
 
 
 @contextmanager

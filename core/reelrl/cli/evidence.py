@@ -10,6 +10,7 @@ import typer
 from reelrl.cli.display import echo
 from reelrl.cli.options import AsJson, print_json, quiet_libraries
 from reelrl.errors import InputError
+from reelrl.output_lock import LOCK, exclusively, writing_in
 
 if TYPE_CHECKING:
     from reelrl.evidence.criteria import Criteria
@@ -49,8 +50,9 @@ def verdict(
     from reelrl.files import write_json, write_text
 
     found = judge(*_read(runs, criteria))
-    write_json(out / "verdict.json", found.as_json())
-    write_text(out / "verdict.md", markdown(found))
+    with writing_in(out):
+        write_json(out / "verdict.json", found.as_json())
+        write_text(out / "verdict.md", markdown(found))
     if as_json:
         print_json(found.as_json())
     else:
@@ -122,7 +124,8 @@ def reproduce(
     from reelrl.cli.display import note, progress
     from reelrl.evidence.reproduction import Reproduction
 
-    with progress() as show:
+    # The steps take the folder's usual lock themselves.
+    with exclusively(out, out / f".reproduce{LOCK}"), progress() as show:
         reproduction = Reproduction(release, out, show)
         steps = reproduction.plan(chosen or [], arguments or [], own_python, tests)
         note(f"This runs the release's own code, with your rights, in {reproduction.work}:")
@@ -157,5 +160,6 @@ def backfill(
     if not (run / "config.yaml").is_file() or not (history := RunFolder(run).metrics()):
         raise InputError(f"{run} lacks config.yaml, or a step in metrics.jsonl; give a run's folder")
     with progress():
-        titles = backfill(RunFolder(run), load_settings([str(run / "config.yaml"), *(arguments or [])]))
+        settings = load_settings([str(run / "config.yaml"), *(arguments or [])], allow_masks=True)
+        titles = backfill(RunFolder(run), settings)
     print(f"Up to date at step {history[-1]['step']}: {', '.join(titles)}.")

@@ -24,6 +24,7 @@ def demo(
     from reelrl.config import load_settings
     from reelrl.data.manifest import MANIFEST
     from reelrl.data.sample import draw_sample
+    from reelrl.output_lock import writing_in
 
     manifest = out / "data" / MANIFEST
     arguments = [
@@ -36,8 +37,9 @@ def demo(
     load_settings(arguments)
     prepare_libraries()
     if not manifest.exists():
-        note(f"generating the sample in {manifest.parent}")
-        draw_sample(manifest.parent)
+        with writing_in(manifest.parent):
+            note(f"generating the sample in {manifest.parent}")
+            draw_sample(manifest.parent)
     train(arguments)
 
 
@@ -64,11 +66,11 @@ def sft(arguments: Arguments = None, dry_run: DryRun = False, as_json: AsJson = 
 def _run(job: Literal["train", "sft"], arguments: list[str] | None, dry_run: bool, as_json: bool) -> None:
     from reelrl.cli.display import is_main_process, progress
     from reelrl.cli.tables import print_run
-    from reelrl.config import load_settings
+    from reelrl.config import load_settings, masked_settings
 
     settings = load_settings(arguments or [])
     if dry_run:
-        print(json.dumps(settings.model_dump(mode="json"), indent=2, ensure_ascii=False))
+        print(json.dumps(masked_settings(settings), indent=2, ensure_ascii=False))
         return
     prepare_libraries()
     from reelrl.jobs import launch
@@ -98,8 +100,10 @@ def export(
     """
     prepare_libraries()
     from reelrl.jobs.export import export
+    from reelrl.output_lock import replacing
 
-    record = export(checkpoint, out, model, dtype, shard_mb * 10**6)
+    with replacing(out):
+        record = export(checkpoint, out, model, dtype, shard_mb * 10**6)
     print(
         f"Exported step {record['step']} to {out} in {record['dtype']}. Loaded again, its log-probs are within "
         f"{record['logprob_gap']:.1g} of the trained model's."

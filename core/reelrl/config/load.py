@@ -13,6 +13,7 @@ from reelrl.config.variables import expand_variables
 from reelrl.config.yaml_text import parse_yaml
 from reelrl.errors import InputError, suggest
 from reelrl.files import first_validation_error
+from reelrl.masking import MASK, find_secrets, mask_options, remember_secrets
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -33,8 +34,11 @@ _DATA_SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".csv", ".tsv")
 _COMMAND_LINE = "the command line"
 
 
-def load_settings(arguments: Sequence[str] = ()) -> Settings:
-    """Load the settings: first the YAML files in order, then the `key=value` overrides in order."""
+def load_settings(arguments: Sequence[str] = (), *, allow_masks: bool = False) -> Settings:
+    """Load the settings: first the YAML files in order, then the `key=value` overrides in order.
+
+    `allow_masks` is for a command that uses none of the secrets that a run's `config.yaml` lacks.
+    """
     files = [argument for argument in arguments if "=" not in argument or _is_file(argument)]
     layers = [(name, _read_file(_settings_file(name), name)) for name in files]
     overrides = [_read_argument(argument) for argument in arguments if argument not in files]
@@ -46,6 +50,8 @@ def load_settings(arguments: Sequence[str] = ()) -> Settings:
             merge = key in _MAPS and isinstance(value, dict) and value and isinstance(values.get(key), dict)
             values[key] = values[key] | value if merge else value
             origins[key] = origin
+    if not allow_masks:
+        _refuse_masks(values, origins)
     settings = settings_from(dict(_without_unset(values)), origins)
     for name in files:
         settings = follow_moved_run(settings, _settings_file(name), [key for key in origins if origins[key] != name])
@@ -72,9 +78,29 @@ def _without_unset(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 def settings_from(values: dict[str, Any], origins: dict[str, str]) -> Settings:
     """Validate a dict of dotted keys. `origins` says where each key came from, for error messages."""
     try:
-        return Settings.model_validate(nest(values))
+        settings = Settings.model_validate(nest(values))
     except ValidationError as error:
         raise InputError(_explain(error, origins)) from error
+    remember_secrets(find_secrets(settings.model_dump(mode="json")))
+    return settings
+
+
+def masked_settings(settings: Settings) -> dict[str, Any]:
+    """Return the settings as JSON values with their secrets masked, which is how they are written and shown."""
+    return dict(mask_options(settings.model_dump(mode="json")))
+
+
+def _refuse_masks(values: dict[str, Any], origins: dict[str, str]) -> None:
+    """Raise InputError if a setting was read from a run's record, where a mask stands in place of its secret."""
+    masked = []
+    for key, value in values.items():
+        entries = {f"{key}.{name}": item for name, item in value.items()} if isinstance(value, dict) else {key: value}
+        masked += [(name, origins[key]) for name, item in entries.items() if MASK in str(item)]
+    if masked:
+        raise InputError(
+            f"secrets are never saved, so {masked[0][1]} has only {MASK} in their place; give these again in full: "
+            + " ".join(f"{name}=..." for name, _ in masked)
+        )
 
 
 def experiment_changes(saved: dict[str, Any], settings: Settings) -> list[str]:
@@ -85,8 +111,8 @@ def experiment_changes(saved: dict[str, Any], settings: Settings) -> list[str]:
 
 
 def flat_settings(settings: Settings) -> dict[str, Any]:
-    """Return every setting's JSON value by its dotted key."""
-    return dict(_flatten(settings.model_dump(mode="json"), "the settings"))
+    """Return every setting's JSON value by its dotted key. Secrets are masked, so a new key changes no experiment."""
+    return dict(_flatten(masked_settings(settings), "the settings"))
 
 
 def settings_in(path: Path) -> list[str]:
@@ -218,5 +244,5 @@ def _explain(error: ValidationError, origins: dict[str, str]) -> str:
     if key is None:  # a rule across settings, whose message names them
         return message
     value = error.errors()[0]["input"]
-    shown = "" if isinstance(value, list | dict) else f" = {value!r}"
+    shown = "" if isinstance(value, list | dict) else f" = {mask_options(value)!r}"
     return f"{where}{shown} in {origins[key]} is not valid: {message}"

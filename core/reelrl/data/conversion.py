@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from reelrl.config.schema import DataSettings
-from reelrl.data.dataset import Dataset, check_files
+from reelrl.data.dataset import Dataset, check_files, download_files
 from reelrl.data.entries import kind_by_name
 from reelrl.data.locate import Locator
 from reelrl.data.manifest import LOCAL
@@ -20,6 +20,7 @@ from reelrl.data.video_facts import Probe, ProbeCache, VideoMetadata
 from reelrl.data.writing import RowFormat, write_shards
 from reelrl.errors import InputError
 from reelrl.files import atomic, joint_digest
+from reelrl.output_lock import writing_in
 from reelrl.threads import in_threads
 from reelrl.types import MediaRef, Question, ShowProgress, no_progress
 
@@ -66,6 +67,10 @@ class Conversion:
 
     def run(self, workers: int | None = None, show: ShowProgress = no_progress) -> ConversionReport:
         """Probe the new, changed and previously damaged videos, write the outputs, and return a report."""
+        with writing_in(self._data_dir / LOCAL):
+            return self._convert(workers, show)
+
+    def _convert(self, workers: int | None, show: ShowProgress) -> ConversionReport:
         report, cached = self._report, ProbeCache.read(self._data_dir)
         used, shards, examples = self._find_used_videos(show)
         listed = {self._relative_name(path) for path in self._dataset.videos}
@@ -122,7 +127,10 @@ class Conversion:
     def _questions(shard: Shard, problems: list[str]) -> Iterator[Question]:
         for _, number, record in read_records(shard.blocks()):
             try:
-                yield from shard.questions(number, record)
+                for question in shard.questions(number, record):
+                    if question.modality == "video":
+                        download_files(question)
+                    yield question
             except InputError as error:
                 problems.append(str(error))
 

@@ -13,12 +13,13 @@ from reelrl.data.columns import has_column, mapped_columns, normalize_name
 from reelrl.data.entries import Locate
 from reelrl.data.locate import Locator
 from reelrl.data.manifest import FileEntry, Manifest, Split, changed, is_manifest
-from reelrl.data.shards import Block, Shard, read_blocks
+from reelrl.data.shards import Block, Shard, read_blocks, with_problem
 from reelrl.data.sources import find_files
 from reelrl.data.tables.table import NotADataTable
 from reelrl.data.video_facts import Probe, ProbeCache
 from reelrl.errors import InputError, count, suggest
 from reelrl.files import file_digests, joint_digest
+from reelrl.media.download import download_media
 from reelrl.types import Question
 
 CHECK_BYTES = 256 << 20  # the start-up check reads this much of the shards, and as much of the videos
@@ -36,6 +37,7 @@ class Dataset:
         self.split, self._settings, self._locate = split, settings, locate
         self.videos: dict[Path, FileEntry] = {}  # the videos listed in a manifest
         self._probes: dict[Path, Probe] = {}
+        self._check_question: Callable[[Question], None] = lambda question: None
         self._format = None
         if settings.format_prompt:
             from reelrl.data.format_prompt import FormatPrompt
@@ -68,17 +70,35 @@ class Dataset:
         for blocks in self.blocks.values():
             yield from read_blocks(blocks)
 
+    def draw_all(self) -> Iterator[Question]:
+        """Yield every question. Where iteration would raise for a bad row, its question has a `problem`."""
+        for blocks in self.blocks.values():
+            yield from map(self.checked, read_blocks(blocks, keep_bad=True))
+
+    def checked(self, question: Question) -> Question:
+        """Put a drawn question through the check that the first rows passed, and mark it with any `problem`."""
+        try:
+            if not question.problem:
+                self._check_question(question)
+        except InputError as error:
+            return with_problem(question, error)
+        return question
+
     def __getitem__(self, index: int) -> Question:
         """Return the question at this index in iteration order. This is slow, as it reads through a block."""
         for block in (block for blocks in self.blocks.values() for block in blocks):
             if index < block.questions:
-                return next(islice(read_blocks([block]), index, None))
+                question = next(islice(read_blocks([block], keep_bad=True), index, None))
+                if question.problem:
+                    raise InputError(f"{question.origin}: {question.problem}")
+                return question
             index -= block.questions
         raise IndexError(index)
 
     def examples(self, each: int = 1) -> list[Question]:
         """Return the first `each` questions of every data source."""
-        return [question for blocks in self.blocks.values() for question in islice(read_blocks(blocks), each)]
+        firsts = (islice(read_blocks(blocks, keep_bad=True), each) for blocks in self.blocks.values())
+        return [self.checked(question) for first in firsts for question in first]
 
     @property
     def digest(self) -> str:
@@ -94,8 +114,9 @@ class Dataset:
     def check(self, check_question: Callable[[Question], None]) -> int:
         """Validate files and rows within the start-up budget, and return the number of questions checked.
 
-        The first bad file or row raises InputError.
+        The first bad file or row raises InputError. No URL is fetched. The later rows get `check_question` when drawn.
         """
+        self._check_question = check_question
         self._check_videos()
         rows = 0
         # Each source has its share, so that a large one can't use up the budget before the others are seen.
@@ -103,7 +124,7 @@ class Dataset:
             share = math.ceil((self._settings.check_rows - rows) / (len(self.blocks) - done))
             blocks = _first_shards(self.blocks[name], CHECK_BYTES // len(self.blocks))
             for question in islice(read_blocks(blocks), share):
-                check_files(question)
+                _check_local_files(question)
                 check_question(question)
                 rows += 1
         return rows
@@ -190,7 +211,21 @@ def _check_size(path: Path, entry: FileEntry) -> None:
 
 
 def check_files(question: Question) -> None:
-    """Raise InputError if a media file that the question refers to does not exist."""
-    for path in (path for ref in question.media for path in ref.files):
+    """Raise InputError if a media file that the question refers to does not exist, or can't be downloaded."""
+    _check_local_files(question)
+    download_files(question)
+
+
+def download_files(question: Question) -> None:
+    """Download the media that the question names by URL. An error names the row."""
+    try:
+        download_media(question)
+    except InputError as error:
+        raise InputError(f"{question.origin}: {error}") from error
+
+
+def _check_local_files(question: Question) -> None:
+    remote = {file.path for ref in question.media for file in ref.remote}
+    for path in (path for ref in question.media for path in ref.files if path not in remote):
         if not os.path.isfile(path):  # noqa: PTH113  # pathlib raises on a name that is too long
             raise InputError(f"{question.origin}: {path!s:.300} does not exist; copy it there, or set data.media_root")

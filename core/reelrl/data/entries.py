@@ -12,9 +12,9 @@ from typing import Any
 
 from reelrl.data.values import parse_structured
 from reelrl.errors import InputError
-from reelrl.types import MediaKind, MediaOptions, MediaRef
+from reelrl.types import MediaKind, MediaOptions, MediaRef, RemoteFile
 
-Locate = Callable[[MediaKind, str], Path]  # resolves a row's path or URL to a local file
+Locate = Callable[[MediaKind, str], Path | RemoteFile]  # resolves a row's path or URL
 
 _IMAGE_SUFFIXES = ("jpg", "jpeg", "png", "bmp", "tif", "tiff", "heic", "avif", "webp")
 _VIDEO_SUFFIXES = ("mp4", "m4v", "mov", "mkv", "webm", "avi", "mpg", "mpeg", "wmv", "flv", "3gp", "mts")
@@ -59,10 +59,14 @@ def read_entry(kind: MediaKind, entry: Any, locate: Locate, defaults: dict[str, 
     if kind == "video" and isinstance(target, list):
         if not target:
             raise InputError("a video's list of frames is empty; give its frames or remove the row")
-        return MediaRef(kind, tuple(_resolve_source("image", _target(frame), locate) for frame in target), options)
+        sources = [_resolve_source("image", _target(frame), locate) for frame in target]
+        local = tuple(source.path if isinstance(source, RemoteFile) else source for source in sources)
+        return MediaRef(kind, local, options, tuple(source for source in sources if isinstance(source, RemoteFile)))
     if kind == "image" and kind_by_name(target) == "video":
         raise InputError(f"{target} is a video, and is given as an image; put it in a column named video")
     source = _resolve_source(kind, target, locate)
+    if isinstance(source, RemoteFile):
+        return MediaRef(kind, source.path, options, (source,))
     if (
         kind == "video"
         and isinstance(source, Path)
@@ -99,7 +103,7 @@ def _target(entry: Any) -> Any:
     return _target(found[0]) if found else entry.get("frames")
 
 
-def _resolve_source(kind: MediaKind, target: Any, locate: Locate) -> Path | bytes:
+def _resolve_source(kind: MediaKind, target: Any, locate: Locate) -> Path | bytes | RemoteFile:
     if isinstance(target, bytes):
         return target
     if not isinstance(target, str) or not target.strip() or "\0" in target:

@@ -11,7 +11,7 @@ from reelrl.errors import InputError, ReelError
 from reelrl.files import writer_lock
 from reelrl.release.hub import Repository, hub_errors, is_same, with_retries
 from reelrl.threads import in_threads
-from reelrl.types import MediaKind, ShowProgress
+from reelrl.types import MediaKind, RemoteFile, ShowProgress
 
 _NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "RELEASE_FILES.json", "import_report.json")
 
@@ -55,7 +55,7 @@ class HubSource:
             raise InputError(f"{self.name} has no {self._split or split} files ({found}); give {self.name}@SPLIT")
         return list(map(str, in_threads(self._fetch, paths, task="downloading", show=show)))
 
-    def locate(self, kind: MediaKind, written: str) -> Path:
+    def locate(self, kind: MediaKind, written: str) -> Path | RemoteFile:
         """Return the local path of a media file, downloading it first if the repository has it."""
         path = None if "://" in written.removeprefix("file://") else self._known.match(written)
         return self._fetch(path) if path else self._fallback_locator(kind, written)

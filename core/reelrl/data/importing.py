@@ -23,7 +23,16 @@ from reelrl.data.repeats import Fingerprint, find_repeats, fingerprint
 from reelrl.data.shards import Block, read_records
 from reelrl.data.writing import RowFormat, write_shards
 from reelrl.errors import InputError
-from reelrl.files import atomic, file_digest, joint_digest, read_json, read_model, write_json, writer_lock
+from reelrl.files import (
+    atomic,
+    file_digest,
+    folder_contents,
+    joint_digest,
+    read_json,
+    read_model,
+    write_json,
+    writer_lock,
+)
 from reelrl.threads import in_threads
 from reelrl.types import Question, ShowProgress, no_progress
 
@@ -51,7 +60,7 @@ class _PartResult(BaseModel):
 
 def check_target(out: Path) -> None:
     """Raise InputError unless `out` is new, empty, or holds an earlier import."""
-    if out.exists() and any(out.iterdir()) and not (out / WORK).is_dir() and not (out / REPORT).is_file():
+    if folder_contents(out) and not (out / WORK).is_dir() and not (out / REPORT).is_file():
         raise InputError(f"{out} is not empty, and holds no import; choose a new folder")
 
 

@@ -10,8 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote
 
+from reelrl.data.entries import kind_by_name
 from reelrl.errors import InputError
-from reelrl.types import MediaKind
+from reelrl.files import joint_digest
+from reelrl.masking import mask_url
+from reelrl.types import MediaKind, RemoteFile
 
 _URL = re.compile(r"(?!file:)[a-z][a-z0-9+]+://", re.I)
 _ABSOLUTE = re.compile(r"/|~|[A-Za-z]:/|\$")
@@ -84,12 +87,12 @@ class Locator:
         self.root, self._videos, self._allow_urls = root, KnownFiles(videos), allow_urls
         self._guesses: dict[str, str] = {}  # local file -> the first path that resolved to it
 
-    def __call__(self, kind: MediaKind, written: str) -> Path:
-        """Return the local file for a path or URL. If none is found, return the path joined to the root."""
+    def __call__(self, kind: MediaKind, written: str) -> Path | RemoteFile:
+        """Return the file for a path or URL. If none is found, return the path joined to the root."""
         if kind == "video" and (listed := self._videos.match(written)):
             return self.root / listed if listed == written else self._record_guess(written, self.root / listed)
         if _URL.match(written):
-            return self._download(written)
+            return self._remote_file(written)
         path, normalized = self.root / written.removeprefix("file://"), _normalize(written)
         if kind == "video" and not path.suffix and not _exists(path) and _exists(mp4 := Path(f"{path}.mp4")):
             return mp4
@@ -110,14 +113,17 @@ class Locator:
             )
         return found
 
-    def _download(self, url: str) -> Path:
+    def _remote_file(self, url: str) -> RemoteFile:
+        """Choose the URL's place in the cache. Nothing is downloaded until the row is used."""
         if not url.lower().startswith("http"):
-            raise InputError(f"{url} is not a file or an HTTP address; download it, and give its path")
+            raise InputError(f"{mask_url(url)} is not a file or an HTTP address; download it, and give its path")
         if not self._allow_urls:
-            raise InputError(f"{url} is a URL, which is not fetched; set data.allow_urls=true, or give a file's path")
-        from reelrl.data.download import download
-
-        return download(url)
+            raise InputError(
+                f"{mask_url(url)} is a URL, which is not fetched; set data.allow_urls=true, or give a file's path"
+            )
+        name = Path(re.split(r"[?#]", url)[0])
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "reelrl")
+        return RemoteFile(url, cache / (joint_digest([url])[:32] + (name.suffix if kind_by_name(name.name) else "")))
 
 
 def _exists(path: Path) -> bool:

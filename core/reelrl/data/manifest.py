@@ -68,4 +68,4 @@ class Manifest(BaseModel):
         return read_model(path, cls, "a data manifest")
 
     def write(self, path: Path) -> None:
-        write_json(path, self.model_dump())
+        write_json(path, self.model_dump(), exact=True)

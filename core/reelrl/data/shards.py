@@ -4,7 +4,7 @@ import re
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -19,7 +19,7 @@ from reelrl.data.tables.parquet import ParquetTable
 from reelrl.data.tables.table import GROUP_BYTES, GROUP_ROWS, NotADataTable, Record, RowGroup, Table
 from reelrl.errors import InputError
 from reelrl.files import file_digest
-from reelrl.types import Question
+from reelrl.types import Message, Question
 
 _VIDEO_HINT = re.compile(r"video|^(?:path|file_name|messages|conversations?)\b|^prompt.*content\.")
 SMALL_BYTES = 4 << 20
@@ -50,10 +50,20 @@ def read_records(blocks: Iterable[Block]) -> Iterator[tuple["Shard", int, Record
             yield shard, number, record
 
 
-def read_blocks(blocks: Iterable[Block]) -> Iterator[Question]:
-    """Yield the questions in the blocks."""
+def read_blocks(blocks: Iterable[Block], keep_bad: bool = False) -> Iterator[Question]:
+    """Yield the questions in the blocks. A bad row raises InputError, unless `keep_bad` asks for its placeholders."""
     for shard, number, record in read_records(blocks):
-        yield from shard.questions(number, record)
+        try:
+            yield from shard.questions(number, record)
+        except InputError as error:
+            if not keep_bad:
+                raise
+            yield from shard.placeholders(number, record, error)
+
+
+def with_problem(question: Question, error: InputError) -> Question:
+    """Return the question marked with its row's problem, so that it is skipped when its media are loaded."""
+    return replace(question, problem=str(error).removeprefix(question.origin).lstrip(": "))
 
 
 class Shard:
@@ -132,7 +142,7 @@ class Shard:
 
     def questions(self, number: int, record: Record) -> list[Question]:
         """Convert one record to its questions. Errors name the file and the row."""
-        origin = f"{self.name} row {number}" + (f" (line {record.line})" if record.line else "")
+        origin = self._origin(number, record)
         if record.problem:
             raise InputError(f"{origin}: {record.problem}")
         questions = self.reader.questions(record.values, f"{self.digest[:8]}-{number}", origin, record.warnings)
@@ -146,6 +156,20 @@ class Shard:
                 f"{origin} holds several questions, but a manifest allows one per row; use `reelrl data import`"
             )
         return questions
+
+    def placeholders(self, number: int, record: Record, error: InputError) -> list[Question]:
+        """Return a question with the row's problem for each that was counted in its block, so the order is kept."""
+        source, count = (self.entry.source, 1) if self.entry else self.reader.survey(record.values, self._has_pairs)
+        origin, blank = self._origin(number, record), (Message("user", ()),)
+        empty = Question(f"{self.digest[:8]}-{number}", source, blank, (), None, origin=origin)
+        return [with_problem(empty, error)] * count
+
+    def _origin(self, number: int, record: Record) -> str:
+        return f"{self.name} row {number}" + (f" (line {record.line})" if record.line else "")
+
+    @property
+    def _has_pairs(self) -> bool:
+        return self.reader.split_pairs and "conversations" in map(normalize_name, self.table.columns)
 
     def blocks(self) -> list[Block]:
         """Split the shard into blocks by row group, data source and size."""
@@ -163,7 +187,7 @@ class Shard:
         """Return the group's row numbers by data source, and the question counts of rows that hold several."""
         if self.entry:
             return {self.entry.source: group.rows}, {}
-        has_pairs = self.reader.split_pairs and "conversations" in map(normalize_name, self.table.columns)
+        has_pairs = self._has_pairs
         columns = [c for c in self.table.columns if self.reader.columns.needed_for("source", c)]
         if not columns and not has_pairs:
             return {self.reader.default_source: group.rows}, {}

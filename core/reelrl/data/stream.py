@@ -52,7 +52,7 @@ class _ShuffledSource:
         starts = [0, *accumulate(sum(block.questions for block in window) for window in windows)]
         index = bisect_right(starts, offset) - 1
         self._window = []  # free the old window first
-        questions = list(read_blocks(windows[index]))
+        questions = list(read_blocks(windows[index], keep_bad=True))
         self._window = [questions[i] for i in self._shuffled(len(questions), epoch, index)]
         self._start = epoch * self._rows + starts[index]
 
@@ -63,11 +63,12 @@ class _ShuffledSource:
 class Stream:
     """A Stream interleaves data sources in proportion to their weights, so that every batch has the requested mix.
 
-    The default weights are the row counts. Then every `len(dataset)` draws contain each row once.
+    The default weights are the row counts. Then every `len(dataset)` draws contain each row once. A bad row
+    keeps its place in the order, as a question with a `problem`.
     """
 
     def __init__(self, dataset: Dataset, settings: DataSettings, seed: int) -> None:
-        self._weights = _weights(dataset, settings.weights)
+        self._dataset, self._weights = dataset, _weights(dataset, settings.weights)
         self._sources = {}
         for name, weight in self._weights.items():
             window = max(2, round(settings.shuffle_blocks * weight / sum(self._weights.values())))
@@ -93,15 +94,15 @@ class Stream:
         return [question for _, question in taken]
 
     def peek(self, count: int) -> list[Question]:
-        """Return the next `count` questions without consuming them, or fewer if a bad row is among them."""
-        with suppress(ReelError):  # a bad row stops the step that takes it, and not this one
+        """Return the next `count` questions without consuming them, or fewer if a file can't be read."""
+        with suppress(ReelError):  # a bad file stops the step that needs it, and not this one
             self._prefetch(count)
         return [question for _, question in self._prefetched[:count]]
 
     def _prefetch(self, count: int) -> None:
         while len(self._prefetched) < count:
             name = min(self._weights, key=lambda name: (2 * self._drawn[name] + 1) / self._weights[name])
-            self._prefetched.append((name, self._sources[name][self._drawn[name]]))
+            self._prefetched.append((name, self._dataset.checked(self._sources[name][self._drawn[name]])))
             self._drawn[name] += 1
 
 

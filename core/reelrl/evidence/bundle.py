@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from reelrl.config.masked import masked_content
 from reelrl.errors import InputError
 from reelrl.evidence.criteria import Criteria
 from reelrl.evidence.recorded import Arm, RecordedRun
@@ -15,6 +16,7 @@ from reelrl.evidence.verdict import judge
 from reelrl.evidence.verdict_text import markdown
 from reelrl.files import atomic, file_digest, read_json, remove_folder, write_json, write_text
 from reelrl.markdown import escape
+from reelrl.output_lock import replacing
 from reelrl.release.pins import pinned_files
 from reelrl.runs.folder import MIRRORED
 
@@ -28,6 +30,11 @@ def write_bundle(arms: Sequence[Arm], criteria: Criteria, out: Path) -> dict[str
 
     The parent of `out` is taken as the release's root, and absolute paths inside it are rewritten as relative ones.
     """
+    with replacing(out):
+        return _write_bundle(arms, criteria, out)
+
+
+def _write_bundle(arms: Sequence[Arm], criteria: Criteria, out: Path) -> dict[str, Any]:
     if out.exists() and any(out.iterdir()) and not (out / INDEX).is_file():
         raise InputError(f"{out} is not empty, and is no evidence bundle; choose another folder")
     root, runs = out.absolute().parent, [run for arm in arms for run in arm.runs if run.metrics]
@@ -43,7 +50,7 @@ def write_bundle(arms: Sequence[Arm], criteria: Criteria, out: Path) -> dict[str
             for path in _bundled_files(run):
                 write_text(
                     scratch / "runs" / run.name / path.relative_to(run.path),
-                    _make_relative(path.read_text(encoding="utf-8"), root),
+                    _make_relative(masked_content(path).decode(), root),
                 )
         files = sorted(path for path in scratch.rglob("*") if path.is_file())
         artifacts = [_artifact(f"{out.name}/{path.relative_to(scratch)}", file_digest(path), PRESENT) for path in files]

@@ -15,10 +15,12 @@ from pydantic import ValidationError
 
 from reelrl.config import Settings
 from reelrl.config.load import FIELDS, flat_settings
+from reelrl.config.masked import remember_recorded_secrets
 from reelrl.config.moved_run import follow_moved_run
 from reelrl.config.schema import OPERATIONAL
 from reelrl.errors import InputError, brief
 from reelrl.files import read_json
+from reelrl.masking import mask_options
 from reelrl.runs.folder import ACCURACY, MIRRORED, VALIDATED, Metrics, RunFolder, has_trained
 from reelrl.runs.liveness import probing_lock
 
@@ -38,6 +40,7 @@ class RecordedRun:
     def __init__(self, path: Path) -> None:
         self.path, self.name = path, path.resolve().name
         self.folder = RunFolder(path)
+        remember_recorded_secrets(path / "run.json")  # so that no report of an older run shows them
         self._scores: dict[int, ValidationScores | None] = {}
         if path.is_file():
             raise InputError(f"{path} is a file; give the run's folder")
@@ -70,7 +73,7 @@ class RecordedRun:
     @property
     def command(self) -> str:
         """Return the command line that the trainer received, with a launch script's variables resolved."""
-        return shlex.join(["reelrl", *self.record["command"][1:]]) if self.record.get("command") else ""
+        return shlex.join(["reelrl", *mask_options(words[1:])]) if (words := self.record.get("command")) else ""
 
     @cached_property
     def experiment(self) -> dict[str, Any]:

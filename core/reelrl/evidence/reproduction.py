@@ -16,7 +16,8 @@ from reelrl.errors import InputError, ReelError, suggest
 from reelrl.evidence.bundle import INDEX
 from reelrl.evidence.comparison import Comparison, compare
 from reelrl.evidence.recorded import RecordedRun
-from reelrl.files import file_digest, joint_digest, read_json, write_json
+from reelrl.files import file_digest, folder_contents, joint_digest, read_json, write_json
+from reelrl.masking import mask_options
 from reelrl.release.contents import EVIDENCE, PATCHER
 from reelrl.release.fetch import fetch
 from reelrl.release.listing import LISTING
@@ -36,7 +37,7 @@ class ReproductionStep:
     once: bool = True  # whether a later attempt skips it once it has succeeded
 
     def __str__(self) -> str:
-        return shlex.join(self.command)
+        return shlex.join(mask_options(self.command))
 
 
 class Reproduction:
@@ -48,7 +49,7 @@ class Reproduction:
         if not source.exists() and (source.parent.is_dir() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", release)):
             raise InputError(f"{release} does not exist; give a packed release's folder, or owner/name on the Hub")
         if not (self.work / STATE).exists():
-            if not (self.work / LISTING).exists() and self.work.exists() and any(self.work.iterdir()):
+            if not (self.work / LISTING).exists() and folder_contents(self.work):
                 raise InputError(f"{work} holds other files; choose a new folder with --out")
             write_json(self.work / STATE, {})
         if not source.exists():

@@ -125,7 +125,7 @@ class RolloutWorker:
         lines = []
         tools, incidents = ToolCounts(), Incidents()
         # SFT data need not have ground truths.
-        questions = (q for q in dataset if self._inputs.job != "sft" or q.answer is not None)
+        questions = (q for q in self._inputs.draw_val() if self._inputs.job != "sft" or q.answer is not None)
         on_reward = stop_early(settings.reward.max_error_rate, len(dataset) * settings.eval.samples)
         show("validation", 0, len(dataset))
         while batch := self.ranks.run_on_each(lambda: list(islice(questions, VALIDATION_BATCH * self.ranks.size))):

@@ -49,7 +49,13 @@ class SFTAlgorithm:
 
     def collect(self, data: DataSampler, step: int) -> RolloutBatch:
         settings, ranks = self._settings, self._worker.ranks
-        return draw_usable(RolloutBatch(), data, ranks, settings.train.prompts_per_step, self._encode, settings.data)
+        wanted = settings.train.prompts_per_step
+        batch = draw_usable(RolloutBatch(), data, ranks, wanted, self._encode, settings.data)
+        if step < settings.train.steps and settings.data.allow_urls:
+            upcoming = ranks.run_on_each(partial(data.peek, wanted))
+            owners = zip(upcoming, assign_owners(upcoming, settings.data, 0, ranks.size), strict=True)
+            self._worker.encoder.loader.download_ahead([question for question, owner in owners if owner == ranks.rank])
+        return batch
 
     def _encode(self, questions: list[Question]) -> RolloutBatch:
         def encode(own: list[Question]) -> list[list[Group] | Skip]:
@@ -110,7 +116,7 @@ class SFTAlgorithm:
         """Compute the loss on every row, and the accuracy on those that have a ground truth."""
         dataset, ranks = self._inputs.val, self._worker.ranks
         assert dataset is not None
-        questions, total, tokens, done, skips = iter(dataset), 0.0, 0, 0, list[Skip]()
+        questions, total, tokens, done, skips = self._inputs.draw_val(), 0.0, 0, 0, list[Skip]()
         while batch := ranks.run_on_each(lambda: list(islice(questions, VALIDATION_BATCH * ranks.size))):
             encoded = self._encode(batch)
             logprobs = self.trainer.compute_logprobs(self._pack(encoded.groups).micro_batches)

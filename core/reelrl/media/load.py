@@ -8,6 +8,7 @@ from PIL.Image import Image
 
 from reelrl.config.schema import DataSettings, VideoSettings
 from reelrl.errors import InputError, Unusable
+from reelrl.media.download import download_media
 from reelrl.media.frame import Fit
 from reelrl.media.geometry import Size, check_size, letterbox, padded, resize, within
 from reelrl.media.image import read_image
@@ -23,11 +24,14 @@ log = logging.getLogger(__name__)
 
 
 def load_media(question: Question, settings: DataSettings, recovery: Recovery = STRICT) -> list[Medium]:
-    """Decode all of a question's images and videos.
+    """Decode all of a question's images and videos, after downloading those that it names by URL.
 
-    A bad file raises Unusable, so that the row is skipped, or a plain InputError if `data.bad_media` is `stop`.
+    A bad row or file raises Unusable, so that the row is skipped, or a plain InputError if `data.bad_media` is `stop`.
     """
     try:
+        if question.problem:
+            raise InputError(question.problem)
+        download_media(question)
         return [
             _load_image(r, settings) if r.kind == "image" else _load_video(r, settings, recovery)
             for r in question.media

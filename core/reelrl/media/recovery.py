@@ -2,7 +2,6 @@
 
 import hashlib
 import signal
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -109,6 +108,4 @@ class _FailureCache:
 
     def add(self, step: str, failure: str) -> None:
         if path := self._path(step):
-            temporary = path.with_name(f".{uuid.uuid4().hex}")  # two ranks may find the same fault at once
-            write_json(temporary, {"video": name_of(self.source, "video"), "step": step, "failure": failure})
-            temporary.replace(path)
+            write_json(path, {"video": name_of(self.source, "video"), "step": step, "failure": failure})

@@ -8,6 +8,7 @@ from reelrl.errors import InputError
 from reelrl.release import apply_fixes
 from reelrl.release.leaks import absolute_paths, find_secret
 from reelrl.release.listing import CARD, DOCUMENTS, MANIFESTS, Listing, ReleaseEntry
+from reelrl.release.records import mask_records
 from reelrl.release.selection import SelectData
 from reelrl.release.spec import SPEC, ReleaseSpec
 from reelrl.release.tree import matches, source_files, walk
@@ -38,12 +39,12 @@ class ReleaseContents:
 
 
 def choose_contents(
-    work: Path, tree: Path, spec: ReleaseSpec, select_data: SelectData | None, out: Path
+    work: Path, tree: Path, spec: ReleaseSpec, select_data: SelectData | None, out: Path, scratch: Path
 ) -> ReleaseContents:
     """Select the files to pack, and check their names, links and secrets.
 
     `tree` is the source to pack. The fixes, and what git does not track, come from the working copy `work`. The two
-    differ only with --ref.
+    differ only with --ref. Masked copies of records are made under `scratch`.
     """
     contents = ReleaseContents()
     not_source = [*PAYLOAD, EVIDENCE, "checkpoints", *spec.checkpoints, *DOCUMENTS, *MANIFESTS]
@@ -87,11 +88,14 @@ def choose_contents(
             del files[path]
     if not contents.source:
         raise InputError(f"{work} has no source files to pack; give the trainer's folder, unpacked")
-    _check(contents, tree, spec)
+    copies, secrets = mask_records(contents.files, scratch)
+    _check(contents, tree, spec, copies, secrets)
+    for files in (contents.source, contents.loose):
+        files.update({path: copy for path, copy in copies.items() if path in files})
     return contents
 
 
-def _check(contents: ReleaseContents, tree: Path, spec: ReleaseSpec) -> None:
+def _check(contents: ReleaseContents, tree: Path, spec: ReleaseSpec, copies: dict[str, Path], known: set[str]) -> None:
     secrets = []
     readme = {CARD: tree / CARD} if (tree / CARD).is_file() else {}  # published as part of the dataset card
     for path, source in (contents.files | readme).items():
@@ -100,7 +104,7 @@ def _check(contents: ReleaseContents, tree: Path, spec: ReleaseSpec) -> None:
         # Data and weights are often links into a cache. Source that points elsewhere is more likely a mistake.
         if not source.is_file() or (path in contents.source and not source.resolve().is_relative_to(tree.resolve())):
             raise InputError(f"{source} is not a file, or links out of the tree; replace it, or exclude it in {SPEC}")
-        if not matches(path, spec.allow_secrets) and (secret := find_secret(path, source)):
+        if not matches(path, spec.allow_secrets) and (secret := find_secret(path, copies.get(path, source), known)):
             secrets.append(secret)
     if secrets:
         shown = "; ".join(secrets[:5]) + (f"; and {len(secrets) - 5} more" if len(secrets) > 5 else "")

@@ -12,6 +12,7 @@ from huggingface_hub import RepoFile, errors
 
 from reelrl.errors import InputError, ReelError
 from reelrl.files import check_space, file_digest, write_json
+from reelrl.output_lock import writing_in
 from reelrl.release.apply_fixes import stays_inside
 from reelrl.release.hub import Repository, hub_errors, is_same, status_of
 from reelrl.release.listing import LISTING, MANIFESTS, Listing, ReleaseEntry, RepoType, Upstream
@@ -57,6 +58,11 @@ def fetch(
     name: str | None, out: Path, revision: str | None = None, skip: Sequence[str] = (), show: ShowProgress = no_progress
 ) -> FetchSummary:
     """Download the repository `name` and the files that it pins. Without a name, download those that `out` pins."""
+    with writing_in(out):
+        return _fetch(name, out, revision, skip, show)
+
+
+def _fetch(name: str | None, out: Path, revision: str | None, skip: Sequence[str], show: ShowProgress) -> FetchSummary:
     with hub_errors(name or "the pinned repository"):
         repository = _find(name, revision) if name else None
         wanted, listing = _published(repository, out) if repository else ([], Listing.read(out / LISTING))
@@ -70,7 +76,7 @@ def fetch(
     left_out = sorted({file.path for file in wanted} - {file.path for file in chosen})
     if repository:
         facts = {"repo": repository.name, "type": repository.type, "commit": repository.commit, "left_out": left_out}
-        write_json(out / FETCHED, facts)
+        write_json(out / FETCHED, facts, exact=True)
     shutil.rmtree(out / STAGING, ignore_errors=True)
     return FetchSummary(repository.commit if repository else None, downloaded, len(chosen) - downloaded, len(left_out))
 

@@ -5,11 +5,13 @@ import logging
 import re
 import shutil
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from reelrl.errors import InputError
 from reelrl.files import atomic, is_executable, read_json, remove_folder, write_json, write_text
+from reelrl.output_lock import writing_in
 from reelrl.release import apply_fixes
 from reelrl.release.apply_fixes import FIX_ID, RECORD, SERIES, Fix
 from reelrl.release.leaks import find_secret
@@ -36,31 +38,40 @@ def new_fix(
     base: str | None = None,
 ) -> list[str]:
     """Add the difference between two trees to the series in `folder`. Returns the paths that it touches."""
-    series = apply_fixes.read_series(folder) if (folder / SERIES).exists() else []
-    _check_request(name, series, folder, evidence)
-    if base is not None and not re.fullmatch(r"[0-9a-f]{40,64}", base):
-        raise InputError(f"--base {base} is not a commit's full hash; give what `git rev-parse` prints for it")
-    header = (read_json(folder / SERIES) if (folder / SERIES).exists() else {}) | ({"base": base} if base else {})
-    trees = {"before": before, "after": after}
-    files = _differences(trees, only, folder)
-    paths = [file["path"] for file in files]
-    _warn_of_conflicts(name, series, files)
-    if (folder / name).exists():  # left by an interrupted attempt
-        remove_folder(folder / name)
-    with atomic(folder / name) as scratch:
-        for file in files:
-            for side in filter(file.get, trees):
-                _copy(trees[side] / file["path"], scratch / "files" / f"{file['path']}.{side}")
-        for path in evidence:
-            _copy(path, scratch / "evidence" / path.name)
-        write_text(scratch / "fix.diff", "".join(_diff(file, before, after) for file in files))
-        changed_tests = [file["path"] for file in files if file["after"] and matches(file["path"], _TESTS)]
-        facts = {"id": name, "description": description, "optional": optional, "tests": list(tests or changed_tests)}
-        write_json(scratch / "fix.json", facts | {"evidence": [f"evidence/{p.name}" for p in evidence], "files": files})
-    write_json(folder / SERIES, header | {"fixes": [*(fix.id for fix in series), name]})
-    _record_in(after, before, series, name)
-    if folder.absolute().name == "fixes" and (folder.absolute().parent / LISTING).is_file():
-        relist_fixes(folder.absolute().parent)
+    release = folder.absolute().parent
+    is_listed = folder.absolute().name == "fixes" and (release / LISTING).is_file()
+    with writing_in(folder), writing_in(release) if is_listed else nullcontext():
+        series = apply_fixes.read_series(folder) if (folder / SERIES).exists() else []
+        _check_request(name, series, folder, evidence)
+        if base is not None and not re.fullmatch(r"[0-9a-f]{40,64}", base):
+            raise InputError(f"--base {base} is not a commit's full hash; give what `git rev-parse` prints for it")
+        header = (read_json(folder / SERIES) if (folder / SERIES).exists() else {}) | ({"base": base} if base else {})
+        trees = {"before": before, "after": after}
+        files = _differences(trees, only, folder)
+        paths = [file["path"] for file in files]
+        _warn_of_conflicts(name, series, files)
+        if (folder / name).exists():  # left by an interrupted attempt
+            remove_folder(folder / name)
+        with atomic(folder / name) as scratch:
+            for file in files:
+                for side in filter(file.get, trees):
+                    _copy(trees[side] / file["path"], scratch / "files" / f"{file['path']}.{side}")
+            for path in evidence:
+                _copy(path, scratch / "evidence" / path.name)
+            write_text(scratch / "fix.diff", "".join(_diff(file, before, after) for file in files), exact=True)
+            changed_tests = [file["path"] for file in files if file["after"] and matches(file["path"], _TESTS)]
+            facts = {
+                "id": name,
+                "description": description,
+                "optional": optional,
+                "tests": list(tests or changed_tests),
+            }
+            facts |= {"evidence": [f"evidence/{path.name}" for path in evidence], "files": files}
+            write_json(scratch / "fix.json", facts, exact=True)
+        write_json(folder / SERIES, header | {"fixes": [*(fix.id for fix in series), name]})
+        _record_in(after, before, series, name)
+        if is_listed:
+            relist_fixes(release)
     return paths
 
 

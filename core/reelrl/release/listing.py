@@ -103,7 +103,7 @@ class Listing(BaseModel):
     def write(self, path: Path) -> None:
         """Sort the entries by path, and write the JSON file atomically."""
         self.files.sort(key=lambda entry: entry.path)
-        write_json(path, self.model_dump(exclude_none=True))
+        write_json(path, self.model_dump(exclude_none=True), exact=True)
 
 
 def describe(root: Path, paths: Iterable[str]) -> list[ReleaseEntry]:

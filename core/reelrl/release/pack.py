@@ -18,6 +18,7 @@ from reelrl.files import (
     write_json,
     write_text,
 )
+from reelrl.output_lock import replacing, writing_in
 from reelrl.release import apply_fixes, documents
 from reelrl.release.archive import write_archive
 from reelrl.release.contents import CHECKPOINT_NOTES, EVIDENCE, PATCHER, PAYLOAD, ReleaseContents, choose_contents
@@ -55,13 +56,13 @@ def pack(
 ) -> Listing:
     """Pack `source`, a folder or the release.yaml in one, into `out`. The same inputs give the same bytes."""
     work, spec_name = (source.parent, source.name) if source.is_file() else (source, SPEC)
-    _check_replaceable(out, work)
-    with tempfile.TemporaryDirectory() as temporary:
+    with replacing(out), tempfile.TemporaryDirectory() as temporary:
+        _check_replaceable(out, work)
         scratch = Path(temporary)
         tree = scratch / "tree" if ref else work
         commit = check_out(work, ref, tree) if ref else clean_commit(work)
         spec = _read_spec(tree / spec_name, work / spec_name)
-        contents = choose_contents(work, tree, spec, select_data, out)
+        contents = choose_contents(work, tree, spec, select_data, out, scratch / "masked")
         _check_fixes(tree, work)
         check_space(out, sum(path.stat().st_size for path in contents.files.values()))
         with atomic(out) as root:
@@ -140,7 +141,7 @@ def _finish(
 ) -> Listing:
     """Write the source archive and the documents."""
     readme = (tree / CARD).read_text(encoding="utf-8", errors="replace") if (tree / CARD).is_file() else ""
-    write_text(root / CARD, documents.card(spec, readme))
+    write_text(root / CARD, documents.card(spec, readme), exact=True)
     # The archive's README is the card, so that extracting it in place changes no verified file.
     entries = [write_archive(root, CORE, contents.source | {CARD: root / CARD}), *entries]
     payload = [*PAYLOAD, *contents.checkpoints, *[EVIDENCE] * (root / EVIDENCE).is_dir()]
@@ -157,16 +158,19 @@ def _finish(
 def _write_documents(
     root: Path, spec: ReleaseSpec, listing: Listing, contents: ReleaseContents, environments: dict[str, Any]
 ) -> None:
-    write_text(root / TRANSFER, documents.transfer(spec, listing, contents.checkpoints, environments))
-    write_text(root / LAYOUT, documents.layout(spec, listing, contents.data_layout))
+    write_text(root / TRANSFER, documents.transfer(spec, listing, contents.checkpoints, environments), exact=True)
+    write_text(root / LAYOUT, documents.layout(spec, listing, contents.data_layout), exact=True)
 
 
 def refresh(root: Path, select_data: SelectData | None = None) -> Listing:
     """Rewrite the manifests: a source tree's for its whole payload, and a packed release's for its fixes alone."""
-    if (root / CORE).exists():
-        return relist_fixes(root)
-    if not (root / SPEC).is_file():
+    if not (root / CORE).exists() and not (root / SPEC).is_file():
         raise InputError(f"{root} has neither {SPEC} nor {CORE}; give a source tree or a packed release")
+    with writing_in(root):
+        return relist_fixes(root) if (root / CORE).exists() else _relist_payload(root, select_data)
+
+
+def _relist_payload(root: Path, select_data: SelectData | None) -> Listing:
     spec = ReleaseSpec.read(root / SPEC)
     selection = select_data and select_data(root / "data")
     paths = [path for folder in PAYLOAD for path in walk(root, folder) if not matches(path, ["data/local", "*/.*"])]

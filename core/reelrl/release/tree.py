@@ -8,11 +8,12 @@ from pathlib import Path
 
 from reelrl.errors import InputError
 from reelrl.files import PARTIAL
+from reelrl.output_lock import LOCK
 from reelrl.release.apply_fixes import PENDING
 from reelrl.release.listing import CORE, LISTING, Listing
 
 _IGNORED = [".git", ".hg", ".venv", "__pycache__", "*.pyc", "*.egg-info", ".*_cache", ".cache", ".DS_Store"]
-_IGNORED += [".fetch", PENDING, f".*{PARTIAL}"]  # reelrl's temporary files
+_IGNORED += [".fetch", PENDING, f".*{PARTIAL}", f"*{LOCK}"]  # reelrl's temporary files
 
 
 def matches(path: str, patterns: Iterable[str]) -> bool:

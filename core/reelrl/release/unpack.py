@@ -6,6 +6,7 @@ from pathlib import Path
 
 from reelrl.errors import InputError, ReelError
 from reelrl.files import check_space, file_digest, scratch_folder
+from reelrl.output_lock import writing_in
 from reelrl.release import apply_fixes
 from reelrl.release.archive import extract_archive
 from reelrl.release.contents import CHECKPOINT_NOTES
@@ -19,6 +20,11 @@ _LINKED_FOLDERS = ("data/", "checkpoints/")
 
 def unpack(release: Path, out: Path, check_data: DataCheck | None = None, show: ShowProgress = no_progress) -> int:
     """Add the files that `out` lacks, and return how many were written. The user's edits are never overwritten."""
+    with writing_in(out):
+        return _unpack(release, out, check_data, show)
+
+
+def _unpack(release: Path, out: Path, check_data: DataCheck | None, show: ShowProgress) -> int:
     report = verify(release, check_data, show=show)
     listing = Listing.read(release / LISTING) if (release / LISTING).is_file() else None
     if not listing or not listing.is_packed:

@@ -10,6 +10,7 @@ from typing import Any, Self
 from reelrl.distributed.ranks import Ranks
 from reelrl.errors import InputError
 from reelrl.files import atomic, file_digests, read_json, remove_folder, write_json
+from reelrl.masking import mask_options
 
 STATE, NAME = "state.json", r"global_step_\d+"
 
@@ -110,8 +111,8 @@ def save_checkpoint(
             lambda: list(zip((file.name for file in written), file_digests(written), strict=True))
         )
         files = dict(sorted(pair for pairs in found for pair in pairs))
-        state = {"progress": asdict(progress), "settings": settings, "digests": digests, "files": files}
-        ranks.run_on_rank0(lambda: write_json(scratch / STATE, state))
+        state = {"progress": asdict(progress), "settings": mask_options(settings), "digests": digests, "files": files}
+        ranks.run_on_rank0(lambda: write_json(scratch / STATE, state, exact=True))
         ranks.run_on_rank0(stack.close)
     return path
 

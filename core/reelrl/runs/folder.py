@@ -15,9 +15,10 @@ from typing import Any
 
 import yaml
 
-from reelrl.config import Settings
+from reelrl.config import Settings, masked_settings
 from reelrl.errors import InputError, Interrupted, brief, printable
 from reelrl.files import read_json, sweep_partials, write_json, write_text
+from reelrl.masking import mask, mask_options
 from reelrl.runs.liveness import lock_for_writing
 from reelrl.runs.provenance import included_fixes, machine, source_digest, versions
 
@@ -36,7 +37,7 @@ def has_trained(line: Metrics) -> bool:
 
 class _QuietFileHandler(logging.FileHandler):
     def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
+        return printable(mask(super().format(record)))
 
     def handleError(self, record: logging.LogRecord) -> None:
         """Ignore a failed log write. On a full disk, the run's next write reports the error once."""
@@ -68,7 +69,7 @@ class RunFolder:
                 if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # some cluster file systems
                     raise
             for folder in (self.path, self.checkpoints, self._trajectories):
-                sweep_partials(folder)
+                sweep_partials(folder, is_ours=True)
             yield
 
     def record(self) -> dict[str, Any] | None:
@@ -82,11 +83,11 @@ class RunFolder:
     @contextmanager
     def running(self, job: str, settings: Settings, digests: dict[str, str]) -> Iterator[None]:
         """Write `run.json` and `config.yaml`, log to `train.log`, and record how the block ends as the run's status."""
-        resolved = settings.model_dump(mode="json")
+        resolved = masked_settings(settings)
         self._running = record = {
             "job": job,
-            "command": sys.argv,
-            "launch": shlex.split(os.environ.get("REELRL_LAUNCH", "")),  # from a launch command
+            "command": mask_options(sys.argv),
+            "launch": mask_options(shlex.split(os.environ.get("REELRL_LAUNCH", ""))),  # from a launch command
             "versions": versions(),
             "machine": machine(),
             "digests": {"source": source_digest(), **digests},
@@ -116,7 +117,7 @@ class RunFolder:
         """Record why the run stopped. Write errors are ignored, so that they can't hide the original error."""
         with suppress(OSError):
             with (self.path / "train.log").open("a", encoding="utf-8") as file:
-                file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {status}: {reason}\n")
+                file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {status}: {mask(reason)}\n")
             write_json(self._record, {"status": status, "reason": reason, **self._running})
 
     def metrics(self) -> list[Metrics]:

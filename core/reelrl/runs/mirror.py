@@ -7,6 +7,7 @@ from io import BytesIO
 from pathlib import Path
 
 from reelrl.config import Settings
+from reelrl.config.masked import masked_content, remember_recorded_secrets
 from reelrl.errors import ReelError
 from reelrl.files import atomic, read_json, write_json
 from reelrl.release.apply_fixes import stays_inside
@@ -26,6 +27,7 @@ class Mirror:
         self._folder, self._bucket = folder, Bucket(settings)
         self.remedy = f"the checkpoints are still here; run: reelrl backfill {folder.path}"
         self._record = folder.path / MIRRORED
+        remember_recorded_secrets(folder.path / "run.json")
         record = read_json(self._record) if self._record.exists() else {}
         record = record if record.get("url") == self._bucket.url else {}
         self._steps: list[int] = record.get("steps", [])
@@ -43,7 +45,7 @@ class Mirror:
         self._upload_history()
 
     def _upload_checkpoint(self, path: Path) -> None:
-        name, state = f"checkpoints/{path.name}", (path / STATE).read_bytes()
+        name, state = f"checkpoints/{path.name}", masked_content(path / STATE)
         with ExitStack() as stack:  # open files stay readable if the checkpoint is pruned
             digests = Checkpoint.read(path).files
             files = {file: stack.enter_context((path / file).open("rb")) for file in digests}
@@ -59,7 +61,7 @@ class Mirror:
         for path in (path for pattern in HISTORY_FILES for path in sorted(self._folder.path.glob(pattern))):
             name, facts = str(path.relative_to(self._folder.path)), path.stat()
             if not path.name.startswith(".") and self._uploaded.get(name) != [facts.st_size, facts.st_mtime_ns]:
-                self._bucket.put(name, BytesIO(path.read_bytes()))
+                self._bucket.put(name, BytesIO(masked_content(path)))
                 self._uploaded[name] = [facts.st_size, facts.st_mtime_ns]
         self._save_record()
 

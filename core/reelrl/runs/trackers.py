@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import uuid
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from reelrl.config import Settings
+from reelrl.config import Settings, masked_settings
 from reelrl.errors import InputError, require_extra
 from reelrl.files import first_validation_error, write_text
+from reelrl.masking import mask_options
 from reelrl.runs.folder import Metrics, RunFolder
 
 
@@ -68,8 +70,11 @@ class Wandb(Tracker):
             reinit="create_new",
             project=os.environ.get("WANDB_PROJECT", run.project),
             name=run.experiment,
-            config=self._settings.model_dump(mode="json"),
-            settings=wandb.Settings(console="off", quiet=True, save_code=False),
+            config=masked_settings(self._settings),
+            # Its metadata quotes the command line.
+            settings=wandb.Settings(
+                console="off", quiet=True, save_code=False, x_disable_meta=mask_options(sys.argv) != sys.argv
+            ),
         )
         return int(self._run.step)
 

@@ -1,6 +1,7 @@
 """Implement `reelrl serve-env`: run the server, or write a folder that OpenEnv's own tools can run."""
 
 import atexit
+import logging
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,7 +14,9 @@ from reelrl.config import Settings, load_settings
 from reelrl.envs.openenv.extra import require_openenv
 from reelrl.envs.openenv.served_dataset import ServedDataset
 from reelrl.errors import InputError
-from reelrl.files import write_text
+from reelrl.files import folder_contents, write_text
+from reelrl.masking import MASK, mask_options
+from reelrl.output_lock import writing_in
 
 SETTINGS = "settings.yaml"
 _APP = f'''"""Run from where the settings' relative paths start: uvicorn --app-dir THIS_FOLDER app:app"""
@@ -24,6 +27,7 @@ from reelrl.envs.openenv.serving import packaged
 
 app = packaged(Path(__file__).with_name("{SETTINGS}"))
 '''
+log = logging.getLogger(__name__)
 
 
 def serve(settings: Settings, host: str, port: int, announce: Callable[[str], None]) -> None:
@@ -49,7 +53,12 @@ def serve(settings: Settings, host: str, port: int, announce: Callable[[str], No
 def write_package(settings: Settings, port: int, out: Path) -> None:
     """Check the data, and write the settings, `app.py` and `openenv.yaml` to `out`."""
     require_openenv()
-    if out.exists() and {path.name for path in out.iterdir()} - {"openenv.yaml", "app.py", SETTINGS, "__pycache__"}:
+    with writing_in(out):
+        _write_package(settings, port, out)
+
+
+def _write_package(settings: Settings, port: int, out: Path) -> None:
+    if folder_contents(out) - {"openenv.yaml", "app.py", SETTINGS, "__pycache__"}:
         raise InputError(f"{out} holds other files; choose a new folder")
     with ExitStack() as stack:
         ServedDataset(stack, settings)
@@ -58,7 +67,9 @@ def write_package(settings: Settings, port: int, out: Path) -> None:
     relevant = settings.model_dump(
         mode="json", include={"data", "reward", "tools", "rollout", "env"}, exclude_unset=True
     )
-    write_text(out / SETTINGS, yaml.safe_dump(relevant, sort_keys=False, allow_unicode=True))
+    if (masked := mask_options(relevant)) != relevant:
+        log.warning(f"{out / SETTINGS} has {MASK} in place of each secret; fill those in where the environment runs")
+    write_text(out / SETTINGS, yaml.safe_dump(masked, sort_keys=False, allow_unicode=True))
     write_text(out / "app.py", _APP)
     write_text(out / "openenv.yaml", manifest(settings, port))
 

@@ -45,7 +45,7 @@ class Pictures:
             dataset = Dataset(self._settings, split)
             if run.record.get("digests", {}).get(f"data.{split}", dataset.digest) != dataset.digest:
                 raise ReelError(f"data.{split} has changed since the run")
-            for question in dataset:
+            for question in dataset.draw_all():
                 if (key := (question.source, question.id)) in wanted:
                     self._questions.setdefault(key, question)
                 if len(self._questions) == len(wanted):
