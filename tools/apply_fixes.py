@@ -36,7 +36,7 @@ class Refused(Exception):
 
 
 class BadInput(Refused):
-    """The arguments are wrong, or the series can't be read."""
+    """The arguments are wrong, the series can't be read, or another process has the tree."""
 
     exit_code = 2
 
@@ -332,11 +332,16 @@ def recover(root: Path) -> None:
 
 
 @contextlib.contextmanager
-def _locked(root: Path) -> Iterator[None]:
+def _locked(root: Path, check: bool) -> Iterator[None]:
+    """Lock the tree, as reelrl's own commands do. A check waits for a writer, and a second writer is refused."""
     descriptor = os.open(root, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):  # some cluster file systems have no locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH if check else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise BadInput(f"another process is writing {root}; wait until it ends, and run this again") from error
+        except OSError:  # some cluster file systems have no locks
+            pass
         yield
     finally:
         os.close(descriptor)
@@ -349,7 +354,7 @@ def run(
     if not root.is_dir():
         raise BadInput(f"{root} is not a folder; give the source tree with --root")
     series = read_series(fixes)
-    with _locked(root):
+    with _locked(root, check):
         if not check:
             recover(root)
         elif (root / PENDING / "journal").exists():
