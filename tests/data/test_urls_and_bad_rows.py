@@ -174,6 +174,8 @@ def flawed(server, tmp_path):
     """Return settings for twelve rows, of which four past the start-up check are bad, each in its own way."""
     rows = rows_at(server, 12)
     rows[4]["question"], rows[4]["image"], rows[6]["answer"], server.replies["/8.png"] = "", "", "", (403, {}, b"")
+    for number in (3, 5, 7, 9, 11):
+        rows[number]["image"] = f"{server.url}/shared.png"
     text = list(map(json.dumps, rows))
     text[10] = text[10][:20]
     (path := tmp_path / "rows.jsonl").write_text("\n".join(text) + "\n")
@@ -207,11 +209,12 @@ def rank_with_cache(rendezvous, cache, arguments):
 
 @pytest.mark.slow
 def test_two_ranks_share_the_cache_and_skip_the_same_rows(server, flawed, run_arguments, tmp_path):
-    together = threading.Barrier(2, timeout=60)  # both ranks try the first row, and so write one file at once
-    server.before_reply = lambda path: path == "/0.png" and together.wait()
+    # The first validation gives each rank rows with this URL, and neither gets a reply until both have asked.
+    together = threading.Barrier(2, timeout=download.READ_TIMEOUT_S - 5)
+    server.before_reply = lambda path: path == "/shared.png" and together.wait()
     first, second = on_ranks(2, rank_with_cache, str(tmp_path / "cache"), run_arguments("two", *flawed))
-    assert first == second and first[0]["val/rows/skipped"] == 4 and server.asked.count("/0.png") == 2
-    assert len(cached(tmp_path)) == 8
+    assert first == second and first[0]["val/rows/skipped"] == 4 and server.asked.count("/shared.png") == 2
+    assert not together.broken and len(cached(tmp_path)) == 4
     alone = train(run_arguments("one", *flawed))
     assert [line.get("rows/skipped") for line in first] == [line.get("rows/skipped") for line in alone]
     assert skipped_rows(tmp_path / "two") == skipped_rows(tmp_path / "one")
