@@ -92,6 +92,7 @@ def test_train_then_eval(run_arguments, mixed_shard, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_terminal_gets_a_bar(run_arguments, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     ours, theirs = pty.openpty()

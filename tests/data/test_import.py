@@ -149,7 +149,8 @@ def test_from_the_hub(source, tmp_path):
         reelrl(*command, env=env)
         assert hub.downloads().count("clip.mp4") == 1 and "unused.mp4" not in hub.downloads()
         one_split = reelrl("data", "import", "team/set@test", "--out", tmp_path / "test", "--json", env=env)
-        assert json.loads(one_split)["rows"] == {"train": 6, "val": 0}
+        report = one_split.partition("\n")[0]  # standard output, and then standard error
+        assert json.loads(report)["rows"] == {"train": 6, "val": 0}
         assert "has no data set team/none" in reelrl("data", "import", "team/none", *command[3:], env=env, code=2)
         hub.shutdown()
     for split in ("train", "val"):

@@ -60,6 +60,7 @@ def test_validation_is_unseen(sample):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_seed_decides_the_sample(sample, tmp_path):
     draw_sample(tmp_path, seed=1, val=52)
     other = read(tmp_path, "val")

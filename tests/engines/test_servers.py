@@ -233,6 +233,7 @@ def test_a_server_that_cannot_start_says_why(given, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_no_server_outlives_a_trainer_that_is_killed(given, tmp_path):
     marker = uuid.uuid4().hex
     path = os.pathsep.join(map(str, [SUPPORT / "servers/mock", SUPPORT, SUPPORT.parents[1] / "core"]))

@@ -65,6 +65,7 @@ def test_episodes_earn_their_steps_rewards_and_learn_only_their_own_tokens(playi
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_number_of_sessions_and_ranks_and_the_images_form_change_nothing(playing, game, tmp_path):
     train(playing("usual", game))
     train(playing("crowded", game, "env.workers=20", "env.images=screen"))
@@ -125,6 +126,7 @@ def test_the_first_reset_works_where_an_event_loop_runs_as_in_a_notebook(playing
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_episodes_that_open_differently_each_train_on_their_own_prompt(playing, game, tmp_path):
     history = on_ranks(2, train_rank, playing("run", game, "env.reset={trouble: unseeded}", "rollout.samples=6"))[0]
     assert any("prompt_ids" in episode for episode in played(tmp_path / "run"))
@@ -145,6 +147,7 @@ def test_a_failure_ends_only_its_episode(playing, game, tmp_path, trouble, reaso
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_survives_a_restart_and_saves_when_the_server_stays_down(playing, tmp_path):
     fuse = tmp_path / "fuse"
     with Toy(sessions=6) as server:

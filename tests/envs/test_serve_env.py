@@ -124,6 +124,7 @@ def test_nothing_that_it_sends_holds_the_answer(url):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_openenv_validates_the_server_and_the_package(url, settings, tmp_path):
     assert "Verdict: PASS" in run(OPENENV, "validate", url)
     reelrl("serve-env", *settings, "--package", tmp_path)

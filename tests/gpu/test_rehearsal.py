@@ -20,6 +20,7 @@ def test_the_tests_at_real_shapes_pass_at_small_sizes():
     assert result.returncode == 0 and " 3 passed" in result.stdout, result.stdout + result.stderr
 
 
+@pytest.mark.exhaustive
 def test_the_benchmark_prints_a_full_row_for_each_variant():
     result = make("bench-gpu", "DEVICE=cpu", "ARGS=--only 'qwen3_vl video'")
     assert result.returncode == 0, result.stdout + result.stderr

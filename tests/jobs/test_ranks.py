@@ -83,7 +83,10 @@ def test_the_activation_method_is_the_same_under_sharding(run_arguments):
 @pytest.mark.parametrize(
     ("arm", "count", "layout"),
     [
-        *((arm, 2, "parallel.replicas=2") for arm in ARMS),
+        *(
+            pytest.param(arm, 2, "parallel.replicas=2", marks=[pytest.mark.exhaustive] * (arm[0] in "35"))
+            for arm in ARMS
+        ),
         pytest.param("4_signed_ema_b50_lookahead", 4, "parallel.replicas=2", marks=pytest.mark.exhaustive),
         ("1_dense", 2, "model.dtype=bfloat16 parallel.replicas=1"),
         *(zero(stage, "1_dense", 2) for stage in (1, 2, 3)),
@@ -171,6 +174,7 @@ def freezing(rendezvous, arguments):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_silent_rank_is_no_hang(run_arguments, tmp_path):
     record = tmp_path / "run/run.json"
     codes, _ = launch(2, freezing, [f"-s {record}", *run_arguments("run", "parallel.silence_s=4")])

@@ -60,6 +60,7 @@ def test_variables_switch_to_servers_and_split_the_gpus():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_command_runs_its_preflight_with_its_ranks(model_folder):
     command = ("bash", ROOT / "commands/1_dense.sh", "--preflight", "--json", f"model.path={model_folder('smolvlm')}")
     result = subprocess.run(command, env=ENVIRONMENT | {"GEN_TP": "3"}, capture_output=True, text=True)

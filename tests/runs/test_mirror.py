@@ -103,6 +103,7 @@ def test_the_mirror_of_an_unmasked_run_holds_no_secret_and_resumes(s3, run_argum
     assert len(train([*given, *mirror, "train.steps=3"])) == 3
 
 
+@pytest.mark.exhaustive
 def test_a_server_killed_in_an_upload_costs_nothing(s3, run_arguments, tmp_path, monkeypatch, caplog):
     given, put = run_arguments("run", "train.steps=3", "train.save_freq=1", *s3.settings()), Bucket.put
 
@@ -138,6 +139,7 @@ def test_a_bad_setting_stops_the_run_before_its_first_step(s3, run_arguments, tm
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
+@pytest.mark.exhaustive
 def test_uploads_keep_to_r2s_rules_and_are_read_back(s3, monkeypatch):
     monkeypatch.setattr(bucket, "PART_BYTES", 5 << 20)
     stored, parts = Bucket(load_settings(s3.settings())), []

@@ -28,7 +28,8 @@ EXPANDED = (
     "run.dir",
     "run.branch_from",
 )
-_VARIABLE = re.compile(r"\$(?:\$|\{(?:oc\.env:)?(?P<braced>[^}]*)\}|(?P<bare>[A-Za-z_]\w*))", re.ASCII)
+# Without braces only a name in capitals is a variable, so that a dollar sign in a run's or a file's name stays.
+_VARIABLE = re.compile(r"\$(?:\$|\{(?:oc\.env:)?(?P<braced>[^}]*)\}|(?P<bare>[A-Z][A-Z0-9_]*\b))", re.ASCII)
 
 
 def expand_variables(key: str, value: Any, origin: str) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Rule:
+class LengthRule:
     """With P prompt tokens, N new ones and a context of C, an engine needs P <= C - prompt and P + N <= C - total."""
 
     prompt: int
@@ -13,10 +13,10 @@ class Rule:
 
 
 RULES = {
-    "embedded": Rule(prompt=1, total=0),
-    "vllm": Rule(prompt=1, total=0),
+    "embedded": LengthRule(prompt=1, total=0),
+    "vllm": LengthRule(prompt=1, total=0),
     # Its scheduler refuses longer prompts, and cuts a larger N without saying so. Some versions allow one token more.
-    "sglang": Rule(prompt=7, total=2),
+    "sglang": LengthRule(prompt=7, total=2),
 }
 
 
@@ -25,7 +25,7 @@ class Limit:
     """A Limit is an engine's context length, with its rule for how much of that a request may use."""
 
     context: int | None
-    rule: Rule
+    rule: LengthRule
 
     def room(self, length: int) -> int:
         """Return the most new tokens that may follow this many, or 0 if no request can be made."""
@@ -39,4 +39,4 @@ class Limit:
             return Limit(context or self.context, self.rule)
         longest, most = min(self.context - self.rule.prompt, context - 1), min(self.context - self.rule.total, context)
         context = min(self.context, context)
-        return Limit(context, Rule(context - longest, context - most))
+        return Limit(context, LengthRule(context - longest, context - most))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from reelrl.config import Settings
 from reelrl.engines.base import EngineLost
-from reelrl.engines.limits import RULES, Limit, Rule
+from reelrl.engines.limits import RULES, Limit, LengthRule
 from reelrl.engines.servers.broadcast import ProcessGroupBroadcast
 from reelrl.engines.servers.http import RequestRefused
 from reelrl.engines.servers.media_items import MediaItem, normalisation, unnormalised
@@ -74,7 +74,7 @@ class Sglang(Server):
         context = server["max_req_input_len"] + INPUT_MARGIN
         # Where the KV cache is what limits the context, its scheduler reserves a page and a token of it.
         reserved = max(0, context + server["page_size"] + 1 - server["max_total_num_tokens"])
-        rule = RULES["sglang"] if server["version"].startswith("0.") else Rule(INPUT_MARGIN, reserved)
+        rule = RULES["sglang"] if server["version"].startswith("0.") else LengthRule(INPUT_MARGIN, reserved)
         return ServerInfo(
             release=server["version"],
             architecture=model["architectures"][0],
