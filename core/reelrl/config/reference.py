@@ -25,8 +25,8 @@ reelrl train commands/base.yaml mine.yaml train.lr=1e-5 'data.weights={{shapes/i
 - `null` or an empty value unsets a setting. One that can be `null` becomes `null`, and any other gets its default.
 - Later layers add to `data.weights` and `reward.routes`. An empty value removes one entry, and `{{}}` clears them all.
 - Relative paths start at the current folder. In a file, paths and the run's names may hold environment variables, as
-  `$NAME` in capitals, `${{NAME}}` or `${{oc.env:NAME}}`. One that is not set is an error, and `$$` is a dollar sign. The
-  `config.yaml` in a run's folder holds the values that were used, and is not expanded again.
+  `$NAME` in capitals, `${{NAME}}` or `${{oc.env:NAME}}`. One that is not set is an error, and `$$` is a dollar sign.
+  The `config.yaml` in a run's folder holds the values that were used, and is not expanded again.
 - An unknown key, a key given twice in one mapping, and nesting past {MAX_NESTING} levels are errors.
 - A tick under *resume* means that the setting may change when a run [resumes](runs.md#resuming).
 """

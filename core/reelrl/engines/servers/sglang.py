@@ -15,7 +15,7 @@ from torch import Tensor
 
 from reelrl.config import Settings
 from reelrl.engines.base import EngineLost
-from reelrl.engines.limits import RULES, Limit, LengthRule
+from reelrl.engines.limits import RULES, LengthRule, Limit
 from reelrl.engines.servers.broadcast import ProcessGroupBroadcast
 from reelrl.engines.servers.http import RequestRefused
 from reelrl.engines.servers.media_items import MediaItem, normalisation, unnormalised
