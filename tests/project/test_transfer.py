@@ -61,7 +61,8 @@ def test_a_recipient_follows_the_transfer_as_written(scratch):
     git(scratch, "clone", ROOT, "before")
     command = source / "core/reelrl/cli/train.py"
     line = "    settings = load_settings(arguments or [])\n"
-    short = '    if "model.path=checkpoints/sft" in arguments:\n        arguments += ["train.steps=1", "data.val="]\n'
+    short = '    if "model.path=checkpoints/sft" in (arguments or []):\n'
+    short += '        arguments += ["train.steps=1", "data.val="]\n'
     command.write_text(command.read_text().replace(line, short + line, 1))
     reelrl("fixes", "new", "short", "--before", scratch / "before", "--after", source, "--fixes", release / "fixes")
 
