@@ -67,7 +67,7 @@ def test_the_mask_follows_its_hash(make_policy):
     examples = [replace(each, prompt_seed=11, reply_seed=seed) for each, seed in zip(examples, seeds, strict=True)]
     policy, settings = make_policy("llama", *MASK)
     (batch,) = make_trainer(policy, Ranks(), settings).pack(examples, LogprobOptions()).micro_batches
-    tokens, ones = TokenInfo.of(batch.tree, [], policy.device), torch.ones(8, 40)
+    tokens, ones = TokenInfo.of(batch, [], policy.device), torch.ones(8, 40)
     keys = [(11, 0), (11, 1), *((seed, offset) for seed in seeds for offset in (2, 3, 4))]
     draws = torch.tensor([[plain_draw(9, 1, 7, *key, channel) for channel in range(40)] for key in keys])
     assert torch.equal(Mask(ActivationSettings(seed=9, drop=0.75), 40)(1, ones, tokens, 7), 4.0 * (draws >= 0.75))

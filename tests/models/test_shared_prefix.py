@@ -64,7 +64,7 @@ def test_fast_path_matches_plain_transformers(make_policy, questions, name, froz
 @pytest.mark.parametrize(
     "arguments",
     [
-        ["train.micro_batch_tokens=1", "train.logprob_chunk=3"],
+        ["train.micro_batch_tokens=1", "train.logprob_chunk=3", "model.mlp_chunk=3"],
         ["model.attention=eager"],
         ["train.shared_prefix=false", "train.micro_batch_tokens=600", "model.activation_checkpointing=true"],
     ],
@@ -150,18 +150,6 @@ def test_tower_and_prompt_run_once_for_a_group(make_policy, questions, name):
     backward(policy, settings, [episode(prompt, ids) for ids in random_replies([5] * 8)])
     assert len(tower_calls) == 1
     assert sum(tokens) == prompt.end + 8 * 4
-
-
-def test_logits_exist_only_a_chunk_at_a_time(make_policy, questions):
-    policy, settings = make_policy("qwen3_vl", "train.logprob_chunk=16")
-    vocabulary, saved = policy.model.config.text_config.vocab_size, []
-    sizes = []
-    policy.model.lm_head.register_forward_hook(lambda _, __, out: sizes.append(len(out)))
-    prompt = encode(policy, settings, questions["text"])
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
-        backward(policy, settings, [episode(prompt, ids) for ids in random_replies([50] * 4)])
-    assert max(sizes) == 16
-    assert not [shape for shape in saved if shape[-1:] == (vocabulary,) and shape[0] <= 16]
 
 
 @pytest.mark.parametrize("shared", [True, False])

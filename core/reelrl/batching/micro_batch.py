@@ -10,6 +10,7 @@ from torch import Tensor
 
 from reelrl.batching.examples import Example
 from reelrl.batching.tree import Node, TokenTree
+from reelrl.distributed.sequence import SequenceSplit
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class MicroBatch:
     ref_logprobs: Tensor | None = None
     old_values: Tensor | None = None
     returns: Tensor | None = None
+    split: SequenceSplit | None = None  # set while several ranks run it together; its tensors are then on the CPU
 
 
 @dataclass(frozen=True)

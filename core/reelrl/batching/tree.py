@@ -65,11 +65,8 @@ class TokenTree:
             self.tokens[node.start : node.end] = _fed_tokens(node, options)
             self.offsets[node.start : node.end] = torch.arange(node.end - node.start) + node.span.start
             self.subtree_end[node.start : node.end] = end
-
-    @property
-    def positions(self) -> Tensor:
-        """Return the position ids [axes, T]. Each branch counts on from its parent's largest."""
-        return join_positions([span_positions(node.span)[:, : node.end - node.start] for node in self.nodes])
+        # [axes, T]. Each branch counts on from its parent's largest position.
+        self.positions = join_positions([span_positions(node.span)[:, : node.end - node.start] for node in self.nodes])
 
     @property
     def counted_nodes(self) -> list[Node]:

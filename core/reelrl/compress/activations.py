@@ -54,7 +54,7 @@ class ActivationCompression:
         """Prepare for a micro-batch's forward pass. A padding micro-batch is neither compressed nor counted."""
         (batch,) = arguments
         is_padding = not batch.tree.examples[0].completions
-        self._tokens = None if is_padding else TokenInfo.of(batch.tree, policy.family.placeholder_ids, policy.device)
+        self._tokens = None if is_padding else TokenInfo.of(batch, policy.family.placeholder_ids, policy.device)
 
     def _cross_boundary(self, block: int, step: int, compress: bool, observe: bool, *call: Any) -> Any:
         """Replace a block's output with what the next stage would receive, and update the counts."""

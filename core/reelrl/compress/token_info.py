@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from reelrl.batching.tree import TokenTree
+from reelrl.batching.micro_batch import MicroBatch
 
 
 def as_int64(value: int) -> int:
@@ -24,12 +24,19 @@ class TokenInfo:
     is_visual: Tensor  # [N]: which of those stand for an image or a video
 
     @classmethod
-    def of(cls, tree: TokenTree, placeholder_ids: list[int], device: torch.device) -> Self:
-        """Describe the tree's tokens, on the device."""
+    def of(cls, batch: MicroBatch, placeholder_ids: list[int], device: torch.device) -> Self:
+        """Describe the tokens of a micro-batch that this rank runs, on the device."""
+        tree = batch.tree
         seeds = torch.zeros_like(tree.tokens)
         for node in tree.nodes:
             seed = node.example.prompt_seed if node.parent is None else node.example.reply_seed
             seeds[node.start : node.end] = as_int64(seed)
         counted = torch.cat([torch.arange(node.start, node.end) for node in tree.counted_nodes])
-        is_visual = torch.isin(tree.tokens[counted], torch.tensor(placeholder_ids, dtype=torch.long))
-        return cls(*(tensor.to(device, non_blocking=True) for tensor in (seeds, tree.offsets, counted, is_visual)))
+        tokens, offsets = tree.tokens, tree.offsets
+        if split := batch.split:
+            (tokens, seeds, offsets), counted = (
+                map(split.own_tokens, (tokens, seeds, offsets)),
+                split.own_indices(counted),
+            )
+        is_visual = torch.isin(tokens[counted], torch.tensor(placeholder_ids, dtype=torch.long))
+        return cls(*(tensor.to(device, non_blocking=True) for tensor in (seeds, offsets, counted, is_visual)))

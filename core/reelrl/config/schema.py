@@ -138,6 +138,10 @@ class ModelSettings(Section):
     """transformers' `attn_implementation`, for the tower and the plain path. `eager` also disables FlexAttention."""
     activation_checkpointing: Annotated[bool, OPERATIONAL] = False
     """Recompute each layer in the backward pass to save memory (verl's `enable_gradient_checkpointing`)."""
+    offload_activations: Annotated[bool, OPERATIONAL] = False
+    """Checkpoint each layer, and keep its input in host memory until the backward pass."""
+    mlp_chunk: Annotated[NonNegativeInt, OPERATIONAL] = 8192
+    """The most tokens that go through a block's MLP at a time. With 0, all do."""
     feature_cache_mb: Annotated[NonNegativeInt, OPERATIONAL] = 2000
     """The size of each rank's cache of a frozen vision tower's outputs, in host memory."""
     offload_reference: Annotated[bool, OPERATIONAL] = False
@@ -500,9 +504,9 @@ class TrainSettings(Section):
     reuse_mb: Annotated[NonNegativeInt, OPERATIONAL] = 1000
     """This has no effect. It is accepted so that older settings still load."""
     micro_batch_tokens: Annotated[PositiveInt, OPERATIONAL] = 8192
-    """The token budget of a micro-batch. A single large group [may exceed it](models.md#the-shared-prefix-path)."""
+    """A micro-batch's token budget on each rank. One large group [may exceed it](models.md#the-shared-prefix-path)."""
     logprob_chunk: Annotated[PositiveInt, OPERATIONAL] = 256
-    """The number of tokens whose logits are computed at a time. Lower it to save memory."""
+    """Logits are computed in tiles of this many times 65,536 numbers. Lower it to save memory."""
     save_freq: Annotated[NonNegativeInt, OPERATIONAL] = 10
     """The number of steps between checkpoints. The last step is saved too. 0 saves only when the run is stopped."""
     keep_checkpoints: Annotated[NonNegativeInt, OPERATIONAL] = 2
@@ -529,6 +533,8 @@ class ParallelSettings(Section):
     """The sharding back end: PyTorch's FSDP2, or a stage of DeepSpeed's ZeRO."""
     replicas: Annotated[PositiveInt | None, OPERATIONAL] = None
     """The number of model replicas, each sharded over its ranks. By default, one per node (on CPU, one per rank)."""
+    sequence: Annotated[PositiveInt, OPERATIONAL] = 1
+    """The number of ranks that [split each micro-batch's tokens](long-context.md) (verl's Ulysses size)."""
     rendezvous: Annotated[str, OPERATIONAL] = "env://"
     """The `init_method` of torch.distributed: `env://` under torchrun, or `file:///path` of a new, shared file."""
     silence_s: Annotated[PositiveFloat, OPERATIONAL] = 120

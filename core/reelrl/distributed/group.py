@@ -29,6 +29,13 @@ class RankGroup:
             values[self.index] = value
         return values
 
+    def broadcast_object(self, value: Any, source: int) -> Any:
+        """Return the value that the rank with the index `source` gives."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, group=self._objects, group_src=source)
+        return value if source == self.index else values[0]
+
     def all_reduce(self, tensors: Sequence[Tensor], wire: torch.dtype | None = None) -> None:
         """Sum the tensors over the ranks in place, in few collectives. The numbers travel as the dtype `wire`."""
         for bucket in _buckets(tensors) if self.size > 1 or wire else ():

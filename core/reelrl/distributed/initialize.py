@@ -39,16 +39,8 @@ def init_distributed(launch: Launch, settings: ParallelSettings, on_gpu: bool) -
     on_abort: list[Callable[[str], None]] = []
     watchdog = Watchdog(store.clone(), launch.rank, launch.size, settings.silence_s, on_abort)
     try:
-        backend, everyone = "nccl" if on_gpu else "gloo", list(range(launch.size))
-        dist.init_process_group(backend, None, COLLECTIVE_TIMEOUT, launch.size, launch.rank, store)
-        shards = launch.size // launch.replicas(settings, on_gpu)
-        partitions = (
-            [everyone],
-            [everyone[start : start + shards] for start in everyone[::shards]],
-            [everyone[start::shards] for start in range(shards)],
-        )
-        world, in_copy, across_copies = (_group(partition, on_gpu) for partition in partitions)
-        ranks = Ranks((world, in_copy, across_copies))
+        dist.init_process_group("nccl" if on_gpu else "gloo", None, COLLECTIVE_TIMEOUT, launch.size, launch.rank, store)
+        ranks = Ranks([_group(partition, on_gpu) for partition in launch.partitions(settings, on_gpu)])
         ranks.on_abort, ranks.explain = on_abort, lambda error: _explained(error, watchdog, launch.rank)
         with ranks.explaining():
             yield ranks

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from reelrl.config.schema import ParallelSettings
-from reelrl.errors import InputError, require_extra
+from reelrl.errors import InputError, count, require_extra
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,26 @@ class Launch:
             return 1
         return settings.replicas or (max(1, self.size // self.local_size) if on_gpu else self.size)
 
+    def partitions(self, settings: ParallelSettings, on_gpu: bool) -> list[list[list[int]]]:
+        """Return how the ranks fall into each kind of group that `Ranks` has. Neighbours share a node."""
+        everyone, shards = list(range(self.size)), self.size // self.replicas(settings, on_gpu)
+
+        def runs(length: int) -> list[list[int]]:
+            return [everyone[start : start + length] for start in everyone[::length]]
+
+        return [[everyone], runs(shards), [everyone[start::shards] for start in range(shards)], runs(settings.sequence)]
+
     def check(self, settings: ParallelSettings) -> None:
         if settings.replicas and self.size % settings.replicas:
             raise InputError(
                 f"parallel.replicas is {settings.replicas}, which does not divide the {self.size} ranks; "
                 "change it, or start more ranks with torchrun"
+            )
+        if self.size % settings.sequence:
+            divisors = ", ".join(str(size) for size in range(1, self.size + 1) if not self.size % size)
+            raise InputError(
+                f"parallel.sequence is {settings.sequence}, which does not divide the {count(self.size, 'rank')}; "
+                f"set it to one of {divisors}, or start a multiple of {settings.sequence} ranks with torchrun"
             )
         if settings.backend != "fsdp2" and self.size == 1:
             raise InputError(f"parallel.backend={settings.backend} shards over ranks; start two or more with torchrun")

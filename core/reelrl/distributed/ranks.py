@@ -1,6 +1,6 @@
 """A run's ranks form a mesh of replicas and shards. One process alone is a mesh of one, and imports no torch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
@@ -16,8 +16,8 @@ _T = TypeVar("_T")
 class Ranks:
     """Ranks holds this process's groups, and makes a failure on one rank a failure on all."""
 
-    def __init__(self, groups: "tuple[RankGroup, RankGroup, RankGroup] | None" = None) -> None:
-        """Take the groups of all ranks, of those that share this rank's replica, and of those that hold its shard."""
+    def __init__(self, groups: "Sequence[RankGroup]" = ()) -> None:
+        """Take this rank's groups: `world`, `shards`, `replicas` and `sequence`."""
         self._given = groups
         self.rank, self.size = (groups[0].index, groups[0].size) if groups else (0, 1)
         self.interruptible: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -35,10 +35,10 @@ class Ranks:
             raise
 
     @cached_property
-    def _groups(self) -> "tuple[RankGroup, RankGroup, RankGroup]":
+    def _groups(self) -> "Sequence[RankGroup]":
         from reelrl.distributed.group import RankGroup
 
-        return self._given or (RankGroup(), RankGroup(), RankGroup())
+        return self._given or [RankGroup() for _ in range(4)]
 
     @property
     def world(self) -> "RankGroup":
@@ -46,11 +46,18 @@ class Ranks:
 
     @property
     def shards(self) -> "RankGroup":
+        """Return the ranks that hold one replica together."""
         return self._groups[1]
 
     @property
     def replicas(self) -> "RankGroup":
+        """Return the ranks that hold the same shard, one in each replica."""
         return self._groups[2]
+
+    @property
+    def sequence(self) -> "RankGroup":
+        """Return the ranks that split each micro-batch's tokens among them."""
+        return self._groups[3]
 
     def run_and_gather(self, work: Callable[[], _T], *, may_stop: bool = False) -> list[_T]:
         """Run work that makes no collective call on every rank, and return each rank's result.

@@ -24,6 +24,7 @@ from reelrl.jobs.algorithm import StepRecord
 from reelrl.jobs.incidents import Incidents, check_error_rate, check_skips, stop_early
 from reelrl.jobs.metrics import GAP, ToolCounts, mean_accuracy, validation_metrics
 from reelrl.models.policy import Policy
+from reelrl.models.sequence_parallel import check_sequence_size
 from reelrl.rollout.encoding import Encoder
 from reelrl.rollout.manager import RolloutManager
 from reelrl.rollout.scheduler import OnReward
@@ -41,6 +42,8 @@ class RolloutWorker:
 
     def __init__(self, inputs: Inputs, ranks: Ranks) -> None:
         self.ranks, self._inputs, settings, family = ranks, inputs, inputs.settings, inputs.family
+        if inputs.job != "eval":
+            check_sequence_size(family, settings, ranks.size)
         rollout, val = settings.rollout, settings.eval
         self.params = SamplingParams(
             rollout.max_new_tokens, rollout.min_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k

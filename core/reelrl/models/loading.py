@@ -1,14 +1,10 @@
 """Load a model's weights, and decide which of them train."""
 
 import re
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from reelrl.config.schema import ModelSettings
 from reelrl.errors import InputError, brief
@@ -76,15 +72,4 @@ def make_trainable(model: Any, settings: ModelSettings, seed: int) -> Adapters |
             f"model.trainable = {settings.trainable} matches no weight that may train; names look like "
             f"{list(candidates)[len(candidates) // 2]}, and the tower's need model.freeze_vision=false"
         )
-    if settings.activation_checkpointing:
-        for module in model.modules():
-            if isinstance(module, GradientCheckpointingLayer):
-                module.forward = partial(_checkpointed, module.forward)
     return adapters
-
-
-def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Recompute a layer in the backward pass. transformers' own checkpointing works only in train mode."""
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

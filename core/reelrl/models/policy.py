@@ -1,22 +1,25 @@
 """The Policy wraps a transformers model, and maps a micro-batch to the log-probs of its sampled tokens."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from reelrl.batching.micro_batch import MicroBatch
+from reelrl.batching.micro_batch import LogprobOptions, MicroBatch
 from reelrl.batching.tree import TokenTree, TreeOptions
 from reelrl.config import Settings
+from reelrl.distributed.sequence import SequenceSplit
 from reelrl.errors import InputError
+from reelrl.models.activation_memory import limit_activation_memory
 from reelrl.models.attention import LINEAR, SHARED_PREFIX_ATTENTION, SLIDING, layer_types
 from reelrl.models.families import Family
 from reelrl.models.features import FeatureCache, Features
 from reelrl.models.head import Head
 from reelrl.models.loading import choose_device, load_model, make_trainable, tower_names
+from reelrl.models.sequence_parallel import SplitAttention, score_split
 from reelrl.models.source import ModelSource
 from reelrl.models.tree_attention import TreeAttention
 from reelrl.models.tree_recurrence import TreeRecurrence, enable_tree_recurrence
@@ -51,6 +54,7 @@ class Policy(nn.Module):
             self.model.get_decoder().set_attn_implementation(SHARED_PREFIX_ATTENTION)
             enable_tree_recurrence(self.model)
             family.prepare_decoder(self.model.get_decoder())
+        limit_activation_memory(self.model, settings.model)
         self.adapters, self.feature_cache = None, feature_cache
         if trainable:
             self.adapters = make_trainable(self.model, settings.model, derive_seed(settings.train.seed, "lora"))
@@ -59,25 +63,40 @@ class Policy(nn.Module):
             self.model.to(self.device)
             self._check_head()
 
+    def frozen_copy(self, settings: Settings) -> "Policy":
+        """Load the starting model again, as a reference."""
+        return Policy(self.source, self.family, settings, trainable=False, feature_cache=self.feature_cache)
+
     def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
         """Return the log-prob [L] of each sampled token, and the entropy there if the batch asks for it."""
-        return self.head.score(self.hidden_states(batch), batch.labels, batch.options)
+        hidden = (
+            self._run_tree(batch.tree, batch.split) if self.shared_prefix else self._run_rows(batch.tree)
+        ).flatten(0, 1)
+        score = partial(self.score, options=batch.options)
+        if batch.split:
+            scores = score_split(hidden, batch, score)
+        else:
+            scores = score(hidden.index_select(0, batch.logit_indices), batch.labels)
+        # Copies, since FSDP2 hooks the outputs, and an in-place change to a view would drop its hook.
+        return scores[:, 0].clone(), scores[:, 1].clone() if scores.shape[1] > 1 else None
 
-    def hidden_states(self, batch: MicroBatch) -> Tensor:
-        """Run the model once on the whole micro-batch, and return the states [L, H] that predict its targets."""
-        hidden = self._run_tree(batch.tree) if self.shared_prefix else self._run_rows(batch.tree)
-        return hidden.flatten(0, 1).index_select(0, batch.logit_indices)
+    def score(self, hidden: Tensor, labels: Tensor, options: LogprobOptions) -> Tensor:
+        """Apply the output layer to the states [L, H] that predict the labels."""
+        return self.head.score(hidden, labels, options)
 
-    def _run_tree(self, tree: TokenTree) -> Tensor:
+    def _run_tree(self, tree: TokenTree, split: SequenceSplit | None) -> Tensor:
+        """Run the language model once on the whole tree, or on this rank's slice of it."""
         config, kinds = self.model.config.get_text_config(), layer_types(self.model.config)
         windows = [config.sliding_window if kind == SLIDING else None for kind in kinds]
-        layout: dict[str, Any] = {"custom_attention": TreeAttention(tree, windows, self.device, self.use_flex)}
+        attention = TreeAttention(tree, windows, self.device, self.use_flex)
+        layout: dict[str, Any] = {"custom_attention": SplitAttention(attention, split) if split else attention}
         if LINEAR in kinds:
-            layout["tree_recurrence"] = TreeRecurrence(tree, config.linear_conv_kernel_dim, self.device)
+            layout["tree_recurrence"] = TreeRecurrence(tree, config.linear_conv_kernel_dim, self.device, split)
         # transformers passes a mask of four dimensions on as it is, and so builds none of its own.
         layout["attention_mask"] = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
         spans = [(node.start, node.span) for node in tree.nodes]
-        return self.run_decoder(tree.tokens[None], tree.positions[:, None], spans, **layout)
+        ids, positions = (split.own_tokens(each) if split else each for each in (tree.tokens, tree.positions))
+        return self.run_decoder(ids[None], positions[:, None], spans, split, **layout)
 
     def _run_rows(self, tree: TokenTree) -> Tensor:
         """Run the model's own forward pass. The rows are padded on the right, which needs no mask."""
@@ -85,20 +104,40 @@ class Policy(nn.Module):
         return self.model.base_model(**inputs, use_cache=False).last_hidden_state
 
     def run_decoder(
-        self, ids: Tensor, positions: Tensor, spans: Sequence[tuple[int, Span]] = (), **options: Any
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        spans: Sequence[tuple[int, Span]] = (),
+        split: SequenceSplit | None = None,
+        **options: Any,
     ) -> Tensor:
         """Run the language model on ids [B, T] at positions [axes, B, T], and return its output [B, T, H].
 
         `spans` are those in the only row, each with its start there. The tower's features replace their placeholders.
         """
         ids, positions = self.to_device((ids, positions))
-        features = {media: self.features(media) for media in dict.fromkeys(span.media for _, span in spans) if media}
         inputs: dict[str, Any] = {"input_ids": ids}
-        if placed := [(start, span, features[span.media]) for start, span in spans if span.media]:
-            inputs = self.family.embed_media(self.model.get_input_embeddings()(ids), placed)
+        if placed := [(start, span) for start, span in spans if span.media]:
+            inputs = self._embed_media(ids, placed, split)
         positions = self.family.position_ids(positions)
         output = self.model.get_decoder()(**inputs, position_ids=positions, use_cache="cache" in options, **options)
         return output.last_hidden_state
+
+    def _embed_media(self, ids: Tensor, placed: list[tuple[int, Span]], split: SequenceSplit | None) -> dict[str, Any]:
+        """Return the language model's inputs. Of several ranks, the owner runs the tower and sends out its features."""
+        placeholders = torch.tensor(self.family.placeholder_ids)
+        places = torch.cat([torch.isin(torch.tensor(s.tokens), placeholders).nonzero()[:, 0] + at for at, s in placed])
+        embeddings = self.model.get_input_embeddings()(ids)
+        if split and not split.is_owner:
+            rows = embeddings.new_empty(0, self.family.feature_levels, embeddings.shape[-1])
+        else:
+            features = {media: self.features(media) for media in dict.fromkeys(s.media for _, s in placed) if media}
+            rows = self.family.visual_rows([(s, features[s.media]) for _, s in placed if s.media]).to(embeddings.dtype)
+        if split:
+            if not (self.feature_cache or rows.requires_grad):  # the tower trains, so all ranks send gradients back
+                rows.requires_grad_()
+            rows, places = split.scatter(rows, places), split.own_indices(places)
+        return self.family.embed_media(embeddings, self.to_device(places), rows)
 
     def features(self, media: EncodedMedia) -> Features:
         """Return the vision tower's output on the device. A frozen tower runs once for each medium."""

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, softplus
 
 from reelrl.batching.tree import TokenTree
+from reelrl.distributed.sequence import SequenceSplit
 
 CHUNK = 64  # the delta rule pads a row to a multiple of this in any case
 
@@ -39,7 +40,10 @@ class TreeRecurrence:
     Index T, one past the last token, reads a row of zeros.
     """
 
-    def __init__(self, tree: TokenTree, kernel_size: int, device: torch.device) -> None:
+    def __init__(
+        self, tree: TokenTree, kernel_size: int, device: torch.device, split: SequenceSplit | None = None
+    ) -> None:
+        self.split = split
         chains, self._zeros = _chains(tree), tree.length
         read = torch.cat([self._with_history(chain, kernel_size - 1) for chain in chains])
         written = torch.cat([torch.arange(c.start, c.end) + (c.number + 1) * (kernel_size - 1) for c in chains])
@@ -103,18 +107,33 @@ def _forward(layer: Any, original: Callable[..., Tensor], hidden_states: Tensor,
         return original(hidden_states, **options)
     kernels: Any = sys.modules[type(layer).__module__]  # transformers' functions, which use fused kernels if installed
     hidden = hidden_states[0]
-    mixed = _with_zeros(layer.in_proj_qkv(hidden))[tree.conv_inputs].T[None]
-    mixed = kernels.causal_conv1d_fn(
-        mixed, layer.conv1d.weight.squeeze(1), layer.conv1d.bias, activation=layer.activation
+    mixed, weight, widths = (
+        layer.in_proj_qkv(hidden),
+        layer.conv1d.weight.squeeze(1),
+        [layer.key_dim, layer.key_dim, layer.value_dim],
     )
+    beta = layer.in_proj_b(hidden).sigmoid()
+    decay = -layer.A_log.float().exp() * softplus(layer.in_proj_a(hidden).float() + layer.dt_bias)
+    if split := tree.split:  # from here on, this rank has all tokens and some of the heads
+        sizes = layer.head_k_dim, layer.head_k_dim, layer.head_v_dim
+        parts = [
+            split.to_heads(p.unflatten(1, (-1, n))).flatten(1)
+            for p, n in zip(mixed.split(widths, 1), sizes, strict=True)
+        ]
+        filters = [
+            split.own_heads(w.unflatten(0, (-1, n))).flatten(0, 1)
+            for w, n in zip(weight.split(widths), sizes, strict=True)
+        ]
+        mixed, weight, widths = torch.cat(parts, dim=1), torch.cat(filters), [part.shape[1] for part in parts]
+        beta, decay = split.to_heads(beta), split.to_heads(decay)
+    mixed = _with_zeros(mixed)[tree.conv_inputs].T[None]
+    mixed = kernels.causal_conv1d_fn(mixed, weight, activation=layer.activation)  # it has no bias
     mixed = _with_zeros(mixed[0].T[tree.conv_outputs])
-    # Padding has beta = 0 and a log-decay of 0, and so leaves the state as it is.
-    beta = _with_zeros(layer.in_proj_b(hidden).sigmoid())
-    decay = _with_zeros(-layer.A_log.float().exp() * softplus(layer.in_proj_a(hidden).float() + layer.dt_bias))
+    beta, decay = _with_zeros(beta), _with_zeros(decay)  # so padding leaves the state as it is
 
     outputs, states = [], dict[int, Tensor]()
     for chains, index in tree.batches:
-        query, key, value = mixed[index].split([layer.key_dim, layer.key_dim, layer.value_dim], dim=-1)
+        query, key, value = mixed[index].split(widths, dim=-1)
         output, final = kernels.torch_chunk_gated_delta_rule(
             query.unflatten(-1, (-1, layer.head_k_dim)),
             key.unflatten(-1, (-1, layer.head_k_dim)),
@@ -127,7 +146,8 @@ def _forward(layer: Any, original: Callable[..., Tensor], hidden_states: Tensor,
         )
         states |= zip((chain.number for chain in chains), final.unbind(), strict=True)
         outputs.append(output.flatten(0, 1))
-    output = torch.cat(outputs)[tree.flat_order].flatten(0, 1)
+    output = torch.cat(outputs)[tree.flat_order]
+    output = (split.to_tokens(output) if split else output).flatten(0, 1)
     output = layer.norm(output, layer.in_proj_z(hidden).view_as(output))
     return layer.out_proj(output.view(1, len(hidden), -1))
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from reelrl.batching.micro_batch import MicroBatch
+from reelrl.batching.micro_batch import LogprobOptions
 from reelrl.config import Settings
 from reelrl.models.policy import Policy
 
@@ -19,6 +19,6 @@ class ValueModel(Policy):
         self.model.set_output_embeddings(layer)
         del self.head  # which holds the language model's output layer
 
-    def forward(self, batch: MicroBatch) -> tuple[Tensor, None]:
-        """Return the value [L] of the state before each sampled token."""
-        return self.model.get_output_embeddings()(self.hidden_states(batch)).float()[:, 0].clone(), None
+    def score(self, hidden: Tensor, labels: Tensor, options: LogprobOptions) -> Tensor:
+        """Return the value [L, 1] of the state before each sampled token."""
+        return self.model.get_output_embeddings()(hidden).float()

@@ -6,32 +6,38 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from reelrl.batching.examples import Example
 from reelrl.batching.micro_batch import LogprobOptions, MicroBatch, MiniBatch
 from reelrl.batching.packing import pack
 from reelrl.config import Settings
+from reelrl.distributed.ranks import Ranks
 from reelrl.engines.base import WeightUpdate
 from reelrl.models.policy import Policy
+from reelrl.trainer.passes import plan_passes
 from reelrl.trainer.served_weights import merged_buckets
 
 
 class ModelRunner:
-    """A ModelRunner scores with whole weights, as the reference model and `reelrl eval` do. Trainer extends it."""
+    """A ModelRunner computes log-probs, as the reference model and `reelrl eval` do. Trainer extends it."""
 
-    def __init__(self, policy: Policy, settings: Settings) -> None:
-        self.policy, self.settings = policy, settings
+    def __init__(self, policy: Policy, settings: Settings, ranks: Ranks | None = None) -> None:
+        """Without `ranks`, this rank runs its micro-batches alone, on whole weights."""
+        self.policy, self.settings, self.ranks = policy, settings, ranks or Ranks()
         self.updates = 0  # optimizer steps that have changed the weights
 
     def pack(self, examples: Sequence[Example], options: LogprobOptions) -> MiniBatch:
         """Pack this rank's examples into micro-batches for this model."""
-        tree, budget = self.policy.tree_options(self._shares_replies), self.settings.train.micro_batch_tokens
+        tree = self.policy.tree_options(self._shares_replies)
+        budget = self.settings.train.micro_batch_tokens * self.ranks.sequence.size
         return MiniBatch(tuple(examples), tuple(pack(examples, budget, tree, options, self.policy.device)))
 
     @torch.no_grad()
     def compute_logprobs(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
         """Return the log-probs [L] of each micro-batch, on the device. For a critic, they are its values."""
-        return [self.policy(batch)[0] for batch in batches]
+        results = ((each.own, self.policy(each.inputs)[0]) for each in plan_passes(self.policy, self.ranks, batches))
+        return [logprobs for own, logprobs in results if own]
 
     def weights(self) -> WeightUpdate:
         """Return a handle from which an engine can read the weights, until the next optimizer step."""
@@ -70,4 +76,4 @@ class ModelRunner:
         return weight.detach()
 
     def _device_tensors(self) -> Iterable[Tensor]:
-        return self.policy.parameters()
+        return [weight.to_local() if isinstance(weight, DTensor) else weight for weight in self.policy.parameters()]

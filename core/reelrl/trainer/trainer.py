@@ -22,6 +22,7 @@ from reelrl.runs.folder import Metrics
 from reelrl.trainer.backend import Backend, OptimizerConfig
 from reelrl.trainer.hooks import TrainerHooks
 from reelrl.trainer.masters import MasterWeights
+from reelrl.trainer.passes import plan_passes
 from reelrl.trainer.runner import ModelRunner
 
 MAX_NONFINITE_STREAK = 3
@@ -37,8 +38,10 @@ class Trainer(ModelRunner):
 
     def __init__(self, policy: Policy, ranks: Ranks, settings: Settings, prefix: str = "") -> None:
         """Shard the policy as the settings say. `prefix` sets a second trainer's files and counts apart."""
-        super().__init__(policy, settings)
-        self.ranks, self.prefix, self.nonfinite_streak = ranks, prefix, 0
+        super().__init__(policy, settings, ranks)
+        self.prefix, self.nonfinite_streak = prefix, 0
+        if ranks.sequence.size > 1 and not policy.shared_prefix:
+            raise InputError(f"model.path: {policy.source.name} runs its own attention; set parallel.sequence=1")
         self.backend = _make_backend(policy, ranks, settings)
         self.hooks = TrainerHooks(ranks)
         self._sums: dict[str, Tensor] = {}
@@ -60,19 +63,19 @@ class Trainer(ModelRunner):
         self, batches: Sequence[MicroBatch], loss_fn: LossFn
     ) -> list[tuple[MicroBatch, dict[str, Tensor]]]:
         """Run one forward and one backward pass for each micro-batch, without hooks. Return each with its sums."""
-        results, padded = [], self._padded(batches, at_least=1)
-        for number, batch in enumerate(padded):
-            logprobs, entropy = self.policy(batch)
-            if number < len(batches):
+        results = []
+        for each in plan_passes(self.policy, self.ranks, batches, at_least=1):
+            logprobs, entropy = self.policy(each.inputs)
+            if batch := each.own:
                 old = logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs
                 losses, metrics = loss_fn(logprobs, _loss_inputs(batch, old, entropy))
                 loss = (losses * batch.loss_weights).sum()
                 sums = {name: values.detach().double().sum() for name, values in {**metrics, "loss": loss}.items()}
                 results.append((replace(batch, old_logprobs=old), sums))
             else:
-                loss = logprobs.sum()  # A padding batch has no labels, so this is 0.
+                loss = logprobs.sum()  # This is 0, since padding has no labels, and another rank's go to that rank.
             if loss.requires_grad:  # it does not for text, where only the vision tower trains
-                self.backend.backward(loss, is_last=number == len(padded) - 1)
+                self.backend.backward(loss, each.is_last)
         return results
 
     def optimizer_step(self, lr: float) -> float:
@@ -106,16 +109,9 @@ class Trainer(ModelRunner):
         return metrics | self.hooks.end_step()
 
     def compute_logprobs(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
-        logprobs = super().compute_logprobs(self._padded(batches))
+        logprobs = super().compute_logprobs(batches)
         self.backend.release_weights()
-        return logprobs[: len(batches)]
-
-    def _padded(self, batches: Sequence[MicroBatch], at_least: int = 0) -> Sequence[MicroBatch]:
-        """Give all ranks that share the weights equally many micro-batches, since each pass runs collectives."""
-        if self.ranks.shards.size == 1:
-            return batches
-        missing = max(at_least, *self.ranks.shards.all_gather_object(len(batches))) - len(batches)
-        return [*batches, *[padding_batch(self.policy.tree_options(), self.policy.device)] * missing]
+        return logprobs
 
     @property
     def _shares_replies(self) -> bool:

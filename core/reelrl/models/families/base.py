@@ -163,26 +163,30 @@ class Family:
         """Run the vision tower on the processor's output."""
         raise NotImplementedError
 
-    def embed_media(self, embeddings: Tensor, placed: Sequence[tuple[int, Span, Features]]) -> dict[str, Any]:
-        """Return the language model's inputs, with features in place of the placeholders in `embeddings` [1, T, H].
+    @property
+    def feature_levels(self) -> int:
+        """Return how many vectors the tower gives for each placeholder."""
+        return 1
 
-        `placed` has each span with media, after its start in the row and before its features.
-        """
-        index, outputs = self._placeholders(placed, embeddings.device)
-        rows = torch.cat([part.flatten(0, -2) for output in outputs for part in output.pooler_output])
-        return {"inputs_embeds": embeddings.index_copy(1, index, rows.to(embeddings.dtype)[None])}
+    def visual_rows(self, placed: Sequence[tuple[Span, Features]]) -> Tensor:
+        """Return the tower's vectors [placeholders, levels, H] for spans, in the order of their placeholders."""
+        rows = []
+        for span, features in placed:
+            by_kind = torch.cat([self._levels(output) for output in features.values()])
+            if len(features) > 1:  # images and videos may come in any order
+                tokens = torch.tensor(span.tokens)
+                places = [(tokens == getattr(self.config, f"{kind}_token_id")).nonzero()[:, 0] for kind in features]
+                by_kind = by_kind.index_select(0, torch.cat(places).argsort().to(by_kind.device, non_blocking=True))
+            rows.append(by_kind)
+        return torch.cat(rows)
 
-    def _placeholders(
-        self, placed: Sequence[tuple[int, Span, Features]], device: torch.device
-    ) -> tuple[Tensor, list[Any]]:
-        """Return the placeholders' places in the row, and the tower's outputs in the same order."""
-        places, outputs = [], []
-        for start, span, features in placed:
-            for kind, output in features.items():
-                is_placeholder = torch.tensor(span.tokens) == getattr(self.config, f"{kind}_token_id")
-                places.append(is_placeholder.nonzero()[:, 0] + start)
-                outputs.append(output)
-        return torch.cat(places).to(device, non_blocking=True), outputs
+    def _levels(self, output: Any) -> Tensor:
+        levels = [output.pooler_output, *output.get("deepstack_features", ())]
+        return torch.stack([torch.cat([part.flatten(0, -2) for part in level]) for level in levels], dim=1)
+
+    def embed_media(self, embeddings: Tensor, places: Tensor, rows: Tensor) -> dict[str, Any]:
+        """Return the language model's inputs, with `visual_rows` at these places of `embeddings` [1, T, H]."""
+        return {"inputs_embeds": embeddings.index_copy(1, places, rows[None, :, 0])}
 
     def media_positions(self, inputs: Mapping[str, Tensor]) -> Tensor | None:
         """Return the position ids [axes, tokens] of a span with media, or None if they simply count its tokens."""

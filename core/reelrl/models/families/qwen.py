@@ -16,7 +16,7 @@ from reelrl.media.geometry import Size
 from reelrl.media.timeline import spread
 from reelrl.models.families.base import Family
 from reelrl.models.features import Features
-from reelrl.types import Medium, Span
+from reelrl.types import Medium
 
 # VideoMetadata knows only index / fps. At this rate an index is a time in milliseconds.
 CLOCK_FPS = 1000
@@ -40,14 +40,15 @@ class Qwen3VL(Family):
                 features[kind] = type(output)(**{k: v for k, v in output.items() if k != "last_hidden_state"})
         return features
 
-    def embed_media(self, embeddings: Tensor, placed: Sequence[tuple[int, Span, Features]]) -> dict[str, Any]:
-        inputs = super().embed_media(embeddings, placed)
-        if "deepstack_features" not in next(iter(placed[0][2].values())):
-            return inputs
-        index, outputs = self._placeholders(placed, embeddings.device)
-        layers = zip(*(output.deepstack_features for output in outputs), strict=True)
-        deepstack = [torch.cat([part for output in layer for part in output]) for layer in layers]
-        return inputs | {"visual_pos_masks": index, "deepstack_visual_embeds": deepstack}
+    @property
+    def feature_levels(self) -> int:
+        """Count Qwen3-VL's deepstack features too, which are added after the first few blocks."""
+        has_deepstack = self.config.model_type == "qwen3_vl"
+        return 1 + (len(self.config.vision_config.deepstack_visual_indexes) if has_deepstack else 0)
+
+    def embed_media(self, embeddings: Tensor, places: Tensor, rows: Tensor) -> dict[str, Any]:
+        inputs, deepstack = super().embed_media(embeddings, places, rows), rows.unbind(1)[1:]
+        return inputs | {"visual_pos_masks": places, "deepstack_visual_embeds": deepstack} if deepstack else inputs
 
     def prepare_decoder(self, decoder: Any) -> None:
         if hasattr(decoder, "_deepstack_process"):
