@@ -104,7 +104,7 @@ class Policy(nn.Module):
         """Return the vision tower's output on the device. A frozen tower runs once for each medium."""
 
         def run_tower() -> Features:
-            return media.features or self.family.features(self.model, self.to_device(dict(media.inputs)))
+            return media.features or self.family.features(self.model, media.inputs, self.device)
 
         return self.to_device(self.feature_cache.get(media, run_tower) if self.feature_cache else run_tower())
 
