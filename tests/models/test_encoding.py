@@ -94,7 +94,7 @@ def test_an_image_is_encoded_as_by_the_models_own_processor(make_policy, name):
         return_dict=True,
         return_tensors="pt",
     )
-    inputs = plain_inputs(encode(policy, settings, question("看 <image>?", [image])))
+    inputs = plain_inputs(policy.family, encode(policy, settings, question("看 <image>?", [image])))
     for key in ("input_ids", "pixel_values"):
         torch.testing.assert_close(inputs[key], expected[key])
 

@@ -144,7 +144,7 @@ def test_tower_and_prompt_run_once_for_a_group(make_policy, questions, name):
     policy, settings = make_policy(name, "model.freeze_vision=false")
     prompt, tower_calls, tokens = encode(policy, settings, questions["image"]), [], []
     base = policy.model.base_model
-    tower = base.vision_model if name == "smolvlm" else base.visual
+    tower = base.vision_model.encoder if name == "smolvlm" else base.visual
     tower.register_forward_hook(lambda *_: tower_calls.append(1))
     policy.model.get_decoder().norm.register_forward_hook(lambda _, __, out: tokens.append(out.shape[:2].numel()))
     backward(policy, settings, [episode(prompt, ids) for ids in random_replies([5] * 8)])

@@ -54,7 +54,8 @@ def test_episodes_match_plain_transformers_on_the_whole_conversation(make_policy
     plain, asked, episodes, expected = load_plain(settings.model.path, policy), questions["both"], [], []
     for turns in ([ZOOM, CLIP, "Red"], ["No need"], [CLIP, "A longer answer"]):
         group = run_group(policy, settings, asked, turns)
-        (line,), inputs = recorded(group), plain_inputs(whole_conversation(policy.family, settings, asked, turns))
+        (line,) = recorded(group)
+        inputs = plain_inputs(policy.family, whole_conversation(policy.family, settings, asked, turns))
         ids, mask = [*group.prompt.tokens, *line["ids"]], torch.tensor(line["mask"], dtype=torch.bool)
         assert inputs["input_ids"][0, : len(ids)].tolist() == ids
         said = policy.family.tokenizer.decode(torch.tensor(line["ids"])[mask])

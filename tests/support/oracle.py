@@ -1,6 +1,8 @@
 """What plain transformers gives: one whole sequence at a time, through the model's own forward pass."""
 
 import random
+from functools import cache
+from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -8,6 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from reelrl.batching.examples import Example
 from reelrl.batching.micro_batch import LogprobOptions, split_by_example
 from reelrl.media import load_media
+from reelrl.models.families import load_family
+from reelrl.models.source import ModelSource
 from reelrl.trainer.runner import ModelRunner
 from reelrl.types import Completion, Episode, Span
 
@@ -77,12 +81,17 @@ def backward(policy, settings, episodes, temperature=1.0):
     return _by_episode(batches, found)
 
 
-def plain_inputs(prompt):
-    return {"input_ids": torch.tensor([prompt.tokens]), **(prompt.media.inputs if prompt.media else {})}
+def plain_inputs(family, prompt):
+    return {"input_ids": torch.tensor([prompt.tokens]), **family.normalise(prompt.media.inputs if prompt.media else {})}
+
+
+@cache
+def _family_in(folder):
+    return load_family(ModelSource(folder, Path(folder)))
 
 
 def plain_logprobs(model, prompt, ids, blocked, temperature=1.0):
-    inputs, reply = plain_inputs(prompt), torch.tensor([list(ids)])
+    inputs, reply = plain_inputs(_family_in(model.name_or_path), prompt), torch.tensor([list(ids)])
     inputs["input_ids"] = torch.cat([inputs["input_ids"], reply], dim=1)
     for key in inputs.keys() & {"mm_token_type_ids", "token_type_ids"}:
         inputs[key] = torch.cat([inputs[key], torch.zeros_like(reply)], dim=1)

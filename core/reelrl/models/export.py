@@ -83,7 +83,8 @@ def _outputs(policy: Policy) -> list[tuple[list[int], Tensor]]:
     for question, media in _probes(policy.family):
         prompt = policy.family.encode(question, media)
         policy.model.base_model.rope_deltas = None  # Qwen would reuse the last prompt's
-        inputs = {"input_ids": torch.tensor([prompt.tokens]), **(prompt.media.inputs if prompt.media else {})}
+        inputs = policy.family.normalise(prompt.media.inputs if prompt.media else {})
+        inputs["input_ids"] = torch.tensor([prompt.tokens])
         outputs.append((prompt.all_tokens, policy.model(**inputs, use_cache=False).logits[0, -1].log_softmax(-1)))
     return outputs
 

@@ -18,27 +18,28 @@ def unshared_inputs(policy: "Policy", spans: Sequence[Span], ids: Tensor) -> dic
     """Return the inputs for rows of ids [B, T] that all start with `spans`. With media after the prompt, B is 1."""
     prompt, *later = spans
     inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    for key, tensor in _media_inputs(policy, prompt).items():
+    # The tower takes each span alone, because their tiles may differ in size.
+    needs_features = any(span.media for span in later) or (prompt.media and prompt.media.features)
+    for key, tensor in _media_inputs(policy, prompt, with_pixels=not needs_features).items():
         tensor = torch.cat([tensor] * len(ids))
         if key.endswith(("token_type_ids", "cross_attention_mask")):  # a reply is text, as the prompt's end is
             tensor = torch.cat([tensor, tensor[:, -1:].expand(-1, ids.shape[1] - prompt.end, *tensor.shape[2:])], dim=1)
         inputs[key] = tensor
     for span in later:
-        for key, tensor in _media_inputs(policy, span).items():
+        for key, tensor in _media_inputs(policy, span, with_pixels=False).items():
             if key.endswith("token_type_ids"):
                 inputs.setdefault(key, torch.zeros_like(ids))[:, span.start : span.end] = tensor
-            elif key not in policy.family.pixel_keys:
+            else:
                 inputs[key] = _append(key, inputs[key], tensor) if key in inputs else tensor
-    needs_features = any(span.media for span in later) or (prompt.media and prompt.media.features)
-    if policy.family.pixel_keys and needs_features:  # the tower takes each span alone: their tiles may differ in size
-        features = _join([policy.features(span.media) for span in spans if span.media])
-        inputs = {key: value for key, value in inputs.items() if key not in policy.family.pixel_keys}
-        inputs["mm_encoder_outputs"] = features
+    if policy.family.pixel_keys and needs_features:
+        inputs["mm_encoder_outputs"] = _join([policy.features(span.media) for span in spans if span.media])
     return inputs
 
 
-def _media_inputs(policy: "Policy", span: Span) -> dict[str, Tensor]:
-    inputs = policy.to_device(dict(span.media.inputs)) if span.media else {}
+def _media_inputs(policy: "Policy", span: Span, with_pixels: bool) -> dict[str, Tensor]:
+    inputs = span.media.inputs if span.media else {}
+    wanted = {key: tensor for key, tensor in inputs.items() if with_pixels or key not in policy.family.pixel_keys}
+    inputs = policy.family.normalise(policy.to_device(wanted))
     return {key: value.to(policy.dtype) if key.startswith("pixel_values") else value for key, value in inputs.items()}
 
 

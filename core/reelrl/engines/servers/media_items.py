@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, repeat
 
-import torch
 from torch import Tensor
 
 from reelrl.models.families import Family
@@ -19,7 +18,7 @@ class MediaItem:
     kind: MediaKind
     start: int  # of its placeholders, in the span's tokens
     length: int
-    pixels: Tensor  # as the processor gave them
+    pixels: Tensor  # uint8, which the family's `normalisation` turns into floats
     grid: tuple[int, int, int] | None = None  # Qwen's grid_thw, in patches
     seconds: float | None = None  # Qwen2.5's, from one pair of frames to the next
 
@@ -61,17 +60,3 @@ def _patches(
             items.append(MediaItem(kind, start, length, pixels[row : row + rows], grid, seconds))
             row, frames = row + rows, frames - grid[0]
     return items
-
-
-def normalisation(family: Family, kind: MediaKind) -> dict[str, Tensor]:
-    """Return the constants with which Qwen's patches are (bytes * scale - mean) / std."""
-    processor = getattr(family.processor, f"{kind}_processor")
-    values = {"mean": processor.image_mean, "std": processor.image_std, "scale": [processor.rescale_factor]}
-    return {name: torch.tensor(value).view(-1, 1) for name, value in values.items()}
-
-
-def unnormalised(item: MediaItem, by: dict[str, Tensor]) -> Tensor:
-    """Undo a normalisation, giving [patches, channels, values]. Under the item's own, these fit in bytes."""
-    values = (item.pixels.view(len(item.pixels), len(by["mean"]), -1) * by["std"] + by["mean"]) / by["scale"]
-    whole = values.round().clamp(0, 255)
-    return whole.to(torch.uint8) if (values - whole).abs().max() < 0.01 else values

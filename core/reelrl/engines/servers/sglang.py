@@ -18,10 +18,11 @@ from reelrl.engines.base import EngineLost
 from reelrl.engines.limits import RULES, LengthRule, Limit
 from reelrl.engines.servers.broadcast import ProcessGroupBroadcast
 from reelrl.engines.servers.http import RequestRefused
-from reelrl.engines.servers.media_items import MediaItem, normalisation, unnormalised
+from reelrl.engines.servers.media_items import MediaItem
 from reelrl.engines.servers.server import Buckets, GenerateRequest, GenerateResponse, LaunchSpec, Server, ServerInfo
 from reelrl.event_loop import gather
 from reelrl.models.families import Family
+from reelrl.models.families.pixels import CHANNELS
 from reelrl.models.families.qwen import Qwen3VL
 
 PLUGIN = Path(__file__).with_name("plugin")
@@ -105,11 +106,13 @@ class Sglang(Server):
         assert item.grid is not None
         if item.kind == "video" and (reason := self.misconfiguration({"video"})):
             raise RequestRefused(f"{self.url} {reason}")
-        values = unnormalised(item, by := normalisation(self.family, item.kind))
+        values = item.pixels.view(len(item.pixels), CHANNELS, -1)
         if not self.has_plugin:
             processor = self.family.processor.image_processor
             return _png(values, item.grid, processor.patch_size, processor.merge_size)
-        tensors = {item.kind: values, "grid": torch.tensor([item.grid])} | by
+        tensors = {item.kind: values, "grid": torch.tensor([item.grid])} | self.family.normalisation(
+            item.kind
+        ).tensors()
         tensors |= {} if item.seconds is None else {"seconds": torch.tensor([item.seconds])}
         return SCHEME + base64.b64encode(zlib.compress(safetensors.torch.save(tensors), 1)).decode()
 

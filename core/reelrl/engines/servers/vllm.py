@@ -13,7 +13,7 @@ from torch import Tensor
 from reelrl.config import Settings
 from reelrl.engines.limits import RULES, Limit
 from reelrl.engines.servers.broadcast import NcclBroadcast
-from reelrl.engines.servers.media_items import MediaItem, normalisation, unnormalised
+from reelrl.engines.servers.media_items import MediaItem
 from reelrl.engines.servers.server import (
     Buckets,
     GenerateRequest,
@@ -119,12 +119,8 @@ class Vllm(Server):
     def serialize(self, item: MediaItem) -> tuple[MediaKind, str, str]:
         """Serialise an item. Qwen3's pair of frames goes as an image, since the ids hold its time."""
         kind: MediaKind = "video" if item.seconds is not None else "image"
-        pixels = item.pixels.to(getattr(torch, self.info.dtype))
+        pixels = self._pixels(item)
         if item.grid:
-            if self._normalises:  # it normalises videos with the images' constants, and batches only one dtype
-                image, video = (normalisation(self.family, medium) for medium in KINDS)
-                pixels = unnormalised(item, image).flatten(1)
-                pixels = pixels if all(torch.equal(image[key], video[key]) for key in image) else pixels.float()
             fields = dict(zip(INPUTS[kind], (_flat(pixels), _batched(item.grid)), strict=True))
             fields |= {"second_per_grid_ts": _batched(item.seconds)} if kind == "video" else {}
         else:
@@ -132,6 +128,17 @@ class Vllm(Server):
             fields = {"pixel_values": _flat(pixels), "pixel_attention_mask": _flat(mask), "num_patches": _batched(1)}
         data = msgpack.packb(fields)
         return kind, hashlib.sha256(data).hexdigest(), base64.b64encode(data).decode()
+
+    def _pixels(self, item: MediaItem) -> Tensor:
+        """Return floats in the server's dtype, or the values from which the server's own normalisation makes those."""
+        own = self.family.normalisation(item.kind if item.grid else "image")
+        if not (item.grid and self._normalises):
+            return own.apply(item.pixels).to(getattr(torch, self.info.dtype))
+        image, video = (self.family.normalisation(kind) for kind in KINDS)
+        if image == video:
+            return item.pixels
+        # The server normalises videos with the images' constants, and batches only one dtype.
+        return item.pixels.float() if own == image else image.undo(own.apply(item.pixels))
 
     async def sample(self, request: GenerateRequest) -> list[GenerateResponse]:
         size = self._max_num_seqs

@@ -1,5 +1,7 @@
 """Model families differ in how a question is encoded, and in how the vision tower and the positions are run."""
 
+from typing import Any
+
 from jinja2 import TemplateError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -17,7 +19,7 @@ from reelrl.models.families.smolvlm import SmolVLM
 from reelrl.models.families.text import TextOnly
 from reelrl.models.source import ModelSource
 
-__all__ = ["Family", "load_family"]
+__all__ = ["Family", "family_class", "load_family"]
 
 _BY_MODEL_TYPE: dict[str, type[Family]] = {
     "smolvlm": SmolVLM,
@@ -27,19 +29,24 @@ _BY_MODEL_TYPE: dict[str, type[Family]] = {
 }
 
 
+def family_class(config: Any) -> type[Family]:
+    """Return the family that a transformers configuration belongs to, or raise ValueError if there is none."""
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
+        return _BY_MODEL_TYPE.get(config.model_type, Family)
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder:
+        return TextOnly
+    raise ValueError(f"{config.model_type} is not a decoder-only text or image-text model")
+
+
 def load_family(source: ModelSource) -> Family:
     """Load everything about a model but its weights."""
     try:
         config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-        if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
-            processor = AutoProcessor.from_pretrained(source.folder, trust_remote_code=False)
-            if not hasattr(processor, "image_processor"):
-                raise ValueError("it has no image processor")
-            family = _BY_MODEL_TYPE.get(config.model_type, Family)
-        elif type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder:
-            family, processor = TextOnly, AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False)
-        else:
-            raise ValueError(f"{config.model_type} is not a decoder-only text or image-text model")
+        family = family_class(config)
+        loader = AutoProcessor if family.sees_media else AutoTokenizer
+        processor = loader.from_pretrained(source.folder, trust_remote_code=False)
+        if family.sees_media and not hasattr(processor, "image_processor"):
+            raise ValueError("it has no image processor")
         templates = find_templates(processor, source.folder)
     except (OSError, ValueError, KeyError, TypeError, ImportError, TemplateError) as error:
         raise InputError(f"model.path: {source.name} can't be used ({brief(error)}); check its files") from error

@@ -17,9 +17,10 @@ from transformers import AutoModelForImageTextToText
 from reelrl.errors import InputError, brief
 from reelrl.media.geometry import Size, shrink, within
 from reelrl.models.chat import MARKER, TEMPLATE_ERRORS, ChatTemplate
+from reelrl.models.families.pixels import Normalisation
 from reelrl.models.features import Features
 from reelrl.models.taught_turn import TaughtTurn, taught_turn
-from reelrl.types import EncodedMedia, Medium, Message, Question, Span
+from reelrl.types import EncodedMedia, MediaKind, Medium, Message, Question, Span
 
 _REWARD_TAG = re.compile(r"think|answer|_of_box", re.I)
 
@@ -30,13 +31,17 @@ class Family:
     auto_class = AutoModelForImageTextToText
     shares_prefix = False
     sees_media = True
-    pixel_keys: tuple[str, ...] = ()  # the inputs that `features` replaces
+    pixel_keys: Mapping[str, MediaKind] = {}  # the inputs that are kept as uint8, and that `features` replaces
 
     def __init__(self, config: Any, processor: Any) -> None:
+        """Without a processor, a family can run its model on `blank_prompt`, and can't encode or decode."""
         self.config = config
         self.processor = processor
         self.tokenizer = getattr(processor, "tokenizer", processor)
-        self.template = ChatTemplate(processor)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.processor)
 
     @property
     def placeholder_ids(self) -> list[int]:
@@ -50,6 +55,8 @@ class Family:
 
         Many models pad their embedding beyond the tokenizer. Such an id has no text, so no reward would ever see it.
         """
+        if self.tokenizer is None:
+            return self.placeholder_ids
         known = {*self.tokenizer.get_vocab().values(), *self.placeholder_ids}
         return self.placeholder_ids + [i for i in range(self.config.get_text_config().vocab_size) if i not in known]
 
@@ -95,16 +102,50 @@ class Family:
         others = {key: tensor for key, tensor in inputs.items() if key != "input_ids"}
         if not others and not features:
             return Span(parent, tokens)
-        positions = self.media_positions(inputs)
+        digest = _digest({key: tensor for key, tensor in others.items() if not key.endswith("_ids")}, features)
+        return self._span_with_media(parent, inputs, digest, media, features)
+
+    def _span_with_media(
+        self,
+        parent: Span | None,
+        inputs: Mapping[str, Tensor],
+        digest: bytes,
+        media: Sequence[Medium] = (),
+        features: Features | None = None,
+    ) -> Span:
+        tokens, positions = tuple(inputs["input_ids"][0].tolist()), self.media_positions(inputs)
         encoded = EncodedMedia(
-            digest=_digest({key: tensor for key, tensor in others.items() if not key.endswith("_ids")}, features),
+            digest=digest,
             descriptions=tuple(medium.describe() for medium in media),
             position_count=len(tokens) if positions is None else int(positions.max()) + 1,
             positions=positions,
-            inputs=others,
+            inputs={key: tensor for key, tensor in inputs.items() if key != "input_ids"},
             features=features,
         )
         return Span(parent, tokens, encoded)
+
+    def blank_prompt(self, tokens: int, pixels_per_frame: int) -> Span:
+        """Return a prompt of exactly `tokens` tokens, made from the configuration alone, for measuring memory.
+
+        As many whole frames as fit show a black video, whose pixels take no memory, and the rest is text. All of it is
+        text where no frame fits, or where the family does not run the tower itself.
+        """
+        inputs = self._blank_inputs(tokens, pixels_per_frame)
+        if not inputs:
+            return Span(None, (self._blank_token,) * tokens)
+        digest = hashlib.sha256(f"blank {tokens} {pixels_per_frame}".encode()).digest()
+        return self._span_with_media(None, inputs, digest)
+
+    def _blank_inputs(self, tokens: int, pixels_per_frame: int) -> dict[str, Tensor]:
+        """Return what the processor would give for `blank_prompt`, or nothing if that is all text."""
+        return {}
+
+    def _blank_ids(self, video: list[int], tokens: int) -> Tensor:
+        return torch.tensor([video + [self._blank_token] * (tokens - len(video))])
+
+    @property
+    def _blank_token(self) -> int:
+        return min({*range(len(self.placeholder_ids) + 1)} - {*self.placeholder_ids})
 
     def decode_text(self, ids: Sequence[int]) -> str:
         """Decode ids without the special tokens, apart from the tags that mark thinking and answers."""
@@ -145,6 +186,8 @@ class Family:
 
     def stop_ids(self, configured: Sequence[int]) -> list[int]:
         """Return the tokens that end a reply: the configured ones, the tokenizer's, and the chat template's."""
+        if self.tokenizer is None:
+            return sorted(configured)
         ids = {*configured, self.tokenizer.eos_token_id} - {None}
         ending = self.tokenizer.encode(self.template.turn_ending.strip(), add_special_tokens=False)
         if ids.isdisjoint(ending):  # as in a base model that was given a chat template
@@ -159,8 +202,19 @@ class Family:
                 raise InputError(f"{question.origin}: its text has {token} with no medium behind it; add one or reword")
         return self.template.render(question, partial(self._content, media=media))
 
-    def features(self, model: Any, inputs: dict[str, Tensor]) -> Features:
-        """Run the vision tower on the processor's output."""
+    def normalisation(self, kind: MediaKind) -> Normalisation:
+        """Return how the processor turns the bytes of this kind of medium into floats."""
+        return Normalisation.of(getattr(self.processor, f"{kind}_processor")) if self.processor else Normalisation()
+
+    def normalise(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return a span's inputs as the model's own forward pass takes them, with the pixels as floats."""
+        return {
+            key: self.normalisation(self.pixel_keys[key]).apply(tensor) if key in self.pixel_keys else tensor
+            for key, tensor in inputs.items()
+        }
+
+    def features(self, model: Any, inputs: Mapping[str, Tensor], device: torch.device) -> Features:
+        """Run the vision tower on a span's inputs, which go from the CPU to the device a few frames at a time."""
         raise NotImplementedError
 
     def embed_media(self, embeddings: Tensor, placed: Sequence[tuple[int, Span, Features]]) -> dict[str, Any]:
