@@ -1,0 +1,159 @@
+"""Take one step of the real trainer on a run's largest micro-batch, and report what a rank would need for it."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from reelrl.algo.losses import POLICY_LOSSES, regularized, value_loss
+from reelrl.batching.examples import Example
+from reelrl.batching.micro_batch import LogprobOptions, MiniBatch, with_values
+from reelrl.compress.hooks import CompressionHooks
+from reelrl.config import Settings
+from reelrl.distributed.layout import Launch
+from reelrl.distributed.ranks import Ranks
+from reelrl.dry_run.fake_cluster import SDPA, fake_cluster
+from reelrl.dry_run.meta_device import MetaDevice
+from reelrl.dry_run.stand_ins import stand_in_kernels
+from reelrl.models.families import family_class
+from reelrl.models.kernels import Kernels
+from reelrl.models.policy import Policy
+from reelrl.models.source import ModelSource
+from reelrl.models.value import ValueModel
+from reelrl.trainer.reference import Reference
+from reelrl.trainer.trainer import Trainer
+from reelrl.types import Completion, Span
+
+LOADING, ROLLOUT, SCORING, UPDATE, OPTIMIZER = "loading", "rollout", "log-probs", "update", "optimizer step"
+
+
+@dataclass(frozen=True)
+class DryRunPlan:
+    """A DryRunPlan describes a run by its settings and sizes alone. Of the model, only config.json is read."""
+
+    settings: Settings
+    source: ModelSource
+    launch: Launch
+    prompt_tokens: int
+    on_gpu: bool = True
+    with_fla: bool = True
+
+    @property
+    def reply_tokens(self) -> int:
+        """Return the most tokens that follow a prompt, in all turns."""
+        rollout = self.settings.rollout
+        wanted = rollout.max_new_tokens * rollout.max_turns
+        return max(1, min(wanted, rollout.context - self.prompt_tokens)) if rollout.context else wanted
+
+
+@dataclass(frozen=True)
+class DryRunReport:
+    """A DryRunReport has one rank's needs in bytes. They are computed, and leave out the allocator's own overhead."""
+
+    peaks: dict[str, int]  # of the device's tensors, in each phase
+    offloaded: int  # the most that was copied to host memory at one time
+    micro_batch_tokens: int
+    syncs: dict[str, int]  # how often each place made the host wait for the device during the passes
+    stand_ins: tuple[str, ...]  # the kernels that did not run
+
+    @property
+    def peak(self) -> int:
+        return max(self.peaks.values())
+
+
+def dry_run(plan: DryRunPlan) -> DryRunReport:
+    """Run the plan in this process, which must have no process group. Raise DeviceError for what a GPU would refuse."""
+    device, settings = MetaDevice(), _meta_settings(plan)
+    with fake_cluster(plan.launch, settings.parallel, plan.on_gpu) as ranks, device.watching():
+        device.begin(LOADING)
+        step = _Step(replace(plan, settings=settings), ranks, device)
+        tokens = step.run()
+    syncs = {place: count for (phase, place), count in device.syncs.items() if phase in (SCORING, UPDATE)}
+    return DryRunReport(device.peaks, device.host_peak, tokens, syncs, (*step.policy.kernels.names, SDPA))
+
+
+def _meta_settings(plan: DryRunPlan) -> Settings:
+    """Put the model on `meta`. The anchor is left out, since its pass is no larger than the step's own."""
+    settings, dtype = plan.settings, plan.settings.model.dtype
+    dtype = ("bfloat16" if plan.on_gpu else "float32") if dtype == "auto" else dtype
+    compress = type(settings.compress)(gradients=settings.compress.gradients, activations=settings.compress.activations)
+    model = settings.model.model_copy(update={"device": "meta", "dtype": dtype})
+    return settings.model_copy(update={"model": model, "compress": compress})
+
+
+class _Step:
+    """A _Step holds the models of an RL run, and goes through the phases of `jobs.loop.train_step`."""
+
+    def __init__(self, plan: DryRunPlan, ranks: Ranks, device: MetaDevice) -> None:
+        self._plan, self._ranks, self._device, settings = plan, ranks, device, plan.settings
+        config = AutoConfig.from_pretrained(plan.source.folder, trust_remote_code=False)
+        dtype = getattr(torch, settings.model.dtype)
+        kernels = stand_in_kernels(config, dtype, settings, plan.with_fla) if plan.on_gpu else Kernels()
+        self.policy = Policy(plan.source, family_class(config)(config, None), settings, kernels=kernels)
+        self._trainer = self._make_trainer(self.policy)
+        self._reference = Reference(self._trainer) if settings.objective.kl_coef else None
+        is_ppo = settings.objective.advantage == "ppo"
+        self._critic = self._make_trainer(ValueModel(self.policy, settings)) if is_ppo else None
+        if self._reference and (copy := self._reference.copy) and settings.model.offload_reference:
+            device.count_as_host(copy.device_tensors() if ranks.shards.size > 1 else ())
+
+    def _make_trainer(self, policy: Policy) -> Trainer:
+        trainer = Trainer(policy, self._ranks, self._plan.settings)
+        trainer.hooks = CompressionHooks(trainer)
+        return trainer
+
+    def run(self) -> int:
+        """Take the step, and return the tokens in its largest micro-batch."""
+        trainer, device, objective = self._trainer, self._device, self._plan.settings.objective
+        device.begin(OPTIMIZER)
+        for each in filter(None, (trainer, self._critic)):  # from its first step on, Adam holds its moments
+            each.optimizer_step(0.0)
+        mini_batch = self._mini_batch()
+        batches = mini_batch.micro_batches
+        device.begin(SCORING)
+        if self._reference:
+            with self._reference.active() as reference, trainer.hooks.scoring(reference.policy):
+                (mini_batch,) = with_values([mini_batch], ref_logprobs=reference.compute_logprobs(batches))
+        if self._critic:
+            values = self._critic.compute_logprobs(batches)
+            (mini_batch,) = with_values([mini_batch], old_values=values, returns=values)
+            self._update(self._critic, mini_batch, partial(value_loss, clip=self._plan.settings.critic.clip))
+        # A plug-in's loss may read values, which `meta` tensors do not have.
+        loss = partial(POLICY_LOSSES.get(objective.loss, POLICY_LOSSES["clipped"]), settings=objective)
+        self._update(trainer, mini_batch, regularized(loss, objective))
+        return batches[-1].tree.length
+
+    def _update(self, trainer: Trainer, mini_batch: MiniBatch, loss: Any) -> None:
+        self._device.begin(UPDATE)
+        trainer.forward_backward(mini_batch, loss)
+        self._device.begin(OPTIMIZER)
+        trainer.optimizer_step(0.0)
+
+    def _mini_batch(self) -> MiniBatch:
+        """Return a tiny micro-batch, whose gradients stay in memory, and then the largest that packing would make."""
+        plan, settings = self._plan, self._plan.settings
+        options = LogprobOptions(settings.rollout.temperature, with_entropy=settings.objective.entropy_coef > 0)
+        budget = settings.train.micro_batch_tokens * settings.parallel.sequence
+        samples = min(settings.rollout.samples, 1 + max(budget, plan.prompt_tokens) // plan.reply_tokens)
+        groups = min(
+            math.ceil(settings.train.mini_batch / plan.launch.size),
+            1 + budget // (plan.prompt_tokens + samples * plan.reply_tokens),
+        )
+        examples = [
+            example
+            for group in range(groups)
+            for example in self._group(max(1, plan.prompt_tokens - group), samples, plan.reply_tokens)
+        ]
+        largest = max(self._trainer.pack(examples, options).micro_batches, key=lambda batch: batch.tree.length)
+        return MiniBatch((), (*self._trainer.pack(self._group(2, 1, 2), options).micro_batches, largest))
+
+    def _group(self, prompt_tokens: int, samples: int, reply_tokens: int) -> list[Example]:
+        """Return the examples of a prompt that is all video, with replies that all differ and have the full length."""
+        family = self.policy.family
+        prompt = family.blank_prompt(prompt_tokens, self._plan.settings.data.video.max_pixels)
+        ids = sorted({*range(samples + len(family.placeholder_ids))} - {*family.placeholder_ids})[:samples]
+        replies = [Completion(Span(prompt, (token,) * reply_tokens), (0.0,) * reply_tokens) for token in ids]
+        return [Example((prompt, reply.span), (reply,), advantage=1.0) for reply in replies]
