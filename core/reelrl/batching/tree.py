@@ -8,6 +8,8 @@ In that order a token's descendants directly follow it, so query q sees key k ex
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,8 +67,15 @@ class TokenTree:
             self.tokens[node.start : node.end] = _fed_tokens(node, options)
             self.offsets[node.start : node.end] = torch.arange(node.end - node.start) + node.span.start
             self.subtree_end[node.start : node.end] = end
-        # [axes, T]. Each branch counts on from its parent's largest position.
-        self.positions = join_positions([span_positions(node.span)[:, : node.end - node.start] for node in self.nodes])
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """Return the position ids [axes, T]. Each branch counts on from its parent's largest."""
+        return join_positions([span_positions(node.span)[:, : node.end - node.start] for node in self.nodes])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Put the positions into a pickle, since the media that they come from lose their tensors there."""
+        return vars(self) | {"positions": self.positions}
 
     @property
     def counted_nodes(self) -> list[Node]:

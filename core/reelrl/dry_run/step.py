@@ -18,7 +18,8 @@ from reelrl.distributed.ranks import Ranks
 from reelrl.dry_run.fake_cluster import SDPA, fake_cluster
 from reelrl.dry_run.meta_device import MetaDevice
 from reelrl.dry_run.stand_ins import stand_in_kernels
-from reelrl.models.families import family_class
+from reelrl.models.families import load_bare_family
+from reelrl.models.loading import choose_dtype
 from reelrl.models.kernels import Kernels
 from reelrl.models.policy import Policy
 from reelrl.models.source import ModelSource
@@ -38,15 +39,9 @@ class DryRunPlan:
     source: ModelSource
     launch: Launch
     prompt_tokens: int
+    reply_tokens: int  # in all turns of an episode
     on_gpu: bool = True
     with_fla: bool = True
-
-    @property
-    def reply_tokens(self) -> int:
-        """Return the most tokens that follow a prompt, in all turns."""
-        rollout = self.settings.rollout
-        wanted = rollout.max_new_tokens * rollout.max_turns
-        return max(1, min(wanted, rollout.context - self.prompt_tokens)) if rollout.context else wanted
 
 
 @dataclass(frozen=True)
@@ -77,8 +72,8 @@ def dry_run(plan: DryRunPlan) -> DryRunReport:
 
 def _meta_settings(plan: DryRunPlan) -> Settings:
     """Put the model on `meta`. The anchor is left out, since its pass is no larger than the step's own."""
-    settings, dtype = plan.settings, plan.settings.model.dtype
-    dtype = ("bfloat16" if plan.on_gpu else "float32") if dtype == "auto" else dtype
+    settings = plan.settings
+    dtype = choose_dtype(settings.model, plan.on_gpu)
     compress = type(settings.compress)(gradients=settings.compress.gradients, activations=settings.compress.activations)
     model = settings.model.model_copy(update={"device": "meta", "dtype": dtype})
     return settings.model_copy(update={"model": model, "compress": compress})
@@ -89,10 +84,9 @@ class _Step:
 
     def __init__(self, plan: DryRunPlan, ranks: Ranks, device: MetaDevice) -> None:
         self._plan, self._ranks, self._device, settings = plan, ranks, device, plan.settings
-        config = AutoConfig.from_pretrained(plan.source.folder, trust_remote_code=False)
-        dtype = getattr(torch, settings.model.dtype)
-        kernels = stand_in_kernels(config, dtype, settings, plan.with_fla) if plan.on_gpu else Kernels()
-        self.policy = Policy(plan.source, family_class(config)(config, None), settings, kernels=kernels)
+        family, dtype = load_bare_family(plan.source), getattr(torch, settings.model.dtype)
+        kernels = stand_in_kernels(family.config, dtype, settings, plan.with_fla) if plan.on_gpu else Kernels()
+        self.policy = Policy(plan.source, family, settings, kernels=kernels)
         self._trainer = self._make_trainer(self.policy)
         self._reference = Reference(self._trainer) if settings.objective.kl_coef else None
         is_ppo = settings.objective.advantage == "ppo"

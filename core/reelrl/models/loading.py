@@ -21,11 +21,11 @@ def choose_device(settings: ModelSettings) -> torch.device:
     return torch.device("cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu")
 
 
-def choose_dtype(settings: ModelSettings) -> str:
-    """Resolve `model.dtype` to the name of a torch dtype."""
+def choose_dtype(settings: ModelSettings, on_gpu: bool = False) -> str:
+    """Resolve `model.dtype` to the name of a torch dtype. `on_gpu` plans for a GPU that need not be here."""
     if settings.dtype != "auto":
         return settings.dtype
-    return "bfloat16" if choose_device(settings).type == "cuda" else "float32"
+    return "bfloat16" if on_gpu or choose_device(settings).type == "cuda" else "float32"
 
 
 def load_model(source: ModelSource, family: Family, settings: ModelSettings) -> Any:

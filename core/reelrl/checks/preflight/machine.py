@@ -7,7 +7,8 @@ import torch
 from reelrl.checks.preflight.planned_run import PlannedRun, PreflightWarning
 from reelrl.engines.servers.processes import free_ports, gpu_sets
 from reelrl.errors import InputError, count
-from reelrl.models.loading import choose_device, choose_dtype
+from reelrl.models.sequence_parallel import check_sequence_size
+from reelrl.checks.preflight.sizes import size_text
 
 
 def batch(run: PlannedRun) -> str:
@@ -22,25 +23,40 @@ def batch(run: PlannedRun) -> str:
     return f"{count(groups, 'group')} in each optimizer step, on {count(launch.size, 'rank')}"
 
 
+def sequence(run: PlannedRun) -> str:
+    """Check that the model's heads can be split as `parallel.sequence` asks."""
+    check_sequence_size(run.bare_family, run.settings, run.launch.size)
+    size = run.settings.parallel.sequence
+    if size > run.launch.local_size and run.on_gpu:
+        raise PreflightWarning(
+            f"parallel.sequence is {size}, so that every layer would exchange its heads between nodes; "
+            f"keep it within a node's {run.launch.local_size} ranks"
+        )
+    return f"{size} ranks split each micro-batch" if size > 1 else "each rank runs whole micro-batches"
+
+
 def devices(run: PlannedRun) -> str:
     """Check that the node has the GPUs and the precision that the run asks for."""
     settings, ranks = run.settings, run.launch.local_size
-    if choose_device(settings.model).type != "cuda":
+    dtype = str(run.dtype).removeprefix("torch.")
+    if memory := run.target.gpu_memory:
+        return f"{count(ranks, 'GPU')} of {size_text(memory)} on each node, as described, in {dtype}"
+    if not run.on_gpu:
         if settings.server.gpus:
             raise InputError(
                 "server.gpus (SERVING_GPUS) names GPUs, and this run is on the CPU; unset it, or check the driver"
             )
-        return f"CPU, {choose_dtype(settings.model)}"
+        return f"CPU, {dtype}"
     if ranks > (found := torch.cuda.device_count()):
         raise InputError(f"{ranks} ranks are to run on a node with {count(found, 'GPU')}; lower NGPUS_PER_NODE")
-    if choose_dtype(settings.model) == "bfloat16" and not torch.cuda.is_bf16_supported():
+    if dtype == "bfloat16" and not torch.cuda.is_bf16_supported():
         raise InputError(f"{torch.cuda.get_device_name()} has no bfloat16; set model.dtype=float32")
     if _own_servers(run) and min(settings.server.gpus, default=ranks) < ranks:
         raise InputError(
             f"server.gpus names GPU {min(settings.server.gpus)}, and the first {ranks} train; "
             "name later ones, or none to colocate the servers with the trainer"
         )
-    return f"{ranks} of {found} × {torch.cuda.get_device_name()} train, in {choose_dtype(settings.model)}"
+    return f"{ranks} of {found} × {torch.cuda.get_device_name()} train, in {dtype}"
 
 
 def ports(run: PlannedRun) -> str:

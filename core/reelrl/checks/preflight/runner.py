@@ -1,18 +1,19 @@
 """Run the preflight checks in order. Each returns what it found, or raises an error that names the remedy."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from reelrl.checks.inputs import Inputs
 from reelrl.checks.preflight import contents, disk, engines, machine, memory, release, services
-from reelrl.checks.preflight.planned_run import PlannedRun, PreflightWarning
+from reelrl.checks.preflight.planned_run import PlannedRun, PreflightWarning, Target
 from reelrl.config import Settings
 from reelrl.distributed.layout import Launch
 from reelrl.distributed.ranks import Ranks
-from reelrl.errors import ReelError
+from reelrl.errors import InputError, ReelError
 
 # Each check's function, and the earlier checks that it depends on.
 CHECKS: dict[str, tuple[Callable[[PlannedRun], str], tuple[str, ...]]] = {
@@ -23,16 +24,18 @@ CHECKS: dict[str, tuple[Callable[[PlannedRun], str], tuple[str, ...]]] = {
     "model": (contents.model, ()),
     "media": (contents.media, ("data",)),
     "batch": (machine.batch, ()),
+    "sequence": (machine.sequence, ("model", "batch")),
     "devices": (machine.devices, ()),
     "ports": (machine.ports, ("devices",)),
     "tensor_parallel": (engines.tensor_parallel, ("model",)),
     "engine": (engines.engine, ("model", "devices")),
     "prompts": (contents.prompts, ("model", "data", "media")),
-    "memory": (memory.memory, ("model", "devices", "batch")),
+    "memory": (memory.memory, ("model", "devices", "batch", "sequence")),
     "disk": (disk.disk, ("model", "devices", "batch")),
     "trackers": (services.trackers, ()),
     "mirror": (services.mirror, ()),
 }
+LAYOUT_CHECKS = ("batch", "sequence", "devices")  # these and `memory` need only config.json of the model
 RANK_ZERO_ONLY = ("release", "disk", "trackers", "mirror")
 log = logging.getLogger(__name__)
 
@@ -44,6 +47,7 @@ class Check:
     name: str
     message: str
     error: ReelError | None = None
+    details: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, name: str, function: Callable[[], str]) -> "Check":
@@ -72,10 +76,21 @@ class _Blocked(ReelError):
     """A check could not run, because one that it depends on has failed."""
 
 
-def preflight(settings: Settings, launch: Launch) -> Iterator[Check]:
-    """Yield the result of every check for a run that has not started, as its first node would see it."""
+def preflight(
+    settings: Settings, launch: Launch, target: Target | None = None, only: Sequence[str] = ()
+) -> Iterator[Check]:
+    """Yield the result of every check for a run that has not started, as its first node would see it.
+
+    With `only`, just those checks run, with those of the layout that they depend on.
+    """
+    if unknown := [name for name in only if name not in CHECKS]:
+        raise InputError(f"--only {unknown[0]}: there is no such check; choose from {', '.join(CHECKS)}")
+    wanted = {*only, *(other for name in only for other in CHECKS[name][1] if other in LAYOUT_CHECKS)}
+    if "memory" in only and not (target and target.prompt_tokens):
+        wanted.add("prompts")
     with ExitStack() as stack:
-        yield from _run(PlannedRun(settings, launch, stack), list(CHECKS))
+        run = PlannedRun(settings, launch, stack, target=target)
+        yield from _run(run, [name for name in CHECKS if name in wanted or not only])
 
 
 def require(inputs: Inputs, ranks: Ranks) -> None:
@@ -94,16 +109,21 @@ def require(inputs: Inputs, ranks: Ranks) -> None:
         log.warning(message)
 
 
+def _is_spared(run: PlannedRun, name: str, failed: str) -> bool:
+    """Return whether a check of a described cluster can go on although the model's weights are not here."""
+    return bool(run.target.gpu_memory) and failed == "model" and name in (*LAYOUT_CHECKS, "memory")
+
+
 def _run(run: PlannedRun, names: list[str]) -> Iterator[Check]:
     failed: set[str] = set()
     for name in names:
         function, needs = CHECKS[name]
         if name in run.settings.run.skip_checks:
             check = Check(name, "left out by run.skip_checks")
-        elif blocking := [other for other in needs if other in failed]:
+        elif blocking := [other for other in needs if other in failed and not _is_spared(run, name, other)]:
             message = f"not checked; fix `{blocking[0]}` first"
             check = Check(name, message, _Blocked(message))
         else:
-            check = Check.of(name, partial(function, run))
+            check = replace(Check.of(name, partial(function, run)), details=run.details.get(name))
         failed |= {name} if check.is_fatal else set()
         yield check

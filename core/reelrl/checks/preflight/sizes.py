@@ -23,11 +23,11 @@ class ModelSizes:
         self.block = (self.total - self.outer) // max(1, len(blocks))
         self.models = 1 + (settings.objective.advantage == "ppo")  # a critic is as large as the policy
 
-        self.itemsize: int = getattr(torch, choose_dtype(settings.model)).itemsize
+        self.itemsize: int = run.dtype.itemsize
         self.model_bytes = self.total * self.itemsize
         self.error_feedback = self.trained * FLOAT32 * (settings.compress.gradients.method == "powersgd")  # bytes
 
-        self.on_gpu = choose_device(settings.model).type == "cuda"
+        self.on_gpu = run.on_gpu
         self.replicas = run.launch.replicas(settings.parallel, self.on_gpu)
         self.shards = run.launch.size // self.replicas
 

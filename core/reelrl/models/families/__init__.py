@@ -19,7 +19,7 @@ from reelrl.models.families.smolvlm import SmolVLM
 from reelrl.models.families.text import TextOnly
 from reelrl.models.source import ModelSource
 
-__all__ = ["Family", "family_class", "load_family"]
+__all__ = ["Family", "family_class", "load_bare_family", "load_family"]
 
 _BY_MODEL_TYPE: dict[str, type[Family]] = {
     "smolvlm": SmolVLM,
@@ -36,6 +36,15 @@ def family_class(config: Any) -> type[Family]:
     if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder:
         return TextOnly
     raise ValueError(f"{config.model_type} is not a decoder-only text or image-text model")
+
+
+def load_bare_family(source: ModelSource) -> Family:
+    """Load a model's config.json alone. That family knows the model's shapes, and has no processor."""
+    try:
+        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+        return family_class(config)(config, None)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"model.path: {source.name} can't be used ({brief(error)}); check its config.json") from error
 
 
 def load_family(source: ModelSource) -> Family:
