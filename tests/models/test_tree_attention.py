@@ -7,6 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from oracle import episode, examples, random_replies
 from reelrl.batching.tree import TokenTree, TreeOptions
+from reelrl.models.kernels import Kernels
 from reelrl.models.tree_attention import FLEX_BLOCK, TreeAttention
 from reelrl.types import Span
 
@@ -35,7 +36,7 @@ def inputs_and_expected(tree, window=None):
 @pytest.mark.parametrize("window", [None, 200])
 def test_blocks_of_sdpa_equal_a_dense_mask(tree, window):
     inputs, expected = inputs_and_expected(tree, window)
-    found = TreeAttention(tree, [window], CPU, use_flex=False).attend(0, *inputs, None)
+    found = TreeAttention(tree, [window], CPU, Kernels()).attend(0, *inputs, None)
     torch.testing.assert_close(found.transpose(1, 2), expected)
 
 
@@ -43,7 +44,7 @@ def test_blocks_of_sdpa_equal_a_dense_mask(tree, window):
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 def test_flex_attentions_mask_equals_a_dense_mask(tree):
     inputs, expected = inputs_and_expected(tree)
-    mask = TreeAttention(tree, [None], CPU, use_flex=True).block_mask
+    mask = TreeAttention(tree, [None], CPU, Kernels()).block_mask
     with torch.compiler.set_stance("force_eager"):
         reference = create_block_mask(mask.mask_mod, None, None, tree.length, tree.length, CPU, FLEX_BLOCK)
     torch.testing.assert_close(flex_attention(*inputs, block_mask=mask, enable_gqa=True), expected)

@@ -16,14 +16,13 @@ from reelrl.models.attention import LINEAR, SHARED_PREFIX_ATTENTION, SLIDING, la
 from reelrl.models.families import Family
 from reelrl.models.features import FeatureCache, Features
 from reelrl.models.head import Head
+from reelrl.models.kernels import Kernels, choose_kernels
 from reelrl.models.loading import choose_device, load_model, make_trainable, tower_names
 from reelrl.models.source import ModelSource
 from reelrl.models.tree_attention import TreeAttention
 from reelrl.models.tree_recurrence import TreeRecurrence, enable_tree_recurrence
 from reelrl.models.unshared import unshared_inputs
 from reelrl.types import EncodedMedia, Span, derive_seed
-
-FLEX_HEAD_SIZES = (16, 32, 64, 128, 256)
 
 
 class Policy(nn.Module):
@@ -37,6 +36,7 @@ class Policy(nn.Module):
         *,
         trainable: bool = True,
         feature_cache: FeatureCache | None = None,
+        kernels: Kernels | None = None,
     ) -> None:
         """Load the model. One that is not trainable stays on the CPU until it is moved."""
         super().__init__()
@@ -46,7 +46,7 @@ class Policy(nn.Module):
         self.head = Head(self.model, family.blocked_ids, settings.train.logprob_chunk, self.device)
         self.stop_ids = _stop_ids(self.model, family, source)
         self.shared_prefix = settings.train.shared_prefix and _can_share_prefix(self.model, family, settings)
-        self.use_flex = self.shared_prefix and _can_use_flex(self, settings)
+        self.kernels = kernels or choose_kernels(self.device, self.dtype, self.model.config, settings)
         if self.shared_prefix:
             self.model.get_decoder().set_attn_implementation(SHARED_PREFIX_ATTENTION)
             enable_tree_recurrence(self.model)
@@ -71,9 +71,9 @@ class Policy(nn.Module):
     def _run_tree(self, tree: TokenTree) -> Tensor:
         config, kinds = self.model.config.get_text_config(), layer_types(self.model.config)
         windows = [config.sliding_window if kind == SLIDING else None for kind in kinds]
-        layout: dict[str, Any] = {"custom_attention": TreeAttention(tree, windows, self.device, self.use_flex)}
+        layout: dict[str, Any] = {"custom_attention": TreeAttention(tree, windows, self.device, self.kernels)}
         if LINEAR in kinds:
-            layout["tree_recurrence"] = TreeRecurrence(tree, config.linear_conv_kernel_dim, self.device)
+            layout["tree_recurrence"] = TreeRecurrence(tree, config.linear_conv_kernel_dim, self.device, self.kernels)
         # transformers passes a mask of four dimensions on as it is, and so builds none of its own.
         layout["attention_mask"] = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
         spans = [(node.start, node.span) for node in tree.nodes]
@@ -152,13 +152,6 @@ def _can_share_prefix(model: Any, family: Family, settings: Settings) -> bool:
     passes_keywords = decoder._supports_attention_backend or decoder.config.model_type.startswith("qwen3_5")
     is_replaceable = decoder._supports_sdpa and passes_keywords
     return bool(family.shares_prefix and is_replaceable and decoder._can_set_attn_implementation() and not is_capped)
-
-
-def _can_use_flex(policy: Policy, settings: Settings) -> bool:
-    config = policy.model.config.get_text_config()
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    is_half_on_gpu = policy.device.type == "cuda" and policy.dtype != torch.float32
-    return is_half_on_gpu and head_size in FLEX_HEAD_SIZES and settings.model.attention != "eager"
 
 
 def _stop_ids(model: Any, family: Family, source: ModelSource) -> list[int]:

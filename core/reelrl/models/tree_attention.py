@@ -1,18 +1,19 @@
 """Softmax attention over a token tree: query q sees key k when k <= q < subtree_end[k]. No [T, T] mask is built."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from reelrl.batching.tree import TokenTree
 from reelrl.models import attention
+from reelrl.models.kernels import Kernels
 
 MIN_QUERIES, MAX_QUERIES = 128, 1024  # in a block of SDPA: short nodes are joined, and long ones are cut
 FLEX_BLOCK = 128
@@ -33,9 +34,9 @@ class TreeAttention:
     FlexAttention has no backward pass on a CPU, so the blocks are the plain path that it is tested against.
     """
 
-    def __init__(self, tree: TokenTree, windows: Sequence[int | None], device: torch.device, use_flex: bool) -> None:
+    def __init__(self, tree: TokenTree, windows: Sequence[int | None], device: torch.device, kernels: Kernels) -> None:
         """Prepare for a tree. `windows` has each layer's sliding window, or None where it has full attention."""
-        self._tree, self._windows, self._device, self._use_flex = tree, windows, device, use_flex
+        self._tree, self._windows, self._device, self._flex = tree, windows, device, kernels.flex_attention
         self._subtree_end = tree.subtree_end.to(device, non_blocking=True)
         self._offsets = tree.offsets.to(device, non_blocking=True)
         self._blocks: dict[int | None, list[_Block]] = {}  # by window
@@ -44,8 +45,8 @@ class TreeAttention:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """Map queries, keys and values [1, heads, T, D] to [1, T, heads, D]."""
         window = self._windows[layer]
-        if self._use_flex and window is None and self._tree.length > FLEX_BLOCK:  # one block would recompile it
-            output = _compiled_flex()(query, key, value, block_mask=self.block_mask, scale=scale, enable_gqa=True)
+        if self._flex and window is None and self._tree.length > FLEX_BLOCK:  # one block would recompile it
+            output = self._flex(query, key, value, self.block_mask, scale)
         else:
             output = self._attend_in_blocks(query, key, value, scale, window)
         return output.transpose(1, 2).contiguous()
@@ -127,10 +128,3 @@ class TreeAttention:
         return BlockMask.from_kv_blocks(
             counts, indices, full_counts, full_indices, FLEX_BLOCK, is_visible, seq_lengths=(length, length)
         )
-
-
-@cache
-def _compiled_flex() -> Callable[..., Any]:
-    """Compile FlexAttention whole, so that it fails where it would fall back to scores of [T, T]."""
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    return torch.compile(flex_attention, dynamic=True, fullgraph=True)

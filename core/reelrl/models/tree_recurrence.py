@@ -5,90 +5,118 @@ once on the flat tokens. The convolution reads each token's predecessors along i
 for each depth of the tree, and starts each branch from its parent's final state.
 """
 
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad, softplus
+from torch.nn.functional import softplus
 
 from reelrl.batching.tree import TokenTree
+from reelrl.models.delta_rule import CHUNK, PackedSequences, concatenate
+from reelrl.models.kernels import Kernels
 
-CHUNK = 64  # the delta rule pads a row to a multiple of this in any case
+BATCH_TOKENS = 32768  # in one call of the kernels, whose temporaries are several times as large as their inputs
 
 
-@dataclass
+@dataclass(eq=False)
 class _Chain:
-    """A _Chain is a run of tokens in which the tree does not branch."""
+    """A _Chain is a run of at most BATCH_TOKENS tokens, in which the tree does not branch."""
 
-    number: int
     start: int
     end: int
     parent: "_Chain | None"
     depth: int
 
-
-class TreeRecurrence:
-    """TreeRecurrence holds the indices with which all recurrent layers of one forward pass follow the tree.
-
-    Index T, one past the last token, reads a row of zeros.
-    """
-
-    def __init__(self, tree: TokenTree, kernel_size: int, device: torch.device) -> None:
-        chains, self._zeros = _chains(tree), tree.length
-        read = torch.cat([self._with_history(chain, kernel_size - 1) for chain in chains])
-        written = torch.cat([torch.arange(c.start, c.end) + (c.number + 1) * (kernel_size - 1) for c in chains])
-        self.conv_inputs, self.conv_outputs = (index.to(device, non_blocking=True) for index in (read, written))
-        rows = [(batch, self._padded_rows(batch)) for batch in _batches(chains)]
-        self.batches = [(batch, index.to(device, non_blocking=True)) for batch, index in rows]
-        # Padding has the largest index, so the first T of the sorted places are those of the real tokens.
-        order = torch.cat([index.flatten() for _, index in rows]).argsort()[: tree.length]
-        self.flat_order = order.to(device, non_blocking=True)
-
-    def _with_history(self, chain: _Chain, count: int) -> Tensor:
-        """Return the chain's token indices, after those of the `count` tokens that precede it on its path."""
+    def with_history(self, count: int) -> Tensor:
+        """Return the token indices, after those of the `count` tokens before them on the path, or -1 for none."""
         history: list[int] = []
-        ancestor = chain.parent
+        ancestor = self.parent
         while ancestor and len(history) < count:
             history = [*range(max(ancestor.start, ancestor.end - count + len(history)), ancestor.end), *history]
             ancestor = ancestor.parent
-        before = torch.tensor([self._zeros] * (count - len(history)) + history, dtype=torch.long)
-        return torch.cat([before, torch.arange(chain.start, chain.end)])
+        before = torch.tensor([-1] * (count - len(history)) + history, dtype=torch.long)
+        return torch.cat([before, torch.arange(self.start, self.end)])
 
-    def _padded_rows(self, chains: list[_Chain]) -> Tensor:
-        starts, ends = torch.tensor([(chain.start, chain.end) for chain in chains]).T[..., None]
-        index = starts + torch.arange(max(chain.end - chain.start for chain in chains))
-        return index.masked_fill(index >= ends, self._zeros)
+
+class TreeRecurrence:
+    """TreeRecurrence holds the indices with which all recurrent layers of one forward pass follow the tree."""
+
+    def __init__(self, tree: TokenTree, kernel_size: int, device: torch.device, kernels: Kernels) -> None:
+        self.kernels, self._batches, history = kernels, list(_batches(_chains(tree))), kernel_size - 1
+        chains = [chain for batch in self._batches for chain in batch]
+        order = torch.cat([torch.arange(chain.start, chain.end) for chain in chains])
+        read = torch.cat([chain.with_history(history) for chain in chains])
+        self._order, self._flat_order, self._conv_inputs, self._conv_zeros = (
+            index.to(device, non_blocking=True)
+            for index in (order, order.argsort(), read.clamp(min=0), (read < 0).nonzero()[:, 0])
+        )
+        self._rows = [PackedSequences([chain.end - chain.start for chain in batch], device) for batch in self._batches]
+        self._sizes = [sum(rows.lengths) for rows in self._rows]
+        self._conv_sizes = [sum(rows.lengths) + history * len(rows.lengths) for rows in self._rows]
+        self._conv_outputs = []  # the places of each batch's own tokens among those that its convolution reads
+        for rows in self._rows:
+            number = torch.repeat_interleave(torch.tensor(rows.lengths))
+            places = torch.arange(len(number)) + history * (number + 1)
+            self._conv_outputs.append(places.to(device, non_blocking=True))
+
+    def run(
+        self, layer: Any, mixed: Tensor, decay: Tensor, beta: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        """Convolve the queries, keys and values `mixed` [T, C], and return the delta rule's outputs [T, heads, V].
+
+        The log-decay and beta are [T, heads], and the convolution's weights [C, W]. They may be some of the heads only.
+        """
+        values = beta.shape[1] * layer.head_v_dim
+        keys = (mixed.shape[1] - values) // 2
+        mixed = mixed.index_select(0, self._conv_inputs).index_fill_(0, self._conv_zeros, 0)
+        gates = (gate.index_select(0, self._order).split(self._sizes) for gate in (decay, beta))
+        outputs, states = [], dict[_Chain | None, Tensor]()
+        for chains, rows, own, inputs, decays, betas in zip(
+            self._batches, self._rows, self._conv_outputs, mixed.split(self._conv_sizes), *gates, strict=True
+        ):
+            parts = self.kernels.convolution(inputs, weight, bias, layer.activation).split([keys, keys, values], dim=1)
+            sizes = layer.head_k_dim, layer.head_k_dim, layer.head_v_dim
+            parts = [x.index_select(0, own).unflatten(1, (-1, size)) for x, size in zip(parts, sizes, strict=True)]
+            state = torch.stack([states[chain.parent] for chain in chains]) if chains[0].parent else None
+            output, final = self.kernels.delta_rule(*parts, decays, betas, state, rows)
+            states |= zip(chains, final.unbind(), strict=True)
+            outputs.append(output)
+        return concatenate(outputs).index_select(0, self._flat_order)
 
 
 def _chains(tree: TokenTree) -> list[_Chain]:
     nodes = {number: node for number, node in enumerate(tree.nodes) if node.end > node.start}
     children = Counter(node.parent for node in nodes.values())
     chains: list[_Chain] = []
-    chain_of: dict[int | None, _Chain] = {}
+    last_chain: dict[int | None, _Chain] = {}
     for number, node in nodes.items():
-        parent = chain_of.get(node.parent)
-        if parent and children[node.parent] == 1:
-            parent.end, chain_of[number] = node.end, parent
-        else:
-            chain_of[number] = _Chain(len(chains), node.start, node.end, parent, parent.depth + 1 if parent else 0)
-            chains.append(chain_of[number])
+        chain, start = last_chain.get(node.parent), node.start
+        if chain and children[node.parent] == 1:
+            start = chain.end = min(node.end, chain.start + BATCH_TOKENS)
+        for first in range(start, node.end, BATCH_TOKENS):
+            chain = _Chain(first, min(node.end, first + BATCH_TOKENS), chain, chain.depth + 1 if chain else 0)
+            chains.append(chain)
+        assert chain
+        last_chain[number] = chain
     return chains
 
 
 def _batches(chains: list[_Chain]) -> Iterator[list[_Chain]]:
-    """Yield chains of one depth and of similar length, parents first, so that at most half of a row is padding."""
-
-    def bucket(chain: _Chain) -> tuple[int, int]:
-        return chain.depth, ((chain.end - chain.start - 1) // CHUNK).bit_length()
-
-    for _, batch in groupby(sorted(chains, key=bucket), bucket):
-        yield list(batch)
+    """Yield chains of one depth, parents first and sorted by length, with at most BATCH_TOKENS in whole chunks."""
+    batch: list[_Chain] = []
+    tokens = 0
+    for chain in sorted(chains, key=lambda chain: (chain.depth, chain.end - chain.start)):
+        length = -((chain.start - chain.end) // CHUNK) * CHUNK
+        if batch and (chain.depth != batch[0].depth or tokens + length > BATCH_TOKENS):
+            yield batch
+            batch, tokens = [], 0
+        batch.append(chain)
+        tokens += length
+    yield batch
 
 
 def enable_tree_recurrence(model: nn.Module) -> None:
@@ -101,36 +129,11 @@ def enable_tree_recurrence(model: nn.Module) -> None:
 def _forward(layer: Any, original: Callable[..., Tensor], hidden_states: Tensor, **options: Any) -> Tensor:
     if (tree := options.pop("tree_recurrence", None)) is None:
         return original(hidden_states, **options)
-    kernels: Any = sys.modules[type(layer).__module__]  # transformers' functions, which use fused kernels if installed
-    hidden = hidden_states[0]
-    mixed = _with_zeros(layer.in_proj_qkv(hidden))[tree.conv_inputs].T[None]
-    mixed = kernels.causal_conv1d_fn(
-        mixed, layer.conv1d.weight.squeeze(1), layer.conv1d.bias, activation=layer.activation
-    )
-    mixed = _with_zeros(mixed[0].T[tree.conv_outputs])
-    # Padding has beta = 0 and a log-decay of 0, and so leaves the state as it is.
-    beta = _with_zeros(layer.in_proj_b(hidden).sigmoid())
-    decay = _with_zeros(-layer.A_log.float().exp() * softplus(layer.in_proj_a(hidden).float() + layer.dt_bias))
-
-    outputs, states = [], dict[int, Tensor]()
-    for chains, index in tree.batches:
-        query, key, value = mixed[index].split([layer.key_dim, layer.key_dim, layer.value_dim], dim=-1)
-        output, final = kernels.torch_chunk_gated_delta_rule(
-            query.unflatten(-1, (-1, layer.head_k_dim)),
-            key.unflatten(-1, (-1, layer.head_k_dim)),
-            value.unflatten(-1, (-1, layer.head_v_dim)),
-            g=decay[index],
-            beta=beta[index],
-            initial_state=torch.stack([states[chain.parent.number] for chain in chains]) if chains[0].parent else None,
-            output_final_state=True,
-            use_qk_l2norm_in_kernel=True,
-        )
-        states |= zip((chain.number for chain in chains), final.unbind(), strict=True)
-        outputs.append(output.flatten(0, 1))
-    output = torch.cat(outputs)[tree.flat_order].flatten(0, 1)
-    output = layer.norm(output, layer.in_proj_z(hidden).view_as(output))
+    hidden, convolution = hidden_states.squeeze(0), layer.conv1d
+    beta = layer.in_proj_b(hidden).sigmoid()
+    decay = -layer.A_log.float().exp() * softplus(layer.in_proj_a(hidden).float() + layer.dt_bias)
+    # The projection gets no name here, so that it is freed as soon as it has been reordered.
+    output = tree.run(layer, layer.in_proj_qkv(hidden), decay, beta, convolution.weight.squeeze(1), convolution.bias)
+    output = output.flatten(0, 1)
+    output = tree.kernels.gated_norm(layer.norm, output, layer.in_proj_z(hidden).view_as(output))
     return layer.out_proj(output.view(1, len(hidden), -1))
-
-
-def _with_zeros(rows: Tensor) -> Tensor:
-    return pad(rows, (0, 0, 0, 1))
