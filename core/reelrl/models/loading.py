@@ -41,6 +41,7 @@ def load_model(source: ModelSource, family: Family, settings: ModelSettings) -> 
             attn_implementation=None if settings.attention == "sdpa" else settings.attention,  # eager if it has no SDPA
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # they would be code from the Hub
             output_loading_info=True,
         )
     except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
