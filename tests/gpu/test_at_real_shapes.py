@@ -85,7 +85,13 @@ def test_the_sampler_agrees_with_the_trainer_before_and_after_a_full_update(job)
 def test_resume_is_bit_exact(job, scratch):
     """Only attention's weights are trained, because a checkpoint of all would take up to 35 GB."""
     for folder, steps in (("unbroken", 2), ("run", 1), ("run", 2)):
-        job(folder, f"train.steps={steps}", "model.trainable=attn", "train.keep_checkpoints=1")
+        job(
+            folder,
+            f"train.steps={steps}",
+            "model.trainable=attn",
+            "train.keep_checkpoints=1",
+            "train.deterministic=true",
+        )
     (metrics, files), (expected_metrics, expected_files) = outcome(scratch / "run"), outcome(scratch / "unbroken")
     assert metrics == expected_metrics
     # By name, or pytest would try to show a diff of gigabytes.

@@ -18,8 +18,12 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def in_bfloat16(device):
-    """Return the settings of a bfloat16 run, which is the default on CUDA."""
-    return ["model.device=cuda"] if device == "cuda" else ["model.device=cpu", "model.dtype=bfloat16"]
+    """Return the settings of a deterministic run in bfloat16, which is the default precision on CUDA."""
+    return (
+        ["model.device=cuda", "train.deterministic=true"]
+        if device == "cuda"
+        else ["model.device=cpu", "model.dtype=bfloat16"]
+    )
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.25)])
@@ -87,7 +91,7 @@ def test_smoke_in_bfloat16(run_arguments, in_bfloat16, name):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_an_offloaded_trainer_leaves_the_gpu_and_goes_on_as_if_it_had_not(run_arguments, tmp_path, monkeypatch):
-    train(run_arguments("unbroken", "model.device=cuda", "train.steps=3"))
+    train(run_arguments("unbroken", "model.device=cuda", "train.deterministic=true", "train.steps=3"))
     left, sample = [], RolloutWorker.sample
 
     def after_offloading(self, *arguments, **options):
@@ -97,6 +101,6 @@ def test_an_offloaded_trainer_leaves_the_gpu_and_goes_on_as_if_it_had_not(run_ar
         return sample(self, *arguments, **options)
 
     monkeypatch.setattr(RolloutWorker, "sample", after_offloading)
-    train(run_arguments("run", "model.device=cuda", "train.steps=3"))
+    train(run_arguments("run", "model.device=cuda", "train.deterministic=true", "train.steps=3"))
     assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
     assert left[0] >= 2 and left[-1] > left[0]  # bytes for each weight; Adam's moments come later

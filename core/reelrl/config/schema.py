@@ -96,7 +96,7 @@ Route = Annotated[
     Field(min_length=1),
 ]
 Aggregation = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
-SkippableCheck = Literal["release", "versions", "memory", "disk"]
+SkippableCheck = Literal["release", "versions", "kernels", "memory", "disk"]
 
 
 class Section(BaseModel):
@@ -495,6 +495,8 @@ class TrainSettings(Section):
     """The gradient is clipped to this norm (verl's `grad_clip`)."""
     seed: int = 0
     """The seed of the data order, the sampling and LoRA's initialization."""
+    deterministic: Annotated[bool, OPERATIONAL] = False
+    """Allow only deterministic kernels, so that a run [repeats on a GPU](gpu.md#repeatable-runs) too. It is slower."""
     shared_prefix: Annotated[bool, OPERATIONAL] = True
     """Compute a prompt, with its media, once for its whole group. `false` runs each sample whole: the plain path."""
     reuse_mb: Annotated[NonNegativeInt, OPERATIONAL] = 1000

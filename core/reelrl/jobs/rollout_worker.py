@@ -51,7 +51,7 @@ class RolloutWorker:
         if inputs.job != "train":  # whose preflight has tried each source, while a mistake still costs only seconds
             for dataset in inputs.data.sets.values():
                 self.encoder.encode_prompts(dataset.examples(), self._val_params.max_new_tokens * (inputs.job != "sft"))
-        _make_repeatable()
+        _make_repeatable(settings.train.deterministic)
         pool = None
         if inputs.job != "sft" and rollout.engine != "embedded":  # first, while the GPUs are free
             pool = ServerPool(inputs.resources, inputs.model.folder, family, inputs.data.media, ranks, settings)
@@ -154,7 +154,8 @@ def _describe(policy: Policy, ranks: Ranks) -> str:
     )
 
 
-def _make_repeatable() -> None:
+def _make_repeatable(strictly: bool) -> None:
+    """Ask for deterministic kernels. Unless that is strict, SDPA keeps its faster backward pass on a GPU."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.use_deterministic_algorithms(True, warn_only=not strictly)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
