@@ -20,11 +20,47 @@ def layer_types(config: Any) -> list[str]:
     return get_layer_types_and_kwargs(config.get_text_config(decoder=True))[0]
 
 
-def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
-    """Run SDPA with an additive mask and grouped key heads."""
-    if query.is_cuda:  # its memory-efficient kernel takes a mask, but no grouped heads
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    """Run SDPA with grouped key heads, and an additive mask. Without a mask it is causal."""
+    # On a GPU, only flash attention takes grouped heads. Where it can't run, SDPA would compute all scores at once.
+    is_grouped = query.is_cpu or (mask is None and query.dtype != torch.float32)
+    if not is_grouped:
         key, value = (repeat_kv(states, query.shape[1] // states.shape[1]) for states in (key, value))
-    return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=not query.is_cuda)
+    return scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=is_grouped
+    )
+
+
+class BranchAttention(torch.autograd.Function):
+    """BranchAttention lets a run of tokens attend causally to itself, and to all its ancestors, on a CPU.
+
+    That takes two calls of flash attention and no mask. Their outputs are merged by their log-sum-exps.
+    """
+
+    @staticmethod
+    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, *layout: Any) -> Tensor:
+        """Take the run's queries, all keys and values, the ancestors' indices, the run's start and the scale."""
+        ancestors, start, scale = context.layout = layout
+        flash, own = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, slice(start, start + query.shape[2])
+        far, far_sum = flash(query, key.index_select(2, ancestors), value.index_select(2, ancestors), scale=scale)
+        near, near_sum = flash(query, key[:, :, own], value[:, :, own], is_causal=True, scale=scale)
+        output = far.float().lerp_(near.float(), (near_sum - far_sum).sigmoid()[..., None]).to(query.dtype)
+        context.save_for_backward(query, key, value, output, far_sum.logaddexp(near_sum))
+        return output
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        """Given the merged output and log-sum-exp, flash attention's backward pass is right for a part of the keys."""
+        (query, key, value, *merged), (ancestors, start, scale) = context.saved_tensors, context.layout
+        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        sums = [torch.zeros_like(states) for states in (query, key, value)]
+        for index, is_causal in ((ancestors, False), (torch.arange(start, start + query.shape[2]), True)):
+            keys, values = key.index_select(2, index), value.index_select(2, index)
+            parts = flash(gradient, query, keys, values, *merged, 0.0, is_causal, scale=scale)
+            sums[0] += parts[0]
+            sums[1].index_copy_(2, index, parts[1])
+            sums[2].index_copy_(2, index, parts[2])
+        return *sums, None, None, None
 
 
 def _attention(

@@ -3,29 +3,31 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from reelrl.batching.tree import TokenTree
 from reelrl.models import attention
 from reelrl.models.kernels import Kernels
 
-MIN_QUERIES, MAX_QUERIES = 128, 1024  # in a block of SDPA: short nodes are joined, and long ones are cut
+MIN_QUERIES, MAX_QUERIES = 128, 1024  # in a masked block: short runs are joined, and long ones are cut
 FLEX_BLOCK = 128
 
 
 @dataclass(frozen=True)
 class _Block:
-    """A _Block is a range of queries, with the keys that any of them can see."""
+    """A _Block is a range of queries. It has either `keys` and a mask, or is one causal run after its `ancestors`."""
 
     start: int
     end: int
-    keys: Tensor | None  # None for a whole prompt, which is plainly causal
+    keys: Tensor | None = None  # those that any of the queries can see
+    ancestors: Tensor | None = None  # None for a run that starts at a root
 
 
 class TreeAttention:
@@ -67,10 +69,12 @@ class TreeAttention:
 
         parts = (states.split([block.end - block.start for block in blocks], dim=2) for states in (query, key, value))
         for block, queries, keys, values in zip(blocks, *parts, strict=True):
-            if block.keys is None:
+            if block.ancestors is not None:
                 outputs.append(
-                    scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale, enable_gqa=True)
+                    attention.BranchAttention.apply(queries, key, value, block.ancestors, block.start, scale)
                 )
+            elif block.keys is None:
+                outputs.append(attention.masked_attention(queries, keys, values, None, scale))
             elif is_small or not torch.is_grad_enabled():
                 outputs.append(run(block, queries, key, value))
             else:  # the masks and the copies of the keys would grow with the square of the length
@@ -78,25 +82,30 @@ class TreeAttention:
         return torch.cat(outputs, dim=2)
 
     def _plan(self, window: int | None) -> Iterator[_Block]:
-        start = 0
-        for node in self._tree.nodes:
-            length = node.end - node.start
-            if node.parent is None and length >= MIN_QUERIES and (window is None or length <= window):
-                if start < node.start:
-                    yield self._block(start, node.start)
-                yield _Block(node.start, node.end, None)
-                start = node.end
-            while node.end - start >= MIN_QUERIES:
-                end = min(node.end, start + MAX_QUERIES)
-                yield self._block(start, end)
+        """Give each long run of tokens that needs no mask a block of its own, and cut the rest into masked blocks."""
+        tree, start = self._tree, 0
+        is_child = tree.subtree_end[:-1] > torch.arange(1, tree.length)  # whether a token follows its own parent
+        for first, end in pairwise([0, *((~is_child).nonzero()[:, 0] + 1).tolist(), tree.length]):
+            length, depth = end - first, int(tree.offsets[first])
+            is_in_window = window is None or depth + length <= window
+            if length >= MIN_QUERIES and is_in_window and (not depth or self._device.type == "cpu"):
+                if start < first:
+                    yield self._block(start, first, window)
+                ancestors = (tree.subtree_end[:first] > first).nonzero()[:, 0] if depth else None
+                yield _Block(first, end, ancestors=ancestors)
                 start = end
-        if start < self._tree.length:
-            yield self._block(start, self._tree.length)
+            while end - start >= MIN_QUERIES:
+                yield self._block(start, min(end, start + MAX_QUERIES), window)
+                start = min(end, start + MAX_QUERIES)
+        if start < tree.length:
+            yield self._block(start, tree.length, window)
 
-    def _block(self, start: int, end: int) -> _Block:
-        """Return a block whose keys are its own tokens, and the ancestors of its first."""
-        keys = (self._tree.subtree_end[:end] > start).nonzero()[:, 0]
-        return _Block(start, end, keys.to(self._device, non_blocking=True))
+    def _block(self, start: int, end: int, window: int | None) -> _Block:
+        """Return a block whose keys are its own tokens, and the ancestors of its first that are in their window."""
+        is_key, offsets = self._tree.subtree_end[:end] > start, self._tree.offsets
+        if window is not None:
+            is_key &= offsets[:end] > offsets[start:end].min() - window
+        return _Block(start, end, keys=is_key.nonzero()[:, 0].to(self._device, non_blocking=True))
 
     def _mask(self, block: _Block, window: int | None, dtype: torch.dtype) -> Tensor:
         queries, keys = torch.arange(block.start, block.end, device=self._device)[:, None], block.keys
