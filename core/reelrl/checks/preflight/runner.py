@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from reelrl.checks.inputs import Inputs
-from reelrl.checks.preflight import contents, disk, engines, machine, memory, release, services
+from reelrl.checks.preflight import contents, disk, engines, kernels, machine, memory, release, services
 from reelrl.checks.preflight.planned_run import PlannedRun, PreflightWarning
 from reelrl.config import Settings
 from reelrl.distributed.layout import Launch
@@ -24,6 +24,7 @@ CHECKS: dict[str, tuple[Callable[[PlannedRun], str], tuple[str, ...]]] = {
     "media": (contents.media, ("data",)),
     "batch": (machine.batch, ()),
     "devices": (machine.devices, ()),
+    "kernels": (kernels.kernels, ("model", "devices")),
     "ports": (machine.ports, ("devices",)),
     "tensor_parallel": (engines.tensor_parallel, ("model",)),
     "engine": (engines.engine, ("model", "devices")),
