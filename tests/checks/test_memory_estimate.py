@@ -10,7 +10,7 @@ import tiny
 from cluster import on_ranks
 from marks import slow, zero
 from oracle import episode, micro_batches, random_replies
-from reelrl.checks.preflight.memory import estimate_memory, micro_batch_tokens
+from reelrl.checks.preflight.memory_estimate import estimate_memory, micro_batch_tokens
 from reelrl.checks.preflight.planned_run import PlannedRun
 from reelrl.checks.preflight.sizes import ModelSizes
 from reelrl.config import load_settings

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 
 from reelrl.algo.losses import POLICY_LOSSES, regularized, value_loss
 from reelrl.batching.examples import Example
@@ -19,8 +18,8 @@ from reelrl.dry_run.fake_cluster import SDPA, fake_cluster
 from reelrl.dry_run.meta_device import MetaDevice
 from reelrl.dry_run.stand_ins import stand_in_kernels
 from reelrl.models.families import load_bare_family
-from reelrl.models.loading import choose_dtype
 from reelrl.models.kernels import Kernels
+from reelrl.models.loading import choose_dtype
 from reelrl.models.policy import Policy
 from reelrl.models.source import ModelSource
 from reelrl.models.value import ValueModel

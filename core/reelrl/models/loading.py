@@ -1,5 +1,6 @@
 """Load a model's weights, and decide which of them train."""
 
+import copy
 import re
 from typing import Any
 
@@ -15,10 +16,12 @@ from reelrl.models.source import ModelSource
 
 
 def choose_device(settings: ModelSettings) -> torch.device:
-    """Resolve `model.device`."""
+    """Resolve `model.device`. A dry run sets it to `meta`, which users can't."""
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise InputError("model.device is cuda, and torch finds no GPU; check the driver, or set model.device=cpu")
-    return torch.device("cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu")
+    if settings.device != "auto":
+        return torch.device(settings.device)
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def choose_dtype(settings: ModelSettings, on_gpu: bool = False) -> str:
@@ -29,14 +32,26 @@ def choose_dtype(settings: ModelSettings, on_gpu: bool = False) -> str:
 
 
 def load_model(source: ModelSource, family: Family, settings: ModelSettings) -> Any:
-    """Load the model on the CPU, frozen. It stays in eval mode, so that the trainer's log-probs are the sampler's."""
+    """Load the model on its device, frozen. It stays in eval mode, so that the trainer's log-probs are the sampler's."""
+    device = choose_device(settings)
+    options = {
+        "dtype": getattr(torch, choose_dtype(settings)),
+        "attn_implementation": None if settings.attention == "sdpa" else settings.attention,  # eager if it has no SDPA
+    }
+    if device.type == "meta":
+        with device:
+            model = family.auto_class.from_config(copy.deepcopy(family.config), **options)
+        model.generation_config.eos_token_id = 0  # config.json alone need not name one
+        return model.eval().requires_grad_(False)
     try:
         model, report = family.auto_class.from_pretrained(
             source.folder,
-            dtype=getattr(torch, choose_dtype(settings)),
-            attn_implementation=None if settings.attention == "sdpa" else settings.attention,  # eager if it has no SDPA
+            **options,
+            # Each weight goes from the file to the GPU, so the host never holds the model.
+            device_map=torch.cuda.current_device() if device.type == "cuda" else None,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # they would be code from the Hub
             output_loading_info=True,
         )
     except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
@@ -45,7 +60,7 @@ def load_model(source: ModelSource, family: Family, settings: ModelSettings) -> 
         ) from error
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"model.path: {source.name} lacks {len(missing)} weights, such as {missing[0]}; copy it again")
-    if choose_device(settings).type != "cuda":
+    if device.type == "cpu":
         tune_for_cpu(model)
     return model.eval().requires_grad_(False)
 

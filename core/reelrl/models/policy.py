@@ -18,6 +18,7 @@ from reelrl.models.attention import LINEAR, SHARED_PREFIX_ATTENTION, SLIDING, la
 from reelrl.models.families import Family
 from reelrl.models.features import FeatureCache, Features
 from reelrl.models.head import Head
+from reelrl.models.kernels import Kernels, choose_kernels
 from reelrl.models.loading import choose_device, load_model, make_trainable, tower_names
 from reelrl.models.sequence_parallel import SplitAttention, score_split
 from reelrl.models.source import ModelSource
@@ -25,8 +26,6 @@ from reelrl.models.tree_attention import TreeAttention
 from reelrl.models.tree_recurrence import TreeRecurrence, enable_tree_recurrence
 from reelrl.models.unshared import unshared_inputs
 from reelrl.types import EncodedMedia, Span, derive_seed
-
-FLEX_HEAD_SIZES = (16, 32, 64, 128, 256)
 
 
 class Policy(nn.Module):
@@ -40,8 +39,9 @@ class Policy(nn.Module):
         *,
         trainable: bool = True,
         feature_cache: FeatureCache | None = None,
+        kernels: Kernels | None = None,
     ) -> None:
-        """Load the model. One that is not trainable stays on the CPU until it is moved."""
+        """Load the model on its device. `kernels` replaces those that would be chosen for it."""
         super().__init__()
         self.source, self.family, self.device = source, family, choose_device(settings.model)
         self.model = load_model(source, family, settings.model)
@@ -49,7 +49,7 @@ class Policy(nn.Module):
         self.head = Head(self.model, family.blocked_ids, settings.train.logprob_chunk, self.device)
         self.stop_ids = _stop_ids(self.model, family, source)
         self.shared_prefix = settings.train.shared_prefix and _can_share_prefix(self.model, family, settings)
-        self.use_flex = self.shared_prefix and _can_use_flex(self, settings)
+        self.kernels = kernels or choose_kernels(self.device, self.dtype, self.model.config, settings)
         if self.shared_prefix:
             self.model.get_decoder().set_attn_implementation(SHARED_PREFIX_ATTENTION)
             enable_tree_recurrence(self.model)
@@ -60,18 +60,13 @@ class Policy(nn.Module):
             self.adapters = make_trainable(self.model, settings.model, derive_seed(settings.train.seed, "lora"))
             if not feature_cache and tower_names(self.model).isdisjoint(self.trainable_weights()):
                 self.feature_cache = FeatureCache(settings.model.feature_cache_mb * 10**6)
-            self.model.to(self.device)
-            self._check_head()
-
-    def frozen_copy(self, settings: Settings) -> "Policy":
-        """Load the starting model again, as a reference."""
-        return Policy(self.source, self.family, settings, trainable=False, feature_cache=self.feature_cache)
+            if self.device.type != "meta":
+                self._check_head()
 
     def forward(self, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
         """Return the log-prob [L] of each sampled token, and the entropy there if the batch asks for it."""
-        hidden = (
-            self._run_tree(batch.tree, batch.split) if self.shared_prefix else self._run_rows(batch.tree)
-        ).flatten(0, 1)
+        states = self._run_tree(batch.tree, batch.split) if self.shared_prefix else self._run_rows(batch.tree)
+        hidden = states.flatten(0, 1)
         score = partial(self.score, options=batch.options)
         if batch.split:
             scores = score_split(hidden, batch, score)
@@ -88,10 +83,12 @@ class Policy(nn.Module):
         """Run the language model once on the whole tree, or on this rank's slice of it."""
         config, kinds = self.model.config.get_text_config(), layer_types(self.model.config)
         windows = [config.sliding_window if kind == SLIDING else None for kind in kinds]
-        attention = TreeAttention(tree, windows, self.device, self.use_flex)
+        attention = TreeAttention(tree, windows, self.device, self.kernels)
         layout: dict[str, Any] = {"custom_attention": SplitAttention(attention, split) if split else attention}
         if LINEAR in kinds:
-            layout["tree_recurrence"] = TreeRecurrence(tree, config.linear_conv_kernel_dim, self.device, split)
+            layout["tree_recurrence"] = TreeRecurrence(
+                tree, config.linear_conv_kernel_dim, self.device, self.kernels, split
+            )
         # transformers passes a mask of four dimensions on as it is, and so builds none of its own.
         layout["attention_mask"] = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
         spans = [(node.start, node.span) for node in tree.nodes]
@@ -191,13 +188,6 @@ def _can_share_prefix(model: Any, family: Family, settings: Settings) -> bool:
     passes_keywords = decoder._supports_attention_backend or decoder.config.model_type.startswith("qwen3_5")
     is_replaceable = decoder._supports_sdpa and passes_keywords
     return bool(family.shares_prefix and is_replaceable and decoder._can_set_attn_implementation() and not is_capped)
-
-
-def _can_use_flex(policy: Policy, settings: Settings) -> bool:
-    config = policy.model.config.get_text_config()
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    is_half_on_gpu = policy.device.type == "cuda" and policy.dtype != torch.float32
-    return is_half_on_gpu and head_size in FLEX_HEAD_SIZES and settings.model.attention != "eager"
 
 
 def _stop_ids(model: Any, family: Family, source: ModelSource) -> list[int]:

@@ -12,7 +12,9 @@ class ValueModel(Policy):
     """A ValueModel trains the weights that the policy trains, and its output layer, which starts at 0."""
 
     def __init__(self, policy: Policy, settings: Settings) -> None:
-        super().__init__(policy.source, policy.family, settings, feature_cache=policy.feature_cache)
+        super().__init__(
+            policy.source, policy.family, settings, feature_cache=policy.feature_cache, kernels=policy.kernels
+        )
         layer = torch.nn.Linear(self.model.get_output_embeddings().in_features, 1, device=self.device, dtype=self.dtype)
         for weight in layer.parameters():
             torch.nn.init.zeros_(weight)

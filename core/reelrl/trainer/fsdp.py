@@ -35,7 +35,7 @@ def shard_policy(policy: Policy, group: RankGroup, offload: bool = False) -> Any
     """
     mesh = DeviceMesh.from_group(group.tensors, policy.device.type)
     precision = MixedPrecisionPolicy(policy.dtype, torch.float32, cast_forward_inputs=False)
-    where = CPUOffloadPolicy() if offload and policy.device.type != "cpu" else OffloadPolicy()
+    where = CPUOffloadPolicy() if offload and policy.device.type == "cuda" else OffloadPolicy()
 
     def shard(unit: nn.Module, reshard_after_forward: bool) -> Any:
         for weight in unit.parameters():

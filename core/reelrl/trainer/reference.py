@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+from reelrl.models.policy import Policy
 from reelrl.trainer.runner import ModelRunner
 from reelrl.trainer.trainer import Trainer
 
@@ -14,11 +16,16 @@ class Reference:
         self._trainer, policy, settings, ranks = trainer, trainer.policy, trainer.settings, trainer.ranks
         self.copy = self._sharded = None
         if not policy.adapters:
-            self.copy = ModelRunner(policy.frozen_copy(settings), settings, ranks)
+            shared: dict[str, Any] = {"feature_cache": policy.feature_cache, "kernels": policy.kernels}
+            self.copy = ModelRunner(
+                Policy(policy.source, policy.family, settings, trainable=False, **shared), settings, ranks
+            )
             if ranks.shards.size > 1:
                 from reelrl.trainer.fsdp import shard_policy
 
                 self._sharded = shard_policy(self.copy.policy, ranks.shards, settings.model.offload_reference)
+            elif settings.model.offload_reference:
+                self.copy.policy.to("cpu")
 
     @contextmanager
     def active(self) -> Iterator[ModelRunner]:

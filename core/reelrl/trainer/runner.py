@@ -53,7 +53,7 @@ class ModelRunner:
 
         Only the storages move, so weights, shards and moments stay the objects that the back end knows.
         """
-        held = (t.untyped_storage() for t in self._device_tensors() if t.device.type == self.policy.device.type)
+        held = (t.untyped_storage() for t in self.device_tensors() if t.device.type == self.policy.device.type)
         copies = []
         try:
             for storage in held:
@@ -75,5 +75,5 @@ class ModelRunner:
     def _full_tensor(self, weight: Tensor) -> Tensor:
         return weight.detach()
 
-    def _device_tensors(self) -> Iterable[Tensor]:
+    def device_tensors(self) -> Iterable[Tensor]:
         return [weight.to_local() if isinstance(weight, DTensor) else weight for weight in self.policy.parameters()]

@@ -120,7 +120,7 @@ class Trainer(ModelRunner):
     def _full_tensor(self, weight: Tensor) -> Tensor:
         return self.backend.full_tensor(weight)
 
-    def _device_tensors(self) -> Iterable[Tensor]:
+    def device_tensors(self) -> Iterable[Tensor]:
         plain = [weight for weight in self.policy.parameters() if type(weight) is torch.nn.Parameter]
         return [*plain, *self.backend.device_tensors(), *self.hooks.device_tensors()]
 

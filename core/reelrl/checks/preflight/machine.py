@@ -5,10 +5,10 @@ import os
 import torch
 
 from reelrl.checks.preflight.planned_run import PlannedRun, PreflightWarning
+from reelrl.checks.preflight.sizes import size_text
 from reelrl.engines.servers.processes import free_ports, gpu_sets
 from reelrl.errors import InputError, count
 from reelrl.models.sequence_parallel import check_sequence_size
-from reelrl.checks.preflight.sizes import size_text
 
 
 def batch(run: PlannedRun) -> str:

@@ -34,7 +34,9 @@ def memory(run: PlannedRun) -> str:
     try:
         return _judge_dry_run(run, runner, limits)
     except CallFailed as error:
-        raise PreflightWarning(f"the dry run failed ({error}). By a rough estimate: {_judge_estimate(estimate, has)}") from error
+        raise PreflightWarning(
+            f"the dry run failed ({error}). By a rough estimate: {_judge_estimate(estimate, has)}"
+        ) from error
 
 
 def _judge_dry_run(run: PlannedRun, runner: DryRunner, limits: Limits) -> str:
@@ -46,7 +48,9 @@ def _judge_dry_run(run: PlannedRun, runner: DryRunner, limits: Limits) -> str:
             for changes, fitting in find_remedies(run, runner, limits, needs)
         ]
         remedy = f"It would fit with {', or with '.join(remedies)}"
-        remedy = remedy if remedies else "No setting that was tried fits; use more GPUs, shorter windows or model.lora.rank"
+        remedy = (
+            remedy if remedies else "No setting that was tried fits; use more GPUs, shorter windows or model.lora.rank"
+        )
         if limits.load(needs, reserve=0) > 1:
             raise ReelError(f"it does not fit: {found}. {remedy}")
         raise PreflightWarning(f"it leaves little room for CUDA, NCCL and fragmentation: {found}. {remedy}")

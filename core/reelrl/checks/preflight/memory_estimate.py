@@ -1,17 +1,11 @@
 """Estimate by arithmetic the memory that a rank needs. This is instant, and rougher than a dry run."""
 
 import math
-import os
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
-import torch
-
-from reelrl.checks.preflight.planned_run import PlannedRun, PreflightWarning
-from reelrl.checks.preflight.sizes import FLOAT32, ModelSizes, size_text
+from reelrl.checks.preflight.planned_run import PlannedRun
+from reelrl.checks.preflight.sizes import FLOAT32, ModelSizes
 from reelrl.models.head import CHUNK_VOCABULARY, KEPT_TILES
-from reelrl.errors import ReelError
 
 LOGIT_TILES = KEPT_TILES + 3  # that exist together in the backward pass
 
@@ -109,5 +103,3 @@ def _kv_cache(run: PlannedRun, itemsize: int) -> int:
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     return tokens * config.num_hidden_layers * 2 * kv_heads * head_size * itemsize
-
-

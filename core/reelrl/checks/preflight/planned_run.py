@@ -42,7 +42,12 @@ class PlannedRun:
     """A PlannedRun gives the checks a run's settings, ranks, data and model, without its weights."""
 
     def __init__(
-        self, settings: Settings, launch: Launch, stack: ExitStack, inputs: Inputs | None = None, target: Target | None = None
+        self,
+        settings: Settings,
+        launch: Launch,
+        stack: ExitStack,
+        inputs: Inputs | None = None,
+        target: Target | None = None,
     ) -> None:
         """Take the `inputs` of a run that is starting. Without them, they are opened here and nothing is written."""
         self.settings, self.launch, self.stack, self.inputs = settings, launch, stack, inputs

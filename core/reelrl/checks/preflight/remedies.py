@@ -13,7 +13,9 @@ Changes = dict[str, Any]  # new values, by their dotted keys
 MOST_CHANGES, MOST_REMEDIES = 4, 2
 
 
-def find_remedies(run: PlannedRun, runner: DryRunner, limits: Limits, needs: MemoryNeeds) -> list[tuple[Changes, MemoryNeeds]]:
+def find_remedies(
+    run: PlannedRun, runner: DryRunner, limits: Limits, needs: MemoryNeeds
+) -> list[tuple[Changes, MemoryNeeds]]:
     """Return a few changes that fit, each with what it needs. They all change equally many settings.
 
     Each setting is first tried at its strongest. If no single one is enough, the one that helps most is kept, and the
@@ -62,8 +64,14 @@ def _options(run: PlannedRun, needs: MemoryNeeds, limits: Limits) -> Iterator[tu
     if needs.phase == ROLLOUT:
         yield "rollout.batch_tokens", _halves(settings.rollout.batch_tokens, window)
     if needs.phase in (SCORING, UPDATE):
-        yield "model.activation_checkpointing", [True] * (not (model.activation_checkpointing or model.offload_activations))
-        yield "train.micro_batch_tokens", _halves(settings.train.micro_batch_tokens, window // settings.parallel.sequence)
+        yield (
+            "model.activation_checkpointing",
+            [True] * (not (model.activation_checkpointing or model.offload_activations)),
+        )
+        yield (
+            "train.micro_batch_tokens",
+            _halves(settings.train.micro_batch_tokens, window // settings.parallel.sequence),
+        )
         yield "parallel.sequence", longer * run.on_gpu
         yield "model.offload_activations", [True] * (run.on_gpu and not model.offload_activations)
     if run.on_gpu and settings.objective.kl_coef and not model.lora.rank:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from reelrl.checks.inputs import Inputs
-from reelrl.checks.preflight import contents, disk, engines, machine, memory, release, services
+from reelrl.checks.preflight import contents, disk, engines, kernels, machine, memory, release, services
 from reelrl.checks.preflight.planned_run import PlannedRun, PreflightWarning, Target
 from reelrl.config import Settings
 from reelrl.distributed.layout import Launch
@@ -26,6 +26,7 @@ CHECKS: dict[str, tuple[Callable[[PlannedRun], str], tuple[str, ...]]] = {
     "batch": (machine.batch, ()),
     "sequence": (machine.sequence, ("model", "batch")),
     "devices": (machine.devices, ()),
+    "kernels": (kernels.kernels, ("model", "devices")),
     "ports": (machine.ports, ("devices",)),
     "tensor_parallel": (engines.tensor_parallel, ("model",)),
     "engine": (engines.engine, ("model", "devices")),

@@ -1,11 +1,9 @@
 """Count a model's weights, and the ranks that they are spread over, for the memory and disk checks."""
 
-import torch
 from rich.filesize import decimal
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from reelrl.checks.preflight.planned_run import PlannedRun
-from reelrl.models.loading import choose_device, choose_dtype
 
 FLOAT32 = 4  # bytes
 
