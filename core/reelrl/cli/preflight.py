@@ -15,9 +15,13 @@ RanksPerNode = Annotated[int, typer.Option(min=1, envvar="NGPUS_PER_NODE", help=
 Smoke = Annotated[
     bool, typer.Option("--smoke", help="Also run two steps with the model. This replaces a running server's weights.")
 ]
-GpuMemory = Annotated[float | None, typer.Option(min=0.001, help="Plan for GPUs with this many GB each, also on a machine that has none.")]
+GpuMemory = Annotated[
+    float | None, typer.Option(min=0.001, help="Plan for GPUs with this many GB each, also on a machine that has none.")
+]
 HostMemory = Annotated[float | None, typer.Option(min=0.001, help="Plan for nodes with this many GB of host memory.")]
-PromptTokens = Annotated[int | None, typer.Option(min=1, help="Plan for prompts of this length, instead of the longest that is tried.")]
+PromptTokens = Annotated[
+    int | None, typer.Option(min=1, help="Plan for prompts of this length, instead of the longest that is tried.")
+]
 Only = Annotated[list[str] | None, typer.Option(help="Run only this check, such as `memory`. It may be given again.")]
 Warn = Annotated[bool, typer.Option("--warn", help="Exit with 0 if there are only warnings.")]
 
@@ -31,11 +35,7 @@ def preflight(
     prompt_tokens: PromptTokens = None,
     only: Only = None,
     smoke: Smoke = False,
-    warn: GpuMemory = Annotated[float | None, typer.Option(min=0.001, help="Plan for GPUs with this many GB each, also on a machine that has none.")]
-HostMemory = Annotated[float | None, typer.Option(min=0.001, help="Plan for nodes with this many GB of host memory.")]
-PromptTokens = Annotated[int | None, typer.Option(min=1, help="Plan for prompts of this length, instead of the longest that is tried.")]
-Only = Annotated[list[str] | None, typer.Option(help="Run only this check, such as `memory`. It may be given again.")]
-Warn = False,
+    warn: Warn = False,
     as_json: AsJson = False,
 ) -> None:
     """Check the settings, data, model and machine before a run.
@@ -44,7 +44,7 @@ Warn = False,
     """
     from reelrl.cli.display import echo, is_main_process, progress
 
-    found, statuses, bad_settings = [], Counter[str]()
+    found, statuses = [], Counter[str]()
     target = (gpu_memory and gpu_memory * 1e9, host_memory and host_memory * 1e9, prompt_tokens)
     with progress():
         for name, status, message, details in _checks(arguments or [], nodes, ranks, target, only or [], smoke):

@@ -1,5 +1,6 @@
 """Make one process the first rank of a cluster that does not exist. Its collectives move no data."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -33,7 +34,7 @@ class _IdleGroup(RankGroup):
 
 @contextmanager
 def fake_cluster(launch: Launch, settings: ParallelSettings, on_gpu: bool) -> Iterator[Ranks]:
-    """Yield the first rank's groups, and meanwhile let FSDP2 and SDPA treat `meta` as an accelerator."""
+    """Yield the first rank's groups, and meanwhile let FSDP2, Adam and SDPA treat `meta` as an accelerator."""
     with ExitStack() as stack:
         dist.init_process_group("fake", rank=0, world_size=launch.size, store=dist.HashStore())
         stack.callback(dist.destroy_process_group)
@@ -41,6 +42,8 @@ def fake_cluster(launch: Launch, settings: ParallelSettings, on_gpu: bool) -> It
         handle = SimpleNamespace(**vars(torch.cpu) | {"current_device": lambda: None})
         stack.enter_context(patch.object(torch, "meta", handle, create=True))
         stack.enter_context(patch.object(FSDPParamGroup, "_validate_no_meta_params", lambda group: None))
+        optimizers = sys.modules["torch.optim.optimizer"]
+        stack.enter_context(patch.object(optimizers, "_get_fused_kernels_supported_devices", lambda: ["meta", "cpu"]))
         library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
         library.impl("scaled_dot_product_attention", _fused_attention, "AutogradMeta")
         own = (partition[0] for partition in launch.partitions(settings, on_gpu))

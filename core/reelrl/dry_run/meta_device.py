@@ -130,9 +130,11 @@ class MetaDevice(TorchDispatchMode):
         return tree_map_only(Tensor, lambda tensor: self._host_tensor(tensor, tensor.dtype), op(*args, **kwargs))
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Run an operation on `meta` tensors. Many of their kernels are slow Python, so the results' shapes are cached."""
+        """Run an operation on `meta` tensors. Their kernels are often slow, so the results' shapes are cached."""
         if op.is_view or op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
+        if op._schema.is_mutable and not op._schema.returns:  # such as fused Adam, which allocates nothing
+            return None
         key = op, _signature(args), _signature(tuple(kwargs.items()))
         if (layout := self._layouts.get(key)) is not None:
             return torch.empty_strided(*layout[:2], dtype=layout[2], device="meta") if layout else args[0]

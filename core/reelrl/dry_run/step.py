@@ -17,7 +17,7 @@ from reelrl.distributed.ranks import Ranks
 from reelrl.dry_run.fake_cluster import SDPA, fake_cluster
 from reelrl.dry_run.meta_device import MetaDevice
 from reelrl.dry_run.stand_ins import stand_in_kernels
-from reelrl.models.families import load_bare_family
+from reelrl.models.families import Family, load_bare_family
 from reelrl.models.kernels import Kernels
 from reelrl.models.loading import choose_dtype
 from reelrl.models.policy import Policy
@@ -61,10 +61,12 @@ class DryRunReport:
 def dry_run(plan: DryRunPlan) -> DryRunReport:
     """Run the plan in this process, which must have no process group. Raise DeviceError for what a GPU would refuse."""
     device, settings = MetaDevice(), _meta_settings(plan)
+    family = load_bare_family(plan.source)
+    examples = _examples(plan, family)  # out of the device's sight, since Qwen's positions need a model on `meta`
     with fake_cluster(plan.launch, settings.parallel, plan.on_gpu) as ranks, device.watching():
         device.begin(LOADING)
-        step = _Step(replace(plan, settings=settings), ranks, device)
-        tokens = step.run()
+        step = _Step(replace(plan, settings=settings), family, ranks, device)
+        tokens = step.run(examples)
     syncs = {place: count for (phase, place), count in device.syncs.items() if phase in (SCORING, UPDATE)}
     return DryRunReport(device.peaks, device.host_peak, tokens, syncs, (*step.policy.kernels.names, SDPA))
 
@@ -81,9 +83,9 @@ def _meta_settings(plan: DryRunPlan) -> Settings:
 class _Step:
     """A _Step holds the models of an RL run, and goes through the phases of `jobs.loop.train_step`."""
 
-    def __init__(self, plan: DryRunPlan, ranks: Ranks, device: MetaDevice) -> None:
+    def __init__(self, plan: DryRunPlan, family: Family, ranks: Ranks, device: MetaDevice) -> None:
         self._plan, self._ranks, self._device, settings = plan, ranks, device, plan.settings
-        family, dtype = load_bare_family(plan.source), getattr(torch, settings.model.dtype)
+        dtype = getattr(torch, settings.model.dtype)
         kernels = stand_in_kernels(family.config, dtype, settings, plan.with_fla) if plan.on_gpu else Kernels()
         self.policy = Policy(plan.source, family, settings, kernels=kernels)
         self._trainer = self._make_trainer(self.policy)
@@ -98,13 +100,13 @@ class _Step:
         trainer.hooks = CompressionHooks(trainer)
         return trainer
 
-    def run(self) -> int:
+    def run(self, examples: list[Example]) -> int:
         """Take the step, and return the tokens in its largest micro-batch."""
         trainer, device, objective = self._trainer, self._device, self._plan.settings.objective
         device.begin(OPTIMIZER)
         for each in filter(None, (trainer, self._critic)):  # from its first step on, Adam holds its moments
             each.optimizer_step(0.0)
-        mini_batch = self._mini_batch()
+        mini_batch = self._mini_batch(examples)
         batches = mini_batch.micro_batches
         device.begin(SCORING)
         if self._reference:
@@ -125,28 +127,28 @@ class _Step:
         self._device.begin(OPTIMIZER)
         trainer.optimizer_step(0.0)
 
-    def _mini_batch(self) -> MiniBatch:
-        """Return a tiny micro-batch, whose gradients stay in memory, and then the largest that packing would make."""
-        plan, settings = self._plan, self._plan.settings
+    def _mini_batch(self, examples: list[Example]) -> MiniBatch:
+        """Return a tiny micro-batch, whose gradients stay in memory, and then the largest that packing makes."""
+        settings, pack = self._plan.settings, self._trainer.pack
         options = LogprobOptions(settings.rollout.temperature, with_entropy=settings.objective.entropy_coef > 0)
-        budget = settings.train.micro_batch_tokens * settings.parallel.sequence
-        samples = min(settings.rollout.samples, 1 + max(budget, plan.prompt_tokens) // plan.reply_tokens)
-        groups = min(
-            math.ceil(settings.train.mini_batch / plan.launch.size),
-            1 + budget // (plan.prompt_tokens + samples * plan.reply_tokens),
+        largest = max(pack(examples, options).micro_batches, key=lambda batch: batch.tree.length)
+        return MiniBatch(
+            (), (*pack(_group(self.policy.family, Span(None, (0, 0)), 1, 2), options).micro_batches, largest)
         )
-        examples = [
-            example
-            for group in range(groups)
-            for example in self._group(max(1, plan.prompt_tokens - group), samples, plan.reply_tokens)
-        ]
-        largest = max(self._trainer.pack(examples, options).micro_batches, key=lambda batch: batch.tree.length)
-        return MiniBatch((), (*self._trainer.pack(self._group(2, 1, 2), options).micro_batches, largest))
 
-    def _group(self, prompt_tokens: int, samples: int, reply_tokens: int) -> list[Example]:
-        """Return the examples of a prompt that is all video, with replies that all differ and have the full length."""
-        family = self.policy.family
-        prompt = family.blank_prompt(prompt_tokens, self._plan.settings.data.video.max_pixels)
-        ids = sorted({*range(samples + len(family.placeholder_ids))} - {*family.placeholder_ids})[:samples]
-        replies = [Completion(Span(prompt, (token,) * reply_tokens), (0.0,) * reply_tokens) for token in ids]
-        return [Example((prompt, reply.span), (reply,), advantage=1.0) for reply in replies]
+
+def _examples(plan: DryRunPlan, family: Family) -> list[Example]:
+    """Return enough of a rank's examples to fill a micro-batch. Each prompt is all video, and a token shorter."""
+    settings, prompt, reply = plan.settings, plan.prompt_tokens, plan.reply_tokens
+    budget = settings.train.micro_batch_tokens * settings.parallel.sequence
+    samples = min(settings.rollout.samples, 1 + max(budget, prompt) // reply)
+    groups = min(math.ceil(settings.train.mini_batch / plan.launch.size), 1 + budget // (prompt + samples * reply))
+    prompts = (family.blank_prompt(max(1, prompt - n), settings.data.video.max_pixels) for n in range(groups))
+    return [example for span in prompts for example in _group(family, span, samples, reply)]
+
+
+def _group(family: Family, prompt: Span, samples: int, reply_tokens: int) -> list[Example]:
+    """Return a prompt's examples, whose replies all differ."""
+    ids = sorted({*range(samples + len(family.placeholder_ids))} - {*family.placeholder_ids})[:samples]
+    replies = [Completion(Span(prompt, (token,) * reply_tokens), (0.0,) * reply_tokens) for token in ids]
+    return [Example((prompt, reply.span), (reply,), advantage=1.0) for reply in replies]

@@ -32,7 +32,7 @@ def choose_dtype(settings: ModelSettings, on_gpu: bool = False) -> str:
 
 
 def load_model(source: ModelSource, family: Family, settings: ModelSettings) -> Any:
-    """Load the model on its device, frozen. It stays in eval mode, so that the trainer's log-probs are the sampler's."""
+    """Load the model on its device, frozen. In eval mode, the trainer's log-probs are the sampler's."""
     device = choose_device(settings)
     options = {
         "dtype": getattr(torch, choose_dtype(settings)),

@@ -52,7 +52,7 @@ def _total_load(needs: MemoryNeeds, limits: Limits) -> tuple[float, int]:
 
 
 def _options(run: PlannedRun, needs: MemoryNeeds, limits: Limits) -> Iterator[tuple[str, list[Any]]]:
-    """Yield the settings that may relieve what is fullest, the cheapest first, with their values from weak to strong."""
+    """Yield the settings that may relieve what is fullest, cheapest first, with their values from weak to strong."""
     settings, model, window = run.settings, run.settings.model, run.prompt_tokens + run.reply_tokens
     sequences = sequence_sizes(run.bare_family, settings, run.launch.size)
     longer = [size for size in sequences if settings.parallel.sequence < size <= run.launch.local_size]
