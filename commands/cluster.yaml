@@ -1,8 +1,9 @@
-# A 9B Qwen model on 4 nodes of 8 GPUs with 80 GB. NOT RUN: the sizes are estimates, explained in docs/ranks.md.
+# A 9B Qwen model on 4 nodes of 8 GPUs with 80 GB. NOT RUN on GPUs: docs/long-context.md has its computed sizes.
 # The launch commands use this file on GPUs, for any data but the sample.
 model:
   freeze_vision: true
   activation_checkpointing: true
+  offload_activations: true  # fits 108,000 tokens on any number of heads; parallel.sequence does so with less host memory
 
 data:
   image:
@@ -26,6 +27,7 @@ train:
   mini_batch_prompts: 64  # two optimizer steps a step
   lr: 1.0e-6
   micro_batch_tokens: 16384
+  logprob_chunk: 1024
 
 compress:  # idle until a launch command turns them on; the projector keeps 5% of the width
   activations:

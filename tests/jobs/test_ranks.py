@@ -16,7 +16,7 @@ from marks import slow, zero
 from reelrl.config import load_settings
 from reelrl.errors import InputError
 from reelrl.jobs.export import export
-from runs import distance, lines, outcome, saved, status, train, weights
+from runs import assert_same_metrics, distance, lines, outcome, saved, status, train, weights
 
 SHARDED = "parallel.replicas=1"
 
@@ -25,19 +25,13 @@ def on_two(arguments, job="train"):
     return on_ranks(2, train_rank, arguments, job)[0]
 
 
-def assert_close(found, expected, skip=("time/", "comm/", "logprob_gap/")):
-    for line, wanted in zip(found, expected, strict=True):
-        kept = [{key: value for key, value in each.items() if not key.startswith(skip)} for each in (line, wanted)]
-        assert kept[0] == pytest.approx(kept[1], rel=1e-3, abs=1e-6)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["parallel.replicas=2", slow(SHARDED), zero(3)])
 def test_two_ranks_make_one_processs_run(run_arguments, mixed_shard, tmp_path, layout):
     settings = [f"data.val={mixed_shard}", "train.mini_batch_prompts=2", "objective.kl_coef=0.1", "train.lr=1e-4"]
     settings += ["train.refill_rounds=1", "reward.function=toy_rewards:flat_on_text", "model.freeze_vision=false"]
     history = on_two(run_arguments("two", *settings, layout))
-    assert_close(history, train(run_arguments("one", *settings)))
+    assert_same_metrics(history, train(run_arguments("one", *settings)))
     assert distance(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-4
     size = 4 * sum(weight.numel() for weight in weights(tmp_path / "one").values()) * (layout == "parallel.replicas=2")
     assert history[-1]["comm/bytes_sent"] == history[-1]["comm/bytes_dense"] == 2 * size
@@ -55,7 +49,9 @@ def test_two_ranks_make_one_processs_run(run_arguments, mixed_shard, tmp_path, l
 @pytest.mark.slow
 def test_sft_on_two_shards(run_arguments, mixed_shard):
     settings = [f"data.val={mixed_shard}", "train.prompts_per_step=3", "train.lr=1e-4"]
-    assert_close(on_two(run_arguments("two", *settings, SHARDED), "sft"), train(run_arguments("one", *settings), "sft"))
+    assert_same_metrics(
+        on_two(run_arguments("two", *settings, SHARDED), "sft"), train(run_arguments("one", *settings), "sft")
+    )
 
 
 @pytest.mark.slow
@@ -76,7 +72,7 @@ def test_the_activation_method_is_the_same_under_sharding(run_arguments):
         "train.lr=1e-5",
         "train.steps=3",
     ]
-    assert_close(on_two(run_arguments("two", *settings, SHARDED)), train(run_arguments("one", *settings)))
+    assert_same_metrics(on_two(run_arguments("two", *settings, SHARDED)), train(run_arguments("one", *settings)))
 
 
 @pytest.mark.slow
@@ -119,7 +115,7 @@ def test_another_rank_count_keeps_the_mean_of_the_error_feedback(run_arguments, 
     on_ranks(3, save_again, run_arguments("run", *settings, SHARDED), tmp_path / "again/checkpoints")
     after = saved(tmp_path / "again", "compression")
     for name, mean in errors.items():
-        torch.testing.assert_close(after[f"error/0/{name}"], mean)
+        torch.testing.assert_same_metrics(after[f"error/0/{name}"], mean)
     assert all(torch.equal(after[k], v) for k, v in before.items() if k.startswith(("memory", "snapshot", "projector")))
     assert distance(saved(tmp_path / "again", "optimizer") | weights(tmp_path / "again"), state) == 0
     assert on_ranks(3, train_rank, run_arguments("run", *settings, "train.steps=3"))[0][-1]["anchor/fires"] == 3

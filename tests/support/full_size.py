@@ -37,7 +37,7 @@ TEXT = {
     },
 }
 DEEPSTACK = {"qwen3_vl": {"deepstack_visual_indexes": [8, 16, 24]}, "qwen3_5": {}}
-WEIGHTS = {"qwen3_vl": 8.77e9, "qwen3_5": 9.41e9}
+WINDOWS = {4_000: (2_000, 2_000), 32_000: (30_000, 2_000), 108_000: (40_000, 68_000)}  # prompt and reply tokens
 
 
 def write_config(name, folder):

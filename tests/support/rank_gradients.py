@@ -25,6 +25,7 @@ CASES = {
     "nothing": ([], [("video", [30, 29]), ("image", [3])]),
     "nothing at all": ([], []),
 }
+LAYOUT = ("parallel.", "model.mlp_chunk", "model.offload_activations")  # the one process runs without these
 
 
 def gradients(ranks, arguments, questions):
@@ -42,7 +43,8 @@ def gradients(ranks, arguments, questions):
         ]
         trainer.forward_backward(trainer.pack(examples(episodes), LogprobOptions()), lambda logprobs, _: (logprobs, {}))
         norm = trainer.optimizer_step(0.0)
-        found[case] = norm, {name: rows.clone() for name, rows in trainer.backend.state("exp_avg")}
+        rows = {name: rows.clone() for name, rows in trainer.backend.state("exp_avg")}
+        found[case] = norm, rows, trainer.end_step(1)["loss"]
     return ranks.replicas.index, found
 
 
@@ -54,12 +56,13 @@ def rank_gradients(rendezvous, arguments, questions):
 def assert_as_one_process(count, model, questions, *settings, tolerance=1e-5):
     arguments = [f"model.path={model}", "model.device=cpu", *SMALL_MEDIA, "train.micro_batch_tokens=40"]
     arguments += ["model.freeze_vision=false", "train.betas=[0, 0.9]", "train.max_grad_norm=1e9", *settings]
-    _, expected = gradients(Ranks(), [a for a in arguments if not a.startswith("parallel.")], questions)
+    _, expected = gradients(Ranks(), [a for a in arguments if not a.startswith(LAYOUT)], questions)
     results = on_ranks(count, rank_gradients, arguments, questions, limit_s=240)
     for replica in {replica for replica, _ in results}:
         shards = [found for index, found in results if index == replica]
-        for case, (norm, whole) in expected.items():
+        for case, (norm, whole, loss) in expected.items():
             assert shards[0][case][0] == pytest.approx(norm, rel=tolerance), case
+            assert shards[0][case][2] == pytest.approx(loss, rel=tolerance), case
             for name, gradient in whole.items():
                 error = (torch.cat([shard[case][1][name] for shard in shards]) - gradient).norm()
                 assert error <= tolerance * max(gradient.norm(), 0.01 * norm), (case, name)

@@ -6,6 +6,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from reelrl.config import load_settings
@@ -52,6 +53,12 @@ def saved(folder, kind):
 def distance(first, second):
     assert first.keys() == second.keys()
     return float(torch.cat([(first[name] - second[name]).detach().flatten() for name in first]).norm())
+
+
+def assert_same_metrics(found, expected, skip=("time/", "comm/", "logprob_gap/")):
+    for line, wanted in zip(found, expected, strict=True):
+        kept = [{key: value for key, value in each.items() if not key.startswith(skip)} for each in (line, wanted)]
+        assert kept[0] == pytest.approx(kept[1], rel=1e-3, abs=1e-6)
 
 
 def outcome(folder):

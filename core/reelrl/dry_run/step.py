@@ -62,10 +62,10 @@ def dry_run(plan: DryRunPlan) -> DryRunReport:
     """Run the plan in this process, which must have no process group. Raise DeviceError for what a GPU would refuse."""
     device, settings = MetaDevice(), _meta_settings(plan)
     family = load_bare_family(plan.source)
-    examples = _examples(plan, family)  # out of the device's sight, since Qwen's positions need a model on `meta`
+    examples = example_batch(plan, family)  # out of the device's sight, since Qwen's positions need a model on `meta`
     with fake_cluster(plan.launch, settings.parallel, plan.on_gpu) as ranks, device.watching():
         device.begin(LOADING)
-        step = _Step(replace(plan, settings=settings), family, ranks, device)
+        step = Step(replace(plan, settings=settings), family, ranks, device)
         tokens = step.run(examples)
     syncs = {place: count for (phase, place), count in device.syncs.items() if phase in (SCORING, UPDATE)}
     return DryRunReport(device.peaks, device.host_peak, tokens, syncs, (*step.policy.kernels.names, SDPA))
@@ -80,8 +80,8 @@ def _meta_settings(plan: DryRunPlan) -> Settings:
     return settings.model_copy(update={"model": model, "compress": compress})
 
 
-class _Step:
-    """A _Step holds the models of an RL run, and goes through the phases of `jobs.loop.train_step`."""
+class Step:
+    """A Step holds the models of an RL run, and goes through the phases of `jobs.loop.train_step`."""
 
     def __init__(self, plan: DryRunPlan, family: Family, ranks: Ranks, device: MetaDevice) -> None:
         self._plan, self._ranks, self._device, settings = plan, ranks, device, plan.settings
@@ -137,7 +137,7 @@ class _Step:
         )
 
 
-def _examples(plan: DryRunPlan, family: Family) -> list[Example]:
+def example_batch(plan: DryRunPlan, family: Family) -> list[Example]:
     """Return enough of a rank's examples to fill a micro-batch. Each prompt is all video, and a token shorter."""
     settings, prompt, reply = plan.settings, plan.prompt_tokens, plan.reply_tokens
     budget = settings.train.micro_batch_tokens * settings.parallel.sequence
