@@ -14,7 +14,7 @@ from reelrl.distributed.ranks import Ranks
 from reelrl.dry_run import step
 from reelrl.dry_run.meta_device import DeviceError
 from reelrl.dry_run.step import DryRunPlan, dry_run
-from reelrl.models.families import load_bare_family
+from reelrl.models.families import load_family
 from reelrl.models.head import Head
 from reelrl.models.source import ModelSource
 
@@ -61,7 +61,7 @@ def test_other_ways_to_train_do_not_wait_for_the_gpu(model_folder, settings):
 @pytest.mark.slow
 def test_a_fault_in_the_real_step_is_found(model_folder, monkeypatch):
     score, small = Head.score, plan(model_folder("llama"), launch=Launch())
-    monkeypatch.setattr(Head, "score", lambda head, hidden, *rest: score(head, hidden * float(hidden.sum()), *rest))
+    monkeypatch.setattr(Head, "score", lambda head, hidden, *rest: score(head, hidden * float(hidden.detach().sum()), *rest))
     assert [place.split(":")[0] for place in dry_run(small).syncs] == ["reading a value at dry_run/test_step.py"]
     monkeypatch.setattr(Head, "score", lambda head, hidden, *rest: score(head, hidden.float(), *rest))
     with pytest.raises(DeviceError, match=r"torch\.bfloat16 and torch\.float32, at models/head\.py"):
@@ -75,7 +75,7 @@ class NoDevice:
 
 def measured_peak(planned):
     """Return the most bytes that torch's CPU allocator held during the same step, with real weights and tensors."""
-    family = load_bare_family(planned.source)
+    family = load_family(planned.source)
     examples = step.example_batch(planned, family)
     gc.collect()
     with torch.profiler.profile(profile_memory=True) as profile:

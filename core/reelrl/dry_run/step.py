@@ -85,7 +85,7 @@ class Step:
 
     def __init__(self, plan: DryRunPlan, family: Family, ranks: Ranks, device: MetaDevice) -> None:
         self._plan, self._ranks, self._device, settings = plan, ranks, device, plan.settings
-        dtype = getattr(torch, settings.model.dtype)
+        dtype = getattr(torch, choose_dtype(settings.model))
         kernels = stand_in_kernels(family.config, dtype, settings, plan.with_fla) if plan.on_gpu else Kernels()
         self.policy = Policy(plan.source, family, settings, kernels=kernels)
         self._trainer = self._make_trainer(self.policy)

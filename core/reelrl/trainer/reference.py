@@ -25,7 +25,7 @@ class Reference:
 
                 self._sharded = shard_policy(self.copy.policy, ranks.shards, settings.model.offload_reference)
             elif settings.model.offload_reference:
-                self.copy.policy.to("cpu")
+                self.copy.policy.to("cpu", non_blocking=True)
 
     @contextmanager
     def active(self) -> Iterator[ModelRunner]:
@@ -34,10 +34,10 @@ class Reference:
             yield self.copy
             self._sharded.reshard()
         elif self.copy:
-            self.copy.policy.to(self.copy.policy.device)
+            self.copy.policy.to(self.copy.policy.device, non_blocking=True)
             yield self.copy
             if self.copy.settings.model.offload_reference:
-                self.copy.policy.to("cpu")
+                self.copy.policy.to("cpu", non_blocking=True)
         elif adapters := self._trainer.policy.adapters:
             with adapters.disabled():
                 yield self._trainer
