@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from reelrl.batching.tree import TokenTree
+from reelrl.distributed.sequence import SequenceSplit
 from reelrl.models.delta_rule import CHUNK, PackedSequences, concatenate
 from reelrl.models.kernels import Kernels
 
@@ -45,7 +46,15 @@ class _Chain:
 class TreeRecurrence:
     """TreeRecurrence holds the indices with which all recurrent layers of one forward pass follow the tree."""
 
-    def __init__(self, tree: TokenTree, kernel_size: int, device: torch.device, kernels: Kernels) -> None:
+    def __init__(
+        self,
+        tree: TokenTree,
+        kernel_size: int,
+        device: torch.device,
+        kernels: Kernels,
+        split: SequenceSplit | None = None,
+    ) -> None:
+        self.split = split
         self.kernels, self._batches, history = kernels, list(_batches(_chains(tree))), kernel_size - 1
         chains = [chain for batch in self._batches for chain in batch]
         order = torch.cat([torch.arange(chain.start, chain.end) for chain in chains])
@@ -133,7 +142,26 @@ def _forward(layer: Any, original: Callable[..., Tensor], hidden_states: Tensor,
     beta = layer.in_proj_b(hidden).sigmoid()
     decay = -layer.A_log.float().exp() * softplus(layer.in_proj_a(hidden).float() + layer.dt_bias)
     # The projection gets no name here, so that it is freed as soon as it has been reordered.
-    output = tree.run(layer, layer.in_proj_qkv(hidden), decay, beta, convolution.weight.squeeze(1), convolution.bias)
+    if split := tree.split:  # the recurrence runs on all tokens, and this rank's heads
+        weight = _by_head(
+            layer, convolution.weight.squeeze(1).T, lambda part: split.own_heads(part.movedim(0, 2)).movedim(2, 0)
+        )
+        gates = split.to_heads(decay), split.to_heads(beta)
+        output = tree.run(
+            layer, _by_head(layer, layer.in_proj_qkv(hidden), split.to_heads), *gates, weight.T.contiguous(), None
+        )
+        output = split.to_tokens(output)
+    else:
+        output = tree.run(
+            layer, layer.in_proj_qkv(hidden), decay, beta, convolution.weight.squeeze(1), convolution.bias
+        )
     output = output.flatten(0, 1)
     output = tree.kernels.gated_norm(layer.norm, output, layer.in_proj_z(hidden).view_as(output))
     return layer.out_proj(output.view(1, len(hidden), -1))
+
+
+def _by_head(layer: Any, channels: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply a function of [rows, heads, D] to each of the queries, keys and values in `channels` [rows, C]."""
+    parts = channels.split([layer.key_dim, layer.key_dim, layer.value_dim], dim=1)
+    sizes = layer.head_k_dim, layer.head_k_dim, layer.head_v_dim
+    return torch.cat([function(p.unflatten(1, (-1, size))).flatten(1) for p, size in zip(parts, sizes, strict=True)], 1)

@@ -4,7 +4,6 @@ import torch
 
 from reelrl.checks.preflight.planned_run import PlannedRun, PreflightWarning
 from reelrl.models.kernels import choose_kernels, fla_problem, suits_fla, suits_flex, triton_problem
-from reelrl.models.loading import choose_device, choose_dtype
 
 WITHOUT_FLEX = (
     "without FlexAttention, replies attend in masked blocks of 1,024 tokens, each with a copy of all its keys"
@@ -18,11 +17,11 @@ ON_THE_PLAIN_PATH = ", and with train.shared_prefix=false their backward pass ta
 
 def kernels(run: PlannedRun) -> str:
     """Name the kernels that the run gets, or warn of those that it lacks, with their cost and the remedy."""
-    settings, config = run.settings, run.family.config
-    if choose_device(settings.model).type != "cuda":
+    settings, config = run.settings, run.bare_family.config
+    if not run.on_gpu:
         return "plain PyTorch, on the CPU"
-    dtype, costs = getattr(torch, choose_dtype(settings.model)), []
-    uses_tree = settings.train.shared_prefix and run.family.shares_prefix
+    dtype, costs = run.dtype, []
+    uses_tree = settings.train.shared_prefix and run.bare_family.shares_prefix
     if (problem := triton_problem()) and uses_tree and suits_flex(config, dtype, settings):
         costs.append(WITHOUT_FLEX)
     if suits_fla(config, dtype) and (problem := problem or fla_problem()):
