@@ -198,6 +198,11 @@ class EncodedMedia:
     inputs: Mapping[str, Tensor] = field(default_factory=dict, compare=False)  # all but `input_ids`, on the CPU
     features: Mapping[str, Any] | None = field(default=None, compare=False)  # an old checkpoint's, in place of pixels
 
+    @property
+    def nbytes(self) -> int:
+        """Return the size of the inputs, most of which is the pixels."""
+        return sum(tensor.nbytes for tensor in self.inputs.values())
+
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         """Leave the tensors out of a pickle, so that pixels never travel between ranks."""
         return type(self), (self.digest, self.descriptions, self.position_count)

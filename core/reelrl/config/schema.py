@@ -231,6 +231,8 @@ class DataSettings(Section):
     """What to do when a medium does not decode. `recover` tries fallback decoders, and then skips the row."""
     max_skip_rate: Annotated[Beta, OPERATIONAL] = 0.5
     """The run stops if it skips more than this share of a validation's rows, or a step's (counted as 32 or more)."""
+    prefetch_mb: Annotated[NonNegativeInt, OPERATIONAL] = 4000
+    """How much host memory each rank fills with the next step's encoded media while the current step trains."""
     image: ImageSettings = ImageSettings()
     video: VideoSettings = VideoSettings()
 
