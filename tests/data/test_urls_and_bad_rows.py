@@ -67,15 +67,18 @@ def test_only_the_drawn_rows_are_fetched_and_in_parallel(server, tmp_path):
     assert sorted(server.asked) == sorted(f"/{question.id}.png" for question in drawn)
 
 
-def test_the_whole_next_step_is_fetched_ahead_and_only_once(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "MAX_PREFETCHED", 2)
+@pytest.mark.parametrize("budget", [0, 1])
+def test_the_whole_next_step_is_fetched_ahead_and_only_once(server, tmp_path, budget):
+    def kind(question, media):
+        return media[0].kind
+
     upcoming = stream_of(save(tmp_path / "rows.jsonl", rows_at(server, 50))).peek(5)
     arrived = threading.Semaphore(0)
     server.before_reply = lambda path: arrived.release()
-    with closing(loading.MediaLoader(SETTINGS, Recovery())) as loader:
-        loader.prefetch(upcoming)
+    with closing(loading.MediaLoader(SETTINGS.model_copy(update={"prefetch_mb": budget}), Recovery())) as loader:
+        loader.prefetch(upcoming, len, kind)
         assert all(arrived.acquire(timeout=30) for _ in upcoming)
-        assert all(loader.submit(question).result()[0].kind == "image" for question in upcoming)
+        assert all(loader.submit(question, kind).result() == "image" for question in upcoming)
     assert len(server.asked) == 5
 
 

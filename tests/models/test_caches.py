@@ -45,6 +45,14 @@ def test_the_cache_keeps_to_its_budget_and_holds_the_rest_only_while_it_is_in_us
     assert [a is b for a, b in zip(first, later, strict=True)] == [True, True, False]
 
 
+def test_features_in_use_keep_to_a_budget_too_and_the_newest_always_stays(monkeypatch):
+    monkeypatch.setattr("reelrl.models.features.MIN_IN_USE_BYTES", 2 * (ENTRY_BYTES + 4))
+    cache, computed, media = FeatureCache(0), [], {key: EncodedMedia(key.encode(), (), 1) for key in "abcL"}
+    for key in "ababcbcaLLa":
+        cache.get(media[key], lambda key=key: computed.append(key) or {"image": torch.rand(9999 if key == "L" else 1)})
+    assert "".join(computed) == "abcaLa"
+
+
 def test_media_are_told_apart_by_their_pixels_and_shapes(make_policy):
     family, flat = make_policy("smolvlm")[0].family, torch.zeros(4)
     inputs = [{"input_ids": torch.ones(1, 2).long(), "pixel_values": own} for own in (flat, flat.view(2, 2), flat + 1)]
@@ -60,12 +68,12 @@ def test_a_peek_moves_nothing(mixed_shard):
         assert (taken := peeked.take(count)) == plain.take(count) and taken[:5] == ahead[:count]
 
 
-@pytest.mark.parametrize("steps", [1, 2])
-def test_the_next_steps_media_are_decoded_ahead_and_only_once(run_arguments, monkeypatch, steps):
+@pytest.mark.parametrize(("job", "steps"), [("train", 1), ("train", 2), ("sft", 2)])
+def test_the_next_steps_media_are_decoded_ahead_and_only_once(run_arguments, monkeypatch, job, steps):
     loads, load, expect, expected = [], loading.load_media, loading.MediaLoader.prefetch, []
     monkeypatch.setattr(loading, "load_media", lambda q, *rest: loads.append(q) or load(q, *rest))
-    monkeypatch.setattr(loading.MediaLoader, "prefetch", lambda self, own: expected.extend(own) or expect(self, own))
-    train(run_arguments("run", f"train.steps={steps}"))
+    monkeypatch.setattr(loading.MediaLoader, "prefetch", lambda *given: expected.extend(given[1]) or expect(*given))
+    train(run_arguments("run", f"train.steps={steps}"), job)
     assert len(expected) == 4 * (steps - 1)
     assert all(sum(loaded is question for loaded in loads) == 1 for question in expected if question.media)
     assert steps == 1 or any(question.media for question in expected)

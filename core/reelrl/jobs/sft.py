@@ -51,15 +51,17 @@ class SFTAlgorithm:
         settings, ranks = self._settings, self._worker.ranks
         wanted = settings.train.prompts_per_step
         batch = draw_usable(RolloutBatch(), data, ranks, wanted, self._encode, settings.data)
-        if step < settings.train.steps and settings.data.allow_urls:
+        if step < settings.train.steps:
             upcoming = ranks.run_on_each(partial(data.peek, wanted))
             owners = zip(upcoming, assign_owners(upcoming, settings.data, 0, ranks.size), strict=True)
-            self._worker.encoder.loader.download_ahead([question for question, owner in owners if owner == ranks.rank])
+            own = [question for question, owner in owners if owner == ranks.rank]
+            self._worker.encoder.loader.prefetch(own, _size_of, self._encode_turns)
         return batch
 
     def _encode(self, questions: list[Question]) -> RolloutBatch:
         def encode(own: list[Question]) -> list[list[Group] | Skip]:
-            return list(map(self._encode_turns, own, self._worker.encoder.loader.load(own)))
+            futures = [self._worker.encoder.loader.submit(question, self._encode_turns) for question in own]
+            return [future.result() for future in futures]
 
         ranks = self._worker.ranks
         return make_groups(ranks, questions, assign_owners(questions, self._settings.data, 0, ranks.size), encode)
@@ -130,6 +132,10 @@ class SFTAlgorithm:
 
     def describe(self, metrics: Metrics) -> tuple[str, float]:
         return f"loss {metrics['loss']:.3f}", metrics["turns"] * (metrics["prompt_length"] + metrics["response_length"])
+
+
+def _size_of(groups: list[Group] | Skip) -> int:
+    return 0 if isinstance(groups, Skip) else sum(group.prompt.media.nbytes for group in groups if group.prompt.media)
 
 
 def _reply_tokens(groups: Sequence[Group]) -> int:

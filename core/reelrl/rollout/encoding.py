@@ -1,6 +1,7 @@
 """Encode questions and observations into spans that fit the context."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
@@ -40,8 +41,16 @@ class Encoder:
 
     def encode_prompts(self, questions: Sequence[Question], reply_tokens: int) -> list[EncodedPrompt | Skip]:
         """Decode each question's media, and encode its prompt."""
-        loaded = zip(questions, self.loader.load(questions), strict=True)
-        return [self.encode_prompt(question, media, reply_tokens) for question, media in loaded]
+        futures = [self.submit_prompt(question, reply_tokens) for question in questions]
+        return [future.result() for future in futures]
+
+    def submit_prompt(self, question: Question, reply_tokens: int) -> Future[EncodedPrompt | Skip]:
+        """Start to decode and encode a prompt on a worker thread, unless `prefetch_prompts` has done so."""
+        return self.loader.submit(question, self.encode_prompt, reply_tokens)
+
+    def prefetch_prompts(self, questions: Sequence[Question], reply_tokens: int) -> None:
+        """Start to decode and encode the prompts that will be submitted next, as far as `data.prefetch_mb` allows."""
+        self.loader.prefetch(questions, _size_of, self.encode_prompt, reply_tokens)
 
     def encode_prompt(self, question: Question, media: list[Medium] | Skip, reply_tokens: int) -> EncodedPrompt | Skip:
         """Encode a prompt for a reply of up to `reply_tokens`, and shrink its media if it does not fit."""
@@ -88,7 +97,8 @@ class Encoder:
         escape = self.family.escape_special_tokens
         message = Message("user", tuple(escape(part) if isinstance(part, str) else part for part in parts))
         encode = partial(self.family.encode_observation, question, message, reply=reply)
-        return self.guard.fit_observation(encode, observation.media, reply.end, reply_tokens)
+        with self.loader.encoding:
+            return self.guard.fit_observation(encode, observation.media, reply.end, reply_tokens)
 
     def reencode_prompt(self, group: Group) -> Span:
         """Return the prompt, with its pixels, of a group that another rank has sampled."""
@@ -96,3 +106,10 @@ class Encoder:
         if isinstance(prompt, Skip) or prompt.events or prompt.span != group.prompt:
             raise InputError(f"{group.question.origin} reads differently on two ranks; give all nodes the same files")
         return prompt.span
+
+
+def _size_of(prompt: EncodedPrompt | Skip) -> int:
+    if isinstance(prompt, Skip) or not prompt.span.media:
+        return 0
+    kept = [frame for image in prompt.images for frame in (*image.frames, image.original) if frame]
+    return prompt.span.media.nbytes + sum(4 * frame.width * frame.height for frame in kept)  # Pillow pads RGB to 4

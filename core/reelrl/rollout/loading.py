@@ -1,7 +1,9 @@
-"""Decode questions' media on threads, some of them ahead of their use."""
+"""Decode and encode questions' media on worker threads, some of them ahead of their use."""
 
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from reelrl.config.schema import DataSettings
 from reelrl.errors import Unusable
@@ -11,43 +13,67 @@ from reelrl.media.recovery import Recovery
 from reelrl.threads import in_threads
 from reelrl.types import Medium, Question, Skip
 
-DECODE_THREADS = 8
-MAX_PREFETCHED = 16  # questions whose frames are held during an update
+DECODE_THREADS = 8  # also the most questions whose decoded frames exist at one time
+_T = TypeVar("_T")
 
 
 class MediaLoader:
-    """The MediaLoader gives a question's decoded media, or a Skip if they can't be read."""
+    """The MediaLoader decodes a question's media, or makes a Skip if they can't be read, and hands that to `encode`.
+
+    It keeps only what `encode` returns, so the decoded frames are freed at once.
+    """
 
     def __init__(self, settings: DataSettings, recovery: Recovery) -> None:
         self._settings, self._recovery, self._threads = settings, recovery, ThreadPoolExecutor(DECODE_THREADS)
         self._downloads = ThreadPoolExecutor(DOWNLOAD_THREADS)
-        self._prefetched: dict[str, tuple[Question, Future[list[Medium] | Skip]]] = {}  # by the question's id
+        self._prefetched: dict[str, tuple[tuple[Any, ...], Future[Any]]] = {}  # the call and its result, by question id
+        self.encoding = threading.Lock()  # a tokenizer changes its own settings in a call, so calls take turns
 
-    def submit(self, question: Question) -> Future[list[Medium] | Skip]:
-        """Start to decode the question's media, unless `prefetch` has done so."""
-        prefetched, future = self._prefetched.pop(question.id, (None, None))
-        return future if future and prefetched == question else self._threads.submit(self._decode, question)
+    def submit(self, question: Question, encode: Callable[..., _T], *arguments: Any) -> Future[_T]:
+        """Return the future of `encode(question, media, *arguments)`, which `prefetch` may have computed already."""
+        call, ahead = self._prefetched.pop(question.id, ((), None))
+
+        def work() -> _T:
+            found = ahead.result() if ahead and call == (question, encode, arguments) else None
+            return self._encode(question, encode, arguments) if found is None else found
+
+        return self._threads.submit(work)
+
+    def prefetch(
+        self, questions: Sequence[Question], size_of: Callable[[_T], int], encode: Callable[..., _T], *arguments: Any
+    ) -> None:
+        """Start on the questions that will be submitted next. Once the results fill `data.prefetch_mb`, only download.
+
+        `size_of` gives a result's bytes. The questions that are under way when the budget fills are still finished.
+        """
+        sizes: list[int] = []
+
+        def work(question: Question) -> _T | None:
+            if sum(sizes) >= self._settings.prefetch_mb * 10**6:
+                self._downloads.submit(download_media, question)  # a failure is reported when it is decoded
+                return None
+            sizes.append(size_of(encoded := self._encode(question, encode, arguments)))
+            return encoded
+
+        with_media = {question.id: question for question in questions if question.media}
+        self._prefetched = {
+            key: ((question, encode, arguments), self._threads.submit(work, question))
+            for key, question in with_media.items()
+        }
 
     def load(self, questions: Sequence[Question]) -> Iterator[list[Medium] | Skip]:
-        """Yield each question's media in order, with only a few decoded ahead."""
+        """Yield each question's decoded media in order, with only a few decoded ahead."""
         return in_threads(self._decode, questions, DECODE_THREADS)
-
-    def prefetch(self, questions: Sequence[Question]) -> None:
-        """Start to decode the first of the questions that will be submitted next, and to download the rest."""
-        with_media = list({question.id: question for question in questions if question.media}.values())
-        first = with_media[:MAX_PREFETCHED]
-        self._prefetched = {question.id: (question, self._threads.submit(self._decode, question)) for question in first}
-        self.download_ahead(with_media[MAX_PREFETCHED:])
-
-    def download_ahead(self, questions: Sequence[Question]) -> None:
-        """Start to download the questions' media. A URL that fails is tried again, and reported, when it is decoded."""
-        for question in questions:
-            self._downloads.submit(download_media, question)
 
     def close(self) -> None:
         """Cancel the decoding and the downloads that have not started."""
         for pool in (self._threads, self._downloads):
             pool.shutdown(wait=False, cancel_futures=True)
+
+    def _encode(self, question: Question, encode: Callable[..., _T], arguments: tuple[Any, ...]) -> _T:
+        media = self._decode(question)
+        with self.encoding:
+            return encode(question, media, *arguments)
 
     def _decode(self, question: Question) -> list[Medium] | Skip:
         try:

@@ -65,9 +65,10 @@ class RolloutManager:
         raise ReelError(f"{lost}, and server.restarts={allowed} is used up; see the server's log, and run this again")
 
     def prefetch(self, questions: Sequence[Question], params: SamplingParams, samples: int) -> None:
-        """Start to decode the media of this rank's part of the next `collect`."""
+        """Start to decode and encode the prompts of this rank's part of the next `collect`."""
         owners = zip(questions, self._owners(questions, params, samples), strict=True)
-        self._encoder.loader.prefetch([question for question, owner in owners if owner == self._ranks.rank])
+        own = [question for question, owner in owners if owner == self._ranks.rank]
+        self._encoder.prefetch_prompts(own, params.max_new_tokens)
 
     def _owners(self, questions: Sequence[Question], params: SamplingParams, samples: int) -> list[int]:
         return assign_owners(questions, self._settings.data, samples * params.max_new_tokens / 2, self._ranks.size)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from reelrl.engines.base import Engine, SamplingParams
@@ -29,7 +29,6 @@ from reelrl.types import (
 )
 
 PROMPT_END_TOKENS = 32  # enough to hold an opening think tag, a byte at a time
-MAX_DECODED = 32  # questions whose frames may wait to be encoded
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,6 @@ class SessionContext:
     loop: EventLoop
     params: SamplingParams
     max_turns: int
-    decoding: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_DECODED))
 
 
 class GroupPrompts:
@@ -58,10 +56,8 @@ class GroupPrompts:
         return await task
 
     async def _encode(self, question: Question) -> EncodedPrompt | Skip:
-        encoder, reply_tokens = self._shared.encoder, self._shared.params.max_new_tokens
-        async with self._shared.decoding:
-            media = await asyncio.wrap_future(encoder.loader.submit(question))
-            return await self._shared.loop.compute(partial(encoder.encode_prompt, question, media, reply_tokens))
+        shared = self._shared
+        return await asyncio.wrap_future(shared.encoder.submit_prompt(question, shared.params.max_new_tokens))
 
 
 class TokenSession:

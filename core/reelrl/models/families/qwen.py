@@ -1,15 +1,15 @@
 """Qwen's vision models take media at native resolution, frames in pairs, and positions on three axes."""
 
-import copy
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from transformers import MODEL_MAPPING
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 from transformers.video_utils import VideoMetadata
 
@@ -58,13 +58,11 @@ class Qwen3VL(Family):
             decoder._deepstack_process = partial(_add_deepstack, decoder._deepstack_process)
 
     def media_positions(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        return self._weightless_model.get_rope_index(**inputs)[0][:, 0]
-
-    @cached_property
-    def _weightless_model(self) -> Any:
-        """Return the model on the meta device. transformers computes M-RoPE positions only in a model's method."""
-        with torch.device("meta"):
-            return self.auto_class.from_config(copy.deepcopy(self.config)).base_model
+        # transformers computes M-RoPE positions in a model's method, which reads only the configuration. Building the
+        # model would change torch's default dtype for a moment, under the training thread's feet.
+        model = object.__new__(MODEL_MAPPING[type(self.config)])
+        vars(model)["config"] = self.config
+        return model.get_rope_index(**inputs)[0][:, 0]
 
     def position_ids(self, positions: Tensor) -> Tensor:
         return positions.expand(3, -1, -1)
