@@ -9,6 +9,7 @@ from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt,
 
 from reelrl.config.schema import ServerSettings
 from reelrl.engines.base import EngineLost
+from reelrl.engines.servers.request_body import JsonBody
 from reelrl.errors import InputError, ReelError, brief
 
 CONNECT_S, FIRST_PAUSE_S = 10.0, 0.25
@@ -45,7 +46,7 @@ class Client:
 
     async def post(self, route: str, body: Any = None, *, idempotent: bool = False) -> Any:
         retries = self._settings.retries if idempotent else 0
-        return await self._send("POST", route, body or {}, retries, self._settings.timeout_s)
+        return await self._send("POST", route, JsonBody(body or {}), retries, self._settings.timeout_s)
 
     async def health_error(self, route: str) -> str | None:
         """Return why the server does not answer on this route, or None if it does."""
@@ -58,7 +59,7 @@ class Client:
     async def close(self) -> None:
         await self._client.aclose()
 
-    async def _send(self, method: str, route: str, body: Any, retries: int, seconds: float) -> Any:
+    async def _send(self, method: str, route: str, body: JsonBody | None, retries: int, seconds: float) -> Any:
         retrying = AsyncRetrying(
             retry=retry_if_exception_type(EngineLost),
             stop=stop_after_attempt(retries + 1),
@@ -67,10 +68,12 @@ class Client:
         )
         return await retrying(self._send_once, method, route, body, seconds)
 
-    async def _send_once(self, method: str, route: str, body: Any, seconds: float) -> Any:
+    async def _send_once(self, method: str, route: str, body: JsonBody | None, seconds: float) -> Any:
         try:
             async with asyncio.timeout(seconds):
-                response = await self._client.request(method, route, json=body)
+                response = await self._client.request(
+                    method, route, content=body, headers=body.headers if body else None
+                )
         except (TimeoutError, httpx2.ReadTimeout) as error:
             raise EngineLost(f"{self.url} gave no answer in {seconds:g} s") from error
         except httpx2.RequestError as error:

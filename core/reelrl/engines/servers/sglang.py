@@ -19,6 +19,7 @@ from reelrl.engines.limits import RULES, LengthRule, Limit
 from reelrl.engines.servers.broadcast import ProcessGroupBroadcast
 from reelrl.engines.servers.http import RequestRefused
 from reelrl.engines.servers.media_items import MediaItem
+from reelrl.engines.servers.request_body import Base64
 from reelrl.engines.servers.server import Buckets, GenerateRequest, GenerateResponse, LaunchSpec, Server, ServerInfo
 from reelrl.event_loop import gather
 from reelrl.models.families import Family
@@ -110,11 +111,10 @@ class Sglang(Server):
         if not self.has_plugin:
             processor = self.family.processor.image_processor
             return _png(values, item.grid, processor.patch_size, processor.merge_size)
-        tensors = {item.kind: values, "grid": torch.tensor([item.grid])} | self.family.normalisation(
-            item.kind
-        ).tensors()
+        tensors = {item.kind: values, "grid": torch.tensor([item.grid])}
+        tensors |= self.family.normalisation(item.kind).tensors()
         tensors |= {} if item.seconds is None else {"seconds": torch.tensor([item.seconds])}
-        return SCHEME + base64.b64encode(zlib.compress(safetensors.torch.save(tensors), 1)).decode()
+        return Base64(SCHEME + base64.b64encode(zlib.compress(safetensors.torch.save(tensors), 1)).decode())
 
     async def sample(self, request: GenerateRequest) -> list[GenerateResponse]:
         return await gather(self._sample(request, seed) for seed in request.seeds)
@@ -203,4 +203,4 @@ def _png(patches: Tensor, grid: tuple[int, int, int], side: int, merge: int) -> 
     squares = patches.view(down // merge, across // merge, merge, merge, 3, -1, side, side)[..., 0, :, :]
     pixels = squares.permute(0, 2, 5, 1, 3, 6, 4).reshape(down * side, across * side, 3)
     Image.fromarray(pixels.numpy()).save(file := io.BytesIO(), "PNG", compress_level=1)
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return Base64("data:image/png;base64," + base64.b64encode(file.getvalue()).decode())

@@ -14,6 +14,7 @@ from reelrl.config import Settings
 from reelrl.engines.limits import RULES, Limit
 from reelrl.engines.servers.broadcast import NcclBroadcast
 from reelrl.engines.servers.media_items import MediaItem
+from reelrl.engines.servers.request_body import Base64
 from reelrl.engines.servers.server import (
     Buckets,
     GenerateRequest,
@@ -127,7 +128,7 @@ class Vllm(Server):
             mask = torch.ones_like(pixels[:, 0], dtype=torch.bool)
             fields = {"pixel_values": _flat(pixels), "pixel_attention_mask": _flat(mask), "num_patches": _batched(1)}
         data = msgpack.packb(fields)
-        return kind, hashlib.sha256(data).hexdigest(), base64.b64encode(data).decode()
+        return kind, hashlib.sha256(data).hexdigest(), Base64(base64.b64encode(data).decode())
 
     def _pixels(self, item: MediaItem) -> Tensor:
         """Return floats in the server's dtype, or the values from which the server's own normalisation makes those."""
