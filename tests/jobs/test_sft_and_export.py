@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from signal import SIGKILL
 
 import pytest
@@ -16,6 +17,7 @@ from reelrl.errors import InputError, ReelError
 from reelrl.jobs import launch
 from reelrl.jobs.export import export
 from reelrl.models.export import write_export
+from reelrl.models.streaming import StoredModel
 from reelrl.release.tensors import index_problems
 from reelrl.types import Message
 from runs import lines, outcome, signalled, train, weights
@@ -170,7 +172,8 @@ def test_an_export_stops_at_the_end_token_that_was_taught(make_policy, model_fol
     policy, settings = make_policy(folder)
     turn = policy.family.taught_turn(question("A fruit?"), [], Message("assistant", ("fig",)))
     assert policy.family.tokenizer.decode(policy.family.encode_reply(turn.text, policy.stop_ids)) == "fig<|im_end|>"
-    write_export(policy, settings, out, torch.float32, 10**9)
+    start = StoredModel(policy.source, policy.family)
+    write_export(start, settings, lambda weights: nullcontext({}), out, torch.float32, 10**9)
     model = AutoModelForCausalLM.from_pretrained(out)
     assert model.config.eos_token_id == model.generation_config.eos_token_id == [256, 258]
     assert model.generate(torch.tensor([[5]]), max_new_tokens=4, sequence_bias=[[[258], 99.0]]).tolist() == [[5, 258]]

@@ -1,5 +1,6 @@
 """Run `export` from start to end."""
 
+from functools import partial
 from pathlib import Path
 
 from reelrl.config import Settings
@@ -16,26 +17,25 @@ def export(path: Path, out: Path, model: str | None, dtype: str | None, shard_by
     checkpoint = (None if (path / STATE).exists() else newest_checkpoint(path / "checkpoints")) or Checkpoint.read(path)
     on_cpu = {"device": "cpu", "dtype": "float32", "attention": "sdpa", "activation_checkpointing": False}
     changes = {"model": checkpoint.settings["model"] | on_cpu | ({"path": model} if model else {})}
-    settings = Settings.model_validate(changes | {"train": {"shared_prefix": False}})
+    settings = Settings.model_validate(changes | {"train": {"seed": checkpoint.settings["train"]["seed"]}})
     _check_replaceable(out)
     source = find_model(settings.model)
     checkpoint.check_model(source.digest, source.name)
-    check_space(out, sum(file.stat().st_size for file in source.folder.glob("*.safetensors")))
+    check_space(out, 2 * sum(file.stat().st_size for file in source.folder.glob("*.safetensors")))  # one is temporary
 
     import torch
 
     from reelrl.models.export import write_export
     from reelrl.models.families import load_family
-    from reelrl.models.policy import Policy
-    from reelrl.trainer.checkpointing import load_trained_weights
+    from reelrl.models.streaming import StoredModel
+    from reelrl.trainer.checkpointing import open_trained_weights
 
     family = load_family(source)
     stored = family.config.dtype or family.config.get_text_config().dtype or torch.float32
     dtype = dtype or str(stored).removeprefix("torch.")
-    policy = Policy(source, family, settings)
-    load_trained_weights(checkpoint, policy.trainable_weights())
+    start, trained = StoredModel(source, family), partial(open_trained_weights, checkpoint)
     with atomic(out) as scratch:
-        gap = write_export(policy, settings, scratch, getattr(torch, dtype), shard_bytes)
+        gap = write_export(start, settings, trained, scratch, getattr(torch, dtype), shard_bytes)
         record = {"step": checkpoint.progress.step, "dtype": dtype, "logprob_gap": gap, "digests": checkpoint.digests}
         write_json(scratch / RECORD, record | {"files": sorted(file.name for file in scratch.iterdir())})
         if out.exists():

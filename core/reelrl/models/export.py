@@ -1,9 +1,15 @@
-"""Write a policy as a plain transformers folder, and prove that the folder behaves as the policy did."""
+"""Write a trained model as a plain transformers folder, and prove that the folder behaves as that model did.
+
+Weights are read, changed and compared one at a time, so the memory that this takes is set by the largest of them.
+"""
 
 import json
-from collections.abc import Sequence
-from contextlib import suppress
+import mmap
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import torch
@@ -15,46 +21,81 @@ from torch import Tensor
 from reelrl.config import Settings
 from reelrl.errors import ReelError
 from reelrl.models.families import Family, load_family
-from reelrl.models.policy import Policy, end_tokens
+from reelrl.models.loading import make_trainable
+from reelrl.models.policy import end_tokens
 from reelrl.models.source import ModelSource
-from reelrl.types import Medium, Message, Question
+from reelrl.models.streaming import StoredModel, StreamedWeights, Weights
+from reelrl.types import Medium, Message, Question, derive_seed
 
 INDEX = "model.safetensors.index.json"
+ALIGNMENT = 64  # bytes
 TOLERANCE = 1e-3  # in log-probs, between float32 passes that should differ only in their order of operations
+OpenTrained = Callable[[Mapping[str, Tensor]], AbstractContextManager[Weights]]  # takes the weights that train
 
 
-def write_export(policy: Policy, settings: Settings, folder: Path, dtype: torch.dtype, shard_bytes: int) -> float:
-    """Export a float32 policy, which is unusable afterwards. Return how far `dtype` has moved its log-probs."""
-    trained = _outputs(policy)
-    if policy.adapters:
-        policy.adapters.merge()
-    _require_same(trained, _outputs(policy), "merging the adapters")
-    for weight in policy.model.parameters():
-        weight.data = weight.data.to(dtype).float()
-    rounded = _outputs(policy)
-    _save_model(policy, folder, dtype, shard_bytes)
-    policy.family.processor.save_pretrained(folder)
+def write_export(
+    start: StoredModel,
+    settings: Settings,
+    open_trained: OpenTrained,
+    folder: Path,
+    dtype: torch.dtype,
+    shard_bytes: int,
+) -> float:
+    """Export the starting model with its trained weights, and return how far `dtype` has moved its log-probs."""
+    family, model, plain = start.family, start.without_weights(), start.without_weights()
+    adapters = make_trainable(model, settings.model, derive_seed(settings.train.seed, "lora"))
+    with open_trained({name: weight for name, weight in model.named_parameters() if weight.requires_grad}) as changed:
+        own = {name: start.weights.get(name.replace(".base_layer.", ".")) for name, _ in model.named_parameters()}
+        # An adapter that `model.trainable` leaves out keeps the values that it started with.
+        weights: Weights = {
+            name: changed.get(name) or read or model.get_parameter(name).detach().detach for name, read in own.items()
+        }
+        trained = _outputs(family, model, weights)
+        if adapters:
+            weights = adapters.merged(weights)
+            _require_same(trained, _outputs(family, plain, weights), "merging the adapters")
+        saved = _spill_to_disk(weights, dtype, folder.parent)
+    rounded = _outputs(family, plain, {name: tensor.detach for name, tensor in saved.items()})
+    for name, weight in start.model.named_parameters():
+        weight.data = saved[name]
+    _save_model(start.model, family, folder, dtype, shard_bytes)
+    family.processor.save_pretrained(folder)
     _complete_index(folder)
-    saved = policy.model.state_dict()
 
     source = ModelSource(str(folder), folder)
-    loaded = Policy(source, load_family(source), settings, trainable=False)
-    for name, weight in loaded.model.named_parameters():
-        if not torch.equal(weight, saved[name].float()):
+    loaded = StoredModel(source, load_family(source))
+    for name, read in loaded.weights.items():
+        if not torch.equal(read(), saved[name]):
             raise ReelError(f"the export's {name} does not load as it was written; check the disk, and export again")
-    found = _outputs(loaded)
+    found = _outputs(loaded.family, loaded.without_weights(), loaded.weights)
     _require_same(rounded, found, "saving and loading")
     return _gap(trained, found)
 
 
-def _save_model(policy: Policy, folder: Path, dtype: torch.dtype, shard_bytes: int) -> None:
+def _spill_to_disk(weights: Weights, dtype: torch.dtype, folder: Path) -> dict[str, Tensor]:
+    """Return the weights in `dtype`, as tensors that map a temporary file. `save_pretrained` takes them all at once."""
+    places = {}
+    with TemporaryFile(dir=folder) as file:
+        for name, read in weights.items():
+            weight = read().to(dtype).contiguous()
+            places[name] = file.tell(), weight.shape
+            file.write(weight.view(-1).view(torch.uint8).numpy().data)
+            file.write(bytes(-file.tell() % ALIGNMENT))
+        file.flush()
+        mapped = partial(torch.frombuffer, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), dtype=dtype)
+    return {name: mapped(offset=offset, count=shape.numel()).view(shape) for name, (offset, shape) in places.items()}
+
+
+def _save_model(model: Any, family: Family, folder: Path, dtype: torch.dtype, shard_bytes: int) -> None:
     """Save the model with every token that ends a reply here, in both files in which engines look for those."""
+    stop_ids = family.stop_ids(end_tokens(model.generation_config))
 
     def with_stop_ids(config: Any) -> int | list[int]:
-        ids = list(dict.fromkeys([*end_tokens(config), *policy.stop_ids]))
+        ids = list(dict.fromkeys([*end_tokens(config), *stop_ids]))
         return ids if len(ids) > 1 else ids[0]
 
-    model = policy.model
+    for part in filter(None, (getattr(model.config, key) for key in model.config.sub_configs)):
+        part.dtype = dtype
     for config in (model.config, model.config.get_text_config()):
         with suppress(StrictDataclassError):  # a few configurations take only one id
             config.eos_token_id = with_stop_ids(config)
@@ -77,15 +118,16 @@ def _probes(family: Family) -> list[tuple[Question, list[Medium]]]:
 
 
 @torch.no_grad()
-def _outputs(policy: Policy) -> list[tuple[list[int], Tensor]]:
+def _outputs(family: Family, model: Any, weights: Weights) -> list[tuple[list[int], Tensor]]:
     """Return each probe's ids and the next token's log-probs, from the model's own forward pass."""
     outputs = []
-    for question, media in _probes(policy.family):
-        prompt = policy.family.encode(question, media)
-        policy.model.base_model.rope_deltas = None  # Qwen would reuse the last prompt's
-        inputs = policy.family.normalise(prompt.media.inputs if prompt.media else {})
-        inputs["input_ids"] = torch.tensor([prompt.tokens])
-        outputs.append((prompt.all_tokens, policy.model(**inputs, use_cache=False).logits[0, -1].log_softmax(-1)))
+    for question, media in _probes(family):
+        prompt = family.encode(question, media)
+        model.base_model.rope_deltas = None  # Qwen would reuse the last prompt's
+        inputs = family.normalise(prompt.media.inputs if prompt.media else {})
+        with StreamedWeights(model, weights):
+            logits = model(input_ids=torch.tensor([prompt.tokens]), **inputs, use_cache=False).logits
+        outputs.append((prompt.all_tokens, logits[0, -1].log_softmax(-1)))
     return outputs
 
 

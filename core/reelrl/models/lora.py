@@ -1,8 +1,9 @@
 """Add LoRA adapters to a model with peft, switch them off for the reference, and merge them for an export."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -85,6 +86,14 @@ class Adapters:
         for name, weight in self._model.named_parameters():  # peft turns every adapter's gradients back on
             weight.requires_grad_(name in trained)
 
-    def merge(self) -> None:
-        """Add the adapters to the weights, and remove them from the model."""
-        vars(self._peft.merge_and_unload()).pop("peft_config", None)
+    def merged(self, weights: Mapping[str, Callable[[], torch.Tensor]]) -> dict[str, Callable[[], torch.Tensor]]:
+        """Take functions that read each weight, and return those for the model with the adapters added in."""
+
+        def read(path: str, layer: Any) -> torch.Tensor:
+            update = weights[f"{path}.lora_B.default.weight"]() @ weights[f"{path}.lora_A.default.weight"]()
+            update = (update.T if layer.fan_in_fan_out else update) * layer.scaling["default"]
+            return weights[f"{path}.base_layer.weight"]().float() + update
+
+        plain = {name.replace(".base_layer.", "."): own for name, own in weights.items() if ".lora_" not in name}
+        layers = [(path, layer) for path, layer in self._model.named_modules() if hasattr(layer, "base_layer")]
+        return plain | {f"{path}.weight": partial(read, path, layer) for path, layer in layers}
