@@ -1,14 +1,11 @@
 """Load a model's weights, and decide which of them train."""
 
+import copy
 import re
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from reelrl.config.schema import ModelSettings
 from reelrl.errors import InputError, brief
@@ -19,28 +16,42 @@ from reelrl.models.source import ModelSource
 
 
 def choose_device(settings: ModelSettings) -> torch.device:
-    """Resolve `model.device`."""
+    """Resolve `model.device`. A dry run sets it to `meta`, which users can't."""
     if settings.device == "cuda" and not torch.cuda.is_available():
         raise InputError("model.device is cuda, and torch finds no GPU; check the driver, or set model.device=cpu")
-    return torch.device("cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu")
+    if settings.device != "auto":
+        return torch.device(settings.device)
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def choose_dtype(settings: ModelSettings) -> str:
-    """Resolve `model.dtype` to the name of a torch dtype."""
+def choose_dtype(settings: ModelSettings, on_gpu: bool = False) -> str:
+    """Resolve `model.dtype` to the name of a torch dtype. `on_gpu` plans for a GPU that need not be here."""
     if settings.dtype != "auto":
         return settings.dtype
-    return "bfloat16" if choose_device(settings).type == "cuda" else "float32"
+    return "bfloat16" if on_gpu or choose_device(settings).type == "cuda" else "float32"
 
 
 def load_model(source: ModelSource, family: Family, settings: ModelSettings) -> Any:
-    """Load the model on the CPU, frozen. It stays in eval mode, so that the trainer's log-probs are the sampler's."""
+    """Load the model on its device, frozen. It stays in eval mode, so that the trainer's log-probs are the sampler's."""
+    device = choose_device(settings)
+    options = {
+        "dtype": getattr(torch, choose_dtype(settings)),
+        "attn_implementation": None if settings.attention == "sdpa" else settings.attention,  # eager if it has no SDPA
+    }
+    if device.type == "meta":
+        with device:
+            model = family.auto_class.from_config(copy.deepcopy(family.config), **options)
+        model.generation_config.eos_token_id = 0  # config.json alone need not name one
+        return model.eval().requires_grad_(False)
     try:
         model, report = family.auto_class.from_pretrained(
             source.folder,
-            dtype=getattr(torch, choose_dtype(settings)),
-            attn_implementation=None if settings.attention == "sdpa" else settings.attention,  # eager if it has no SDPA
+            **options,
+            # Each weight goes from the file to the GPU, so the host never holds the model.
+            device_map=torch.cuda.current_device() if device.type == "cuda" else None,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # they would be code from the Hub
             output_loading_info=True,
         )
     except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
@@ -49,7 +60,7 @@ def load_model(source: ModelSource, family: Family, settings: ModelSettings) -> 
         ) from error
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"model.path: {source.name} lacks {len(missing)} weights, such as {missing[0]}; copy it again")
-    if choose_device(settings).type != "cuda":
+    if device.type == "cpu":
         tune_for_cpu(model)
     return model.eval().requires_grad_(False)
 
@@ -76,15 +87,4 @@ def make_trainable(model: Any, settings: ModelSettings, seed: int) -> Adapters |
             f"model.trainable = {settings.trainable} matches no weight that may train; names look like "
             f"{list(candidates)[len(candidates) // 2]}, and the tower's need model.freeze_vision=false"
         )
-    if settings.activation_checkpointing:
-        for module in model.modules():
-            if isinstance(module, GradientCheckpointingLayer):
-                module.forward = partial(_checkpointed, module.forward)
     return adapters
-
-
-def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Recompute a layer in the backward pass. transformers' own checkpointing works only in train mode."""
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
