@@ -9,7 +9,7 @@ import torch
 import tiny
 from mock_servers import MockSglang
 from oracle import encode, episode, load_plain, plain_logprobs, trainer_logprobs
-from reelrl.engines import decoding
+
 from reelrl.engines.base import SamplingParams
 from reelrl.engines.sampler import BLOCK, SampledSequence, Sampler, sample_inverse_cdf
 from reelrl.engines.servers.server import GenerateRequest

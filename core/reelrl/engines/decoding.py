@@ -1,151 +1,159 @@
-"""Decode many samples of several prompts together, a token at a time."""
+"""Feed one token to each row of a batch at a time, without waiting for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import LinearAttentionLayer
 
-from reelrl.engines.prefix_cache import PrefixState
-from reelrl.models.attention import LINEAR, SLIDING, layer_types
+from reelrl.engines.cached_attention import FixedShapeAttention, StepAttention, can_use_flash, sliding_windows
+from reelrl.engines.kv_cache import Extent, KVCache
+from reelrl.engines.prefill import RecurrentStates, run_cached
 from reelrl.models.policy import Policy
 
-# These models use plain softmax attention, and pass their keyword arguments on to it.
-PLAIN_ATTENTION = ("llama", "qwen2", "qwen3", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_5_text")
-GROWTH = 128  # tokens by which the replies' KV cache grows at a time
+# The decoding step of these models reads nothing on the host, so a CUDA graph can hold it.
+CAPTURABLE = ("llama", "qwen2", "qwen3", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_5_text")
+FEWEST_ROWS = FEWEST_EXTENTS = 8  # in a fixed shape; the larger ones are powers of two
+
+
+@dataclass(frozen=True)
+class RowInput:
+    """A RowInput says where a row stands. The slots after its last extent are its own for the steps to come."""
+
+    token: int
+    position: int
+    last_position: int  # where it stays if it is fed beyond its end, since the model may know no later one
+    extents: list[Extent]  # the last slot is for `token`
 
 
 class Decoder:
-    """The Decoder holds the KV cache of one batch, and never waits for the device."""
+    """The Decoder runs decoding steps for up to `rows` rows, and holds their recurrent states."""
 
-    def __init__(self, policy: Policy, prefixes: Sequence[PrefixState], copies: Sequence[int]) -> None:
-        """Start `copies[i]` samples from prefix i."""
-        self._policy, config = policy, policy.model.config
-        on_host = torch.tensor([i for i, count in enumerate(copies) for _ in range(count)])
-        lengths, positions = torch.tensor([(prefix.span.end, prefix.span.next_position) for prefix in prefixes]).T
-        visible = torch.arange(int(lengths.max()), 0, -1) <= lengths[:, None]
-        self._shared = (
-            SharedPrompts(on_host, visible, policy.device) if max(copies) > 1 and _can_share(policy) else None
-        )
-        self._is_padded = not visible.all()
-        owners, visible, self._positions = policy.to_device((on_host, visible, positions[on_host]))
-        self.logits = policy.head.logits(torch.cat([prefix.last_hidden for prefix in prefixes]))[owners]
-        self._visible, self._cache = visible[owners], DynamicCache(config=config)
-        for index, kind in enumerate(layer_types(config)):
-            first, second = (_stacked(own) for own in zip(*(prefix.layers[index] for prefix in prefixes), strict=True))
-            if kind == LINEAR:
-                self._cache.update_conv_state(first[owners], index)
-                self._cache.update_recurrent_state(second[owners], index)
-            elif self._shared:
-                self._shared.layers[index], self._cache.layers[index] = (first, second), _ReplyCache()
+    def __init__(self, policy: Policy, kv_cache: KVCache, rows: int, use_graphs: bool) -> None:
+        self._policy, self._cache, self.rows, self._windows = policy, kv_cache, rows, sliding_windows(policy)
+        self._has_fixed_shapes = can_use_flash(policy) and not any(self._windows)
+        self._use_graphs = use_graphs and policy.device.type == "cuda" and _can_capture(policy)
+        self._graph_memory = torch.cuda.graph_pool_handle() if self._use_graphs else None
+        self._fixed_steps: dict[tuple[int, int], _FixedStep] = {}
+        self.states: RecurrentStates = {}
+        self._saved_states: RecurrentStates = {}
+
+    def set_states(self, row: int, states: RecurrentStates) -> None:
+        """Copy one sequence's recurrent states into a row."""
+        for layer, (first, second) in states.items():
+            if layer not in self.states:
+                self.states[layer] = tuple(s.new_zeros(self.rows, *s.shape[1:]) for s in (first, second))  # type: ignore[assignment]
+            for buffer, state in zip(self.states[layer], (first, second), strict=True):
+                buffer[row : row + 1] = state
+
+    def get_states(self, row: int, saved: bool = False) -> RecurrentStates:
+        """Return a copy of a row's recurrent states: as they are, or as `save_states` found them."""
+        states = self._saved_states if saved else self.states
+        return {layer: (a[row : row + 1].clone(), b[row : row + 1].clone()) for layer, (a, b) in states.items()}
+
+    def save_states(self, rows: int) -> None:
+        """Copy the recurrent states of the first rows, since no step can be undone."""
+        self._saved_states = {}  # free them first
+        self._saved_states = {layer: (a[:rows].clone(), b[:rows].clone()) for layer, (a, b) in self.states.items()}
+
+    @torch.inference_mode()
+    def decode(self, rows: Sequence[RowInput], steps: int, sample: Callable[[Tensor], Tensor]) -> None:
+        """Run these steps. After each, `sample` maps the logits [len(rows), V] to the tokens for the next."""
+        policy, contexts = self._policy, [row.extents for row in rows]
+        inputs = torch.tensor([(row.token, row.position, row.last_position) for row in rows])
+        tokens, positions, last_positions = policy.to_device(inputs).unbind(1)
+        fixed = self._load_fixed_step(contexts) if self._has_fixed_shapes else None
+        for step in range(steps):
+            if step:
+                positions = torch.minimum(positions + 1, last_positions)
+            if fixed:
+                hidden = fixed.run(tokens, positions, self._forward)
             else:
-                self._cache.update(first[owners], second[owners], index)
+                grown = [[*past, Extent(last.start, last.length + step)] for *past, last in contexts]
+                hidden = self._forward(tokens, positions, StepAttention(policy, self._cache, grown, self._windows))
+            tokens = sample(policy.head.logits(hidden))
 
-    @torch.inference_mode()
-    def keep(self, rows: list[int]) -> Tensor:
-        """Drop all samples but those in `rows`, and return that index on the device."""
-        index = self._policy.to_device(on_host := torch.tensor(rows))
-        self._cache.reorder_cache(index)
-        self._positions, self._visible = self._positions[index], self._visible[index]
-        if self._shared:
-            self._shared.keep(on_host)
-        return index
+    def _load_fixed_step(self, contexts: list[list[Extent]]) -> "_FixedStep":
+        contexts = [FixedShapeAttention.split(extents) for extents in contexts]
+        shape = min(self.rows, _bucket(len(contexts), FEWEST_ROWS)), _bucket(max(map(len, contexts)), FEWEST_EXTENTS)
+        if shape not in self._fixed_steps:
+            attention = FixedShapeAttention(self._cache, *shape, self._policy.device)
+            inputs = torch.zeros(2, shape[0], dtype=torch.long, device=self._policy.device)
+            self._fixed_steps[shape] = _FixedStep(attention, inputs, self._graph_memory)
+        self._fixed_steps[shape].attention.load(contexts)
+        return self._fixed_steps[shape]
 
-    @torch.inference_mode()
-    def advance(self, tokens: Tensor) -> None:
-        """Feed each sample its next token, and compute `logits` for the one after."""
-        past: dict[str, Any] = {"cache": self._cache}
-        if self._shared:
-            past["custom_attention"] = self._shared
-        elif self._is_padded:
-            past["attention_mask"] = self._visible = pad(self._visible, (0, 1), value=True)
-        hidden = self._policy.run_decoder(tokens[:, None], self._positions[None, :, None], **past)
-        self.logits, self._positions = self._policy.head.logits(hidden[:, 0]), self._positions + 1
+    def _forward(self, tokens: Tensor, positions: Tensor, attention: Any) -> Tensor:
+        layers = {index: _InPlaceLayer(a[: len(tokens)], b[: len(tokens)]) for index, (a, b) in self.states.items()}
+        return run_cached(self._policy, {"input_ids": tokens[:, None]}, positions[None, :, None], attention, layers)
 
 
-def _can_share(policy: Policy) -> bool:
-    """Return whether to use `SharedPrompts`. Below float32, the fused kernels keep the scores more exactly."""
+def _bucket(size: int, least: int) -> int:
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def _can_capture(policy: Policy) -> bool:
     config = policy.model.get_decoder().config
-    return policy.dtype == torch.float32 and config.model_type in PLAIN_ATTENTION and SLIDING not in layer_types(config)
+    if config.model_type not in CAPTURABLE:
+        return False
+    return config.rope_parameters["rope_type"] not in ("dynamic", "longrope")  # these read the positions on the host
 
 
-def _stacked(tensors: Sequence[Tensor]) -> Tensor:
-    """Stack the prompts' states, with the shorter ones padded on the left."""
-    longest = max(tensor.shape[-2] for tensor in tensors)
-    return tensors[0] if len(tensors) == 1 else torch.cat([pad(t, (0, 0, longest - t.shape[-2], 0)) for t in tensors])
+class _InPlaceLayer(LinearAttentionLayer):
+    """This cache layer lets transformers update the given recurrent states in place."""
 
-
-class _ReplyCache(DynamicLayer):
-    """This cache layer holds the keys and values of the replies alone, with room to grow in place."""
-
-    def __init__(self) -> None:
+    def __init__(self, convolution: Tensor, recurrent: Tensor) -> None:
         super().__init__()
-        self._buffers: list[Tensor] = []
-        self._length = 0
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if self._length % GROWTH == 0:
-            self._buffers = [pad(b, (0, 0, 0, GROWTH)) for b in self._buffers or (keys[:, :, :0], values[:, :, :0])]
-        for buffer, new in zip(self._buffers, (keys, values), strict=True):
-            buffer[:, :, self._length] = new[:, :, 0]
-        self._length += 1
-        return self._buffers[0][:, :, : self._length], self._buffers[1][:, :, : self._length]
-
-    def get_seq_length(self) -> int:
-        return self._length
-
-    def reorder_cache(self, rows: Tensor) -> None:
-        self._buffers = [buffer[rows] for buffer in self._buffers]
+        self.conv_states[0], self.recurrent_states[0] = convolution, recurrent
+        self.is_conv_states_initialized[0] = self.is_recurrent_states_initialized[0] = self.has_previous_state[0] = True
 
 
-class SharedPrompts:
-    """SharedPrompts holds one copy of each prompt's keys and values, which all its samples read in one product.
+@dataclass
+class _FixedStep:
+    """A _FixedStep is a decoding step whose tensors keep their shapes and addresses. Its spare rows are padding."""
 
-    Shapes: B samples, G prompts of P tokens with up to N samples each, K key heads of Q queries each, D channels.
-    """
+    attention: FixedShapeAttention
+    inputs: Tensor  # the tokens and their positions [2, rows]
+    graph_memory: Any  # the pool that all graphs share, or None to run without one
+    replay: Callable[[], Tensor] | None = None
 
-    def __init__(self, owners: Tensor, visible: Tensor, device: torch.device) -> None:
-        """Take each sample's prompt [B], and which places of each prompt are not padding [G, P], both on the CPU."""
-        self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # [G, K, P, D]
-        self._device = device
-        self._padding = None if visible.all() else (~visible[:, None, None]).to(device, non_blocking=True)
-        self._arrange(owners)
+    def run(self, tokens: Tensor, positions: Tensor, forward: Callable[[Tensor, Tensor, Any], Tensor]) -> Tensor:
+        """Return the model's output [len(tokens), H], which the next step may overwrite."""
+        self.inputs[:, : len(tokens)] = torch.stack([tokens, positions])
+        step = partial(forward, *self.inputs, self.attention)
+        if self.graph_memory is not None and not self.replay:
+            hidden, self.replay = run_and_capture(step, self.graph_memory)
+        else:
+            hidden = (self.replay or step)()
+        self.attention.advance()
+        return hidden[: len(tokens)]
 
-    def _arrange(self, owners: Tensor) -> None:
-        counts = owners.bincount()
-        self._owners, self._grid = owners, (len(counts), int(counts.max()))
-        slots = owners * self._grid[1] + torch.arange(len(owners)) - (counts.cumsum(0) - counts)[owners]
-        self._slots = None if counts.min() == counts.max() else slots.to(self._device, non_blocking=True)
 
-    def keep(self, rows: Tensor) -> None:
-        """Drop all samples but these, and the prompts that no sample is left for."""
-        alive, owners = self._owners[rows].unique(return_inverse=True)
-        if len(alive) < self._grid[0]:
-            alive = alive.to(self._device, non_blocking=True)
-            self.layers = {index: (keys[alive], values[alive]) for index, (keys, values) in self.layers.items()}
-            self._padding = None if self._padding is None else self._padding[alive]
-        self._arrange(owners)
+def run_and_capture(step: Callable[[], Tensor], memory: Any) -> tuple[Tensor, Callable[[], Tensor]]:
+    """Run the step once, which also warms its kernels up. Return its output, and a function that replays it."""
+    graph, stream, mode = torch.cuda.CUDAGraph(), _capture_stream(), torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(0)  # else each write to the cache would sort its slots, which are distinct
+    try:
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            first = step()
+        # Capturing waits for the device, and runs nothing. NCCL's threads may call CUDA meanwhile.
+        with torch.cuda.graph(graph, memory, stream, capture_error_mode="thread_local"):
+            output = step()
+    finally:
+        torch.set_deterministic_debug_mode(mode)
 
-    def _by_prompt(self, rows: Tensor) -> Tensor:
-        """Reshape [B, K, Q, X] to [G, K, N * Q, X]."""
-        if self._slots is not None:
-            rows = rows.new_zeros(self._grid[0] * self._grid[1], *rows.shape[1:]).index_copy_(0, self._slots, rows)
-        return rows.unflatten(0, self._grid).transpose(1, 2).flatten(2, 3)
+    def replay() -> Tensor:
+        graph.replay()
+        return output
 
-    def _by_sample(self, grid: Tensor) -> Tensor:
-        rows = grid.unflatten(2, (self._grid[1], -1)).transpose(1, 2).flatten(0, 1)
-        return rows if self._slots is None else rows[self._slots]
+    return first, replay
 
-    def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        """Map a query [B, K * Q, 1, D], and the replies' keys and values [B, K, T, D], to [B, 1, K * Q, D]."""
-        prompt_keys, prompt_values = self.layers[layer]
-        query = (query * scale).reshape(*keys.shape[:2], -1, query.shape[-1])
-        scores = self._by_prompt(query) @ prompt_keys.mT
-        if self._padding is not None:
-            scores.masked_fill_(self._padding, -torch.inf)
-        weights = torch.cat([self._by_sample(scores), query @ keys.mT], -1).softmax(-1)
-        on_prompt, on_reply = weights.split([prompt_keys.shape[2], keys.shape[2]], -1)
-        output = self._by_sample(self._by_prompt(on_prompt) @ prompt_values) + on_reply @ values
-        return output.flatten(1, 2)[:, None]
+
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    """Return one stream for all captures, since cuBLAS keeps a workspace for each."""
+    return torch.cuda.Stream()

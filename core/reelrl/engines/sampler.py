@@ -1,7 +1,7 @@
 """Choose tokens for a batch of samples. A sample's draws depend on its seed alone, not on its place in the batch."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +11,8 @@ from torch.nn.functional import pad
 
 from reelrl.engines.base import SamplingParams
 from reelrl.errors import Diverged
-from reelrl.models.head import Head, entropy
+from reelrl.models.head import entropy
+from reelrl.models.policy import Policy
 from reelrl.types import StopReason
 
 BLOCK = 256  # vocabulary entries in one block of `sample_inverse_cdf`
@@ -28,63 +29,44 @@ class SampledSequence:
     entropies: list[float] = field(default_factory=list)
     stop_reason: StopReason | None = None
 
+    def __post_init__(self) -> None:
+        self.generator = np.random.default_rng(self.seed)  # its n-th number chooses the n-th token
+
 
 class Sampler:
-    """The Sampler draws tokens on the device, and reads them back only once in every `sync_interval` steps.
+    """The Sampler draws the tokens of some steps on the device, and then reads them all back at once.
 
     Until then a sample that has ended keeps its row, and what it draws is thrown away.
     """
 
     def __init__(
-        self,
-        head: Head,
-        stop_ids: list[int],
-        sequences: Sequence[SampledSequence],
-        params: SamplingParams,
-        detokenize: Callable[[list[int]], str],
-        device: torch.device,
-        sync_interval: int,
+        self, policy: Policy, sequences: Sequence[SampledSequence], params: SamplingParams, steps: int
     ) -> None:
-        self._head, self._params, self._detokenize, self._sync_interval = head, params, detokenize, sync_interval
-        self._stop_ids, self._stop_index = stop_ids, torch.tensor(stop_ids).to(device, non_blocking=True)
-        self.running = list(sequences)  # one for each row of the logits
-        self._generators = [np.random.default_rng(sequence.seed) for sequence in sequences]
-        self._length = 0
+        """Prepare for this many steps, with one row of logits for each sequence."""
+        self._head, self._stop_ids, self._detokenize = policy.head, policy.stop_ids, policy.family.tokenizer.decode
+        self._sequences, self._params = sequences, params
         self._unread: list[Tensor] = []
-        self._draw_uniforms()
+        uniforms = np.stack([1 - sequence.generator.random(steps) for sequence in sequences])
+        self._uniforms = policy.to_device(torch.from_numpy(uniforms))
+        self._too_short = None
+        if max(lacking := [params.min_new_tokens - len(sequence.tokens) for sequence in sequences]) > 0:
+            too_short = torch.arange(steps) < torch.tensor(lacking)[:, None]
+            self._too_short, self._stop_index = policy.to_device((too_short, torch.tensor(policy.stop_ids)))
 
     def step(self, logits: Tensor) -> Tensor:
-        """Return the next token of each running sample, from logits [len(running), V]."""
+        """Return the next token of each sequence, from logits [len(sequences), V]."""
         logprobs = self._head.distribution(logits, self._params.temperature or 1.0)
-        tokens = self._choose(logprobs, self._uniforms[:, len(self._unread), None])
+        tokens = self._choose(logprobs, len(self._unread))
         chosen = logprobs.gather(-1, tokens[:, None])[:, 0]
         self._unread.append(torch.stack([tokens.double(), chosen.double(), entropy(logprobs).double()], dim=1))
-        self._length += 1
         return tokens
 
-    @property
-    def needs_sync(self) -> bool:
-        """Return whether `sync` has to come before the next step."""
-        return len(self._unread) == self._uniforms.shape[1]
-
-    def sync(self) -> list[int]:
-        """Add the new tokens to their sequences, and return the rows of the samples that go on."""
-        for sequence, steps in zip(self.running, torch.stack(self._unread, dim=1).tolist(), strict=True):
+    def sync(self) -> None:
+        """Add the new tokens to their sequences, and give those that have ended a stop reason."""
+        for sequence, steps in zip(self._sequences, torch.stack(self._unread, dim=1).tolist(), strict=True):
             for token, logprob, token_entropy in steps:
                 if sequence.stop_reason is None:
                     self._append(sequence, int(token), logprob, token_entropy)
-        rows = [row for row, sequence in enumerate(self.running) if sequence.stop_reason is None]
-        self.running, self._generators = [self.running[row] for row in rows], [self._generators[row] for row in rows]
-        self._unread = []
-        if rows:
-            self._draw_uniforms()
-        return rows
-
-    def _draw_uniforms(self) -> None:
-        """Draw the random numbers for the steps up to the next sync, which comes before any budget is exceeded."""
-        steps = min(self._sync_interval, *(sequence.max_new_tokens - self._length for sequence in self.running))
-        uniforms = np.stack([1 - generator.random(steps) for generator in self._generators])
-        self._uniforms = torch.from_numpy(uniforms).to(self._stop_index.device, non_blocking=True)
 
     def _append(self, sequence: SampledSequence, token: int, logprob: float, token_entropy: float) -> None:
         if not math.isfinite(token_entropy):
@@ -98,14 +80,15 @@ class Sampler:
         elif len(sequence.tokens) == sequence.max_new_tokens:
             sequence.stop_reason = StopReason.LENGTH
 
-    def _choose(self, logprobs: Tensor, uniforms: Tensor) -> Tensor:
+    def _choose(self, logprobs: Tensor, step: int) -> Tensor:
         params = self._params
-        if self._length < params.min_new_tokens:
-            logprobs = logprobs.index_fill(-1, self._stop_index, -torch.inf)
+        if self._too_short is not None:
+            stops = logprobs[:, self._stop_index].masked_fill(self._too_short[:, step, None], -torch.inf)
+            logprobs = logprobs.index_copy(-1, self._stop_index, stops)
         if params.temperature == 0:
             return logprobs.argmax(-1)
         probs = logprobs.softmax(-1).nan_to_num_(1.0)  # a diverged model must give valid ids until `sync` reports it
-        return sample_inverse_cdf(_truncate(probs, params.top_k, params.top_p), uniforms)
+        return sample_inverse_cdf(_truncate(probs, params.top_k, params.top_p), self._uniforms[:, step, None])
 
 
 def sample_inverse_cdf(probs: Tensor, uniforms: Tensor) -> Tensor:
