@@ -300,7 +300,11 @@ class RolloutSettings(Section):
     overlong: Annotated[Literal["shrink", "skip", "stop"], OPERATIONAL] = "shrink"
     """What to do with a prompt that does not fit. `shrink` uses fewer pixels and frames, and else skips the row."""
     batch_tokens: Annotated[PositiveInt, OPERATIONAL] = 65536
-    """The most tokens in one batch of the embedded engine, counting the prompt and the reply of each sample."""
+    """The size of the embedded engine's KV cache, in tokens. A prompt counts once for all its samples."""
+    batch_rows: Annotated[PositiveInt, OPERATIONAL] = 256
+    """The most replies that the embedded engine decodes at once (verl's `max_num_seqs`)."""
+    cuda_graphs: Annotated[bool, OPERATIONAL] = True
+    """Let the embedded engine replay its decoding steps as CUDA graphs (the opposite of verl's `enforce_eager`)."""
     repeatable: Annotated[bool, OPERATIONAL] = True
     """Make the embedded engine's results repeatable. `false` does not [wait for slow tools](tools.md#slow-tools)."""
 
