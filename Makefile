@@ -61,6 +61,7 @@ lint: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/python benchmarks/against_trl.py
 	$(BIN)/python benchmarks/step_profile.py
+	$(BIN)/python benchmarks/decoding.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/long_context.py
 	$(BIN)/python benchmarks/verify_speed.py

@@ -10,10 +10,10 @@ import torch
 from host_reads import HostReads
 from marks import slow
 from oracle import encode
-from reelrl.engines import embedded
 from reelrl.engines.base import SamplingParams
 from reelrl.engines.decoding import Decoder
-from reelrl.engines.embedded import SYNC_INTERVAL, EmbeddedEngine
+from reelrl.engines.embedded import EmbeddedEngine
+from reelrl.engines.scheduler import SYNC_INTERVAL
 from reelrl.errors import Diverged
 from reelrl.trainer.runner import ModelRunner
 from reelrl.types import Span, StopReason
@@ -30,9 +30,9 @@ def loop():
 
 @pytest.fixture
 def batch_sizes(monkeypatch):
-    """Record the number of samples in each batch that is decoded."""
-    sizes = []
-    monkeypatch.setattr(embedded, "Decoder", lambda *given: sizes.append(sum(given[2])) or Decoder(*given))
+    """Record the number of rows between each two reads from the device."""
+    sizes, decode = [], Decoder.decode
+    monkeypatch.setattr(Decoder, "decode", lambda *given: sizes.append(len(given[1])) or decode(*given))
     return sizes
 
 
@@ -99,7 +99,7 @@ def test_decoding_reads_from_the_device_once_in_each_sync_interval(make_policy, 
         groups = generate(policy, settings, [(p, range(p.end, p.end + 3)) for p in PROMPTS], params)
     lengths = [len(completion.span.tokens) for group in groups for completion in group]
     assert min(lengths) <= 16 < max(lengths)  # so rows were dropped on the way
-    assert watched.reads == [("tolist", "sync")] * 3
+    assert watched.reads == [("tolist", "sync")] * 4  # the first tokens, and three intervals
 
 
 def test_host_reads_tells_the_devices_tensors_from_the_hosts():
@@ -180,6 +180,29 @@ def test_a_short_reply_is_returned_while_a_long_one_is_decoded(make_policy, loop
     policy.model.get_input_embeddings().register_forward_pre_hook(wait_once_the_batch_has_shrunk)
     loop.run_all([short(), engine.generate(PROMPTS[1], SamplingParams(3, min_new_tokens=3), 1)])
     assert seen == [True]
+
+
+def test_a_request_joins_a_running_batch_if_the_run_need_not_repeat(make_policy, loop, batch_sizes):
+    policy, settings = make_policy("llama", "rollout.repeatable=false")
+    engine = EmbeddedEngine(policy, settings.rollout, loop)
+
+    async def early_and_late():
+        engine.count_episodes(+2)
+        early = asyncio.create_task(engine.generate(PROMPTS[0], SamplingParams(60, min_new_tokens=60), 0))
+        while not batch_sizes:
+            await loop.compute(lambda: None)
+        await engine.generate(PROMPTS[1], SamplingParams(3, min_new_tokens=60), 1)
+        await early
+
+    loop.run(early_and_late())
+    assert batch_sizes[0] == 1 and batch_sizes.count(2) == 2 and len(batch_sizes) == 59
+
+
+def test_requests_with_other_sampling_params_get_their_own(make_policy, loop):
+    policy, settings = make_policy("llama")
+    engine, kinds = EmbeddedEngine(policy, settings.rollout, loop), [SamplingParams(5, temperature=t) for t in (0, 2)]
+    together = loop.run_all(engine.generate(PROMPTS[0], params, 0) for params in kinds)
+    assert together == [generate(policy, settings, [(PROMPTS[0], [0])], params)[0][0] for params in kinds]
 
 
 def test_the_order_of_arrival_changes_no_bit(make_policy):

@@ -8,7 +8,10 @@ from oracle import encode, sampled_logprobs, trainer_logprobs
 from reelrl.engines import prefix_cache
 from reelrl.engines.base import SamplingParams
 from reelrl.engines.embedded import EmbeddedEngine
-from reelrl.engines.prefix_cache import PrefixCache, prefill
+from reelrl.engines.kv_cache import KVCache
+from reelrl.engines.prefill import prefill
+from reelrl.engines.prefix_cache import PrefixCache
+from reelrl.engines.scheduler import SYNC_INTERVAL
 from reelrl.trainer.runner import ModelRunner
 from reelrl.types import Episode, Span
 from scripted import event_loop, generate
@@ -26,9 +29,9 @@ def prefilled(monkeypatch):
     """Record the number of tokens in each prefill."""
     lengths = []
 
-    def counting(policy, past, spans):
-        lengths.append(sum(len(span.tokens) for span in spans))
-        return prefill(policy, past, spans)
+    def counting(policy, cache, past, context):
+        lengths.append(context.end - past.length)
+        return prefill(policy, cache, past, context)
 
     monkeypatch.setattr(prefix_cache, "prefill", counting)
     return lengths
@@ -43,51 +46,56 @@ def policy(make_policy):
 def cost(prefilled):
     """Return a function that gets contexts from a cache, and counts the tokens that are prefilled for each."""
 
-    def get(cache, context, in_use):
+    def get(cache, context):
         prefilled.clear()
-        assert cache.get(context, in_use).span == context
-        return sum(prefilled)
+        missing = cache.missing(context)
+        assert cache.get(context).length == context.end and sum(prefilled) == missing
+        return missing
 
-    return lambda cache, *contexts: [get(cache, context, contexts) for context in contexts]
+    return lambda cache, *contexts: [get(cache, context) for context in contexts]
 
 
-def test_only_what_follows_the_longest_cached_prefix_is_prefilled(policy, cost):
-    cache, second, sibling = PrefixCache(policy, 1000), next_turn(A), next_turn(A, 41)
+def test_only_what_follows_the_longest_cached_prefix_is_prefilled_and_stored(policy, cost):
+    cache, second, sibling = PrefixCache(policy, slots := KVCache(1000, 1)), next_turn(A), next_turn(A, 41)
     assert cost(cache, A, B, A) == [10, 10, 0]
     assert cost(cache, second, sibling, second) == [5, 5, 0]
     assert cost(cache, next_turn(next_turn(second)), next_turn(C)) == [10, 15]
-    cache.clear()
-    assert cost(cache, C, second) == [10, 15]
+    assert slots.free == 1000 - 55
+    while cache.evict_oldest(keep=()):
+        pass
+    assert slots.free == 1000 and cost(cache, C, second) == [10, 15]
 
 
-@pytest.mark.parametrize(("budget", "expected"), [(30, [0, 0, 0]), (29, [10, 0, 0]), (10, [10, 10, 0]), (9, [10] * 3)])
-def test_the_prompts_that_come_first_fill_the_budget(policy, cost, budget, expected):
-    cache, last = PrefixCache(policy, budget), Span(None, (33,) * 31)
-    assert cost(cache, A, B, C, last) == [10, 10, 10, 31]
-    assert cost(cache, C, B, A) == expected
+def test_the_oldest_prefix_is_evicted_first_and_a_prompt_after_its_turns(policy, cost):
+    cache, free = PrefixCache(policy, slots := KVCache(40, 1)), []
+    cost(cache, A, B, next_turn(A), C)
+    while cache.evict_oldest(keep={C}):
+        free.append(slots.free)
+    assert free == [15, 20, 30] and cost(cache, C, B) == [0, 10]
 
 
-def test_later_turns_have_a_budget_of_their_own(policy, cost):
-    cache, turns = PrefixCache(policy, 30), [next_turn(prompt) for prompt in (A, B, C)]
-    assert cost(cache, *turns) == [15] * 3
-    assert cost(cache, *turns) == [0, 0, 5]
+@pytest.mark.parametrize(("budget", "expected"), [(42, []), (29, [10]), (14, [10, 10])])
+def test_prompts_stay_cached_until_their_slots_are_wanted(make_policy, prefilled, budget, expected):
+    policy, settings = make_policy("llama", f"rollout.batch_tokens={budget}", "rollout.max_turns=2")
+    with event_loop() as loop:
+        engine = EmbeddedEngine(policy, settings.rollout, loop)
+        for prompt in (A, B, C, C, B, A):
+            loop.run(engine.generate(prompt, SamplingParams(4, min_new_tokens=4), 0))
+    assert prefilled == [10, 10, 10, *expected]
 
 
-def test_prompts_that_no_request_needs_are_evicted_for_new_ones(policy, cost):
-    cache, last = PrefixCache(policy, 20), Span(None, (33,) * 21)
-    cost(cache, A, B)
-    assert cost(cache, C, B, last) == [10, 0, 21]
-    assert cost(cache, B, C, A) == [0, 0, 10]
-
-
-def test_an_episodes_last_turn_is_evicted_for_its_next(policy, cost):
-    cache, context = PrefixCache(policy, 30), A
-    assert [cost(cache, context := next_turn(context)) for _ in range(4)] == [[15], [5], [5], [5]]
+def test_an_episodes_turns_take_no_more_slots_than_its_tokens(make_policy, prefilled):
+    policy, settings = make_policy("llama", "rollout.batch_tokens=27", "rollout.max_turns=4")
+    with event_loop() as loop:
+        engine, context = EmbeddedEngine(policy, settings.rollout, loop), A
+        for _ in range(4):
+            context = Span(loop.run(engine.generate(context, SamplingParams(2, min_new_tokens=2), 0)).span, (50,) * 3)
+    assert prefilled == [10, 4, 4, 4]
 
 
 @pytest.mark.parametrize("batch_tokens", [1, 1000])
-def test_a_group_prefills_its_prompt_once_even_if_it_is_not_cached(make_policy, prefilled, batch_tokens):
-    """With one turn the cache has no budget. The small batches split each group."""
+def test_a_group_prefills_its_prompt_once_however_small_the_cache(make_policy, prefilled, batch_tokens):
+    """The small cache takes one sample at a time."""
     policy, settings = make_policy("llama", f"rollout.batch_tokens={batch_tokens}")
     generate(policy, settings, [(prompt, range(3)) for prompt in (A, B)], SamplingParams(2))
     assert prefilled == [10, 10]
@@ -116,25 +124,39 @@ def test_new_weights_and_sleep_empty_the_cache(make_policy, prefilled, max_turns
     assert new.logprobs == generate(policy, settings, [(A, [0])], params)[0][0].logprobs
 
 
-@pytest.mark.parametrize("name", ["mistral", "qwen3_vl", "qwen3_5", slow("qwen2_5_vl"), slow("smolvlm"), slow("gpt2")])
-def test_cached_and_uncached_turns_equal_each_other_and_the_trainer(make_policy, questions, prefilled, name):
+@pytest.mark.parametrize(
+    ("name", "interval"),
+    [
+        ("mistral", 1),
+        ("qwen3_vl", 4),
+        ("qwen3_5", 1),
+        ("qwen3_5", 4),
+        *(slow(n, 1) for n in ("qwen2_5_vl", "smolvlm", "gpt2")),
+    ],
+)
+def test_cached_and_uncached_turns_equal_each_other_and_the_trainer(
+    make_policy, questions, prefilled, monkeypatch, name, interval
+):
+    monkeypatch.setitem(SYNC_INTERVAL, "cpu", interval)
     policy, settings = make_policy(name, "rollout.max_turns=4")
     shown = encode(policy, settings, questions["image" if policy.family.sees_media else "text"])
+    params = SamplingParams(7, min_new_tokens=7)
     observations = [((50,), None), (shown.tokens, shown.media), ((51, 52, 53), None)]
 
     def play(loop, engine):
         prefilled.clear()
-        turns = [loop.run_all(engine.generate(shown, SamplingParams(2), seed) for seed in range(2))]
+        turns = [loop.run_all(engine.generate(shown, params, seed) for seed in range(2))]
         for observation in observations:
             contexts = enumerate(Span(completion.span, *observation) for completion in turns[-1])
-            turns.append(loop.run_all(engine.generate(context, SamplingParams(2), seed) for seed, context in contexts))
+            turns.append(loop.run_all(engine.generate(context, params, seed) for seed, context in contexts))
         return [Episode(completions) for completions in zip(*turns, strict=True)], sum(prefilled)
 
-    single_turn = settings.rollout.model_copy(update={"max_turns": 1})  # which gives the cache no budget
+    single_turn = settings.rollout.model_copy(update={"max_turns": 1})  # which caches no reply
     with event_loop() as loop:
         cached, few = play(loop, EmbeddedEngine(policy, settings.rollout, loop))
         uncached, many = play(loop, EmbeddedEngine(policy, single_turn, loop))
-    assert few == shown.end + sum(episode.spans[-1].start - shown.end for episode in cached) < many
+    again = 3 if (name, interval) == ("qwen3_5", 4) else 1  # a recurrent state goes back to the last read
+    assert few == shown.end + 2 * sum(again + len(tokens) for tokens, _ in observations) < many
     for ours, theirs, trained in zip(cached, uncached, trainer_logprobs(policy, settings, cached), strict=True):
         assert ours.spans == theirs.spans
         torch.testing.assert_close(sampled_logprobs(ours), sampled_logprobs(theirs), atol=1e-4, rtol=0)

@@ -9,7 +9,6 @@ import torch
 import tiny
 from mock_servers import MockSglang
 from oracle import encode, episode, load_plain, plain_logprobs, trainer_logprobs
-
 from reelrl.engines.base import SamplingParams
 from reelrl.engines.sampler import BLOCK, SampledSequence, Sampler, sample_inverse_cdf
 from reelrl.engines.servers.server import GenerateRequest
@@ -40,8 +39,7 @@ def assert_trainer_agrees(policy, settings, group, temperature=1.0):
 
 
 def make_sampler(policy, params, samples):
-    sequences = [SampledSequence(seed, params.max_new_tokens) for seed in range(samples)]
-    return Sampler(policy.head, [9], sequences, params, str, policy.device, sync_interval=1)
+    return Sampler(policy, [SampledSequence(seed, params.max_new_tokens) for seed in range(samples)], params, steps=1)
 
 
 @pytest.mark.parametrize(
@@ -128,23 +126,6 @@ def test_a_diverged_model_is_reported(make_policy, params):
     assert 0 <= token < 4  # the model is fed this token until the next sync
     with pytest.raises(Diverged, match=r"train\.lr"):
         sampler.sync()
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_samples_that_read_one_copy_of_their_prompt_equal_those_with_their_own(
-    make_policy, questions, name, monkeypatch
-):
-    policy, settings = make_policy(name)
-    policy.stop_ids, asked, reads = MANY_STOPS[:8], list(questions.values()), []
-    attend = decoding.SharedPrompts.attend
-    monkeypatch.setattr(decoding.SharedPrompts, "attend", lambda *given: reads.append(1) or attend(*given))
-    monkeypatch.setattr(decoding, "GROWTH", 7)
-    shared, count = sample(policy, settings, asked, SamplingParams(40), samples=3), len(reads)
-    monkeypatch.setattr(decoding, "PLAIN_ATTENTION", ())
-    copied = sample(policy, settings, asked, SamplingParams(40), samples=3)
-    assert len(reads) == count > 0 and ids(shared) == ids(copied)
-    for ours, theirs in zip(sum(shared, []), sum(copied, []), strict=True):  # noqa: RUF017
-        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
 
 
 @pytest.mark.parametrize("size", [1, BLOCK - 1, BLOCK, 5 * BLOCK + 3])

@@ -77,13 +77,13 @@ def test_the_setting_for_activation_reuse_is_still_accepted():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["smolvlm", "qwen3_5"])
-def test_each_token_of_an_episode_is_run_again_at_most_once(make_policy, questions, monkeypatch, name):
+def test_each_token_of_an_episode_is_run_once(make_policy, questions, monkeypatch, name):
     tools = ["rollout.max_turns=4", "tools.describe=false", "tools.unit=thousandths"]
     lengths, prefill, found = [], prefix_cache.prefill, []
 
-    def counting(policy, past, spans):
-        lengths.extend(len(span.tokens) for span in spans if span.parent)
-        return prefill(policy, past, spans)
+    def counting(policy, cache, past, context):
+        lengths.append(context.end - past.length if context.parent else 0)
+        return prefill(policy, cache, past, context)
 
     monkeypatch.setattr(prefix_cache, "prefill", counting)
     for budget in (65536, 1):
@@ -92,7 +92,8 @@ def test_each_token_of_an_episode_is_run_again_at_most_once(make_policy, questio
         found.append((group.episodes, sum(lengths)))
         lengths.clear()
     (cached, once), (again, repeated) = found
-    assert repeated > once == sum(len(span.tokens) for span in {s for each in cached for s in each.spans[1:-1]})
+    observations = {span for each in cached for span in each.spans[2::2]}
+    assert repeated > once == sum(1 + len(span.tokens) for span in observations)  # and each reply's last token
     for ours, theirs in zip(cached, again, strict=True):
         assert ours.spans == theirs.spans
         torch.testing.assert_close(sampled_logprobs(ours), sampled_logprobs(theirs), atol=1e-4, rtol=0)

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from oracle import encode, episode, plain_inputs, trainer_logprobs
-from reelrl.engines.prefix_cache import prefill
+from reelrl.engines.kv_cache import KVCache
+from reelrl.engines.prefill import Prefix, prefill
 from reelrl.errors import InputError
 from reelrl.rollout.encoding import Encoder
 from samples import clock_frames, encoded, noise, question, write_video
@@ -68,7 +69,7 @@ def test_an_odd_frame_is_paired_with_itself(make_policy, tmp_path, name, count):
     path = write_video(tmp_path / "clip.mp4", clock_frames(times), times)
     prompt = encode(policy, settings, question("<video>", videos=[{"video": str(path), "nframes": 32}]))
     assert prompt.media.inputs["video_grid_thw"][0, 0] == (count + 1) // 2
-    assert prefill(policy, None, [prompt]).last_hidden.isfinite().all()
+    assert prefill(policy, KVCache(prompt.end, 1), Prefix(), prompt).last_hidden.isfinite().all()
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "llava", "gemma3"])

@@ -35,8 +35,7 @@ class Decoder:
     def __init__(self, policy: Policy, kv_cache: KVCache, rows: int, use_graphs: bool) -> None:
         self._policy, self._cache, self.rows, self._windows = policy, kv_cache, rows, sliding_windows(policy)
         self._has_fixed_shapes = can_use_flash(policy) and not any(self._windows)
-        self._use_graphs = use_graphs and policy.device.type == "cuda" and _can_capture(policy)
-        self._graph_memory = torch.cuda.graph_pool_handle() if self._use_graphs else None
+        self._graph_memory = torch.cuda.graph_pool_handle() if use_graphs and can_capture(policy) else None
         self._fixed_steps: dict[tuple[int, int], _FixedStep] = {}
         self.states: RecurrentStates = {}
         self._saved_states: RecurrentStates = {}
@@ -45,9 +44,12 @@ class Decoder:
         """Copy one sequence's recurrent states into a row."""
         for layer, (first, second) in states.items():
             if layer not in self.states:
-                self.states[layer] = tuple(s.new_zeros(self.rows, *s.shape[1:]) for s in (first, second))  # type: ignore[assignment]
+                self.states[layer] = self._for_each_row(first), self._for_each_row(second)
             for buffer, state in zip(self.states[layer], (first, second), strict=True):
                 buffer[row : row + 1] = state
+
+    def _for_each_row(self, state: Tensor) -> Tensor:
+        return state.new_zeros(self.rows, *state.shape[1:])
 
     def get_states(self, row: int, saved: bool = False) -> RecurrentStates:
         """Return a copy of a row's recurrent states: as they are, or as `save_states` found them."""
@@ -95,9 +97,10 @@ def _bucket(size: int, least: int) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
 
-def _can_capture(policy: Policy) -> bool:
+def can_capture(policy: Policy) -> bool:
+    """Return whether a CUDA graph can hold this policy's decoding step."""
     config = policy.model.get_decoder().config
-    if config.model_type not in CAPTURABLE:
+    if policy.device.type != "cuda" or config.model_type not in CAPTURABLE:
         return False
     return config.rope_parameters["rope_type"] not in ("dynamic", "longrope")  # these read the positions on the host
 

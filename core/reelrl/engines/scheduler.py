@@ -15,7 +15,7 @@ from reelrl.config.schema import RolloutSettings
 from reelrl.engines.base import SamplingParams
 from reelrl.engines.decoding import Decoder, RowInput
 from reelrl.engines.kv_cache import Extent, KVCache, first_tokens
-from reelrl.engines.prefill import Prefix
+from reelrl.engines.prefill import Prefix, prefill
 from reelrl.engines.prefix_cache import PrefixCache
 from reelrl.engines.sampler import SampledSequence, Sampler
 from reelrl.models.policy import Policy
@@ -107,9 +107,7 @@ class BatchScheduler:
         """Fill the batch, decode up to the next read from the device, and resolve the replies that have ended."""
         self._remove([index for index, row in enumerate(self._rows) if row.request.result.cancelled()])
         self._grow_rows()
-        if not self._rows and self._waiting:
-            self._fit_cache()
-        if hidden := self._admit():
+        while hidden := self._admit():
             started = range(len(self._rows) - len(hidden), len(self._rows))
             sampler = self._sampler(self._rows[started.start :], 1)
             sampler.step(self._policy.head.logits(torch.cat(hidden)))
@@ -117,6 +115,29 @@ class BatchScheduler:
             self._finish(started, use_saved_states=False)
         if self._rows:
             self._decode()
+
+    @torch.no_grad()
+    def step_at_fullest(self) -> None:
+        """Hold as much memory as the waiting requests ever can, and meanwhile prefill one and decode one step."""
+        self._fit_cache()
+        policy, cache, decoder, request = self._policy, self.cache, self._decoder, self._waiting[0]
+        has_turns, prompt = self._settings.max_turns > 1, request.context
+        first = prefill(policy, cache, Prefix(), Span(None, (policy.stop_ids[0],)))  # which allocates the buffers
+        cache.release(first.extents)
+        decoder.set_states(0, first.states)
+        reserve = self._reserve(request.remaining)
+        rows = max(1, min(decoder.rows, (cache.size - cache.rounded(prompt.end)) // reserve))
+        if has_turns and self._interval > 1:
+            decoder.save_states(rows)
+        count = min(PREFIXES_PER_ROW * decoder.rows, len(self._wanted) + has_turns * len(self._waiting))
+        _cached = [state.new_empty(count, *state.shape[1:]) for pair in first.states.values() for state in pair]
+        extents, room = self._prefixes.get(prompt).extents, cache.size - cache.rounded(prompt.end)
+        length = max(1, min(request.remaining * self._settings.max_turns, room // rows))
+        inputs = [
+            RowInput(0, 0, 0, [*extents, *[Extent(start, length - 1)] * (length > 1), Extent(start + length - 1, 1)])
+            for start in range(cache.size - rows * length, cache.size, length)
+        ]
+        decoder.decode(inputs, 1, Sampler(policy, [request.sequence] * rows, request.params, 1).step)
 
     def _allocate(self, tokens: int, rows: int) -> None:
         """Replace the cache and the decoder. Their tensors are made in the first pass, when the old ones are gone."""
@@ -165,6 +186,8 @@ class BatchScheduler:
 
     def _admit(self) -> list[torch.Tensor]:
         """Start waiting requests while they fit, and return the hidden state that predicts each one's next token."""
+        if not self._rows and self._waiting:
+            self._fit_cache()
         hidden = []
         while self._waiting and len(self._rows) < self._decoder.rows:
             request = self._waiting[0]
@@ -244,3 +267,19 @@ class BatchScheduler:
             if index < len(self._rows):
                 self._rows[index] = last
                 self._decoder.set_states(index, self._decoder.get_states(len(self._rows)))
+
+
+def rehearse_sampling(
+    policy: Policy, settings: RolloutSettings, prompt: Span, samples: int, groups: int, max_new_tokens: int
+) -> None:
+    """Reach the engine's peak of memory for this many groups like the prompt's, on the shared-prefix path.
+
+    Nothing is read from the device, so this runs on meta tensors.
+    """
+    params = SamplingParams(
+        max_new_tokens, settings.min_new_tokens, settings.temperature, settings.top_p, settings.top_k
+    )
+    prompts = [prompt, *(Span(None, (group,) * prompt.end) for group in range(1, groups))]
+    scheduler = BatchScheduler(policy, settings)
+    scheduler.add(ReplyRequest(p, params, SampledSequence(i, max_new_tokens)) for p in prompts for i in range(samples))
+    scheduler.step_at_fullest()

@@ -16,7 +16,11 @@ LARGE_WEIGHT = 1 << 16  # numbers; below it, a call of oneDNN costs more than it
 # torch's own float32 products go to MKL, which is slow for few rows, and on AMD's cores.
 _ONEDNN = torch.backends.mkl.is_available() and getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 # The layers of one module that read the same input, in the order in which transformers' models call them.
-SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"))
+SIBLINGS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+)
 PACKED_ROWS = 8  # oneDNN chooses a layout for this many rows, and it serves any number
 PACKED_BYTES = 1 << 30  # that may be packed even if the gradients, which take their place in the update, are smaller
 
