@@ -24,6 +24,7 @@ from reelrl.jobs.algorithm import StepRecord
 from reelrl.jobs.incidents import Incidents, check_error_rate, check_skips, stop_early
 from reelrl.jobs.metrics import GAP, ToolCounts, mean_accuracy, validation_metrics
 from reelrl.models.policy import Policy
+from reelrl.models.sequence_parallel import check_sequence_size
 from reelrl.rollout.encoding import Encoder
 from reelrl.rollout.manager import RolloutManager
 from reelrl.rollout.scheduler import OnReward
@@ -41,6 +42,8 @@ class RolloutWorker:
 
     def __init__(self, inputs: Inputs, ranks: Ranks) -> None:
         self.ranks, self._inputs, settings, family = ranks, inputs, inputs.settings, inputs.family
+        if inputs.job != "eval":
+            check_sequence_size(family, settings, ranks.size)
         rollout, val = settings.rollout, settings.eval
         self.params = SamplingParams(
             rollout.max_new_tokens, rollout.min_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k
@@ -51,7 +54,7 @@ class RolloutWorker:
         if inputs.job != "train":  # whose preflight has tried each source, while a mistake still costs only seconds
             for dataset in inputs.data.sets.values():
                 self.encoder.encode_prompts(dataset.examples(), self._val_params.max_new_tokens * (inputs.job != "sft"))
-        _make_repeatable()
+        _make_repeatable(settings.train.deterministic)
         pool = None
         if inputs.job != "sft" and rollout.engine != "embedded":  # first, while the GPUs are free
             pool = ServerPool(inputs.resources, inputs.model.folder, family, inputs.data.media, ranks, settings)
@@ -154,7 +157,8 @@ def _describe(policy: Policy, ranks: Ranks) -> str:
     )
 
 
-def _make_repeatable() -> None:
+def _make_repeatable(strictly: bool) -> None:
+    """Ask for deterministic kernels. Unless that is strict, SDPA keeps its faster backward pass on a GPU."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.use_deterministic_algorithms(True, warn_only=not strictly)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
