@@ -61,7 +61,9 @@ def test_other_ways_to_train_do_not_wait_for_the_gpu(model_folder, settings):
 @pytest.mark.slow
 def test_a_fault_in_the_real_step_is_found(model_folder, monkeypatch):
     score, small = Head.score, plan(model_folder("llama"), launch=Launch())
-    monkeypatch.setattr(Head, "score", lambda head, hidden, *rest: score(head, hidden * float(hidden.detach().sum()), *rest))
+    monkeypatch.setattr(
+        Head, "score", lambda head, hidden, *rest: score(head, hidden * float(hidden.detach().sum()), *rest)
+    )
     assert [place.split(":")[0] for place in dry_run(small).syncs] == ["reading a value at dry_run/test_step.py"]
     monkeypatch.setattr(Head, "score", lambda head, hidden, *rest: score(head, hidden.float(), *rest))
     with pytest.raises(DeviceError, match=r"torch\.bfloat16 and torch\.float32, at models/head\.py"):
@@ -108,5 +110,6 @@ def test_on_the_cpu_the_estimate_is_within_15_percent_of_a_real_step(tmp_path, n
     ]
     planned = plan(model, *settings, window=(1000, 700), launch=Launch(), on_gpu=False)
     report = dry_run(planned)
-    print(name, report.peak, report.offloaded, measured := measured_peak(planned))
+    measured = measured_peak(planned)
+    print(f"{name}: computed {report.peak:,} bytes, measured {measured:,}")
     assert report.peak == pytest.approx(measured, rel=0.15)

@@ -7,46 +7,12 @@ from tokenizers.models import BPE
 from transformers import AutoModelForImageTextToText
 
 import tiny
+from full_size import DEEPSTACK, TEXT, TOWER
 
 # A trained weight takes about 20 bytes with Adam, and Qwen3.5's embedding and output layer alone have 2 billion.
 # Four layers hold all three of Qwen3-VL's deepstack inputs, and one period of Qwen3.5's linear and full attention.
 LAYERS = 4
 FAMILIES = ["qwen3_vl", "qwen3_5"]
-FULL_DEPTH = {"qwen3_vl": 36, "qwen3_5": 32}
-
-_ROPE = {"rope_type": "default", "mrope_interleaved": True}
-_TEXT = {
-    "qwen3_vl": {
-        "vocab_size": 151_936,
-        "hidden_size": 4096,
-        "intermediate_size": 12_288,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-        "rope_parameters": _ROPE | {"rope_theta": 5e6, "mrope_section": [24, 20, 20]},
-    },
-    "qwen3_5": {
-        "vocab_size": 248_320,
-        "hidden_size": 4096,
-        "intermediate_size": 12_288,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": 32,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
-        "rope_parameters": _ROPE | {"rope_theta": 1e7, "mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25},
-    },
-}
-_TOWER = {
-    "depth": 27,
-    "hidden_size": 1152,
-    "intermediate_size": 4304,
-    "num_heads": 16,
-    "num_position_embeddings": 2304,
-    "out_hidden_size": 4096,
-}
 
 
 def build(name: str, folder: Path, device: str) -> str:
@@ -63,7 +29,7 @@ def build(name: str, folder: Path, device: str) -> str:
     processor.save_pretrained(folder)
     text = config.text_config
     return (
-        f"{name}: {model.num_parameters():,} random weights; {LAYERS} of {FULL_DEPTH[name]} layers, "
+        f"{name}: {model.num_parameters():,} random weights; {LAYERS} of {TEXT[name]['num_hidden_layers']} layers, "
         f"width {text.hidden_size}, {text.num_attention_heads} heads of {text.head_dim}, "
         f"vocabulary {text.vocab_size:,}, tower of {config.vision_config.depth} layers"
     )
@@ -71,13 +37,13 @@ def build(name: str, folder: Path, device: str) -> str:
 
 def configure(name: str, real_widths: bool) -> tuple:
     """Return the model's configuration and its processor."""
-    text = {"num_hidden_layers": LAYERS, "max_position_embeddings": 262_144}
-    text |= _TEXT[name] if real_widths else {"vocab_size": 2048}
+    text = TEXT[name] if real_widths else {"vocab_size": 2048, "max_position_embeddings": 262_144}
+    text = text | {"num_hidden_layers": LAYERS}
     if name == "qwen3_5":
         text["layer_types"] = ["linear_attention"] * (LAYERS - 1) + ["full_attention"]
     config, processor = tiny.configure(name, **text)
     if real_widths:
-        config.vision_config.update(_TOWER | ({"deepstack_visual_indexes": [8, 16, 24]} if name == "qwen3_vl" else {}))
+        config.vision_config.update(TOWER | DEEPSTACK[name])
     # Every id needs a text. Otherwise most replies would decode to nothing, tie in reward, and skip the update.
     vocabulary = processor.tokenizer.get_vocab()
     vocabulary |= {f"{i:x}" + "." * (1 + i % 7): i for i in range(len(vocabulary), text["vocab_size"])}

@@ -72,7 +72,8 @@ def collate(tree: TokenTree, blocked: frozenset[int], options: LogprobOptions, d
         "advantages": torch.tensor([example.advantage for example in tree.examples], dtype=torch.float32)[episode],
         "rollout_logprobs": torch.tensor(logprobs, dtype=torch.float32),
     }
-    return MicroBatch(tree, options, lengths, **{k: v.to(device, non_blocking=True) for k, v in columns.items()})
+    on_device: dict[str, Any] = {name: column.to(device, non_blocking=True) for name, column in columns.items()}
+    return MicroBatch(tree, options, lengths, **on_device)
 
 
 def _sampled_tokens(example: Example, path: list[Node]) -> Iterator[tuple[int, int, float]]:

@@ -6,6 +6,8 @@ from torch import Tensor
 from reelrl.compress.token_info import TokenInfo, as_int64
 from reelrl.config.schema import ActivationSettings
 
+CHUNK = 4096  # tokens that are hashed at a time, since each channel of each takes several 64-bit numbers
+
 
 def _shift(value: Tensor, bits: int) -> Tensor:
     """Shift right without the sign, since torch has no arithmetic on unsigned 64-bit numbers."""
@@ -27,18 +29,17 @@ class Mask:
         self._settings = settings
         self.sent_per_token = round((1 - settings.drop) * width)
 
-    def _uniforms(self, block: int, tokens: TokenInfo, step: int, width: int) -> Tensor:
-        """Return a uniform number in [0, 1) for each token and channel, [T, H]."""
-        state = tokens.seeds.new_zeros(())
-        channels = torch.arange(width, device=state.device)
-        for key in (self._settings.seed, block, step, tokens.seeds[..., None], tokens.offsets[..., None], channels):
+    def _kept(self, block: int, step: int, seeds: Tensor, offsets: Tensor, width: int) -> Tensor:
+        """Return which channels [T, H] these tokens keep."""
+        state, channels = seeds.new_zeros(()), torch.arange(width, device=seeds.device)
+        for key in (self._settings.seed, block, step, seeds[..., None], offsets[..., None], channels):
             state = splitmix64(state ^ key)
-        return _shift(state, 11).double() / 2**53
+        draws = _shift(state, 11).double() / 2**53
+        if not self._settings.exact_k:
+            return draws >= self._settings.drop
+        return torch.zeros_like(draws, dtype=torch.bool).scatter_(-1, draws.topk(self.sent_per_token).indices, True)
 
     def __call__(self, block: int, hidden: Tensor, tokens: TokenInfo, step: int) -> Tensor:
-        settings, draws = self._settings, self._uniforms(block, tokens, step, hidden.shape[-1])
-        if settings.exact_k:
-            keep = torch.zeros_like(draws, dtype=torch.bool).scatter_(-1, draws.topk(self.sent_per_token).indices, True)
-        else:
-            keep = draws >= settings.drop
-        return hidden * keep / (1 - settings.drop) if settings.rescale else hidden * keep
+        chunks = zip(tokens.seeds.split(CHUNK, -1), tokens.offsets.split(CHUNK, -1), strict=True)
+        keep = torch.cat([self._kept(block, step, *chunk, hidden.shape[-1]) for chunk in chunks], -2)
+        return hidden * keep / (1 - self._settings.drop) if self._settings.rescale else hidden * keep

@@ -21,8 +21,8 @@ from reelrl.errors import ReelError
 aten = torch.ops.aten
 COPIES = (aten._to_copy.default, aten.copy_.default)
 INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)  # these take indices from the host
-ONE_DTYPE = (aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm, aten.convolution, aten.index_copy)
-ONE_DTYPE += (aten.index_add, aten.index_add_, aten.scatter_add_, aten._scaled_dot_product_flash_attention_for_cpu)
+ONE_DTYPE = [aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm, aten.convolution, aten.index_copy]
+ONE_DTYPE += [aten.index_add, aten.index_add_, aten.scatter_add_, aten._scaled_dot_product_flash_attention_for_cpu]
 SMALL_BYTES = 1 << 16  # a copy to the host up to this size is filled with ones, since Python may go on to read it
 
 
@@ -178,7 +178,7 @@ def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
             yield from _tensors(value)
 
 
-def _signature(value: Any) -> Hashable:
+def _signature(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.is_meta
     return tuple(map(_signature, value)) if isinstance(value, list | tuple) else (type(value), value)

@@ -1,5 +1,6 @@
 """Take one step of the real trainer on a run's largest micro-batch, and report what a rank would need for it."""
 
+import gc
 import math
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +18,7 @@ from reelrl.distributed.ranks import Ranks
 from reelrl.dry_run.fake_cluster import SDPA, fake_cluster
 from reelrl.dry_run.meta_device import MetaDevice
 from reelrl.dry_run.stand_ins import stand_in_kernels
+from reelrl.engines.scheduler import rehearse_sampling
 from reelrl.models.families import Family, load_bare_family
 from reelrl.models.kernels import Kernels
 from reelrl.models.loading import choose_dtype
@@ -106,6 +108,8 @@ class Step:
         device.begin(OPTIMIZER)
         for each in filter(None, (trainer, self._critic)):  # from its first step on, Adam holds its moments
             each.optimizer_step(0.0)
+        if self._plan.settings.rollout.engine == "embedded":
+            self._sample(examples[0].prompt)
         mini_batch = self._mini_batch(examples)
         batches = mini_batch.micro_batches
         device.begin(SCORING)
@@ -120,6 +124,20 @@ class Step:
         loss = partial(POLICY_LOSSES.get(objective.loss, POLICY_LOSSES["clipped"]), settings=objective)
         self._update(trainer, mini_batch, regularized(loss, objective))
         return batches[-1].tree.length
+
+    def _sample(self, prompt: Span) -> None:
+        """Fill the embedded engine. Beside a sharded trainer it has a whole copy of the weights, until it returns."""
+        plan, policy, settings = self._plan, self.policy, self._plan.settings
+        self._device.begin(ROLLOUT)
+        if self._ranks.shards.size > 1:
+            policy = Policy(
+                plan.source, policy.family, settings, feature_cache=policy.feature_cache, kernels=policy.kernels
+            )
+        groups = math.ceil(settings.train.prompts_per_step / plan.launch.size)
+        turn = math.ceil(plan.reply_tokens / settings.rollout.max_turns)
+        rehearse_sampling(policy, settings.rollout, prompt, settings.rollout.samples, groups, turn)
+        del policy
+        gc.collect()  # a model's modules refer to each other
 
     def _update(self, trainer: Trainer, mini_batch: MiniBatch, loss: Any) -> None:
         self._device.begin(UPDATE)

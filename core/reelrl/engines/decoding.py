@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import LinearAttentionLayer
+from transformers.cache_utils import Cache, DynamicLayer, LinearAttentionLayer
 
 from reelrl.engines.cached_attention import FixedShapeAttention, StepAttention, can_use_flash, sliding_windows
 from reelrl.engines.kv_cache import Extent, KVCache
-from reelrl.engines.prefill import RecurrentStates, run_cached
 from reelrl.models.policy import Policy
+from reelrl.models.tree_recurrence import RecurrentStates
 
 # The decoding step of these models reads nothing on the host, so a CUDA graph can hold it.
 CAPTURABLE = ("llama", "qwen2", "qwen3", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_5_text")
@@ -89,8 +89,12 @@ class Decoder:
         return self._fixed_steps[shape]
 
     def _forward(self, tokens: Tensor, positions: Tensor, attention: Any) -> Tensor:
-        layers = {index: _InPlaceLayer(a[: len(tokens)], b[: len(tokens)]) for index, (a, b) in self.states.items()}
-        return run_cached(self._policy, {"input_ids": tokens[:, None]}, positions[None, :, None], attention, layers)
+        """Return the model's output [B, H] for one new token in each row."""
+        policy, options = self._policy, {"custom_attention": attention}
+        if self.states:
+            own = {index: _InPlaceLayer(a[: len(tokens)], b[: len(tokens)]) for index, (a, b) in self.states.items()}
+            options["cache"] = Cache([own.get(index) or _EmptyLayer() for index in range(len(policy.blocks))])
+        return policy.run_decoder({"input_ids": tokens[:, None]}, positions[None, :, None], **options)[:, -1]
 
 
 def _bucket(size: int, least: int) -> int:
@@ -103,6 +107,13 @@ def can_capture(policy: Policy) -> bool:
     if policy.device.type != "cuda" or config.model_type not in CAPTURABLE:
         return False
     return config.rope_parameters["rope_type"] not in ("dynamic", "longrope")  # these read the positions on the host
+
+
+class _EmptyLayer(DynamicLayer):
+    """This cache layer keeps nothing, and stands for an attention layer between recurrent ones."""
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return keys, values
 
 
 class _InPlaceLayer(LinearAttentionLayer):
@@ -126,7 +137,7 @@ class _FixedStep:
     def run(self, tokens: Tensor, positions: Tensor, forward: Callable[[Tensor, Tensor, Any], Tensor]) -> Tensor:
         """Return the model's output [len(tokens), H], which the next step may overwrite."""
         self.inputs[:, : len(tokens)] = torch.stack([tokens, positions])
-        step = partial(forward, *self.inputs, self.attention)
+        step = partial(forward, self.inputs[0], self.inputs[1], self.attention)
         if self.graph_memory is not None and not self.replay:
             hidden, self.replay = run_and_capture(step, self.graph_memory)
         else:

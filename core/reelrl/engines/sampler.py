@@ -43,7 +43,7 @@ class Sampler:
         self, policy: Policy, sequences: Sequence[SampledSequence], params: SamplingParams, steps: int
     ) -> None:
         """Prepare for this many steps, with one row of logits for each sequence."""
-        self._head, self._stop_ids, self._detokenize = policy.head, policy.stop_ids, policy.family.tokenizer.decode
+        self._head, self._stop_ids, self._tokenizer = policy.head, policy.stop_ids, policy.family.tokenizer
         self._sequences, self._params = sequences, params
         self._unread: list[Tensor] = []
         uniforms = np.stack([1 - sequence.generator.random(steps) for sequence in sequences])
@@ -75,7 +75,7 @@ class Sampler:
         sequence.logprobs.append(logprob)
         sequence.entropies.append(token_entropy)
         text = self._params.stop_text
-        if token in self._stop_ids or (text and text in self._detokenize(sequence.tokens[-len(text) :])):
+        if token in self._stop_ids or (text and text in self._tokenizer.decode(sequence.tokens[-len(text) :])):
             sequence.stop_reason = StopReason.END
         elif len(sequence.tokens) == sequence.max_new_tokens:
             sequence.stop_reason = StopReason.LENGTH

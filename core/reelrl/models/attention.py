@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import get_layer_types_and_kwargs
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
-from transformers.masking_utils import causal_mask_function, sdpa_mask
+from transformers.masking_utils import sdpa_mask
 
 SHARED_PREFIX_ATTENTION = "reelrl_sdpa"
 LINEAR, SLIDING = "linear_attention", "sliding_attention"
@@ -67,28 +67,10 @@ def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     """Hand over to the token tree's or the decoder's own attention, if the model was called with one."""
-    scale = options.get("scaling")
     if custom := options.get("custom_attention"):
-        return custom.attend(module.layer_idx, query, key, value, scale), None
-    queries, keys = query.shape[2], key.shape[2]
-    if attention_mask is not None or queries in (1, keys):
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    # The queries follow a cache. transformers would build a whole [queries, keys] mask for that.
-    outputs, end = [], keys - queries
-    for block in query.split(max(1, MASK_ELEMENTS // keys), dim=2):
-        start, end = end, end + block.shape[2]
-        mask = query.new_full((end - start, end), -torch.inf).triu_(start + 1)
-        outputs.append(masked_attention(block, key[:, :, :end], value[:, :, :end], mask, scale))
-    return torch.cat(outputs, dim=2).transpose(1, 2).contiguous(), None
-
-
-def _mask(**arguments: Any) -> Tensor | None:
-    """Build no mask where it would only be causal, and never read a mask on the host to find that out."""
-    is_causal = arguments.get("mask_function") is causal_mask_function and arguments.get("attention_mask") is None
-    if is_causal and arguments.get("allow_is_causal_skip", True):
-        return None
-    return sdpa_mask(**arguments | {"allow_is_causal_skip": False})
+        return custom.attend(module.layer_idx, query, key, value, options.get("scaling")), None
+    return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
 
 
 AttentionInterface.register(SHARED_PREFIX_ATTENTION, _attention)
-AttentionMaskInterface.register(SHARED_PREFIX_ATTENTION, _mask)
+AttentionMaskInterface.register(SHARED_PREFIX_ATTENTION, sdpa_mask)

@@ -1,6 +1,5 @@
 """The Policy wraps a transformers model, and maps a micro-batch to the log-probs of its sampled tokens."""
 
-from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -89,39 +88,34 @@ class Policy(nn.Module):
             layout["tree_recurrence"] = TreeRecurrence(
                 tree, config.linear_conv_kernel_dim, self.device, self.kernels, split
             )
-        # transformers passes a mask of four dimensions on as it is, and so builds none of its own.
-        layout["attention_mask"] = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device)
-        spans = [(node.start, node.span) for node in tree.nodes]
         ids, positions = (split.own_tokens(each) if split else each for each in (tree.tokens, tree.positions))
-        return self.run_decoder(ids[None], positions[:, None], spans, split, **layout)
+        ids, positions = self.to_device((ids[None], positions[:, None]))
+        placed = [(node.start, node.span) for node in tree.nodes if node.span.media]
+        inputs = self.embed_media(ids, placed, split) if placed else {"input_ids": ids}
+        return self.run_decoder(inputs, positions, **layout)
 
     def _run_rows(self, tree: TokenTree) -> Tensor:
         """Run the model's own forward pass. The rows are padded on the right, which needs no mask."""
         inputs = unshared_inputs(self, tree.examples[0].spans, self.to_device(tree.tokens.view(tree.rows, -1)))
         return self.model.base_model(**inputs, use_cache=False).last_hidden_state
 
-    def run_decoder(
-        self,
-        ids: Tensor,
-        positions: Tensor,
-        spans: Sequence[tuple[int, Span]] = (),
-        split: SequenceSplit | None = None,
-        **options: Any,
-    ) -> Tensor:
-        """Run the language model on ids [B, T] at positions [axes, B, T], and return its output [B, T, H].
+    def run_decoder(self, inputs: dict[str, Any], positions: Tensor, **options: Any) -> Tensor:
+        """Run the language model at positions [axes, B, T], and return its output [B, T, H].
 
-        `spans` are those in the only row, each with its start there. The tower's features replace their placeholders.
+        The `options` reach its layers, and `custom_attention` among them decides what each token sees.
         """
-        ids, positions = self.to_device((ids, positions))
-        inputs: dict[str, Any] = {"input_ids": ids}
-        if placed := [(start, span) for start, span in spans if span.media]:
-            inputs = self._embed_media(ids, placed, split)
-        positions = self.family.position_ids(positions)
-        output = self.model.get_decoder()(**inputs, position_ids=positions, use_cache="cache" in options, **options)
-        return output.last_hidden_state
+        # transformers passes a mask of four dimensions on as it is, and so builds none of its own.
+        options["attention_mask"] = positions.new_empty(1, 1, 1, 1, dtype=torch.bool)
+        options["position_ids"] = self.family.position_ids(positions)
+        return self.model.get_decoder()(**inputs, use_cache="cache" in options, **options).last_hidden_state
 
-    def _embed_media(self, ids: Tensor, placed: list[tuple[int, Span]], split: SequenceSplit | None) -> dict[str, Any]:
-        """Return the language model's inputs. Of several ranks, the owner runs the tower and sends out its features."""
+    def embed_media(
+        self, ids: Tensor, placed: list[tuple[int, Span]], split: SequenceSplit | None = None
+    ) -> dict[str, Any]:
+        """Return the language model's inputs for ids [1, T], in which these spans with media start at these places.
+
+        Of several ranks, the owner runs the tower and sends out its features.
+        """
         placeholders = torch.tensor(self.family.placeholder_ids)
         places = torch.cat([torch.isin(torch.tensor(s.tokens), placeholders).nonzero()[:, 0] + at for at, s in placed])
         embeddings = self.model.get_input_embeddings()(ids)

@@ -37,7 +37,7 @@ class StoredModel:
     def without_weights(self) -> Any:
         """Return the same model in float32, with NaN in place of each weight until `StreamedWeights` fills it in."""
 
-        def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter:
+        def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
             return weight if weight.is_meta else nn.Parameter(weight.to("meta"), requires_grad=False)
 
         with register_module_parameter_registration_hook(to_meta):  # the buffers stay real

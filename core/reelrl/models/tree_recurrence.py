@@ -22,6 +22,9 @@ from reelrl.models.kernels import Kernels
 
 BATCH_TOKENS = 32768  # in one call of the kernels, whose temporaries are several times as large as their inputs
 
+# The convolution's last inputs [rows, C, W] and the delta rule's state [rows, HV, K, V], by the layer's index.
+RecurrentStates = dict[int, tuple[Tensor, Tensor]]
+
 
 @dataclass(eq=False)
 class _Chain:
@@ -79,22 +82,50 @@ class TreeRecurrence:
 
         The log-decay and beta are [T, heads], and the convolution's weights [C, W]. They may be some of the heads only.
         """
-        values = beta.shape[1] * layer.head_v_dim
-        keys = (mixed.shape[1] - values) // 2
         mixed = mixed.index_select(0, self._conv_inputs).index_fill_(0, self._conv_zeros, 0)
         gates = (gate.index_select(0, self._order).split(self._sizes) for gate in (decay, beta))
         outputs, states = [], dict[_Chain | None, Tensor]()
         for chains, rows, own, inputs, decays, betas in zip(
             self._batches, self._rows, self._conv_outputs, mixed.split(self._conv_sizes), *gates, strict=True
         ):
-            parts = self.kernels.convolution(inputs, weight, bias, layer.activation).split([keys, keys, values], dim=1)
-            sizes = layer.head_k_dim, layer.head_k_dim, layer.head_v_dim
-            parts = [x.index_select(0, own).unflatten(1, (-1, size)) for x, size in zip(parts, sizes, strict=True)]
+            convolved = self.kernels.convolution(inputs, weight, bias, layer.activation)
+            parts = [part.index_select(0, own) for part in _queries_keys_values(layer, convolved, beta.shape[1])]
+            del convolved
             state = torch.stack([states[chain.parent] for chain in chains]) if chains[0].parent else None
             output, final = self.kernels.delta_rule(*parts, decays, betas, state, rows)
             states |= zip(chains, final.unbind(), strict=True)
             outputs.append(output)
         return concatenate(outputs).index_select(0, self._flat_order)
+
+
+class ContinuedRecurrence:
+    """ContinuedRecurrence runs the next tokens of one sequence from its past states, and records the new ones."""
+
+    split = None
+
+    def __init__(self, past: RecurrentStates, length: int, device: torch.device, kernels: Kernels) -> None:
+        self._past, self._rows, self.kernels = past, PackedSequences([length], device), kernels
+        self.states: RecurrentStates = {}
+
+    def run(
+        self, layer: Any, mixed: Tensor, decay: Tensor, beta: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        """Do what `TreeRecurrence.run` does."""
+        history, state = self._past.get(layer.layer_idx) or (mixed.new_zeros(1, *weight.shape), None)
+        mixed, width = torch.cat([history[0].T, mixed]), weight.shape[1]
+        convolved = self.kernels.convolution(mixed, weight, bias, layer.activation)[width:]
+        parts = _queries_keys_values(layer, convolved, beta.shape[1])
+        output, state = self.kernels.delta_rule(*parts, decay, beta, state, self._rows)
+        self.states[layer.layer_idx] = mixed[-width:].T[None].clone(memory_format=torch.contiguous_format), state
+        return output
+
+
+def _queries_keys_values(layer: Any, channels: Tensor, value_heads: int) -> list[Tensor]:
+    """Split the convolution's output [T, C] into queries, keys and values [T, heads, D]."""
+    values = value_heads * layer.head_v_dim
+    keys = (channels.shape[1] - values) // 2
+    parts, sizes = channels.split([keys, keys, values], dim=1), (layer.head_k_dim, layer.head_k_dim, layer.head_v_dim)
+    return [part.unflatten(1, (-1, size)) for part, size in zip(parts, sizes, strict=True)]
 
 
 def _chains(tree: TokenTree) -> list[_Chain]:
@@ -156,12 +187,12 @@ def _forward(layer: Any, original: Callable[..., Tensor], hidden_states: Tensor,
             layer, layer.in_proj_qkv(hidden), decay, beta, convolution.weight.squeeze(1), convolution.bias
         )
     output = output.flatten(0, 1)
-    output = tree.kernels.gated_norm(layer.norm, output, layer.in_proj_z(hidden).view_as(output))
+    output = tree.kernels.gated_norm(layer.norm, output, layer.in_proj_z(hidden).reshape_as(output))
     return layer.out_proj(output.view(1, len(hidden), -1))
 
 
 def _by_head(layer: Any, channels: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     """Apply a function of [rows, heads, D] to each of the queries, keys and values in `channels` [rows, C]."""
-    parts = channels.split([layer.key_dim, layer.key_dim, layer.value_dim], dim=1)
-    sizes = layer.head_k_dim, layer.head_k_dim, layer.head_v_dim
-    return torch.cat([function(p.unflatten(1, (-1, size))).flatten(1) for p, size in zip(parts, sizes, strict=True)], 1)
+    return torch.cat(
+        [function(part).flatten(1) for part in _queries_keys_values(layer, channels, layer.num_v_heads)], 1
+    )

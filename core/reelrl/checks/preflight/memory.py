@@ -34,8 +34,10 @@ def memory(run: PlannedRun) -> str:
     try:
         return _judge_dry_run(run, runner, limits)
     except CallFailed as error:
+        _judge_required(estimate, has)
         raise PreflightWarning(
-            f"the dry run failed ({error}). By a rough estimate: {_judge_estimate(estimate, has)}"
+            f"the dry run failed ({error}); by a rough estimate a rank needs {size_text(estimate.peak)}, "
+            f"and has {size_text(has)}; measure it with `reelrl preflight --smoke`"
         ) from error
 
 
@@ -73,13 +75,18 @@ def _short(needs: MemoryNeeds, limits: Limits) -> str:
     return (f"{size_text(needs.gpu)} on a GPU, " if limits.gpu else "") + f"{size_text(needs.host)} on the host"
 
 
-def _judge_estimate(needs: MemoryEstimate, has: float) -> str:
-    """Fail if the weights and optimizer state can't fit, and warn if the estimated peak does not."""
+def _judge_required(needs: MemoryEstimate, has: float) -> None:
+    """Fail if the weights and optimizer state can't fit."""
     if needs.required > has:
         raise ReelError(
             f"a rank's weights and optimizer take {size_text(needs.required)}, and it has {size_text(has)}; "
             "shard over more ranks, or set model.lora.rank or model.offload_optimizer"
         )
+
+
+def _judge_estimate(needs: MemoryEstimate, has: float) -> str:
+    """Warn if the estimated peak does not fit."""
+    _judge_required(needs, has)
     if needs.peak > has:
         raise PreflightWarning(
             f"a rank may need about {size_text(needs.peak)}, and has {size_text(has)}; "

@@ -93,12 +93,12 @@ def _activations(run: PlannedRun, itemsize: int) -> int:
 
 
 def _kv_cache(run: PlannedRun, itemsize: int) -> int:
-    """Estimate the bytes of the embedded engine's keys and values: a decoding batch's, and the cached prefixes'."""
+    """Estimate the bytes of the embedded engine's keys and values: `rollout.batch_tokens`, or what it can use."""
     rollout, config = run.settings.rollout, run.bare_family.config.get_text_config()
     groups = math.ceil(run.settings.train.prompts_per_step / run.launch.size)
-    tokens = min(rollout.batch_tokens, groups * rollout.samples * (run.prompt_tokens + run.reply_tokens))
-    if rollout.max_turns > 1:  # the prefix cache has one budget for prompts, and one for later turns
-        tokens += min(rollout.batch_tokens, groups * run.prompt_tokens) + tokens
+    usable = groups * (run.prompt_tokens + rollout.samples * run.reply_tokens)
+    tokens = rollout.batch_tokens if rollout.max_turns > 1 else min(rollout.batch_tokens, usable)
+    tokens = max(tokens, run.prompt_tokens + run.reply_tokens)
     heads = getattr(config, "num_attention_heads", 1)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads

@@ -96,16 +96,16 @@ def _host_parts(run: PlannedRun) -> dict[str, float]:
     return {
         "libraries": PROCESS_BYTES if run.on_gpu else PROCESS_BYTES / 3,
         "episodes": episodes * run.reply_tokens * TOKEN_BYTES,  # every rank has all of a step's
-        "media": _media_bytes(run, sizes, groups),
+        "media": _media_bytes(run, groups),
         "anchor": copies * sizes.trained * FLOAT32 / sizes.shards,
         "trainer during rollouts": sharded_state(run) * (is_colocated and run.on_gpu),
     }
 
 
-def _media_bytes(run: PlannedRun, sizes: ModelSizes, groups: int) -> float:
-    """Return the bytes of a rank's prompts, taken to be all video."""
+def _media_bytes(run: PlannedRun, groups: int) -> float:
+    """Return the bytes of a rank's prompts, taken to be all video, with those that are prefetched and the cache."""
     family, settings = run.bare_family, run.settings
     if not (media := family.blank_prompt(max(1, run.prompt_tokens), settings.data.video.max_pixels).media):
         return 0
-    pixels = sum(tensor.nbytes for tensor in media.inputs.values())
-    return 2 * groups * pixels + settings.model.feature_cache_mb * 1e6
+    pixels = groups * sum(tensor.nbytes for tensor in media.inputs.values())
+    return pixels + min(pixels, settings.data.prefetch_mb * 1e6) + settings.model.feature_cache_mb * 1e6
