@@ -64,6 +64,7 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/decoding.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/long_context.py
+	$(BIN)/python benchmarks/dry_runs.py
 	$(BIN)/python benchmarks/verify_speed.py
 	$(BIN)/python benchmarks/data_scale.py
 	$(BIN)/python benchmarks/video_speed.py

@@ -24,7 +24,7 @@ def check(model_folder, monkeypatch):
     def run(name, *arguments, has_fla=False):
         settings = load_settings([f"model.path={model_folder(name)}", *arguments])
         planned = PlannedRun(settings, Launch.from_environment(), ExitStack())
-        planned.family.config.get_text_config().head_dim = 256
+        planned.bare_family.config.get_text_config().head_dim = 256
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
         monkeypatch.setattr(kernels, "find_spec", lambda name: has_fla if name == "fla" else find_spec(name))

@@ -1,5 +1,6 @@
 """Check that a run fits its GPUs and its host, by a dry run of its step where that matters, and else by an estimate."""
 
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from reelrl.workers import CallFailed
 
 CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 PLAINLY_FITS = 1 / 3  # a run whose estimate is below this share of a GPU starts without waiting for a dry run
+NO_REMEDY = "No setting that was tried fits; use more GPUs, shorter windows or model.lora.rank"
 
 
 def memory(run: PlannedRun) -> str:
@@ -49,10 +51,7 @@ def _judge_dry_run(run: PlannedRun, runner: DryRunner, limits: Limits) -> str:
             f"{' '.join(f'{key}={str(value).lower()}' for key, value in changes.items())} ({_short(fitting, limits)})"
             for changes, fitting in find_remedies(run, runner, limits, needs)
         ]
-        remedy = f"It would fit with {', or with '.join(remedies)}"
-        remedy = (
-            remedy if remedies else "No setting that was tried fits; use more GPUs, shorter windows or model.lora.rank"
-        )
+        remedy = f"It would fit with {', or with '.join(remedies)}" if remedies else NO_REMEDY
         if limits.load(needs, reserve=0) > 1:
             raise ReelError(f"it does not fit: {found}. {remedy}")
         raise PreflightWarning(f"it leaves little room for CUDA, NCCL and fragmentation: {found}. {remedy}")
@@ -66,7 +65,8 @@ def _describe(run: PlannedRun, needs: MemoryNeeds, limits: Limits) -> str:
     window = f"{count(plan.prompt_tokens, 'prompt token')} and {plan.reply_tokens:,} of replies"
     if not run.prompt_tokens:
         window += " (no prompt was tried; give --prompt-tokens)"
-    host = f"{size_text(needs.host)} of the host's {size_text(limits.host)}"
+    of_host = "on each host" if math.isinf(limits.host) else f"of the host's {size_text(limits.host)}"
+    host = f"{size_text(needs.host)} {of_host}"
     gpu = f"{size_text(needs.gpu)} of a GPU's {size_text(limits.gpu)}, in the {needs.phase}, and " if limits.gpu else ""
     return f"a dry run with {window} computes {gpu}{host}. Stand-ins ran for {', '.join(report.stand_ins)}"
 
@@ -109,7 +109,7 @@ def available_memory(run: PlannedRun, on_gpu: bool) -> float:
 def host_memory(run: PlannedRun) -> float:
     """Return the bytes of a node. Where other GPUs are described and their host is not, this machine's don't count."""
     if run.target.host_memory or run.target.gpu_memory:
-        return run.target.host_memory or float("inf")
+        return run.target.host_memory or math.inf
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, ValueError):  # there is no limit, or it says `max`
         total = min(total, int(CGROUP_LIMIT.read_text()))
