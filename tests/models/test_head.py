@@ -7,7 +7,7 @@ import torch
 
 from reelrl.batching.micro_batch import LogprobOptions
 from reelrl.models import head as module
-from reelrl.models.head import Head, entropy
+from reelrl.models.head import Head
 
 
 def make_head(vocabulary, width, chunk, bias=False, dtype=torch.float32, **config):
@@ -20,7 +20,8 @@ def make_head(vocabulary, width, chunk, bias=False, dtype=torch.float32, **confi
 
 def whole(head, hidden, labels, options):
     logprobs = head.distribution(head.logits(hidden), options.temperature, options.block_placeholders)
-    return torch.stack([logprobs.gather(1, labels[:, None])[:, 0], *[entropy(logprobs)] * options.with_entropy], 1)
+    entropy = -(logprobs.exp() * logprobs).sum(-1)
+    return torch.stack([logprobs.gather(1, labels[:, None])[:, 0], *[entropy] * options.with_entropy], 1)
 
 
 @pytest.mark.parametrize("tile", [1, 90, 2000, 10**6], ids="tiles of {}".format)

@@ -11,7 +11,6 @@ from torch.nn.functional import pad
 
 from reelrl.engines.base import SamplingParams
 from reelrl.errors import Diverged
-from reelrl.models.head import entropy
 from reelrl.models.policy import Policy
 from reelrl.types import StopReason
 
@@ -56,9 +55,11 @@ class Sampler:
     def step(self, logits: Tensor) -> Tensor:
         """Return the next token of each sequence, from logits [len(sequences), V]."""
         logprobs = self._head.distribution(logits, self._params.temperature or 1.0)
-        tokens = self._choose(logprobs, len(self._unread))
+        probs = logprobs.softmax(-1)
+        entropy = -torch.linalg.vecdot(probs, logprobs)
+        tokens = self._choose(logprobs, probs, len(self._unread))
         chosen = logprobs.gather(-1, tokens[:, None])[:, 0]
-        self._unread.append(torch.stack([tokens.double(), chosen.double(), entropy(logprobs).double()], dim=1))
+        self._unread.append(torch.stack([tokens.double(), chosen.double(), entropy.double()], dim=1))
         return tokens
 
     def sync(self) -> None:
@@ -80,14 +81,15 @@ class Sampler:
         elif len(sequence.tokens) == sequence.max_new_tokens:
             sequence.stop_reason = StopReason.LENGTH
 
-    def _choose(self, logprobs: Tensor, step: int) -> Tensor:
+    def _choose(self, logprobs: Tensor, probs: Tensor, step: int) -> Tensor:
         params = self._params
         if self._too_short is not None:
             stops = logprobs[:, self._stop_index].masked_fill(self._too_short[:, step, None], -torch.inf)
             logprobs = logprobs.index_copy(-1, self._stop_index, stops)
+            probs = logprobs.softmax(-1)
         if params.temperature == 0:
             return logprobs.argmax(-1)
-        probs = logprobs.softmax(-1).nan_to_num_(1.0)  # a diverged model must give valid ids until `sync` reports it
+        probs.nan_to_num_(1.0)  # a diverged model must give valid ids until `sync` reports it
         return sample_inverse_cdf(_truncate(probs, params.top_k, params.top_p), self._uniforms[:, step, None])
 
 

@@ -52,11 +52,6 @@ class Head:
         return getattr(self._layer, SCORE_METHOD)(hidden, labels, tiling)
 
 
-def entropy(logprobs: Tensor) -> Tensor:
-    """Return the entropy of each row of log-probs [L, V]."""
-    return -(logprobs.exp() * logprobs).sum(-1)
-
-
 @dataclass(frozen=True)
 class _Tiling:
     """A _Tiling cuts the logits [L, V] into tiles of about `size` numbers, and computes one at a time."""
@@ -84,6 +79,11 @@ class _Tiling:
         else:
             factor = self.scale / self.temperature
         return torch.add(self.offsets[ids], logits, alpha=factor, out=logits)
+
+
+def _exp_(exponents: Tensor) -> Tensor:
+    """Exponentiate in place. On a CPU, MKL's `exp` is 60 times slower where the result underflows, and `exp2` is not."""
+    return exponents.mul_(math.log2(math.e)).exp2_() if exponents.is_cpu else exponents.exp_()
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -122,7 +122,7 @@ class _TiledScores(torch.autograd.Function):
                 columns, is_here = _columns(labels[rows], ids)
                 chosen[rows] += logits.gather(1, columns) * is_here
                 highest = torch.maximum(peak[rows], logits.amax(1, keepdim=True))
-                shrink, exponentials = (peak[rows] - highest).exp_(), (logits - highest).exp_()
+                shrink, exponentials = (peak[rows] - highest).exp_(), _exp_(logits - highest)
                 peak[rows] = highest
                 total[rows].mul_(shrink).add_(exponentials.sum(1, keepdim=True))
                 if tiling.with_entropy:
@@ -150,7 +150,7 @@ class _TiledScores(torch.autograd.Function):
                 if tiling.with_entropy:
                     factor = (logprobs + entropies[rows]).mul_(-gradient[rows, 1:]).add_(factor)
                 columns, is_here = _columns(labels[rows], ids)
-                tile = logprobs.exp_().mul_(factor).scatter_add_(1, columns, gradient[rows, :1] * is_here)
+                tile = _exp_(logprobs).mul_(factor).scatter_add_(1, columns, gradient[rows, :1] * is_here)
                 if tiling.softcap:  # the slope of tanh; a blocked id has no gradient in any case
                     tile *= 1 - (logits * (tiling.temperature / tiling.softcap)).square_().clamp_(max=1)
                 if of_bias is not None:
