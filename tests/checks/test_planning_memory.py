@@ -55,7 +55,20 @@ def test_too_little_host_memory_is_refused_with_a_change_that_needs_less(nine_bi
 
 def test_where_nothing_fits_that_is_said(model_folder):
     check = memory_check(f"model.path={model_folder('llama')}", "--host-memory=0.5", "--prompt-tokens=10")
-    assert "No setting that was tried fits" in check["message"] and not check["ok"]
+    assert "makes it fit; use more nodes" in check["message"] and not check["ok"]
+
+
+def test_a_prompt_beyond_the_context_is_refused_and_a_shortened_reply_is_noted(model_folder):
+    given = [f"model.path={model_folder('llama')}", "--gpu-memory=80", "rollout.max_new_tokens=500"]
+    assert "no room for a reply in the context of 4,096" in memory_check(*given, "--prompt-tokens=5000")["message"]
+    assert "limits the replies to 96" in memory_check(*given, "--prompt-tokens=4000")["message"]
+
+
+@pytest.mark.repository
+@pytest.mark.exhaustive
+def test_several_changes_are_combined_where_no_single_one_is_enough(nine_billion):
+    (changes, *_) = remedies(memory_check(*nine_billion, "--gpu-memory=45"))
+    assert len(changes) > 1 and any(change.startswith("rollout.batch_rows") for change in changes)
 
 
 def test_heads_that_cannot_be_split_stop_a_run_before_the_model_loads(run_arguments, monkeypatch):

@@ -61,7 +61,7 @@ def test_a_sound_run_passes_every_check_and_nothing_is_written(run_arguments, tm
         ("batch", ["parallel.replicas=3", "--ranks=4"], "does not divide the 4 ranks"),
         ("batch", ["--nodes=2", "--ranks=4"], "some of the 8 ranks have nothing to do"),
         ("batch", ["parallel.sequence=4", "--ranks=2"], "does not divide the 2 ranks; set it to one of 1, 2,"),
-        ("sequence", ["parallel.sequence=3", "--ranks=3"], "4 heads with 2 key heads; on 3 ranks, set it to one of 1"),
+        ("sequence", ["parallel.sequence=3", "--ranks=3"], "2 key heads; on 3 ranks, set it to one of 1"),
         ("sequence", ["parallel.sequence=2", "--ranks=2", "train.shared_prefix=false"], "needs train.shared_prefix"),
         ("devices", ["server.gpus=1"], "this run is on the CPU"),
         (

@@ -84,5 +84,5 @@ def test_the_sizes_that_work_are_named(tmp_path):
     assert sequence_sizes(family, load_settings(), 32) == [1, 2, 4, 8, 16]
     family.config.text_config.update({"num_attention_heads": 24, "linear_num_value_heads": 48})
     assert sequence_sizes(family, load_settings(), 24) == [1, 2, 4, 8]  # 4 key heads go neither into 3 nor into 6
-    with pytest.raises(InputError, match=r"24 heads with 4 key heads, and 48 .* set it to one of 1, 2, 4, 8$"):
+    with pytest.raises(InputError, match=r"24 attention heads with 4 key .* 48 .* set it to one of 1, 2, 4, 8$"):
         check_sequence_size(family, load_settings(["parallel.sequence=6"]), 24)

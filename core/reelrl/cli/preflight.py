@@ -52,7 +52,7 @@ def preflight(
             found.append({"name": name, "ok": status == "ok" or (warn and status == "WARN"), "message": message})
             found[-1] |= {"details": details} if details else {}
             if is_main_process() and not as_json:
-                echo(f"{status:<5}{name:<17}{message}")
+                echo(f"{status:<5}{name:<17}" + message.replace("\n", "\n" + " " * 22))
     passed = all(check["ok"] for check in found)
     bad_settings = not passed and [check["name"] for check in found] == ["settings"]
     if is_main_process() and as_json:

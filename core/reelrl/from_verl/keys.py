@@ -14,6 +14,7 @@ COMM = f"{ACTOR}.comm_eff"
 RENAMED: dict[str, tuple[str, Any]] = {
     f"{MODEL}.path": ("model.path", "~/models/deepseek-llm-7b-chat"),
     f"{MODEL}.enable_gradient_checkpointing": ("model.activation_checkpointing", True),
+    f"{MODEL}.enable_activation_offload": ("model.offload_activations", False),
     f"{ACTOR}.freeze_vision_tower": ("model.freeze_vision", False),
     f"{ACTOR}.fsdp_config.optimizer_offload": ("model.offload_optimizer", False),
     f"{REF}.fsdp_config.param_offload": ("model.offload_reference", False),

@@ -120,7 +120,7 @@
 - keys: data.gen_batch_size
   reason: each round of sampling draws just as many prompts as the step still lacks
 - keys: "*ulysses_*"
-  reason: the result is the same without it; set parallel.sequence to that size if a sample does not fit one GPU
+  reason: the result is the same without it; to split samples as verl would, set parallel.sequence to that size
 - keys: "*.strategy model_engine *.megatron.* *.fsdp_config.* critic.fsdp.* *.hybrid_engine *.nccl_timeout"
   reason: weights are sharded as parallel.backend says, which changes only rounding
 - keys: >

@@ -150,6 +150,7 @@ class RolloutWorker:
 def _describe(policy: Policy, ranks: Ranks) -> str:
     trained = sum(weight.numel() for weight in policy.trainable_weights().values())
     mesh = f"; {count(ranks.replicas.size, 'replica')} × {count(ranks.shards.size, 'shard')}"
+    mesh += f", with each sequence split over {ranks.sequence.size} ranks" if ranks.sequence.size > 1 else ""
     return (
         f"{policy.source.name}: {policy.model.num_parameters():,} weights, {trained:,} trainable; "
         f"{str(policy.dtype).removeprefix('torch.')} on {policy.device}; "

@@ -82,7 +82,7 @@ class _Tiling:
 
 
 def _exp_(exponents: Tensor) -> Tensor:
-    """Exponentiate in place. On a CPU, MKL's `exp` is 60 times slower where the result underflows, and `exp2` is not."""
+    """Exponentiate in place. A CPU's `exp` is 60 times slower where the result underflows, and `exp2` is not."""
     return exponents.mul_(math.log2(math.e)).exp2_() if exponents.is_cpu else exponents.exp_()
 
 

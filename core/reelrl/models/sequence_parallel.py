@@ -65,7 +65,8 @@ def check_sequence_size(family: Family, settings: Settings, ranks: int) -> None:
         raise InputError(f"parallel.sequence={size} needs train.shared_prefix=true; set that, or parallel.sequence=1")
     if not family.shares_prefix:
         raise InputError(f"{family.config.model_type} models can't split a sequence; set parallel.sequence=1")
-    heads = ", and ".join(f"{heads} heads with {keys} key heads" for heads, keys in _head_counts(family.config))
+    layers = zip(("attention", "recurrent"), _head_counts(family.config), strict=False)
+    heads = ", and ".join(f"{heads} {kind} heads with {keys} key heads" for kind, (heads, keys) in layers)
     raise InputError(
         f"parallel.sequence is {size}, which does not divide the model's {heads}; "
         f"on {ranks} ranks, set it to one of {', '.join(map(str, sizes))}"

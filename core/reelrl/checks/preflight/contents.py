@@ -68,9 +68,10 @@ def prompts(run: PlannedRun) -> str:
     if not fitted:
         raise PreflightWarning("no prompt could be tried; fix the media first")
     shrunk = sum(any(event.action == "shrunk" for event in prompt.events) for prompt in fitted)
-    context = run.encoder.guard.limit.context
+    context, own = run.encoder.guard.limit.context, run.family.context
     return (
         f"{len(fitted)} tried: median {median(lengths):,.0f} tokens, longest {max(lengths):,}"
         + (f", in a context of {context:,}" if context else "")
+        + (f", which is over the model's own {own:,}" if context and own and context > own else "")
         + (f"; {shrunk} had to be shrunk" if shrunk else "")
     )

@@ -21,7 +21,7 @@ def kernels(run: PlannedRun) -> str:
     if not run.on_gpu:
         return "plain PyTorch, on the CPU"
     if run.target.gpu_memory and not torch.cuda.is_available():
-        return "not known here; run preflight on a node with the GPUs"
+        return "not checked, since the GPUs are not here; run preflight on one of their nodes"
     dtype, costs = run.dtype, []
     uses_tree = settings.train.shared_prefix and run.bare_family.shares_prefix
     if (problem := triton_problem()) and uses_tree and suits_flex(config, dtype, settings):

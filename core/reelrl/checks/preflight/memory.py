@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,19 +11,25 @@ import torch
 from reelrl.checks.preflight.memory_estimate import MemoryEstimate, estimate_memory
 from reelrl.checks.preflight.memory_needs import DryRunner, Limits, MemoryNeeds
 from reelrl.checks.preflight.planned_run import PlannedRun, PreflightWarning
-from reelrl.checks.preflight.remedies import find_remedies
+from reelrl.checks.preflight.remedies import Changes, find_remedies
 from reelrl.checks.preflight.sizes import ModelSizes, size_text
-from reelrl.errors import ReelError, count
+from reelrl.errors import ReelError
 from reelrl.workers import CallFailed
 
 CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 PLAINLY_FITS = 1 / 3  # a run whose estimate is below this share of a GPU starts without waiting for a dry run
-NO_REMEDY = "No setting that was tried fits; use more GPUs, shorter windows or model.lora.rank"
+GPU_ADVICE = "shard over more GPUs, shorten the window, or train adapters with model.lora.rank=16"
+HOST_ADVICE = "use more nodes, or lower train.prompts_per_step, data.prefetch_mb or model.feature_cache_mb"
 
 
 def memory(run: PlannedRun) -> str:
     """Say what a rank needs. If that does not fit, name the smallest change of settings with which it would."""
     sizes, settings = ModelSizes(run), run.settings
+    if run.context and run.prompt_tokens >= run.context:
+        raise ReelError(
+            f"a prompt of {run.prompt_tokens:,} tokens leaves no room for a reply in the context of {run.context:,}; "
+            "lower --prompt-tokens, or raise rollout.context"
+        )
     estimate, has = estimate_memory(run, sizes), available_memory(run, run.on_gpu)
     if sizes.model_bytes > has:
         raise ReelError(
@@ -45,30 +52,55 @@ def memory(run: PlannedRun) -> str:
 
 def _judge_dry_run(run: PlannedRun, runner: DryRunner, limits: Limits) -> str:
     needs = runner.needs(run.settings)
-    run.details["memory"], found = needs.as_json(), _describe(run, needs, limits)
-    if limits.load(needs) > 1:
-        remedies = [
-            f"{' '.join(f'{key}={str(value).lower()}' for key, value in changes.items())} ({_short(fitting, limits)})"
-            for changes, fitting in find_remedies(run, runner, limits, needs)
-        ]
-        remedy = f"It would fit with {', or with '.join(remedies)}" if remedies else NO_REMEDY
-        if limits.load(needs, reserve=0) > 1:
-            raise ReelError(f"it does not fit: {found}. {remedy}")
-        raise PreflightWarning(f"it leaves little room for CUDA, NCCL and fragmentation: {found}. {remedy}")
-    if syncs := needs.report.syncs:
-        found += f". The passes wait for the GPU: {', '.join(f'{place} ({n} times)' for place, n in syncs.items())}"
-    return found
+    run.details["memory"], found, notes = needs.as_json(), _describe(run, needs, limits), _notes(run, needs, limits)
+    if limits.load(needs) <= 1:
+        return _lines(found, *notes)
+    remedies = [
+        f"It would fit with {_as_arguments(changes)} ({_short(fitting, limits)})."
+        for changes, fitting in find_remedies(run, runner, limits, needs)
+    ]
+    advice = HOST_ADVICE if needs.host > limits.host else GPU_ADVICE
+    remedies = remedies or [f"No setting that only trades time for memory makes it fit; {advice}."]
+    if limits.load(needs, reserve=0) > 1:
+        raise ReelError(_lines(f"it does not fit: {found}", *remedies, *notes))
+    found = f"it leaves little room for CUDA, NCCL and fragmentation: {found}"
+    raise PreflightWarning(_lines(found, *remedies, *notes))
+
+
+def _lines(*lines: str) -> str:
+    return "\n".join(lines)
+
+
+def _as_arguments(changes: Changes) -> str:
+    return " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
 
 
 def _describe(run: PlannedRun, needs: MemoryNeeds, limits: Limits) -> str:
-    plan, report = needs.plan, needs.report
-    window = f"{count(plan.prompt_tokens, 'prompt token')} and {plan.reply_tokens:,} of replies"
-    if not run.prompt_tokens:
-        window += " (no prompt was tried; give --prompt-tokens)"
+    window = f"{needs.plan.prompt_tokens:,} + {needs.plan.reply_tokens:,} tokens"
     of_host = "on each host" if math.isinf(limits.host) else f"of the host's {size_text(limits.host)}"
-    host = f"{size_text(needs.host)} {of_host}"
-    gpu = f"{size_text(needs.gpu)} of a GPU's {size_text(limits.gpu)}, in the {needs.phase}, and " if limits.gpu else ""
-    return f"a dry run with {window} computes {gpu}{host}. Stand-ins ran for {', '.join(report.stand_ins)}"
+    gpu = f"{size_text(needs.gpu)} of a GPU's {size_text(limits.gpu)}, and " if limits.gpu else "for a run on CPUs "
+    return f"a dry run with {window} computes {gpu}{size_text(needs.host)} {of_host}."
+
+
+def _notes(run: PlannedRun, needs: MemoryNeeds, limits: Limits) -> Iterator[str]:
+    """Yield what the figures consist of, and what they leave out."""
+    rollout, report = run.settings.rollout, needs.report
+    if limits.gpu:
+        yield f"A GPU's peaks: {_listed(report.peaks)}."
+    yield f"Each rank's host memory: {_listed(needs.host_parts)}."
+    if not run.prompt_tokens:
+        yield "No prompt could be tried, so this leaves the prompts out; give --prompt-tokens."
+    if run.reply_tokens < rollout.max_new_tokens * rollout.max_turns:
+        yield f"The context of {run.context:,} tokens limits the replies to {run.reply_tokens:,}."
+    if rollout.engine != "embedded":
+        yield f"The {rollout.engine} servers' own memory is left out."
+    if report.syncs:
+        yield f"The passes wait for the GPU: {', '.join(f'{place} ({n} times)' for place, n in report.syncs.items())}."
+    yield f"Stand-ins ran for {', '.join(report.stand_ins)}."
+
+
+def _listed(sizes: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {size_text(size)}" for name, size in sizes.items())
 
 
 def _short(needs: MemoryNeeds, limits: Limits) -> str:

@@ -82,10 +82,14 @@ class PlannedRun:
         return self.target.prompt_tokens or self.longest_prompt
 
     @property
+    def context(self) -> int | None:
+        return self.settings.rollout.context or self.bare_family.context
+
+    @property
     def reply_tokens(self) -> int:
         """Return the most tokens that may follow the longest prompt, in all turns."""
         rollout = self.settings.rollout
-        wanted, context = rollout.max_new_tokens * rollout.max_turns, rollout.context or self.bare_family.context
+        wanted, context = rollout.max_new_tokens * rollout.max_turns, self.context
         return max(1, min(wanted, context - self.prompt_tokens)) if context else wanted
 
     @cached_property

@@ -10,7 +10,7 @@ from reelrl.dry_run.step import ROLLOUT, SCORING, UPDATE
 from reelrl.models.sequence_parallel import sequence_sizes
 
 Changes = dict[str, Any]  # new values, by their dotted keys
-MOST_CHANGES, MOST_REMEDIES = 4, 2
+MOST_CHANGES, MOST_REMEDIES = 5, 2
 
 
 def find_remedies(
@@ -63,6 +63,7 @@ def _options(run: PlannedRun, needs: MemoryNeeds, limits: Limits) -> Iterator[tu
         return
     if needs.phase == ROLLOUT:
         yield "rollout.batch_tokens", _halves(settings.rollout.batch_tokens, window)
+        yield "rollout.batch_rows", _halves(settings.rollout.batch_rows, settings.rollout.samples)
     if needs.phase in (SCORING, UPDATE):
         yield (
             "model.activation_checkpointing",
@@ -84,5 +85,5 @@ def _options(run: PlannedRun, needs: MemoryNeeds, limits: Limits) -> Iterator[tu
 
 
 def _halves(budget: int, least: int) -> list[int]:
-    """Return up to three ever smaller budgets. One below a single episode's tokens would change nothing."""
-    return [budget >> times for times in (1, 2, 3) if budget >> (times - 1) > least]
+    """Return up to four ever smaller budgets, and stop once one is at most `least`."""
+    return [budget >> times for times in (1, 2, 3, 4) if budget >> (times - 1) > least]
