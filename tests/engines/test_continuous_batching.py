@@ -1,6 +1,7 @@
 """One KV cache serves all requests. However they are scheduled, cut or padded, they get the same samples."""
 
 import random
+from contextlib import nullcontext
 from itertools import pairwise
 
 import pytest
@@ -10,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fake_cuda import fake_cuda
 from marks import slow
 from oracle import encode, trainer_logprobs
-from reelrl.engines import cached_attention, decoding, prefill, prefix_cache, scheduler
+from reelrl.engines import cached_attention, decoding, prefill, prefix_cache, scheduler, speculation
 from reelrl.engines.base import SamplingParams
 from reelrl.engines.kv_cache import Extent, KVCache, last_tokens
 from reelrl.engines.sampler import SampledSequence
@@ -184,3 +185,53 @@ def test_the_fullest_step_runs_on_meta_tensors(make_policy, monkeypatch, batches
         rehearse_sampling(policy, settings.rollout, PROMPTS[1], samples=4, groups=3, max_new_tokens=5000)
     assert [len(rows) for rows in batches] == [12] and seen.largest == 20000 + 16
     assert ("_flash_attention_forward" in seen.names) == (dtype == "bfloat16")
+
+
+def oracle_drafts(monkeypatch, expected):
+    """Draft each reply's true continuation, with a wrong token at a random place in half of the drafts."""
+    generator, replies = random.Random(0), [list(completion.span.tokens) for completion in expected]
+
+    def find(index, text, count):
+        guess = next(reply for reply in replies if reply[: len(text)] == text)[len(text) :][:count]
+        if guess and generator.random() < 0.5:
+            guess[generator.randrange(len(guess))] = 40
+        return guess, 8
+
+    monkeypatch.setattr(speculation.SuffixIndex, "find", find)
+    monkeypatch.setitem(speculation.FREE_ROWS, "cpu", 10_000)
+
+
+@pytest.mark.parametrize("fixed_shapes", [False, True])
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "mistral"])
+def test_right_and_wrong_drafts_change_no_sample(make_policy, monkeypatch, batches, name, fixed_shapes):
+    policy, settings = make_policy(name)
+    policy.stop_ids, params = list(range(12)), SamplingParams(24, min_new_tokens=6, top_k=50)
+    expected, _ = run(policy, settings, params=params, batch_rows=4)
+    plain_steps = len(batches)
+    batches.clear()
+    oracle_drafts(monkeypatch, expected)
+    monkeypatch.setattr(scheduler, "RESERVE", 8)
+    with fake_cuda() if fixed_shapes else nullcontext():
+        found, _ = run(policy, settings, params=params, batch_rows=4, speculate=3)
+    assert_same_samples(found, expected)
+    assert len(batches) < 0.7 * plain_steps
+
+
+def test_a_reply_that_repeats_itself_is_drafted_and_a_random_one_is_not(make_policy, batches):
+    policy, settings = make_policy("llama")
+    greedy = SamplingParams(200, min_new_tokens=200, temperature=0)  # which falls into a loop
+    expected, _ = run(policy, settings, PROMPTS[:1], 1, greedy)
+    batches.clear()
+    assert_same_samples(run(policy, settings, PROMPTS[:1], 1, greedy, speculate=8)[0], expected)
+    assert len(batches) < 150
+    batches.clear()
+    run(policy, settings, PROMPTS[:1], 8, SamplingParams(100, min_new_tokens=100), speculate=8)
+    assert sum(row.is_draft for rows in batches for row in rows) < 20
+
+
+def test_drafts_come_from_the_context_and_from_the_groups_other_samples():
+    drafter = speculation.Drafter(3, torch.device("cpu"), blocked={9})
+    prompt, other = Span(None, (1, 2, 3, 4, 5, 9, 6)), Span(None, (7,))
+    replies = [[8, 1, 2], [20, 21, 22, 23], [20, 21], [4, 5]]
+    states = [*(drafter.start(prompt, tokens) for tokens in replies), drafter.start(other, [20, 21])]
+    assert drafter.draft(states, [3] * 5) == [[3], [], [22], [], []]

@@ -311,6 +311,8 @@ class RolloutSettings(Section):
     """The most replies that the embedded engine decodes at once (verl's `max_num_seqs`)."""
     cuda_graphs: Annotated[bool, OPERATIONAL] = True
     """Let the embedded engine replay its decoding steps as CUDA graphs (the opposite of verl's `enforce_eager`)."""
+    speculate: Annotated[int, Field(ge=0, le=16), OPERATIONAL] = 0
+    """The most [draft tokens](engines.md#speculation) that the embedded engine checks for a reply in each pass."""
     repeatable: Annotated[bool, OPERATIONAL] = True
     """Make the embedded engine's results repeatable. `false` does not [wait for slow tools](tools.md#slow-tools)."""
 

@@ -8,7 +8,6 @@ Shapes: B rows, K key heads of Q queries each, D channels, and P reads, each of 
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -21,6 +20,7 @@ from reelrl.models.policy import Policy
 # FlashAttention gives a whole extent to one multiprocessor, so longer ones are cut, and so are larger groups of rows.
 SPLIT_KEYS, SPLIT_ROWS = 1024, 32
 MOST_EXTENTS = 1 << 15  # in one call of FlashAttention, whose grid has a limit
+CALL_KEYS = 1024  # one more call of a kernel takes about as long as it takes a row to read this many keys
 
 
 def can_use_flash(policy: Policy) -> bool:
@@ -77,16 +77,16 @@ class _Reads:
         self.rows, self._by_row, self._padding = rows, by_row.view(-1), padding[..., None, None]
 
     def queries(self, query: Tensor, key_heads: int) -> Tensor:
-        """Map the rows' queries [B, K * Q, 1, D] to those of the reads [P * Q, K, D]."""
-        query = query.view(len(query), key_heads, -1, query.shape[-1]).transpose(1, 2)
-        return query.index_select(0, self.rows).flatten(0, 1)
+        """Map the rows' queries [B, K * Q, 1, D] to those of the reads [P, Q, K, D]."""
+        rows, heads, _, size = query.shape
+        return query.view(rows, key_heads, heads // key_heads, size).transpose(1, 2).index_select(0, self.rows)
 
     def merge(self, outputs: Tensor, logsumexps: Tensor) -> Tensor:
-        """Map the reads' outputs [P * Q, K, D] and log-sum-exps [P * Q, K] to the rows' outputs [B, 1, K * Q, D]."""
-        shape = *self._padding.shape[:2], -1, *outputs.shape[1:]
-        outputs = outputs.reshape(len(self.rows), -1).index_select(0, self._by_row).view(shape)
-        logsumexps = logsumexps.reshape(len(self.rows), -1).index_select(0, self._by_row).view(shape[:-1])
-        merged = ((logsumexps + self._padding).softmax(1)[..., None] * outputs).sum(1).to(outputs.dtype)
+        """Map the reads' outputs [P, Q, K, D] and log-sum-exps [P, Q, K] to the rows' outputs [B, 1, K * Q, D]."""
+        shape = *self._padding.shape[:2], *outputs.shape[1:]
+        outputs = outputs.index_select(0, self._by_row).view(shape)
+        weights = logsumexps.index_select(0, self._by_row).view(shape[:-1]).add_(self._padding).softmax(1)
+        merged = (weights.unsqueeze(-1) * outputs).sum(1).to(outputs.dtype)
         return merged.transpose(1, 2).reshape(shape[0], 1, -1, shape[-1])
 
 
@@ -99,40 +99,72 @@ def _readers(contexts: Sequence[list[Extent]]) -> list[tuple[Extent, list[int]]]
     return sorted(readers.items())
 
 
-def _list_reads(readers: list[tuple[Extent, list[int]]], rows: int, width: int) -> list[Tensor]:
-    """Return the arguments of `_Reads` on the CPU, for rows that read at most `width` extents."""
-    reads, by_row = [row for _, own in readers for row in own], [list[int]() for _ in range(rows)]
+def _list_reads(reads: list[int | None], rows: int, width: int) -> list[Tensor]:
+    """Return the arguments of `_Reads` on the CPU, from each read's row. A read that only pads has none."""
+    by_row = [list[int]() for _ in range(rows)]
     for read, row in enumerate(reads):
-        by_row[row].append(read)
+        if row is not None:
+            by_row[row].append(read)
     padded = [own + own[:1] * (width - len(own)) for own in by_row]
     padding = [[0.0] * len(own) + [-torch.inf] * (width - len(own)) for own in by_row]
-    return [torch.tensor(reads), torch.tensor(padded), torch.tensor(padding)]
+    return [torch.tensor([row or 0 for row in reads]), torch.tensor(padded), torch.tensor(padding)]
 
 
-@dataclass
 class _Product:
-    """A _Product is one call of a kernel, on evenly spaced extents of one length that have equally many readers."""
+    """A _Product is one call of a kernel, on extents whose starts are evenly spaced.
 
-    start: int
-    length: int
-    readers: int
-    count: int = 1
-    spacing: int = 0
+    They are padded to one length and one number of readers, and a mask hides the keys beyond each read's own length.
+    """
 
-    def take(self, extent: Extent, readers: int) -> bool:
-        """Add the extent if it continues the pattern, and return whether it did."""
-        spacing = self.spacing or extent.start - self.start
-        if (*extent, readers) != (self.start + self.count * spacing, self.length, self.readers):
+    def __init__(self, start: int, reads: list[tuple[int, int]]) -> None:
+        """Take the first start, with the row and the length of each read from there."""
+        self._start, self._spacing, self._reads = start, 0, [reads]
+        self.readers, self.length, self._work = len(reads), max(n for _, n in reads), sum(n for _, n in reads)
+
+    def take(self, start: int, reads: list[tuple[int, int]], slots: int) -> bool:
+        """Add the reads from a later start if that takes less time than another call, and return whether it did."""
+        spacing, other = self._spacing or start - self._start, _Product(start, reads)
+        place, remainder = divmod(start - self._start, spacing)
+        readers, length = max(self.readers, other.readers), max(self.length, other.length)
+        added = (place + 1) * readers * length - len(self._reads) * self.readers * self.length
+        if remainder or start + length > slots or added > other._work + CALL_KEYS:
             return False
-        self.count, self.spacing = self.count + 1, spacing
+        self._reads += [*[[]] * (place - len(self._reads)), reads]
+        self._spacing, self.readers, self.length = spacing, readers, length
         return True
 
+    @property
+    def reads(self) -> list[tuple[int | None, int]]:
+        """Return the row and the length of each read, with the padding."""
+        padding: list[tuple[int | None, int]] = [(None, self.length)]
+        return [read for own in self._reads for read in (*own, *padding * (self.readers - len(own)))]
+
+    def mask(self, policy: Policy, group: int) -> Tensor | None:
+        """Return the additive mask [starts, 1, readers * Q, length], or None if all reads have one length."""
+        if all(length == self.length for _, length in self.reads):
+            return None
+        lengths = policy.to_device(torch.tensor([length for _, length in self.reads for _ in range(group)]))
+        is_hidden = torch.arange(self.length, device=policy.device) >= lengths.view(len(self._reads), 1, -1, 1)
+        return torch.zeros_like(is_hidden, dtype=policy.dtype).masked_fill_(is_hidden, -torch.inf)
+
     def view(self, states: Tensor) -> Tensor:
-        """Return the extents of a buffer [slots, K, D] as [count, K, length, D]."""
+        """Return the extents of a buffer [slots, K, D] as [starts, K, length, D]."""
         _, heads, size = states.shape
         slot = heads * size
-        shape, strides = (self.count, heads, self.length, size), (self.spacing * slot, size, slot, 1)
-        return states.as_strided(shape, strides, self.start * slot)
+        shape, strides = (len(self._reads), heads, self.length, size), (self._spacing * slot, size, slot, 1)
+        return states.as_strided(shape, strides, self._start * slot)
+
+
+def _products(contexts: Sequence[list[Extent]], slots: int) -> list[_Product]:
+    """Cover all rows' extents, in a buffer of this many slots, with few calls."""
+    by_start, products = defaultdict(list), list[_Product]()
+    for row, extents in enumerate(contexts):
+        for start, length in extents:
+            by_start[start].append((row, length))
+    for start, reads in sorted(by_start.items()):
+        if not (products and products[-1].take(start, reads, slots)):
+            products.append(_Product(start, reads))
+    return products
 
 
 class StepAttention:
@@ -140,37 +172,41 @@ class StepAttention:
 
     def __init__(self, policy: Policy, cache: KVCache, contexts: Sequence[list[Extent]], windows: Sequence[int | None]):
         """Take each row's extents, whose last slot is that of its new token."""
-        self._cache, self._windows = cache, windows
+        self._policy, self._cache, self._contexts, self._windows = policy, cache, contexts, windows
         self._slots = policy.to_device(torch.tensor([extents[-1].end - 1 for extents in contexts]))
-        self._plans: dict[int | None, tuple[_Reads, list[_Product]]] = {}
-        for window in set(windows):
-            visible = [last_tokens(extents, window) for extents in contexts] if window else contexts
-            readers, products = _readers(visible), list[_Product]()
-            for extent, rows in readers:
-                if not (products and products[-1].take(extent, len(rows))):
-                    products.append(_Product(*extent, len(rows)))
-            reads = policy.to_device(_list_reads(readers, len(visible), max(map(len, visible))))
-            self._plans[window] = _Reads(*reads), products
+        self._plans: dict[int | None, tuple[_Reads, list[int], list[tuple[_Product, Tensor | None]]]] = {}
+
+    def _plan(self, window: int | None, group: int) -> None:
+        visible = [last_tokens(extents, window) for extents in self._contexts] if window else self._contexts
+        products = _products(visible, self._cache.size)
+        rows = [row for product in products for row, _ in product.reads]
+        reads = _Reads(*self._policy.to_device(_list_reads(rows, len(visible), max(map(len, visible)))))
+        masks = [(product, product.mask(self._policy, group)) for product in products]
+        self._plans[window] = reads, [len(product.reads) for product in products], masks
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """Map the new tokens' queries, keys and values [B, heads, 1, D] to [B, 1, heads, D]."""
         keys, values = self._cache.write(layer, self._slots, key.squeeze(2), value.squeeze(2))
-        (reads, products), group = self._plans[self._windows[layer]], query.shape[1] // key.shape[1]
-        queries = reads.queries(query, key.shape[1]).split([p.count * p.readers * group for p in products])
+        key_heads, group, window = key.shape[1], query.shape[1] // key.shape[1], self._windows[layer]
+        if window not in self._plans:
+            self._plan(window, group)
+        reads, sizes, products = self._plans[window]
         outputs, logsumexps = [], []
-        for product, own in zip(products, queries, strict=True):
-            own = own.view(product.count, -1, *own.shape[1:]).transpose(1, 2)
-            output, logsumexp = _attend(own, product.view(keys), product.view(values), scale)
-            outputs.append(output.transpose(1, 2).flatten(0, 1))
-            logsumexps.append(logsumexp.transpose(1, 2).flatten(0, 1))
+        for (product, mask), own in zip(products, reads.queries(query, key_heads).split_with_sizes(sizes), strict=True):
+            own = own.view(-1, product.readers * group, key_heads, own.shape[-1]).transpose(1, 2)
+            output, logsumexp = _attend(own, product.view(keys), product.view(values), mask, scale)
+            outputs.append(output.transpose(1, 2).reshape(-1, group, key_heads, output.shape[-1]))
+            logsumexps.append(logsumexp.transpose(1, 2).reshape(-1, group, key_heads))
         return reads.merge(torch.cat(outputs), torch.cat(logsumexps))
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:
-    """Return what SDPA does without a mask, and the log-sum-exp of each query's scores."""
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """Return what SDPA does, and the log-sum-exp of each query's scores."""
     if query.is_cpu and key.shape == value.shape:
-        return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, scale=scale)
-    scores = query.float() @ key.float().mT * (scale or query.shape[-1] ** -0.5)
+        return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=mask, scale=scale)
+    scores = query.float() @ key.float().mT * (scale or query.shape[-1] ** -0.5) + (0 if mask is None else mask)
     return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)
 
 
@@ -200,7 +236,7 @@ class FixedShapeAttention:
         """Take each row's extents, whose last slot is that of its new token. Spare rows use the cache's spare block."""
         contexts = contexts + [[Extent(self._cache.size, 1)]] * (self._shape[0] - len(contexts))
         readers, growing = _readers(contexts), {extents[-1] for extents in contexts}
-        rows, by_row, padding = _list_reads(readers, *self._shape)
+        rows, by_row, padding = _list_reads([row for _, own in readers for row in own], *self._shape)
         table, first = [], 0
         for extent, own in readers:
             table += [(read, *extent, extent in growing) for read in range(first, first + len(own), SPLIT_ROWS)]
@@ -223,7 +259,7 @@ class FixedShapeAttention:
         (first_reads, starts, lengths, _), group = self._extents, query.shape[1] // key.shape[1]
         # With `seqused_k`, the kernel takes only each extent's start from the cumulative lengths of the keys.
         outputs, logsumexps, *_ = torch.ops.aten._flash_attention_forward(
-            self._reads.queries(query, key.shape[1]),
+            self._reads.queries(query, key.shape[1]).flatten(0, 1),
             keys,
             values,
             cum_seq_q=first_reads * group,
@@ -236,4 +272,4 @@ class FixedShapeAttention:
             scale=scale,
             seqused_k=lengths[:-1],
         )
-        return self._reads.merge(outputs, logsumexps.T)
+        return self._reads.merge(outputs.unflatten(0, (-1, group)), logsumexps.T.unflatten(0, (-1, group)))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers.cache_utils import Cache, DynamicLayer, LinearAttentionLayer
 
 from reelrl.engines.cached_attention import FixedShapeAttention, StepAttention, can_use_flash, sliding_windows
 from reelrl.engines.kv_cache import Extent, KVCache
+from reelrl.engines.speculation import DraftRecurrence
 from reelrl.models.policy import Policy
 from reelrl.models.tree_recurrence import RecurrentStates
 
@@ -27,6 +29,7 @@ class RowInput:
     position: int
     last_position: int  # where it stays if it is fed beyond its end, since the model may know no later one
     extents: list[Extent]  # the last slot is for `token`
+    is_draft: bool = False  # whether it is a guess at the token after that of the row before
 
 
 class Decoder:
@@ -39,6 +42,7 @@ class Decoder:
         self._fixed_steps: dict[tuple[int, int], _FixedStep] = {}
         self.states: RecurrentStates = {}
         self._saved_states: RecurrentStates = {}
+        self._drafted: DraftRecurrence | None = None
 
     def set_states(self, row: int, states: RecurrentStates) -> None:
         """Copy one sequence's recurrent states into a row."""
@@ -61,13 +65,26 @@ class Decoder:
         self._saved_states = {}  # free them first
         self._saved_states = {layer: (a[:rows].clone(), b[:rows].clone()) for layer, (a, b) in self.states.items()}
 
+    def accept(self, last_rows: Sequence[int]) -> None:
+        """After a step with drafts, let each reply go on from the recurrent states of its last accepted row."""
+        if self._drafted:
+            index = self._policy.to_device(torch.tensor(last_rows))
+            for layer, buffers in self.states.items():
+                for buffer, states in zip(buffers, self._drafted.states[layer], strict=True):
+                    buffer[: len(index)] = states[index]
+        self._drafted = None
+
     @torch.inference_mode()
     def decode(self, rows: Sequence[RowInput], steps: int, sample: Callable[[Tensor], Tensor]) -> None:
         """Run these steps. After each, `sample` maps the logits [len(rows), V] to the tokens for the next."""
         policy, contexts = self._policy, [row.extents for row in rows]
         inputs = torch.tensor([(row.token, row.position, row.last_position) for row in rows])
         tokens, positions, last_positions = policy.to_device(inputs).unbind(1)
-        fixed = self._load_fixed_step(contexts) if self._has_fixed_shapes else None
+        if self.states and any(row.is_draft for row in rows):
+            firsts = [index for index, row in enumerate(rows) if not row.is_draft]
+            lengths = [end - start for start, end in pairwise([*firsts, len(rows)])]
+            self._drafted = DraftRecurrence(self.states, lengths, policy.device)
+        fixed = self._load_fixed_step(contexts) if self._has_fixed_shapes and not self._drafted else None
         for step in range(steps):
             if step:
                 positions = torch.minimum(positions + 1, last_positions)
@@ -80,7 +97,8 @@ class Decoder:
 
     def _load_fixed_step(self, contexts: list[list[Extent]]) -> "_FixedStep":
         contexts = [FixedShapeAttention.split(extents) for extents in contexts]
-        shape = min(self.rows, _bucket(len(contexts), FEWEST_ROWS)), _bucket(max(map(len, contexts)), FEWEST_EXTENTS)
+        rows, width = _bucket(len(contexts), FEWEST_ROWS), _bucket(max(map(len, contexts)), FEWEST_EXTENTS)
+        shape = rows if len(contexts) > self.rows else min(rows, self.rows), width  # only drafts add further rows
         if shape not in self._fixed_steps:
             attention = FixedShapeAttention(self._cache, *shape, self._policy.device)
             inputs = torch.zeros(2, shape[0], dtype=torch.long, device=self._policy.device)
@@ -91,7 +109,9 @@ class Decoder:
     def _forward(self, tokens: Tensor, positions: Tensor, attention: Any) -> Tensor:
         """Return the model's output [B, H] for one new token in each row."""
         policy, options = self._policy, {"custom_attention": attention}
-        if self.states:
+        if self._drafted:
+            options["tree_recurrence"] = self._drafted
+        elif self.states:
             own = {index: _InPlaceLayer(a[: len(tokens)], b[: len(tokens)]) for index, (a, b) in self.states.items()}
             options["cache"] = Cache([own.get(index) or _EmptyLayer() for index in range(len(policy.blocks))])
         return policy.run_decoder({"input_ids": tokens[:, None]}, positions[None, :, None], **options)[:, -1]

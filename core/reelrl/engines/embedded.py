@@ -11,10 +11,10 @@ from transformers import GenerationConfig
 
 from reelrl.config.schema import RolloutSettings
 from reelrl.engines.base import SamplingParams, WeightUpdate
+from reelrl.engines.packed_weights import PackedWeights
 from reelrl.engines.sampler import SampledSequence, Sampler
 from reelrl.engines.scheduler import BatchScheduler, ReplyRequest
 from reelrl.event_loop import EventLoop
-from reelrl.models.cpu import PackedWeights
 from reelrl.models.policy import Policy
 from reelrl.models.unshared import unshared_inputs
 from reelrl.types import Completion, Span

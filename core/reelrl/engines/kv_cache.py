@@ -57,8 +57,8 @@ class KVCache:
     def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Store keys and values [T, heads, D] in these slots [T], and return the layer's buffers."""
         if layer not in self.layers:  # only the model's own code knows their shapes
-            size = self.size + self.block
-            self.layers[layer] = keys.new_empty(size, *keys.shape[1:]), values.new_empty(size, *values.shape[1:])
+            size = self.size + self.block  # zeros, since a mask hides any unwritten slot but one that holds NaN
+            self.layers[layer] = keys.new_zeros(size, *keys.shape[1:]), values.new_zeros(size, *values.shape[1:])
         all_keys, all_values = self.layers[layer]
         return all_keys.index_copy_(0, slots, keys), all_values.index_copy_(0, slots, values)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from reelrl.models.policy import Policy
 from reelrl.types import StopReason
 
 BLOCK = 256  # vocabulary entries in one block of `sample_inverse_cdf`
+UNIFORMS_AHEAD = 64
 
 
 @dataclass
@@ -29,7 +31,14 @@ class SampledSequence:
     stop_reason: StopReason | None = None
 
     def __post_init__(self) -> None:
-        self.generator = np.random.default_rng(self.seed)  # its n-th number chooses the n-th token
+        self._generator, self._uniforms = np.random.default_rng(self.seed), list[float]()
+
+    def uniforms(self, count: int) -> list[float]:
+        """Return the numbers in (0, 1] that choose the next tokens. The seed's n-th number chooses the n-th token."""
+        start = len(self.tokens)
+        if start + count > len(self._uniforms):
+            self._uniforms += (1 - self._generator.random(count + UNIFORMS_AHEAD)).tolist()
+        return self._uniforms[start : start + count]
 
 
 class Sampler:
@@ -39,21 +48,30 @@ class Sampler:
     """
 
     def __init__(
-        self, policy: Policy, sequences: Sequence[SampledSequence], params: SamplingParams, steps: int
+        self,
+        policy: Policy,
+        sequences: Sequence[SampledSequence],
+        params: SamplingParams,
+        steps: int,
+        drafts: Sequence[Sequence[int]] = (),
     ) -> None:
-        """Prepare for this many steps, with one row of logits for each sequence."""
+        """Prepare for this many steps, with one row of logits for each sequence.
+
+        With `drafts` there is one step, in which a sequence's row is followed by one for each of its draft tokens.
+        """
         self._head, self._stop_ids, self._tokenizer = policy.head, policy.stop_ids, policy.family.tokenizer
-        self._sequences, self._params = sequences, params
-        self._unread: list[Tensor] = []
-        uniforms = np.stack([1 - sequence.generator.random(steps) for sequence in sequences])
-        self._uniforms = policy.to_device(torch.from_numpy(uniforms))
+        self._params, self._unread = params, list[Tensor]()
+        self._sequences = list(zip(sequences, drafts or [()] * len(sequences), strict=True))
+        rows = [(sequence, offset) for sequence, draft in self._sequences for offset in range(1 + len(draft))]
+        uniforms = [sequence.uniforms(offset + steps)[offset:] for sequence, offset in rows]
+        self._uniforms = policy.to_device(torch.tensor(uniforms, dtype=torch.float64))
         self._too_short = None
-        if max(lacking := [params.min_new_tokens - len(sequence.tokens) for sequence in sequences]) > 0:
+        if max(lacking := [params.min_new_tokens - len(sequence.tokens) - offset for sequence, offset in rows]) > 0:
             too_short = torch.arange(steps) < torch.tensor(lacking)[:, None]
             self._too_short, self._stop_index = policy.to_device((too_short, torch.tensor(policy.stop_ids)))
 
     def step(self, logits: Tensor) -> Tensor:
-        """Return the next token of each sequence, from logits [len(sequences), V]."""
+        """Return the next token of each row, from logits [rows, V]."""
         logprobs = self._head.distribution(logits, self._params.temperature or 1.0)
         probs = logprobs.softmax(-1)
         entropy = -torch.linalg.vecdot(probs, logprobs)
@@ -64,10 +82,13 @@ class Sampler:
 
     def sync(self) -> None:
         """Add the new tokens to their sequences, and give those that have ended a stop reason."""
-        for sequence, steps in zip(self._sequences, torch.stack(self._unread, dim=1).tolist(), strict=True):
-            for token, logprob, token_entropy in steps:
-                if sequence.stop_reason is None:
-                    self._append(sequence, int(token), logprob, token_entropy)
+        rows = iter(torch.stack(self._unread, dim=1).tolist())
+        for sequence, draft in self._sequences:
+            draws = [draw for _ in range(1 + len(draft)) for draw in next(rows)]
+            for (token, logprob, entropy), guess in zip_longest(draws, draft):
+                self._append(sequence, int(token), logprob, entropy)
+                if sequence.stop_reason or guess not in (None, token):  # later draws followed a token that did not come
+                    break
 
     def _append(self, sequence: SampledSequence, token: int, logprob: float, token_entropy: float) -> None:
         if not math.isfinite(token_entropy):

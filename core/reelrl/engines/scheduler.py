@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Container, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from statistics import fmean
 
 import torch
@@ -18,6 +19,7 @@ from reelrl.engines.kv_cache import Extent, KVCache, first_tokens
 from reelrl.engines.prefill import Prefix, prefill
 from reelrl.engines.prefix_cache import PrefixCache
 from reelrl.engines.sampler import SampledSequence, Sampler
+from reelrl.engines.speculation import Drafter, DraftState
 from reelrl.models.policy import Policy
 from reelrl.types import Completion, Span
 
@@ -64,16 +66,21 @@ class _Row:
     prompt: Span
     extents: list[Extent]  # all that it holds: its context's, and then its own
     length: int  # the tokens whose keys are in them
+    drafting: DraftState | None = None
 
     @property
-    def is_full(self) -> bool:
-        return self.length == sum(extent.length for extent in self.extents)
+    def spare_slots(self) -> int:
+        return sum(extent.length for extent in self.extents) - self.length
 
-    def as_input(self) -> RowInput:
+    def as_inputs(self, draft: Sequence[int]) -> list[RowInput]:
+        """Return the decoder's row for the reply's last token, and one for each token of its draft."""
         request = self.request
         position = request.context.next_position + len(request.sequence.tokens) - 1
-        extents = first_tokens(self.extents, self.length + 1)
-        return RowInput(request.sequence.tokens[-1], position, position + request.remaining - 1, extents)
+        last = position + request.remaining - 1
+        return [
+            RowInput(token, position + offset, last, first_tokens(self.extents, self.length + 1 + offset), offset > 0)
+            for offset, token in enumerate([request.sequence.tokens[-1], *draft])
+        ]
 
 
 class BatchScheduler:
@@ -84,6 +91,10 @@ class BatchScheduler:
 
     def __init__(self, policy: Policy, settings: RolloutSettings) -> None:
         self._policy, self._settings, self._interval = policy, settings, SYNC_INTERVAL[policy.device.type]
+        self._drafter = None
+        if settings.speculate:  # each draft follows from the tokens of the step before
+            self._drafter = Drafter(settings.speculate, policy.device, frozenset(policy.family.placeholder_ids))
+            self._interval = 1
         self._waiting: deque[ReplyRequest] = deque()
         self._wanted = Counter[Span]()  # the spans in the waiting requests' contexts
         self._rows: list[_Row] = []
@@ -173,7 +184,7 @@ class BatchScheduler:
 
     def _grow_rows(self) -> None:
         """Reserve more slots for the rows that have filled theirs. Prompts that are still wanted go last of all."""
-        while row := next((row for row in self._rows if row.is_full), None):
+        while row := next((row for row in self._rows if not row.spare_slots), None):
             slots, in_use = self._reserve(row.request.remaining), self._in_use()
             prompts = {span for span in in_use if not span.parent} if len(self._rows) > 1 else {row.prompt}
             if self._make_room(slots, in_use) or self._make_room(slots, prompts):
@@ -220,7 +231,8 @@ class BatchScheduler:
         self.cache.hold(prefix.extents)
         self._decoder.set_states(len(self._rows), prefix.states)
         extents = prefix.extents + self.cache.allocate(self._reserve(request.remaining - 1))
-        self._rows.append(_Row(request, span.path[0], extents, span.end))
+        drafting = self._drafter and self._drafter.start(request.context, request.sequence.tokens)
+        self._rows.append(_Row(request, span.path[0], extents, span.end, drafting))
         self._limit_prefixes()
         return prefix.last_hidden
 
@@ -230,8 +242,16 @@ class BatchScheduler:
             if not (self._prefixes.evict_oldest(self._in_use()) or self._prefixes.evict_oldest(running)):
                 break
 
-    def _sampler(self, rows: Sequence[_Row], steps: int) -> Sampler:
-        return Sampler(self._policy, [row.request.sequence for row in rows], rows[0].request.params, steps)
+    def _sampler(self, rows: Sequence[_Row], steps: int, drafts: Sequence[Sequence[int]] = ()) -> Sampler:
+        return Sampler(self._policy, [row.request.sequence for row in rows], rows[0].request.params, steps, drafts)
+
+    def _drafts(self) -> list[list[int]]:
+        """Return each row's draft, which has to fit its slots and its reply."""
+        if not self._drafter:
+            return [[] for _ in self._rows]
+        self._drafter.keep_only(self._in_use())
+        rooms = [min(row.spare_slots, row.request.remaining) - 1 for row in self._rows]
+        return self._drafter.draft([row.drafting for row in self._rows if row.drafting], rooms)
 
     def _decode(self) -> None:
         """Decode one block for each row. A row that ends sooner goes on to the block's end, and that is dropped."""
@@ -239,12 +259,17 @@ class BatchScheduler:
         steps = min(self._interval, max(row.request.remaining for row in rows))
         if must_go_back := steps > 1 and self._settings.max_turns > 1 and bool(self._decoder.states):
             self._decoder.save_states(len(rows))
-        sampler = self._sampler(rows, steps)
-        self._decoder.decode([row.as_input() for row in rows], steps, sampler.step)
+        drafts = self._drafts()
+        sampler, inputs = self._sampler(rows, steps, drafts), list(map(_Row.as_inputs, rows, drafts))
+        self._decoder.decode([each for own in inputs for each in own], steps, sampler.step)
         sampler.sync()
-        for row in rows:
+        last_rows = []
+        for row, first in zip(rows, accumulate(map(len, inputs), initial=0), strict=False):
+            length = row.request.context.end + len(row.request.sequence.tokens) - 1
+            last_rows.append(first + length - row.length - 1)
             if not (must_go_back and row.request.sequence.stop_reason):
-                row.length = row.request.context.end + len(row.request.sequence.tokens) - 1
+                row.length = length
+        self._decoder.accept(last_rows)
         self._finish(range(len(rows)), must_go_back)
 
     def _finish(self, indices: Iterable[int], use_saved_states: bool) -> None:

@@ -89,7 +89,7 @@ class TreeRecurrence:
             self._batches, self._rows, self._conv_outputs, mixed.split(self._conv_sizes), *gates, strict=True
         ):
             convolved = self.kernels.convolution(inputs, weight, bias, layer.activation)
-            parts = [part.index_select(0, own) for part in _queries_keys_values(layer, convolved, beta.shape[1])]
+            parts = [part.index_select(0, own) for part in split_heads(layer, convolved, beta.shape[1])]
             del convolved
             state = torch.stack([states[chain.parent] for chain in chains]) if chains[0].parent else None
             output, final = self.kernels.delta_rule(*parts, decays, betas, state, rows)
@@ -114,13 +114,13 @@ class ContinuedRecurrence:
         history, state = self._past.get(layer.layer_idx) or (mixed.new_zeros(1, *weight.shape), None)
         mixed, width = torch.cat([history[0].T, mixed]), weight.shape[1]
         convolved = self.kernels.convolution(mixed, weight, bias, layer.activation)[width:]
-        parts = _queries_keys_values(layer, convolved, beta.shape[1])
+        parts = split_heads(layer, convolved, beta.shape[1])
         output, state = self.kernels.delta_rule(*parts, decay, beta, state, self._rows)
         self.states[layer.layer_idx] = mixed[-width:].T[None].clone(memory_format=torch.contiguous_format), state
         return output
 
 
-def _queries_keys_values(layer: Any, channels: Tensor, value_heads: int) -> list[Tensor]:
+def split_heads(layer: Any, channels: Tensor, value_heads: int) -> list[Tensor]:
     """Split the convolution's output [T, C] into queries, keys and values [T, heads, D]."""
     values = value_heads * layer.head_v_dim
     keys = (channels.shape[1] - values) // 2
@@ -169,7 +169,7 @@ def enable_tree_recurrence(model: nn.Module) -> None:
 def _forward(layer: Any, original: Callable[..., Tensor], hidden_states: Tensor, **options: Any) -> Tensor:
     if (tree := options.pop("tree_recurrence", None)) is None:
         return original(hidden_states, **options)
-    hidden, convolution = hidden_states.squeeze(0), layer.conv1d
+    hidden, convolution = hidden_states.flatten(0, 1), layer.conv1d
     beta = layer.in_proj_b(hidden).sigmoid()
     decay = -layer.A_log.float().exp() * softplus(layer.in_proj_a(hidden).float() + layer.dt_bias)
     # The projection gets no name here, so that it is freed as soon as it has been reordered.
@@ -188,11 +188,9 @@ def _forward(layer: Any, original: Callable[..., Tensor], hidden_states: Tensor,
         )
     output = output.flatten(0, 1)
     output = tree.kernels.gated_norm(layer.norm, output, layer.in_proj_z(hidden).reshape_as(output))
-    return layer.out_proj(output.view(1, len(hidden), -1))
+    return layer.out_proj(output.view(*hidden_states.shape[:2], -1))
 
 
 def _by_head(layer: Any, channels: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     """Apply a function of [rows, heads, D] to each of the queries, keys and values in `channels` [rows, C]."""
-    return torch.cat(
-        [function(part).flatten(1) for part in _queries_keys_values(layer, channels, layer.num_v_heads)], 1
-    )
+    return torch.cat([function(part).flatten(1) for part in split_heads(layer, channels, layer.num_v_heads)], 1)
