@@ -59,9 +59,11 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.bench
-	$(BIN)/python benchmarks/against_trl.py
+	$(BIN)/python benchmarks/against_trl.py --same-library
 	$(BIN)/python benchmarks/step_profile.py
 	$(BIN)/python benchmarks/decoding.py
+	$(BIN)/python benchmarks/speculation.py
+	$(BIN)/python benchmarks/tool_episodes.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/long_context.py
 	$(BIN)/python benchmarks/dry_runs.py

@@ -17,14 +17,12 @@ from workloads import MODEL, WORKLOADS, Workload
 ROOT = Path(__file__).parents[1]
 
 
-def step_times(source: Path, folder: Path, load: Workload, steps: int, *settings: str) -> tuple[list[float], float]:
-    """Return the median step time of each epoch, and the peak memory, with the package that is in `source`."""
-    epochs = 2 if load.second_epoch_target else 1
-    fixed = [*load.settings(folder), f"model.path={MODEL}", "model.device=cpu", f"train.steps={epochs * steps}"]
+def step_time(source: Path, folder: Path, load: Workload, steps: int, *settings: str) -> tuple[float, float]:
+    """Return the median step time and the peak memory, with the package that is in `source`."""
+    fixed = [*load.settings(folder), f"model.path={MODEL}", "model.device=cpu", f"train.steps={steps}"]
     with patch.dict(os.environ, PYTHONPATH=str(source / "core")), tempfile.TemporaryDirectory() as run:
         metrics, peak = run_reelrl(Path(run), *fixed, *settings)
-    seconds = [step["time/step_s"] for step in metrics]
-    return [median(seconds[epoch * steps :][:steps]) for epoch in range(epochs)], peak
+    return median(step["time/step_s"] for step in metrics), peak
 
 
 if __name__ == "__main__":
@@ -34,7 +32,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--timed-steps", type=int, default=3)
     options = parser.parse_args()
-    print(f"| workload | {options.revision} | this checkout | change | peaks |\n|---|---|---|---|---|")
+    print(f"| workload | {options.revision} | this checkout | speed-up | peaks |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         archive = subprocess.run(
             ["git", "archive", options.revision, "core"], cwd=ROOT, check=True, stdout=subprocess.PIPE
@@ -44,8 +42,7 @@ if __name__ == "__main__":
             load, folder = WORKLOADS[key], Path(scratch, key)
             folder.mkdir()
             load.write(folder, options.timed_steps)
-            before, old_peak = step_times(Path(scratch), folder, load, options.timed_steps, *options.settings)
-            after, peak = step_times(ROOT, folder, load, options.timed_steps)
-            for name, old, new in zip([load.name, "the same, in a second epoch"], before, after, strict=False):
-                change, peaks = f"{new / old - 1:+.0%}", f"{old_peak:.1f} → {peak:.1f} GB"
-                print(f"| {name} | {old:.3g} s | {new:.3g} s | {change} | {peaks} |", flush=True)
+            old, old_peak = step_time(Path(scratch), folder, load, options.timed_steps, *options.settings)
+            new, peak = step_time(ROOT, folder, load, options.timed_steps)
+            peaks = f"{old_peak:.1f} → {peak:.1f} GB"
+            print(f"| {load.name} | {old:.3g} s | {new:.3g} s | {old / new:.2f}× | {peaks} |", flush=True)

@@ -1,46 +1,46 @@
 """Time GRPO steps in reelrl and in TRL's GRPOTrainer, on SmolVLM2-256M: float32 on CPU, bfloat16 on CUDA.
 
-Both get the same prompt tokens, trainable weights and reply lengths, and new media at each step. Each runs alone in
-a process of its own. All steps count, the first too; the median is reported, with the range.
+Both get the same prompt tokens, trainable weights and limits on the replies, and new media at each step. Each runs
+alone in a process of its own. All steps count, the first too, and the median is reported.
 """
 
 import argparse
 import json
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
+from typing import Any
 
 from measure import run_python, run_reelrl
 from workloads import MODEL, WORKLOADS, Workload
 
-COLUMNS = ("workload", "prompt tokens", "reelrl", "TRL", "speed-up", "target", "reelrl's peak", "TRL's peak")
+COLUMNS = ["workload", "prompt tokens", "reply tokens", "reelrl", "TRL", "speed-up", "peak memory"]
 
 
-def spread(seconds: list[float]) -> str:
-    return f"{median(seconds):.3g} s ({min(seconds):.3g}–{max(seconds):.3g})"
+def run_trl(folder: Path, *options: str) -> tuple[dict[str, Any], float]:
+    peak = run_python(str(Path(__file__).with_name("trl_step.py")), str(folder), *options)
+    return json.loads((folder / "trl.json").read_text()), peak
 
 
-def compare(folder: Path, load: Workload, steps: int, model: str, device: str) -> Iterator[list[str]]:
-    load.write(folder, steps, model=model, device=device)
-    epochs = 2 if load.second_epoch_target else 1
-    settings = [f"model.path={model}", f"model.device={device}", f"train.steps={epochs * steps}"]
+def compare(folder: Path, load: Workload, options: argparse.Namespace) -> list[str]:
+    load.write(folder, options.timed_steps, model=options.model, device=options.device)
+    settings = [f"model.path={options.model}", f"model.device={options.device}", f"train.steps={options.timed_steps}"]
     metrics, our_peak = run_reelrl(folder / "reelrl", *load.settings(folder), *settings)
-    their_peak = run_python(str(Path(__file__).with_name("trl_step.py")), str(folder))
-    trl = json.loads((folder / "trl.json").read_text())
+    trl, their_peak = run_trl(folder)
     with (folder / "reelrl/trajectories/train_000001.jsonl").open() as file:
         our_ids = json.loads(next(file))["prompt_ids"]
     same_weights = f"{trl['trainable']:,} trainable" in (folder / "reelrl/train.log").read_text()
-    lengths = {step["response_length"] for step in metrics} | set(trl["lengths"])
-    if our_ids not in trl["prompt_ids"] or not same_weights or lengths != {load.new_tokens}:
+    lengths = fmean(step["response_length"] for step in metrics), fmean(trl["lengths"])
+    if our_ids not in trl["prompt_ids"] or not same_weights or not (load.natural or lengths[0] == lengths[1]):
         sys.exit("the two trainers did not get the same prompt, trainable weights and reply length")
-    # TRL keeps nothing from one epoch to the next, so its first stands for both.
-    rows = [(load.name, load.target), ("the same, in a second epoch", load.second_epoch_target)]
-    for epoch, (name, target) in enumerate(rows[:epochs]):
-        ours = [step["time/step_s"] for step in metrics[epoch * steps :][:steps]]
-        times = [spread(ours), spread(trl["seconds"]), f"{median(trl['seconds']) / median(ours):.1f}×", f"{target:g}×"]
-        yield [name, str(len(our_ids)), *times, f"{our_peak:.1f} GB", f"{their_peak:.1f} GB"]
+    ours, theirs = median(step["time/step_s"] for step in metrics), median(trl["seconds"])
+    cells = [load.name, str(len(our_ids)), " and ".join(dict.fromkeys(f"{length:.0f}" for length in lengths))]
+    cells += [f"{ours:.3g} s", f"{theirs:.3g} s", f"{theirs / ours:.1f}×", f"{our_peak:.1f} and {their_peak:.1f} GB"]
+    if options.same_library:
+        theirs = median(run_trl(folder, "--onednn")[0]["seconds"])
+        cells += [f"{theirs:.3g} s", f"{theirs / ours:.1f}×"]
+    return cells
 
 
 if __name__ == "__main__":
@@ -49,9 +49,10 @@ if __name__ == "__main__":
     parser.add_argument("--timed-steps", type=int, default=3)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--model", default=MODEL, help="A SmolVLM model.")
+    parser.add_argument("--same-library", action="store_true", help="Also run TRL with reelrl's oneDNN products.")
     options = parser.parse_args()
-    print(f"| {' | '.join(COLUMNS)} |\n" + "|---" * len(COLUMNS) + "|")
+    columns = COLUMNS + ["TRL with oneDNN", "speed-up"] * options.same_library
+    print(f"| {' | '.join(columns)} |\n" + "|---" * len(columns) + "|")
     for key in options.only:
         with tempfile.TemporaryDirectory() as folder:
-            for cells in compare(Path(folder), WORKLOADS[key], options.timed_steps, options.model, options.device):
-                print(f"| {' | '.join(cells)} |", flush=True)
+            print(f"| {' | '.join(compare(Path(folder), WORKLOADS[key], options))} |", flush=True)

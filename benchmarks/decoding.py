@@ -33,9 +33,9 @@ from reelrl.types import MediaRef, Medium, Message, Question  # noqa: E402
 TARGET = 2.2
 
 
-def main(rows: int, tokens: int, cpu_time: bool, overrides: list[str]) -> None:
+def main(rows: int, tokens: int, llama_cpp: str | None, overrides: list[str]) -> None:
     settings = load_settings([f"model.path={MODEL}", "model.device=cpu", *overrides])
-    source, clock = find_model(settings.model), time.thread_time if cpu_time else time.perf_counter
+    source, clock = find_model(settings.model), time.perf_counter
     policy = Policy(source, load_family(source), settings)
     question = Question("0", "benchmark", (Message("user", (0, QUESTION)),), (MediaRef("image", b""),), None)
     prompt = policy.family.encode(question, [Medium("image", (Image.new("RGB", (512, 512)),), (), 1, 512**2)])
@@ -65,12 +65,16 @@ def main(rows: int, tokens: int, cpu_time: bool, overrides: list[str]) -> None:
         f"which is {step / read:.2f} reads; the target for 8 rows in float32 is {TARGET}\n"
         f"the first step: {steps[0]:.2f} s; packing: {total - sum(steps) - sum(reads):.2f} s"
     )
+    if llama_cpp:
+        from llama_cpp import step_seconds
+
+        print(f"a step of llama.cpp: {step_seconds(llama_cpp, policy.model, rows, prompt.end, tokens) * 1e3:.1f} ms")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1")
+    parser.add_argument("--llama-cpp", metavar="PATH", help="llama.cpp's llama-batched-bench, to time it too")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     main(**vars(parser.parse_args()))

@@ -1,4 +1,4 @@
-"""Where a step's time goes, and what share of this machine's matmul peak the step reaches.
+"""Where a step's time goes, and what share of this machine's matmul peak its update reaches.
 
 Each workload runs three steps in this process: one to warm up, one that is timed, and one whose operations are counted.
 """
@@ -42,7 +42,7 @@ STEPS = "reelrl.jobs.run.Run.steps"
 class Operations(TorchDispatchMode):
     """This mode counts the floating-point operations of matrix products and attention."""
 
-    total = 0
+    total = update = 0  # the second counts those of the forward and backward passes
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = function(*args, **kwargs or {}), function.__name__.partition(".")[0]
@@ -66,15 +66,16 @@ def matmul_peak() -> float:
     return best
 
 
-def profile(load: Workload, folder: Path) -> tuple[Counter[str], int]:
+def profile(load: Workload, folder: Path, overrides: list[str]) -> tuple[Counter[str], Operations]:
     """Return the second step's seconds in each phase, without the phases inside it, and the third's operations."""
     steps, inside, operations = [Counter[str]()], [0.0], Operations()
 
     @contextmanager
     def timing(phase: str) -> Iterator[None]:
         inside.append(0.0)
-        started = time.perf_counter()
+        started, before = time.perf_counter(), operations.total
         yield
+        operations.update += (operations.total - before) * (phase == "forward")
         steps[-1][phase] += (seconds := time.perf_counter() - started) - inside.pop()
         inside[-1] += seconds
 
@@ -97,18 +98,20 @@ def profile(load: Workload, folder: Path) -> tuple[Counter[str], int]:
         for phase, name in PHASES.items():
             stack.enter_context(patch(name, timing(phase)(resolve_name(name))))
         stack.enter_context(patch(STEPS, timed_steps))
-        launch.train(load_settings([*load.settings(folder), *settings]))
-    return steps[2], operations.total
+        launch.train(load_settings([*load.settings(folder), *settings, *overrides]))
+    return steps[2], operations
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=["image", "video", "tower", "reply"])
-    keys, peak = parser.parse_args().only, matmul_peak()
-    print(f"The matmul peak is {peak / 1e9:.0f} GFLOP/s.\n")
-    print(f"| workload | {' | '.join(PHASES)} | rest | GFLOP | of the peak |\n" + "|---" * (len(PHASES) + 4) + "|")
-    for key in keys:
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=["reply", "long", "image"])
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    options, peak = parser.parse_args(), matmul_peak()
+    print(f"The matmul peak is {peak / 1e9:.0f} GFLOP/s in float32.\n")
+    print(f"| workload | {' | '.join(PHASES)} | rest | the update's GFLOP | of the peak |\n" + "|---" * 10 + "|")
+    for key in options.only:
         with tempfile.TemporaryDirectory() as scratch:
-            seconds, total = profile(WORKLOADS[key], Path(scratch))
-        cells = [f"{seconds[phase]:.1f}" for phase in (*PHASES, "rest")] + [f"{total / 1e9:.0f}"]
-        print(f"| {WORKLOADS[key].name} | {' | '.join(cells)} | {total / seconds.total() / peak:.0%} |", flush=True)
+            seconds, counted = profile(WORKLOADS[key], Path(scratch), options.overrides)
+        share = counted.update / (seconds["forward"] + seconds["backward"] + seconds["Adam"]) / peak
+        cells = [f"{seconds[phase]:.1f}" for phase in (*PHASES, "rest")] + [f"{counted.update / 1e9:.0f}"]
+        print(f"| {WORKLOADS[key].name} | {' | '.join(cells)} | {share:.0%} |", flush=True)

@@ -13,6 +13,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCall
 from trl import GRPOConfig, GRPOTrainer
 
 from measure import reward
+from reelrl.models.cpu import ADDS_IN_PLACE, tune_for_cpu
 
 
 class Clock(TrainerCallback):
@@ -28,11 +29,15 @@ class Clock(TrainerCallback):
         self.seconds.append(time.perf_counter() - self._started)
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, onednn: bool) -> None:
     job = json.loads((folder / "job.json").read_text())
     model = AutoModelForImageTextToText.from_pretrained(job["model"], dtype=torch.float32)
     for tower in (model.model.vision_model, model.model.connector):
         tower.requires_grad_(job["trains_tower"])
+    if onednn:
+        tune_for_cpu(model)
+        for weight in model.parameters():
+            setattr(weight, ADDS_IN_PLACE, True)
     # One tile for each picture, as reelrl makes it. By default TRL would be handed 17.
     processor = AutoProcessor.from_pretrained(job["model"], padding_side="left")
     processor.image_seq_len = (job["side"] // 64) ** 2
@@ -53,7 +58,10 @@ def main(folder: Path) -> None:
         per_device_train_batch_size=job["samples"],
         num_generations=job["samples"],
         max_completion_length=job["new_tokens"],
-        generation_kwargs={"min_new_tokens": job["new_tokens"], "suppress_tokens": [model.config.image_token_id]},
+        generation_kwargs={
+            "min_new_tokens": 0 if job["natural"] else job["new_tokens"],
+            "suppress_tokens": [model.config.image_token_id],
+        },
         gradient_checkpointing=False,  # on by default, which is slower
         use_cpu=job["device"] == "cpu",
         bf16=job["device"] == "cuda",
@@ -77,4 +85,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), "--onednn" in sys.argv)

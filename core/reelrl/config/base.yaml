@@ -22,7 +22,7 @@ reward:
 
 rollout:
   samples: 16
-  max_new_tokens: 2
+  max_new_tokens: 16  # room for a whole sentence, so that a reply ends by itself
 
 train:
   steps: 20
@@ -42,4 +42,4 @@ compress:  # idle until a launch command turns them on; cluster.yaml has the ful
     cadence: 4
 
 eval:
-  max_new_tokens: 16  # room for a whole sentence, so that the untrained model loses nothing to its wordiness
+  max_new_tokens: 16

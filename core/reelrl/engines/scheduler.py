@@ -231,7 +231,7 @@ class BatchScheduler:
         self.cache.hold(prefix.extents)
         self._decoder.set_states(len(self._rows), prefix.states)
         extents = prefix.extents + self.cache.allocate(self._reserve(request.remaining - 1))
-        drafting = self._drafter and self._drafter.start(request.context, request.sequence.tokens)
+        drafting = self._drafter.start(request.context, request.sequence.tokens) if self._drafter else None
         self._rows.append(_Row(request, span.path[0], extents, span.end, drafting))
         self._limit_prefixes()
         return prefix.last_hidden

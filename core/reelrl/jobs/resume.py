@@ -28,11 +28,12 @@ def find_start(folder: RunFolder, inputs: Inputs) -> Start:
     changes = _changes(record["settings"], record["digests"], inputs) if record else []
     if record and record["job"] != inputs.job:
         changes = [f"it is a run of `reelrl {record['job']}`"]
-    if changes and (own or any(map(has_trained, folder.metrics()))):
+    if record and changes and (own or any(map(has_trained, folder.metrics()))):
         branch = f", with run.branch_from={own.path} to go on from its checkpoint" if own else ""
         raise InputError(
             f"{folder.path} holds a different experiment: {', '.join(changes)}; "
-            f"undo that, or set another run.dir{branch}"
+            f"undo that, resume it under its own settings with `reelrl {record['job']} {folder.path}`, "
+            f"or set another run.dir{branch}"
         )
     if own:
         return Start(own.progress, own)
