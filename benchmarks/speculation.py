@@ -33,15 +33,16 @@ FUNCTION = """def summarise(orders):
     return {"total": total, "largest": largest, "customers": len(by_customer)}"""
 EDIT = f"Rename the variable total to revenue, and write the whole function again.\n\n```python\n{FUNCTION}\n```"
 TASKS = {"a story": TEXT.format(1), "editing a function": EDIT}
+CASES = [("a story", 8, 1.0), *(("editing a function", *case) for case in ((8, 0.6), (2, 0.6), (1, 0.0)))]
 
 
-def main(model: str, rows: int, tokens: int, speculate: int, temperatures: list[float]) -> None:
+def main(model: str, tokens: int, speculate: int) -> None:
     settings = load_settings([f"model.path={model}", "model.device=cpu"])
     source = find_model(settings.model)
     policy = Policy(source, load_family(source), settings)
-    print("| task | temperature | passes | seconds | speed-up | equal samples |\n" + "|---" * 6 + "|")
-    for name, text, temperature in ((*task, temperature) for task in TASKS.items() for temperature in temperatures):
-        prompt = policy.family.encode(Question("0", "benchmark", (Message("user", (text,)),), (), None), [])
+    print("| task | samples | temperature | passes | seconds | speed-up | equal samples |\n" + "|---" * 7 + "|")
+    for name, rows, temperature in CASES:
+        prompt = policy.family.encode(Question("0", "benchmark", (Message("user", (TASKS[name],)),), (), None), [])
         params, runs = SamplingParams(tokens, temperature=temperature), []
         for drafts in (0, speculate):
             with ExitStack() as stack:
@@ -53,7 +54,7 @@ def main(model: str, rows: int, tokens: int, speculate: int, temperatures: list[
         passes, seconds, samples = zip(*runs, strict=True)
         equal = sum(plain == drafted for plain, drafted in zip(*samples, strict=True))
         print(
-            f"| {name} | {temperature} | {passes[0]} → {passes[1]} | {seconds[0]:.1f} → {seconds[1]:.1f} "
+            f"| {name} | {rows} | {temperature} | {passes[0]} → {passes[1]} | {seconds[0]:.1f} → {seconds[1]:.1f} "
             f"| {seconds[0] / seconds[1]:.2f}× | {equal} of {rows} |",
             flush=True,
         )
@@ -62,8 +63,6 @@ def main(model: str, rows: int, tokens: int, speculate: int, temperatures: list[
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--rows", type=int, default=8)
-    parser.add_argument("--tokens", type=int, default=192)
+    parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--speculate", type=int, default=6)
-    parser.add_argument("--temperatures", type=float, nargs="+", default=[1.0, 0.6])
     main(**vars(parser.parse_args()))

@@ -4,6 +4,7 @@ from copy import deepcopy
 
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from oracle import backward, encode, episode, random_replies
 from reelrl.models.cpu import ADDS_IN_PLACE, LARGE_WEIGHT, tune_for_cpu
@@ -23,7 +24,7 @@ def test_gradients_that_are_added_in_place_equal_autograds(make_policy, question
     torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("shape", [(0,), (1,), (4, 1), (5,), (8, 1), (3, 41)])
+@pytest.mark.parametrize("shape", [(0,), (1,), (4, 1), (5,), (8, 1), (3, 41), (2, 70)])
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_large_layer_on_a_cpu_gives_what_torchs_own_does(shape, bias):
     torch.manual_seed(0)
@@ -37,3 +38,19 @@ def test_a_large_layer_on_a_cpu_gives_what_torchs_own_does(shape, bias):
         with torch.inference_mode():
             found.append([layer(inputs), inputs.grad, *(weight.grad for weight in layer.parameters())])
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_the_fused_norm_gives_what_transformers_own_does(trains):
+    torch.manual_seed(0)
+    plain = LlamaRMSNorm(24, eps=0.1).requires_grad_(trains)
+    plain.weight.data.normal_()
+    tune_for_cpu(tuned := deepcopy(plain))
+    given, direction, found = torch.randn(3, 2, 5, 24), torch.randn(3, 5, 2, 24), []
+    for norm in (plain, tuned):
+        inputs = given.clone().requires_grad_()
+        output = norm(inputs.transpose(1, 2))
+        (output * direction).sum().backward()
+        found.append([output, inputs.grad, norm.weight.grad])
+    assert "RMSNorm" in output.grad_fn.name()
+    torch.testing.assert_close(*found)

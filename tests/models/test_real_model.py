@@ -1,5 +1,6 @@
 """SmolVLM2-256M itself."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from oracle import both_ways, encode, gradient_error, load_plain, trainer_logpro
 from reelrl.data.dataset import Dataset
 from reelrl.data.sample import draw_sample
 from reelrl.engines.base import SamplingParams
+from reelrl.engines.packed_weights import can_pack
 from reelrl.types import Episode
 from runs import train
 from scripted import generate
@@ -32,6 +34,24 @@ def test_sampler_trainer_and_plain_transformers_agree(make_policy):
             torch.testing.assert_close(torch.tensor(reply.logprobs), values, atol=1e-4, rtol=0)
         assert both_ways(policy, settings, plain, question, [reply.span.tokens for reply in replies], 0.6) < 1e-4
     assert gradient_error(policy, plain) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "gap"), [("float32", 2e-4), ("bfloat16", 0.5)])
+def test_replies_from_packed_weights_and_drafts_agree_with_the_trainer_and_train(tmp_path, dtype, gap):
+    if not can_pack(getattr(torch, dtype)):
+        pytest.skip(f"this CPU has no {dtype} products")
+    settings = [f"data.train={ROOT / 'data'}", "data.val=[]", f"run.dir={tmp_path}", f"model.dtype={dtype}"]
+    settings += ["rollout.min_new_tokens=24", "rollout.max_new_tokens=24", "rollout.samples=4", "rollout.speculate=4"]
+    settings += [
+        "reward.function=toy_rewards:letters",
+        "train.prompts_per_step=1",
+        "train.steps=2",
+        "train.save_freq=0",
+    ]
+    for step in train([str(ROOT / "commands/base.yaml"), *settings, "model.device=cpu"]):
+        gaps = [value for key, value in step.items() if key.startswith("logprob_gap/")]
+        assert 0 < step["grad_norm"] < math.inf and max(gaps) < gap
 
 
 @pytest.mark.learning

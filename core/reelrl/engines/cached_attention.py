@@ -7,7 +7,8 @@ Shapes: B rows, K key heads of Q queries each, D channels, and P reads, each of 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -174,30 +175,53 @@ class StepAttention:
         """Take each row's extents, whose last slot is that of its new token."""
         self._policy, self._cache, self._contexts, self._windows = policy, cache, contexts, windows
         self._slots = policy.to_device(torch.tensor([extents[-1].end - 1 for extents in contexts]))
-        self._plans: dict[int | None, tuple[_Reads, list[int], list[tuple[_Product, Tensor | None]]]] = {}
-
-    def _plan(self, window: int | None, group: int) -> None:
-        visible = [last_tokens(extents, window) for extents in self._contexts] if window else self._contexts
-        products = _products(visible, self._cache.size)
-        rows = [row for product in products for row, _ in product.reads]
-        reads = _Reads(*self._policy.to_device(_list_reads(rows, len(visible), max(map(len, visible)))))
-        masks = [(product, product.mask(self._policy, group)) for product in products]
-        self._plans[window] = reads, [len(product.reads) for product in products], masks
+        self._plans: dict[int | None, Callable[..., Tensor]] = {}  # by window
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """Map the new tokens' queries, keys and values [B, heads, 1, D] to [B, 1, heads, D]."""
         keys, values = self._cache.write(layer, self._slots, key.squeeze(2), value.squeeze(2))
-        key_heads, group, window = key.shape[1], query.shape[1] // key.shape[1], self._windows[layer]
-        if window not in self._plans:
-            self._plan(window, group)
-        reads, sizes, products = self._plans[window]
-        outputs, logsumexps = [], []
-        for (product, mask), own in zip(products, reads.queries(query, key_heads).split_with_sizes(sizes), strict=True):
-            own = own.view(-1, product.readers * group, key_heads, own.shape[-1]).transpose(1, 2)
-            output, logsumexp = _attend(own, product.view(keys), product.view(values), mask, scale)
-            outputs.append(output.transpose(1, 2).reshape(-1, group, key_heads, output.shape[-1]))
-            logsumexps.append(logsumexp.transpose(1, 2).reshape(-1, group, key_heads))
-        return reads.merge(torch.cat(outputs), torch.cat(logsumexps))
+        if (window := self._windows[layer]) not in self._plans:
+            self._plans[window] = self._plan(window, query.shape[1] // key.shape[1])
+        return self._plans[window](query, keys, values, scale)
+
+    def _plan(self, window: int | None, group: int) -> Callable[..., Tensor]:
+        visible = [last_tokens(extents, window) for extents in self._contexts] if window else self._contexts
+        products, count = _products(visible, self._cache.size), len(visible)
+        rows = [row for product in products for row, _ in product.reads]
+        masked = [(product, product.mask(self._policy, group)) for product in products]
+        if [product.readers for product in products] == [count, 1] and rows == [*range(count)] * 2:
+            return partial(_attend_one_group, masked)
+        reads = _Reads(*self._policy.to_device(_list_reads(rows, count, max(map(len, visible)))))
+        return partial(_attend_reads, masked, reads, [len(product.reads) for product in products])
+
+
+Masked = list[tuple[_Product, Tensor | None]]
+
+
+def _attend_reads(
+    products: Masked, reads: _Reads, sizes: list[int], query: Tensor, keys: Tensor, values: Tensor, scale: float | None
+) -> Tensor:
+    """Run each product on its `sizes` of the reads, and merge the results of each row."""
+    queries, outputs, logsumexps = reads.queries(query, keys.shape[1]), [], []
+    _, group, key_heads, size = queries.shape
+    for (product, mask), own in zip(products, queries.split_with_sizes(sizes), strict=True):
+        own = own.view(-1, product.readers * group, key_heads, size).transpose(1, 2)
+        output, logsumexp = _attend(own, product.view(keys), product.view(values), mask, scale)
+        outputs.append(output.transpose(1, 2).reshape(-1, group, key_heads, output.shape[-1]))
+        logsumexps.append(logsumexp.transpose(1, 2).reshape(-1, group, key_heads))
+    return reads.merge(torch.cat(outputs), torch.cat(logsumexps))
+
+
+def _attend_one_group(products: Masked, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+    """Do the same in half the operations, where all rows read one prompt, and then one extent of their own."""
+    ((prompt, prompt_mask), (replies, mask)), (rows, heads, _, size), key_heads = products, query.shape, keys.shape[1]
+    query = query.view(rows, key_heads, -1, size)
+    near, near_sum = _attend(query, replies.view(keys), replies.view(values), mask, scale)
+    query = query.transpose(0, 1).reshape(1, key_heads, -1, size)
+    far, far_sum = _attend(query, prompt.view(keys), prompt.view(values), prompt_mask, scale)
+    far_share = (far_sum.view(key_heads, rows, -1).transpose(0, 1) - near_sum).sigmoid_().unsqueeze_(-1)
+    far = far.view(key_heads, rows, -1, far.shape[-1]).transpose(0, 1)
+    return near.float().lerp_(far.float(), far_share).to(near.dtype).reshape(rows, 1, heads, -1)
 
 
 def _attend(

@@ -19,7 +19,7 @@ from reelrl.types import Span
 KEY_LENGTHS = (5, 2)  # the endings that are indexed, the longest first
 LONGEST_MATCH = 16  # longer matches count as this long
 # A pass takes about as long to read the weights as to compute this many rows. The CPU's figure is measured.
-FREE_ROWS = {"cpu": 24, "cuda": 128, "meta": 128}
+FREE_ROWS = {"cpu": 12, "cuda": 128, "meta": 128}
 
 
 class SuffixIndex:

@@ -6,8 +6,10 @@ import torch
 
 from reelrl.checks.preflight.planned_run import PlannedRun, PreflightWarning
 from reelrl.checks.preflight.sizes import size_text
+from reelrl.engines.packed_weights import can_pack
 from reelrl.engines.servers.processes import free_ports, gpu_sets
 from reelrl.errors import InputError, count
+from reelrl.models.cpu import ONEDNN
 from reelrl.models.sequence_parallel import check_sequence_size
 
 
@@ -46,7 +48,8 @@ def devices(run: PlannedRun) -> str:
             raise InputError(
                 "server.gpus (SERVING_GPUS) names GPUs, and this run is on the CPU; unset it, or check the driver"
             )
-        return f"CPU, {dtype}"
+        is_emulated = dtype == "bfloat16" and ONEDNN and not can_pack(run.dtype)
+        return f"CPU, {dtype}" + (", which this CPU only emulates, so float32 is faster" if is_emulated else "")
     if ranks > (found := torch.cuda.device_count()):
         raise InputError(f"{ranks} ranks are to run on a node with {count(found, 'GPU')}; lower NGPUS_PER_NODE")
     if dtype == "bfloat16" and not torch.cuda.is_bf16_supported():
