@@ -229,9 +229,19 @@ def test_a_reply_that_repeats_itself_is_drafted_and_a_random_one_is_not(make_pol
     assert sum(row.is_draft for rows in batches for row in rows) < 20
 
 
-def test_drafts_come_from_the_context_and_from_the_groups_other_samples():
+def test_drafts_come_from_the_context_and_from_the_groups_other_samples(monkeypatch):
+    monkeypatch.setitem(speculation.FREE_ROWS, "cpu", 24)
     drafter = speculation.Drafter(3, torch.device("cpu"), blocked={9})
     prompt, other = Span(None, (1, 2, 3, 4, 5, 9, 6)), Span(None, (7,))
     replies = [[8, 1, 2], [20, 21, 22, 23], [20, 21], [4, 5]]
     states = [*(drafter.start(prompt, tokens) for tokens in replies), drafter.start(other, [20, 21])]
     assert drafter.draft(states, [3] * 5) == [[3], [], [22], [], []]
+
+
+def test_rows_of_unequal_lengths_and_gaps_between_them_take_few_calls(make_policy, monkeypatch):
+    policy, settings = make_policy("llama")
+    policy.stop_ids, calls, attend = list(range(12)), [], cached_attention._attend
+    monkeypatch.setattr(cached_attention, "_attend", lambda *given: calls.append(given) or attend(*given))
+    found, _ = run(policy, settings, PROMPTS[:1], 8)
+    lengths = [len(completion.span.tokens) for completion in found]
+    assert len(set(lengths)) > 2 and len(calls) <= 2.5 * len(policy.blocks) * max(lengths)

@@ -14,6 +14,18 @@ from reelrl.types import Episode, Span
 from scripted import event_loop
 
 
+@pytest.mark.parametrize("is_intel", [True, False])
+@pytest.mark.parametrize("rows", [1, 8, 200])
+def test_both_layouts_give_the_layers_own_outputs(monkeypatch, is_intel, rows):
+    if not packed_weights.can_pack(torch.float32):
+        pytest.skip("oneDNN has no such products on this CPU")
+    monkeypatch.setattr(cpu, "is_intel", lambda: is_intel)
+    layers, inputs = [torch.nn.Linear(20, 48), torch.nn.Linear(20, 16, bias=False)], torch.randn(rows, 1, 20)
+    with torch.no_grad():
+        product = packed_weights._PackedProduct(layers)
+        torch.testing.assert_close([product.output(i, inputs) for i in range(2)], [layer(inputs) for layer in layers])
+
+
 @pytest.mark.parametrize(
     ("name", "more", "is_fused"),
     [

@@ -45,6 +45,7 @@ def test_replies_from_packed_weights_and_drafts_agree_with_the_trainer_and_train
     settings += ["rollout.min_new_tokens=24", "rollout.max_new_tokens=24", "rollout.samples=4", "rollout.speculate=4"]
     settings += [
         "reward.function=toy_rewards:letters",
+        "reward.routes={}",
         "train.prompts_per_step=1",
         "train.steps=2",
         "train.save_freq=0",

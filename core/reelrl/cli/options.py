@@ -36,4 +36,5 @@ def prepare_libraries() -> None:
 def quiet_libraries() -> None:
     """Turn off the Hugging Face libraries' warnings and progress bars, unless the environment asks for them."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

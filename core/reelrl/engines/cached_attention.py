@@ -7,7 +7,7 @@ Shapes: B rows, K key heads of Q queries each, D channels, and P reads, each of 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -156,16 +156,15 @@ class _Product:
         return states.as_strided(shape, strides, self._start * slot)
 
 
-def _products(contexts: Sequence[list[Extent]], slots: int) -> list[_Product]:
-    """Cover all rows' extents, in a buffer of this many slots, with few calls."""
-    by_start, products = defaultdict(list), list[_Product]()
+def _products(contexts: Sequence[list[Extent]], slots: int) -> Iterator[_Product]:
+    """Cover these extents of each row, in a buffer of this many slots, with few calls."""
+    by_start, product = defaultdict(list), None
     for row, extents in enumerate(contexts):
         for start, length in extents:
             by_start[start].append((row, length))
     for start, reads in sorted(by_start.items()):
-        if not (products and products[-1].take(start, reads, slots)):
-            products.append(_Product(start, reads))
-    return products
+        if not (product and product.take(start, reads, slots)):
+            yield (product := _Product(start, reads))
 
 
 class StepAttention:
@@ -186,7 +185,8 @@ class StepAttention:
 
     def _plan(self, window: int | None, group: int) -> Callable[..., Tensor]:
         visible = [last_tokens(extents, window) for extents in self._contexts] if window else self._contexts
-        products, count = _products(visible, self._cache.size), len(visible)
+        prompts, rest = [extents[:1] for extents in visible], [extents[1:] for extents in visible]
+        products, count = [*_products(prompts, self._cache.size), *_products(rest, self._cache.size)], len(visible)
         rows = [row for product in products for row, _ in product.reads]
         masked = [(product, product.mask(self._policy, group)) for product in products]
         if [product.readers for product in products] == [count, 1] and rows == [*range(count)] * 2:
@@ -221,7 +221,9 @@ def _attend_one_group(products: Masked, query: Tensor, keys: Tensor, values: Ten
     far, far_sum = _attend(query, prompt.view(keys), prompt.view(values), prompt_mask, scale)
     far_share = (far_sum.view(key_heads, rows, -1).transpose(0, 1) - near_sum).sigmoid_().unsqueeze_(-1)
     far = far.view(key_heads, rows, -1, far.shape[-1]).transpose(0, 1)
-    return near.float().lerp_(far.float(), far_share).to(near.dtype).reshape(rows, 1, heads, -1)
+    if near.dtype != far_share.dtype:
+        return near.float().lerp_(far.float(), far_share).to(near.dtype).reshape(rows, 1, heads, -1)
+    return near.lerp_(far, far_share).reshape(rows, 1, heads, -1)
 
 
 def _attend(

@@ -1,4 +1,4 @@
-"""Copy a language model's linear layers into oneDNN's layout, in which a CPU multiplies few rows fastest."""
+"""Copy a language model's linear layers into a layout in which a CPU multiplies few rows fastest."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +18,7 @@ SIBLINGS = (
     ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
 )
 PACKED_ROWS = 8  # oneDNN chooses a layout for this many rows, and it serves any number
+PANEL = 32  # output channels in each panel of the layout for MKL
 PACKED_BYTES = 1 << 30  # that may be packed even if the gradients, which take their place in the update, are smaller
 
 
@@ -79,7 +80,13 @@ class _PackedProduct:
 
     def __init__(self, layers: Sequence[nn.Linear]) -> None:
         weight = torch.cat([layer.weight for layer in layers]) if len(layers) > 1 else layers[0].weight
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), PACKED_ROWS)
+        # On Intel's cores, MKL's batched product on narrow panels is as fast as oneDNN's, and costs less to call.
+        self._has_panels = weight.dtype == torch.float32 and len(weight) % PANEL == 0 and cpu.is_intel()
+        if self._has_panels:
+            self._weight = weight.detach().unflatten(0, (-1, PANEL)).mT.contiguous()
+        else:
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), PACKED_ROWS)
+        self._layers = layers
         self._sizes, self._bias = [layer.out_features for layer in layers], None
         if any(layer.bias is not None for layer in layers):
             self._bias = torch.cat([weight.new_zeros(x.out_features) if x.bias is None else x.bias for x in layers])
@@ -88,10 +95,17 @@ class _PackedProduct:
 
     def multiply(self, inputs: Tensor) -> Tensor:
         """Return all the layers' outputs side by side."""
-        return torch.ops.mkldnn._linear_pointwise.default(inputs, self._weight, self._bias, "none", [], "")
+        if not self._has_panels:
+            return torch.ops.mkldnn._linear_pointwise.default(inputs, self._weight, self._bias, "none", [], "")
+        panels, width, _ = self._weight.shape
+        outputs = torch.bmm(inputs.reshape(-1, width).expand(panels, -1, -1), self._weight)
+        outputs = outputs.transpose(0, 1).reshape(*inputs.shape[:-1], -1)
+        return outputs if self._bias is None else outputs.add_(self._bias)
 
     def output(self, index: int, inputs: Tensor) -> Tensor:
         """Return one layer's output. The first call computes those of all, and keeps the others for their calls."""
+        if self._has_panels and inputs.numel() >= cpu.MANY_ROWS * inputs.shape[-1]:  # as in a prefill
+            return cpu.product(inputs, self._layers[index].weight, self._layers[index].bias)
         if len(self._sizes) == 1:
             return self.multiply(inputs)
         if inputs is not self._inputs or index not in self._outputs:

@@ -43,13 +43,14 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
         outputs = weight.mm(inputs.reshape(-1, weight.shape[1]).T).T.contiguous().view(*inputs.shape[:-1], -1)
         return outputs if bias is None else outputs.add_(bias)
     has_many_rows = inputs.numel() >= MANY_ROWS * weight.shape[1]
-    if ONEDNN and weight.numel() >= LARGE_WEIGHT and not (has_many_rows and _is_intel()):
+    if ONEDNN and weight.numel() >= LARGE_WEIGHT and not (has_many_rows and is_intel()):
         return ONEDNN.default(inputs, weight, bias, "none", [], "")
     return linear(inputs, weight, bias)
 
 
 @cache
-def _is_intel() -> bool:
+def is_intel() -> bool:
+    """Return whether this is a CPU for which MKL uses its best kernels."""
     return "Intel" in torch.cpu.get_capabilities()["cpu_name"]
 
 
