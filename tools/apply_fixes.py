@@ -17,6 +17,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -116,10 +117,11 @@ def read_series(folder: Path) -> list[Fix]:
         ids = series["fixes"]
         if not isinstance(ids, list) or len(set(ids)) < len(ids) or not all(re.fullmatch(FIX_ID, i) for i in ids):
             raise ValueError("an id is repeated or not a plain name")
-    return [_read_fix(folder / name) for name in ids]
+    return [read_fix(folder / name) for name in ids]
 
 
-def _read_fix(folder: Path) -> Fix:
+def read_fix(folder: Path) -> Fix:
+    """Read the fix in one folder of the series."""
     with _reading(folder / "fix.json") as fix:
         changes = []
         for entry in fix["files"]:
@@ -384,6 +386,30 @@ def run(
         print("No fix is included, so none was reverted." if revert else "The series has no fixes.")
 
 
+def run_tests(root: Path, fixes: Path, python: str | None = None) -> None:
+    """Run the tests of the fixes that the tree includes, with pytest. Raise Refused if they do not pass."""
+    series = read_series(fixes)
+    states = plan_apply(root, series).states
+    named = [test for fix in series if states[fix.id] in ("included", "merged") for test in fix.tests]
+    tests = [t for t in dict.fromkeys(named) if stays_inside(t.rstrip("/")) and (root / t.partition("::")[0]).exists()]
+    for test in (test for test in dict.fromkeys(named) if test not in tests):
+        print(f"{test} is not in {root} any more, and is not run.")
+    if not tests:
+        print("There are no tests to run.")
+        return
+    own = root.absolute() / ".venv/bin/python"
+    python = (
+        os.path.abspath(python) if python and "/" in python else python or str(own if own.exists() else sys.executable)
+    )
+    if not shutil.which(python) or subprocess.run([python, "-c", "import pytest"], capture_output=True).returncode:
+        raise BadInput(f"the fixes are applied, but {python} has no pytest; install it, or give another with --python")
+    paths = [str(root.absolute()), str(root.absolute() / "core"), os.environ.get("PYTHONPATH", "")]
+    environment = dict(os.environ, PYTHONPATH=os.pathsep.join(filter(None, paths)))
+    sys.stdout.flush()
+    if subprocess.run([python, "-m", "pytest", "-q", "--", *tests], cwd=root, env=environment).returncode:
+        raise Refused("the fixes are applied, but their tests did not pass; see above, and tell the release's author")
+
+
 def escape_unprintable() -> None:
     """Make standard output escape the characters that the locale can't encode, instead of raising."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -398,15 +424,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--fixes", type=Path, help="the series (default: fixes/ in the tree, or else beside tools/)")
     parser.add_argument("--check", action="store_true", help="write nothing; only say what would happen")
     parser.add_argument("--revert", action="store_true", help="revert the newest fix")
+    parser.add_argument("--test", action="store_true", help="then run the included fixes' tests, with pytest")
+    parser.add_argument("--python", help="the Python for --test (default: the tree's .venv, or else this one)")
     many: dict[str, Any] = {"action": "append", "default": [], "metavar": "ID"}
     parser.add_argument("--with", dest="chosen", help="also apply this optional fix", **many)
     parser.add_argument("--merged", help="record that you merged this fix into your own changes by hand", **many)
     given = parser.parse_args(arguments)
     if given.revert and (given.chosen or given.merged):
         parser.error("--revert goes with neither --with nor --merged")
+    if given.test and (given.check or given.revert):
+        parser.error("--test goes with neither --check nor --revert")
     fixes = given.fixes or (given.root if (given.root / "fixes" / SERIES).exists() else release) / "fixes"
     try:
         run(given.root, fixes, given.check, given.revert, given.chosen, given.merged)
+        if given.test:
+            run_tests(given.root, fixes, given.python)
     except Refused as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_code

@@ -184,6 +184,19 @@ def check_space(folder: Path, needed: int) -> None:
         raise ReelError(f"{folder} needs {decimal(needed)}, and has {decimal(free)} free; free some space")
 
 
+def link_or_copy(source: Path, target: Path, link: bool) -> None:
+    """Link a large file so that it takes no more space, or copy one that the user may edit."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if not link:
+        shutil.copy(source, target)
+        target.chmod(target.stat().st_mode | 0o200)
+        return
+    try:
+        os.link(source.resolve(), target)
+    except OSError:  # another file system
+        target.symlink_to(source.resolve())
+
+
 def is_executable(path: Path) -> bool:
     return bool(path.stat().st_mode & 0o100)
 

@@ -4,17 +4,21 @@ import json
 import random
 import shutil
 from itertools import pairwise
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 from httpx2 import ConnectError, HTTPError
 from huggingface_hub import close_session, constants
 
+from reelrl.config import load_settings
+from reelrl.data.dataset import Dataset
 from reelrl.release.fixes import new_fix
 from reelrl.release.hub import Repository, with_retries
 from reelrl.release.pins import PINS
 from reelrl.release.unpack import unpack
 from releases import TRAINER, checked, faults, flip, packed, reelrl, reelrl_in_process, run, snapshot, write_tree
+from samples import noise_video
 
 pytestmark = pytest.mark.repository
 BIG = random.Random(0).randbytes(25 << 20)  # over two of the client's chunks, so that a dropped download goes on
@@ -192,3 +196,73 @@ def test_publish_sends_the_manifests_last_and_a_fix_sends_no_archive(hub, releas
     assert list(hub.repos["dataset", NAME].values())[-1].keys() == {".gitattributes", *contents(tmp_path / "second")}
     flip(release / "core.tar")
     assert "does not verify" in reelrl("release", "publish", release, NAME, code=1)
+
+
+def rows_of(*videos):
+    return "".join(json.dumps({"prompt": "<video>?", "videos": [v], "answer": "a"}) + "\n" for v in videos).encode()
+
+
+TEXT_ROW = b'{"prompt": "?", "answer": "a"}\n'
+
+
+def import_rows(name, out, code=0):
+    return reelrl_in_process("data", "import", name, "--out", out, code=code)
+
+
+@pytest.mark.parametrize(("status", "words"), [(429, "429: refused"), (503, "503: refused"), (403, "403: refused")])
+def test_a_failed_download_is_tried_again_or_explained(hub, tmp_path, waits, status, words):
+    hub.commit("dataset", NAME, {"train.jsonl": TEXT_ROW})
+    hub.faults = {"HEAD .*train": [status] * 100}
+    assert words in import_rows(NAME, tmp_path / "a", code=1)
+    hub.faults = {"HEAD .*train": [status] * (status != 403)}
+    import_rows(NAME, tmp_path / "a")
+
+
+def test_the_servers_reason_is_given(hub, release, tmp_path, waits):
+    hub.faults = {"/commit/": [400]}
+    output = reelrl_in_process("release", "publish", release, NAME, code=1)
+    assert "400: refused" in output and "network" not in output
+    hub.faults = {f"/api/datasets/{NAME}$": ["gated"] * 2}
+    assert "is gated" in import_rows(NAME, tmp_path / "a", code=2) and "is gated" in fetch(tmp_path / "b", NAME, code=2)
+
+
+def test_a_split_is_matched_by_its_whole_name(hub, tmp_path):
+    names = ["test.jsonl", "testmini.jsonl", "latest_train.jsonl", "test_hard.jsonl"]
+    hub.commit("dataset", NAME, dict.fromkeys(names, TEXT_ROW))
+    import_rows(f"{NAME}@test", tmp_path / "a")
+    assert hub.downloads() == ["test.jsonl"]
+
+
+def test_a_public_repository_is_warned_of_before_any_upload(hub, release, monkeypatch):
+    hub.commit("dataset", NAME, {})
+    hub.is_public = True
+    with monkeypatch.context() as terminal:
+        terminal.setattr("sys.stdin", Mock(isatty=lambda: True))
+        terminal.setattr("typer.confirm", lambda *_, **__: False)
+        assert "is public" in reelrl_in_process("release", "publish", release, NAME, code=2)
+    assert not any("/commit/" in line or "/lfs/" in line for line in hub.requests)
+    assert "is public" in reelrl_in_process("release", "publish", release, NAME)
+    assert "is public" not in reelrl_in_process("release", "publish", release, NAME, "--public")
+
+
+def test_a_signed_repository_is_not_left_with_a_stale_signature(hub, release):
+    hub.commit("dataset", NAME, {"SHA256SUMS": b"0" * 64 + b"  a\n", "SHA256SUMS.sig": b"signed"})
+    assert "release sign" in reelrl_in_process("release", "publish", release, NAME, code=2)
+
+
+def test_media_in_archives_are_imported_and_a_hub_name_is_training_data(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    files = {"train.jsonl": rows_of("a/1.mp4", "b/1.mp4", "clips/deep/2", "loose.mp4")}
+    videos = [noise_video(tmp_path / f"{n}.mp4", n + 2).read_bytes() for n in range(4)]
+    for name, kind, member, video in zip(
+        ("a", "b", "clips/all"), ("zip", "zip", "gztar"), ("1.mp4", "1.mp4", "deep/2.mp4"), videos, strict=False
+    ):
+        archive = Path(shutil.make_archive(tmp_path / "out" / name, kind, write_tree(tmp_path / name, {member: video})))
+        files[str(archive.relative_to(tmp_path / "out"))] = archive.read_bytes()
+    hub.commit("dataset", NAME, files | {"loose.mp4": videos[3]})
+    import_rows(NAME, tmp_path / "imported")
+    for name in (tmp_path / "imported", NAME, NAME):
+        hub.requests.clear()
+        dataset = Dataset(load_settings([f"data.train={name}"]).data, "train")
+        assert [question.media[0].source.read_bytes() for question in dataset] == videos
+    assert not hub.downloads() and next(iter(dataset)).origin.startswith(f"{NAME}/train.jsonl")

@@ -28,9 +28,9 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # (type, name) -> {commit: files}, oldest first
-        self.objects = {}
+        self.objects, self.is_public = {}, False
         self.requests = []
-        self.faults = {}  # a part of "METHOD path" -> what to do at its next requests: 429, 403, drop, corrupt or None
+        self.faults = {}  # a part of "METHOD path" -> what to do at its next requests: a status, gated, drop, corrupt or None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def commit(self, kind, name, files):
@@ -53,8 +53,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         hub.requests.append(line := f"{self.command} {path}")
         self.fault = next((queue.pop(0) for part, queue in hub.faults.items() if re.search(part, line) and queue), None)
+        if self.fault == "gated":
+            return self.reply({"error": "restricted"}, 403, {"X-Error-Code": "GatedRepo"})
         if isinstance(self.fault, int):
-            return self.reply({"error": "refused"}, self.fault, {"Retry-After": "0"})
+            return self.reply({"error": "refused"}, self.fault, {"Retry-After": "0", "X-Error-Message": "refused"})
         for pattern, route in self.ROUTES.items():
             if match := re.fullmatch(pattern, path):
                 return (
@@ -85,7 +87,14 @@ class _Handler(BaseHTTPRequestHandler):
         route(self, history[self.commit], **rest)
 
     def info(self, files):
-        self.reply({"id": self.repo[1], "sha": self.commit, "siblings": [{"rfilename": name} for name in files]})
+        self.reply(
+            {
+                "id": self.repo[1],
+                "sha": self.commit,
+                "private": not self.server.is_public,
+                "siblings": [{"rfilename": name} for name in files],
+            }
+        )
 
     def tree(self, files):
         start, page = int(parse_qs(urlsplit(self.path).query).get("cursor", [0])[0]), []

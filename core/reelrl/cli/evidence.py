@@ -89,6 +89,9 @@ def bundle(
     out: Annotated[
         Path, typer.Option(help="A folder at the top of the source. `release pack` takes evidence/.", file_okay=False)
     ] = Path("evidence"),
+    checkpoints: Annotated[
+        list[int] | None, typer.Option("--checkpoint", metavar="STEP", help="Also ship this checkpoint, for audits.")
+    ] = None,
 ) -> None:
     """Gather runs' metrics, traces, verdict and report, for a release to carry.
 
@@ -98,7 +101,7 @@ def bundle(
     from reelrl.evidence.bundle import write_bundle
 
     with progress():
-        index = write_bundle(*_read(runs, criteria), out)
+        index = write_bundle(*_read(runs, criteria), out, checkpoints or ())
     print(f"Bundled {', '.join(index['runs'])} in {out}. The verdict is {index['verdict']}.")
 
 
@@ -111,6 +114,10 @@ def reproduce(
     ] = None,
     out: Annotated[Path, typer.Option(help="The working tree.", file_okay=False)] = Path("reproduced"),
     chosen: Annotated[list[str] | None, typer.Option("--run", metavar="NAME", help="Only this recorded run.")] = None,
+    audited: Annotated[
+        str | None, typer.Option("--steps", metavar="A:B", help="Replay only steps A to B, from a checkpoint.")
+    ] = None,
+    key: Annotated[Path | None, typer.Option(metavar="PUBLIC.pem", help="Require a signature by this key.")] = None,
     own_python: Annotated[bool, typer.Option("--this-python", help="Don't restore the release's environment.")] = False,
     tests: Annotated[bool, typer.Option(help="Run the release's tests first.")] = True,
     yes: Annotated[bool, typer.Option("--yes", help="Run the release's code without asking.")] = False,
@@ -122,18 +129,24 @@ def reproduce(
     """
     quiet_libraries()
     from reelrl.cli.display import note, progress
+    from reelrl.evidence.audit import parse_steps
     from reelrl.evidence.reproduction import Reproduction
 
+    wanted = None if audited is None else parse_steps(audited)
     # The steps take the folder's usual lock themselves.
     with exclusively(out, out / f".reproduce{LOCK}"), progress() as show:
-        reproduction = Reproduction(release, out, show)
-        steps = reproduction.plan(chosen or [], arguments or [], own_python, tests)
+        reproduction = Reproduction(release, out, show, key)
+        steps = reproduction.plan(chosen or [], arguments or [], own_python, tests, wanted)
+        for audit in reproduction.audits.values():
+            note(audit.describe())
         note(f"This runs the release's own code, with your rights, in {reproduction.work}:")
         note("\n".join(f"  {step}" if str(step).isprintable() else f"  {str(step)!r}" for step in steps))
         if not yes and not (sys.stdin.isatty() and typer.confirm("Run it?", err=True)):
             raise InputError("none of it was run; if you trust its author, answer yes, or add --yes")
         found = reproduction.run(steps)
-    result = max((each.result for each in found), key=["identical", "within noise", "different"].index)
+    result = max(
+        (each.result for each in found), key=["identical", "within rounding", "within noise", "different"].index
+    )
     if as_json:
         print_json({"result": result, "runs": list(map(asdict, found))})
     for each in () if as_json else found:

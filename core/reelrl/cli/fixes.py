@@ -67,9 +67,14 @@ def apply(
     revert: Annotated[bool, typer.Option("--revert", help="Revert the newest fix.")] = False,
     chosen: Annotated[list[str] | None, typer.Option("--with", metavar="ID", help="Also this optional fix.")] = None,
     merged: Annotated[list[str] | None, typer.Option(metavar="ID", help="Record a merge made by hand.")] = None,
+    test: Annotated[bool, typer.Option("--test", help="Then run the included fixes' tests, with pytest.")] = False,
 ) -> None:
     """Apply all the fixes or none, as tools/apply_fixes.py does.
 
     Example: reelrl fixes apply
     """
+    if test and (check or revert):
+        raise apply_fixes.BadInput("--test goes with neither --check nor --revert")
     apply_fixes.run(root, fixes or root / "fixes", check, revert, chosen or (), merged or ())
+    if test:
+        apply_fixes.run_tests(root, fixes or root / "fixes")

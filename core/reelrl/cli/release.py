@@ -1,6 +1,7 @@
-"""The `reelrl release` commands pack, publish, fetch, verify and unpack releases."""
+"""The `reelrl release` commands pack, sign, publish, fetch, verify and unpack releases."""
 
 import json
+import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
@@ -12,10 +13,11 @@ from reelrl.cli.options import AsJson, quiet_libraries
 from reelrl.errors import InputError, ReelError
 
 app = typer.Typer(
-    help="Pack, publish, fetch, verify and unpack a release.", no_args_is_help=True, rich_markup_mode=None
+    help="Pack, sign, publish, fetch, verify and unpack a release.", no_args_is_help=True, rich_markup_mode=None
 )
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The release's folder.", show_default=False)]
 Revision = Annotated[str | None, typer.Option(help="Branch, tag or commit on the Hub.")]
+PublicKey = Annotated[Path | None, typer.Option(metavar="PUBLIC.pem", help="Require a signature by this key.")]
 MAX_LINES = 200
 
 
@@ -47,28 +49,36 @@ def pack(
 def verify(
     folder: Folder = Path(),
     quick: Annotated[bool, typer.Option("--quick", help="Check sizes only, and not content.")] = False,
+    key: PublicKey = None,
     as_json: AsJson = False,
 ) -> None:
     """Check a release, or any folder that has a SHA256SUMS.
 
     Example: reelrl release verify dist/release
     """
-    from reelrl.cli.display import progress
+    from reelrl.cli.display import echo, progress
     from reelrl.data.inventory import check_data
+    from reelrl.release.unpack_foreign import listed
     from reelrl.release.verify import verify
 
+    if quick and key:
+        raise InputError("--quick hashes nothing, so a signature would prove nothing; leave one of the two out")
     with progress() as show:
-        report = verify(folder, check_data, quick, show)
+        report = verify(folder, check_data, quick, show, key=key)
     if as_json:
         print(json.dumps({"ok": report.ok, **asdict(report)}))
         raise typer.Exit(0 if report.ok else 1)
     for line in report.lines()[:MAX_LINES]:
-        print(line)
+        echo(line)
+    for line in [] if key else listed("Note: no digest vouches for these files:", report.unvouched):
+        echo(line)
     if report.not_fetched:
         print(
             f"Pinned or skipped files not here: {len(report.not_fetched):,}. That is not an error; "
             f"`reelrl release fetch --out {folder}` downloads them."
         )
+    if report.signature_problems:
+        raise ReelError(f"{folder} is not proved to come from the owner of {key}; {report.remedy()}")
     if not report.ok:
         counts = ", ".join(
             f"{len(getattr(report, kind)):,} {kind}" for kind in ("changed", "missing", "extra", "malformed")
@@ -78,23 +88,56 @@ def verify(
     if quick:
         what = "have the listed sizes" if (folder / "RELEASE_FILES.json").exists() else "exist (no sizes are listed)"
         print(f"OK: {report.checked:,} files {what}. --quick checks sizes only: no content was hashed.")
+    elif key:
+        print(f"OK: {report.checked:,} files match their digests, which the owner of {key} has signed.")
     else:
         print(f"OK: {report.checked:,} files match their digests. That proves integrity, not authorship.")
 
 
 @app.command()
-def unpack(folder: Folder, out: Annotated[Path, typer.Option(help="The working tree; it may be DIR itself.")]) -> None:
-    """Verify a release, then extract it. Your changes are never overwritten.
+def sign(
+    folder: Folder,
+    key: Annotated[Path, typer.Option(metavar="PRIVATE.pem", help="An elliptic-curve key.", show_default=False)],
+) -> None:
+    """Verify a release, then sign its SHA256SUMS. Sign again after each new fix.
+
+    Example: reelrl release sign dist/release --key private.pem
+    """
+    from reelrl.cli.display import echo, progress
+    from reelrl.data.inventory import check_data
+    from reelrl.release.sign import sign
+    from reelrl.release.unpack_foreign import listed
+
+    with progress() as show:
+        added = sign(folder, key, check_data, show)
+    echo(
+        *listed("Added to SHA256SUMS, so that the signature covers them:", added),
+        f"Wrote {folder / 'SHA256SUMS.sig'}. Give recipients the public key by another way than the release.",
+    )
+
+
+@app.command()
+def unpack(
+    folder: Folder,
+    out: Annotated[Path, typer.Option(help="The working tree; it may be DIR itself.")],
+    key: PublicKey = None,
+    max_gb: Annotated[
+        float | None, typer.Option(min=1e-6, help="The most that others' archives may unpack to; 20 times their size.")
+    ] = None,
+) -> None:
+    """Verify a release, ours or anyone's, then extract it. Your changes are never overwritten.
 
     Example: reelrl release unpack download --out work
     """
-    from reelrl.cli.display import progress
+    from reelrl.cli.display import echo, progress
     from reelrl.data.inventory import check_data
     from reelrl.release.unpack import unpack
 
     with progress() as show:
-        added = unpack(folder, out, check_data, show)
-    print(f"Wrote {added:,} files in {out}. Next: python3 {out / 'tools/apply_fixes.py'}")
+        found = unpack(folder, out, check_data, show, key, round(max_gb * 1e9) if max_gb else None)
+    steps = "\n".join(found.next_steps)
+    following = f" Next:{chr(10) if len(found.next_steps) > 1 else ' '}{steps}" if steps else ""
+    echo(*found.notes, f"Wrote {found.written:,} files in {out}.{following}")
 
 
 @app.command()
@@ -133,7 +176,9 @@ def fetch(
 def publish(
     folder: Folder,
     repo: Annotated[str, typer.Argument(help="owner/name of a data set on the Hub.", show_default=False)],
-    public: Annotated[bool, typer.Option("--public", help="If the repository is new, make it public.")] = False,
+    public: Annotated[
+        bool, typer.Option("--public", help="Make a new repository public, or accept that it is.")
+    ] = False,
 ) -> None:
     """Verify a release, then upload what the Hub lacks. The same command again resumes.
 
@@ -145,8 +190,13 @@ def publish(
     from reelrl.release.publish import publish
 
     with progress() as show:
-        commit, sent = publish(folder, repo, public, check_data, show)
+        commit, sent = publish(folder, repo, public, check_data, show, _confirm)
     print(f"Sent {sent:,} files. Recipients run: reelrl release fetch {repo} --revision {commit} --out DIR")
+
+
+def _confirm(question: str) -> bool:
+    """Ask on a terminal. Elsewhere the warning before the question has to do."""
+    return not sys.stdin.isatty() or typer.confirm(question, err=True)
 
 
 @app.command()

@@ -207,9 +207,11 @@ class DataSettings(Section):
     """These settings say where the rows are, and how they are read."""
 
     train: Annotated[Paths, OPERATIONAL] = []
-    """The training data: a file, manifest, folder or glob, or a list. A manifest or folder gives its `train` split."""
+    """The training data: a file, manifest, folder, glob or Hub name, or a list. Of several splits, it takes `train`."""
     val: Annotated[Paths, OPERATIONAL] = []
     """The validation data, in the same forms."""
+    revision: Annotated[str | None, OPERATIONAL] = None
+    """The branch, tag or commit of a data set on the Hub."""
     media_root: Annotated[str | None, OPERATIONAL] = None
     """The folder that relative media paths start from. By default it is the manifest's or the file's."""
     allow_urls: Annotated[bool, OPERATIONAL] = False
@@ -495,6 +497,8 @@ class TrainSettings(Section):
     """AdamW's peak learning rate."""
     warmup_steps: NonNegativeInt = 0
     """The number of steps over which the learning rate rises linearly to its peak."""
+    stop_step: Annotated[PositiveInt | None, OPERATIONAL] = None
+    """Stop after this step, and leave the learning rate's schedule that of `train.steps`."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate decays between the warm-up and `train.steps`."""
     min_lr_ratio: Fraction = 0.0
@@ -670,7 +674,7 @@ class RunSettings(Section):
     trackers: Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(_split_at_commas), OPERATIONAL] = []
     """The [trackers](trackers-and-mirror.md) that also receive the metrics: `wandb`, `tensorboard`, or both."""
     skip_checks: Annotated[list[SkippableCheck], BeforeValidator(_split_at_commas), OPERATIONAL] = []
-    """The [preflight checks](preflight.md) to skip: any of `release`, `versions`, `memory` and `disk`."""
+    """The [preflight checks](preflight.md) to skip: any of `release`, `versions`, `kernels`, `memory` and `disk`."""
 
     @property
     def folder(self) -> Path:

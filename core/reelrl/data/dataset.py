@@ -5,22 +5,24 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 
 from reelrl.config.schema import DataSettings
 from reelrl.data.columns import has_column, mapped_columns, normalize_name
 from reelrl.data.entries import Locate
-from reelrl.data.locate import Locator
+from reelrl.data.locate import Locator, cache_folder
 from reelrl.data.manifest import FileEntry, Manifest, Split, changed, is_manifest
 from reelrl.data.shards import Block, Shard, read_blocks, with_problem
-from reelrl.data.sources import find_files
+from reelrl.data.sources import find_files, is_hub_name
 from reelrl.data.tables.table import NotADataTable
 from reelrl.data.video_facts import Probe, ProbeCache
 from reelrl.errors import InputError, count, suggest
 from reelrl.files import file_digests, joint_digest
 from reelrl.media.download import download_media
-from reelrl.types import Question
+from reelrl.threads import in_threads
+from reelrl.types import Question, no_progress
 
 CHECK_BYTES = 256 << 20  # the start-up check reads this much of the shards, and as much of the videos
 FILE_BYTES = 256 << 10  # opening a file costs about as much as reading this
@@ -46,7 +48,7 @@ class Dataset:
         self._label = "" if names else f"data.{split}: "
         if not (names := names or getattr(settings, str(split))):
             raise InputError(f"data.{split} is not set; give a file, a manifest, a folder or a glob")
-        self.shards = [shard for name in names for shard in self._open(name)]
+        self.shards = [shard for name in names for shard in (self._open_hub if is_hub_name(name) else self._open)(name)]
         if repeated := [path for path, n in Counter(s.path.absolute() for s in self.shards).items() if n > 1]:
             raise InputError(
                 f"{repeated[0]} is listed twice; list it once, and use data.weights to sample it more often"
@@ -155,12 +157,25 @@ class Dataset:
                 if not has_column(set(map(normalize_name, found)), normalize_name(name)):
                     raise InputError(f"data.columns.{role} names {name}, which no file has; {suggest(name, found)}")
 
-    def _open(self, name: str) -> list[Shard]:
+    def _open_hub(self, name: str) -> list[Shard]:
+        """Open a data set on the Hub, through a cache that all ranks and runs on this machine share."""
+        from reelrl.data.hub_source import HubSource  # huggingface_hub is slow to import
+
+        settings, split = self._settings, self.split or "train"
+        hub = HubSource(name, settings.revision, cache_folder() / "datasets", "*", settings.allow_urls)
+        files = hub.download(split, split == "val", no_progress)
+        for manifest in (Path(file) for file in files if is_manifest(Path(file))):  # its videos are checked by size
+            list(in_threads(partial(hub.locate, "video"), [video.path for video in Manifest.read(manifest).videos]))
+        shards = [shard for file in files for shard in self._open(file, None if settings.media_root else hub.locate)]
+        hub.rename(shards)
+        return shards
+
+    def _open(self, name: str, locate: Locate | None = None) -> list[Shard]:
         """Open the shards under a path. JSON files that hold no rows, such as configs, are skipped with a warning."""
         shards, non_tables = [], []
         for path in find_files(name, self.split, self._label):
             try:
-                shards += [shard for shard in self._shards(path) if shard.rows]
+                shards += [shard for shard in self._shards(path, locate or self._locate) if shard.rows]
             except NotADataTable as error:
                 if ".json" not in path.name.lower():
                     raise
@@ -171,15 +186,15 @@ class Dataset:
             log.warning(f"{len(non_tables)} of the files in {name} were skipped: {non_tables[0]}")
         return shards
 
-    def _shards(self, path: Path) -> list[Shard]:
+    def _shards(self, path: Path, locate: Locate | None) -> list[Shard]:
         settings = self._settings
         root = Path(settings.media_root).expanduser() if settings.media_root else path.parent
         if not is_manifest(path):
-            return [Shard(path, settings, self._locate or Locator(root, (), settings.allow_urls), self._format)]
+            return [Shard(path, settings, locate or Locator(root, (), settings.allow_urls), self._format)]
         manifest = Manifest.read(path)
         self.videos |= {root / entry.path: entry for entry in manifest.videos}
         self._probes |= {root / name: probe for name, probe in ProbeCache.read(path.parent).videos.items()}
-        locate = self._locate or Locator(root, (entry.path for entry in manifest.videos), settings.allow_urls)
+        locate = locate or Locator(root, (entry.path for entry in manifest.videos), settings.allow_urls)
         entries = [entry for entry in manifest.shards if self.split in (None, entry.split)]
         for entry in entries:
             _check_size(path.parent / entry.path, entry)

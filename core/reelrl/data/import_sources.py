@@ -1,16 +1,13 @@
 """Open the local or Hub inputs of `reelrl data import` as training and validation splits."""
 
-import re
 from pathlib import Path
 
 from reelrl.config.schema import DataSettings
 from reelrl.data.dataset import Dataset
 from reelrl.data.importing import WORK, check_target
 from reelrl.data.manifest import Manifest, Split, is_manifest
-from reelrl.data.sources import find_files, of_split
+from reelrl.data.sources import find_files, is_hub_name, of_split
 from reelrl.types import ShowProgress
-
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.json)(?<!\.jsonl)(?<!\.csv)(?<!\.parquet)(?:@[\w.-]+)?")
 
 
 def open_sources(
@@ -28,14 +25,13 @@ def open_sources(
     names: dict[Split, str] = {"train": source, "val": val or source}
     for split, name in names.items():
         is_required = split == "train" or val is not None
-        if _HUB_NAME.fullmatch(name) and not Path(name.partition("/")[0]).exists():
+        if is_hub_name(name):
             from reelrl.data.hub_source import HubSource
 
             hub = HubSource(name, revision, out / WORK / "hub", include, settings.allow_urls)
             if files := hub.download(split, split == "val" and is_required, show):
                 datasets[split] = Dataset(settings, split, files, hub.locate)
-                for shard in datasets[split].shards:
-                    shard.name = f"{hub.name}/{shard.path.relative_to(hub.folder)}"
+                hub.rename(datasets[split].shards)
         elif is_required or _has_val(name):
             datasets[split] = Dataset(settings, split, [name])
     return datasets

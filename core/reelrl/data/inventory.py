@@ -1,5 +1,6 @@
 """List the files that make up a data set, in order to pack or verify a release."""
 
+import os
 import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -105,6 +106,15 @@ def _layout(manifest: Manifest) -> str:
     )
 
 
+def _may_name_videos(shard: str) -> bool:
+    """Return False if a Parquet file's footer, which has its columns' names, lacks the word. Parsing it is slower."""
+    with open(shard, "rb", buffering=0) as file:  # noqa: PTH123
+        end = file.seek(0, os.SEEK_END)
+        tail = os.pread(file.fileno(), 8, max(0, end - 8))
+        length = int.from_bytes(tail[:4], "little") + 8
+        return tail[4:] != b"PAR1" or length > end or b"video" in os.pread(file.fileno(), length, end - length)
+
+
 def check_data(root: Path, digests: Mapping[str, str], unreadable: set[str]) -> Iterator[tuple[str, str]]:
     """Yield (path, problem) wherever a release disagrees with its data manifests, or lacks a video that a row uses."""
     base_dirs = {}  # shard -> the folder that its paths are relative to
@@ -129,8 +139,9 @@ def check_data(root: Path, digests: Mapping[str, str], unreadable: set[str]) -> 
     for path in (path for path in digests if path.endswith(".parquet") and path not in unreadable):
         in_manifest, base_dir = path in base_dirs, base_dirs.get(path, posixpath.dirname(path))
         try:
-            named = _referenced_media(root / path, ("video",), videos[base_dir], seen[base_dir])
-            for number, ref in named if in_manifest or not has_archives else ():
+            if not (in_manifest or not has_archives) or not _may_name_videos(f"{root}/{path}"):
+                continue
+            for number, ref in _referenced_media(root / path, ("video",), videos[base_dir], seen[base_dir]):
                 for file in ref.files:
                     video = posixpath.normpath(posixpath.join(base_dir, file))
                     if video not in digests and (in_manifest or file.name not in names):

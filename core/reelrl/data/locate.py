@@ -122,8 +122,14 @@ class Locator:
                 f"{mask_url(url)} is a URL, which is not fetched; set data.allow_urls=true, or give a file's path"
             )
         name = Path(re.split(r"[?#]", url)[0])
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "reelrl")
-        return RemoteFile(url, cache / (joint_digest([url])[:32] + (name.suffix if kind_by_name(name.name) else "")))
+        return RemoteFile(
+            url, cache_folder() / (joint_digest([url])[:32] + (name.suffix if kind_by_name(name.name) else ""))
+        )
+
+
+def cache_folder() -> Path:
+    """Return the folder for downloaded media and data sets."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "reelrl")
 
 
 def _exists(path: Path) -> bool:

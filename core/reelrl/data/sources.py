@@ -13,7 +13,14 @@ from reelrl.errors import InputError
 
 _SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testmini": "test"}
 _SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(?:@[\w.-]+)?")
 log = logging.getLogger(__name__)
+
+
+def is_hub_name(name: str) -> bool:
+    """Return whether this is `owner/name` or `owner/name@split`, with no folder `owner` here and no table's suffix."""
+    is_file = is_table(Path(name.partition("@")[0]))
+    return bool(_HUB_NAME.fullmatch(name)) and not is_file and not Path(name.partition("/")[0]).exists()
 
 
 def split_named(path: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Write the evidence bundle: the files that a release needs to judge and reproduce its runs, without checkpoints."""
+"""Write the evidence bundle: the files that a release needs to judge, reproduce and audit its runs."""
 
 import json
 import logging
@@ -18,6 +18,7 @@ from reelrl.files import atomic, file_digest, read_json, remove_folder, write_js
 from reelrl.markdown import escape
 from reelrl.output_lock import replacing
 from reelrl.release.pins import pinned_files
+from reelrl.runs.checkpoint import link_checkpoint, list_checkpoints, step_of
 from reelrl.runs.folder import MIRRORED
 
 INDEX = "index.json"
@@ -25,16 +26,16 @@ PRESENT, PINNED, REPORTS_ONLY = "present", "pinned upstream", "reports only"
 log = logging.getLogger(__name__)
 
 
-def write_bundle(arms: Sequence[Arm], criteria: Criteria, out: Path) -> dict[str, Any]:
-    """Write the bundle to `out`, and return its index.
+def write_bundle(arms: Sequence[Arm], criteria: Criteria, out: Path, checkpoints: Sequence[int] = ()) -> dict[str, Any]:
+    """Write the bundle to `out`, with the runs' checkpoints of these steps, and return its index.
 
     The parent of `out` is taken as the release's root, and absolute paths inside it are rewritten as relative ones.
     """
     with replacing(out):
-        return _write_bundle(arms, criteria, out)
+        return _write_bundle(arms, criteria, out, checkpoints)
 
 
-def _write_bundle(arms: Sequence[Arm], criteria: Criteria, out: Path) -> dict[str, Any]:
+def _write_bundle(arms: Sequence[Arm], criteria: Criteria, out: Path, checkpoints: Sequence[int]) -> dict[str, Any]:
     if out.exists() and any(out.iterdir()) and not (out / INDEX).is_file():
         raise InputError(f"{out} is not empty, and is no evidence bundle; choose another folder")
     root, runs = out.absolute().parent, [run for arm in arms for run in arm.runs if run.metrics]
@@ -47,14 +48,18 @@ def _write_bundle(arms: Sequence[Arm], criteria: Criteria, out: Path) -> dict[st
         for name, text in texts.items():
             write_text(scratch / name, _make_relative(text, root))
         for run in runs:
-            for path in _bundled_files(run):
+            for step in checkpoints:
+                _add_checkpoint(run, step, scratch / "runs" / run.name / "checkpoints")
+            for path in _bundled_files(run, bool(checkpoints)):
                 write_text(
                     scratch / "runs" / run.name / path.relative_to(run.path),
                     _make_relative(masked_content(path).decode(), root),
                 )
         files = sorted(path for path in scratch.rglob("*") if path.is_file())
         artifacts = [_artifact(f"{out.name}/{path.relative_to(scratch)}", file_digest(path), PRESENT) for path in files]
-        artifacts += {found["name"]: found for run in runs for found in _inputs_and_outputs(run, root)}.values()
+        artifacts += {
+            found["name"]: found for run in runs for found in _inputs_and_outputs(run, root, checkpoints)
+        }.values()
         write_json(
             scratch / INDEX,
             index := {"verdict": verdict.verdict, "runs": [run.name for run in runs], "artifacts": artifacts},
@@ -69,15 +74,25 @@ def _make_relative(text: str, root: Path) -> str:
     return re.sub(rf"(?<![\w./-])({plain}|{in_markdown})/", "", text)
 
 
-def _bundled_files(run: RecordedRun) -> list[Path]:
-    """Return the run's records, its validations, and the trajectories of its first and last training steps."""
+def _add_checkpoint(run: RecordedRun, step: int, out: Path) -> None:
+    if not (path := run.folder.checkpoints / f"global_step_{step}").is_dir():
+        kept = ", ".join(str(step_of(each)) for each in list_checkpoints(run.folder.checkpoints)) or "none"
+        raise InputError(f"{run.path} has no checkpoint of step {step}; it has: {kept}")
+    link_checkpoint(path, out)
+
+
+def _bundled_files(run: RecordedRun, all_steps: bool) -> list[Path]:
+    """Return the run's records, its validations, and the trajectories of all steps, or of the first and the last."""
     names = ["run.json", "config.yaml", "metrics.jsonl", MIRRORED]
     paths = [run.path / name for name in names]
-    paths += [run.folder.trajectory_path("train", step) for step in sorted({1, run.last_step})]
+    paths += [
+        run.folder.trajectory_path("train", step)
+        for step in (range(1, run.last_step + 1) if all_steps else sorted({1, run.last_step}))
+    ]
     return [path for path in (*paths, *run.validations.values()) if path and path.exists()]
 
 
-def _inputs_and_outputs(run: RecordedRun, root: Path) -> Iterator[dict[str, str]]:
+def _inputs_and_outputs(run: RecordedRun, root: Path, bundled: Sequence[int]) -> Iterator[dict[str, str]]:
     """Yield an index entry for the run's model, each data split and each checkpoint file."""
     digests, settings = run.record.get("digests", {}), run.settings
     used = {"model": [settings.model.path or ""], "data.train": settings.data.train, "data.val": settings.data.val}
@@ -91,7 +106,7 @@ def _inputs_and_outputs(run: RecordedRun, root: Path) -> Iterator[dict[str, str]
             )
         yield _artifact(f"{key}: {_make_relative(', '.join(names), root)}", digests[key], state)
     for state_file in sorted(run.path.glob("checkpoints/global_step_*/state.json")):
-        for name, digest in read_json(state_file)["files"].items():
+        for name, digest in () if step_of(state_file.parent) in bundled else read_json(state_file)["files"].items():
             yield _artifact(f"{run.name}: {state_file.parent.name}/{name}", digest, REPORTS_ONLY)
 
 

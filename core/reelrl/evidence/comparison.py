@@ -7,7 +7,7 @@ from reelrl.evidence import intervals
 from reelrl.evidence.criteria import accuracy_difference
 from reelrl.evidence.recorded import RecordedRun
 
-Result = Literal["identical", "within noise", "different"]
+Result = Literal["identical", "within rounding", "within noise", "different"]
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Comparison:
 
 def compare(recorded: RecordedRun, repeated: RecordedRun) -> Comparison:
     """Compare all metrics but timings exactly; if they differ, test whether the difference is within noise."""
-    environment = _changes(_environment(recorded), _environment(repeated))
+    environment = environment_changes(recorded, repeated)
     if (first := _first_change(recorded, repeated)) is None:
         return Comparison(
             recorded.name, "identical", [f"every metric but time, in all {recorded.last_step} steps"], environment
@@ -45,6 +45,11 @@ def compare(recorded: RecordedRun, repeated: RecordedRun) -> Comparison:
     )
     details += [first, *(f"{name}: {found}" for name, found in measured.items())]
     return Comparison(recorded.name, "within noise" if is_noise else "different", details, environment)
+
+
+def environment_changes(recorded: RecordedRun, repeated: RecordedRun) -> list[str]:
+    """Describe how the versions, machines, source and fixes of two runs differ."""
+    return _changes(_environment(recorded), _environment(repeated))
 
 
 def _first_change(recorded: RecordedRun, repeated: RecordedRun) -> str | None:

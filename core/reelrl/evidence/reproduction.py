@@ -13,6 +13,7 @@ from pathlib import Path
 from reelrl.config import load_settings
 from reelrl.data.inventory import check_data
 from reelrl.errors import InputError, ReelError, suggest
+from reelrl.evidence.audit import Audit
 from reelrl.evidence.bundle import INDEX
 from reelrl.evidence.comparison import Comparison, compare
 from reelrl.evidence.recorded import RecordedRun
@@ -43,7 +44,7 @@ class ReproductionStep:
 class Reproduction:
     """A Reproduction repeats a release's runs in a working folder: call `plan`, and then `run` with its steps."""
 
-    def __init__(self, release: str, work: Path, show: ShowProgress) -> None:
+    def __init__(self, release: str, work: Path, show: ShowProgress, key: Path | None = None) -> None:
         """Fetch, verify and unpack the release. None of its code runs yet."""
         self.work, source = work.absolute(), Path(release).expanduser()
         if not source.exists() and (source.parent.is_dir() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", release)):
@@ -54,7 +55,7 @@ class Reproduction:
             write_json(self.work / STATE, {})
         if not source.exists():
             fetch(release, source := self.work, None, (), show)
-        unpack(source, self.work, check_data, show)
+        unpack(source, self.work, check_data, show, key)
         if not (self.work / EVIDENCE / INDEX).is_file():
             raise InputError(
                 f"{release} has no {EVIDENCE}/{INDEX}, so there is nothing to compare with; "
@@ -64,11 +65,17 @@ class Reproduction:
         self.recorded = {name: RecordedRun(self.work / EVIDENCE / "runs" / Path(name).name) for name in names}
 
     def plan(
-        self, chosen: Sequence[str], settings: Sequence[str], own_python: bool, tests: bool
+        self,
+        chosen: Sequence[str],
+        settings: Sequence[str],
+        own_python: bool,
+        tests: bool,
+        audited: range | None = None,
     ) -> list[ReproductionStep]:
         """Return the commands that reproduce the chosen runs, or all runs if none is chosen.
 
         `settings` are `key=value` overrides. `own_python` uses this Python environment instead of the release's.
+        With `audited`, only those steps are replayed, and neither the preflight nor the tests run first.
         """
         for name in set(chosen) - self.recorded.keys():
             raise InputError(f"the release has no run {name}; {suggest(name, self.recorded)}")
@@ -86,14 +93,18 @@ class Reproduction:
             steps.append(ReproductionStep("convert the video metadata", [self._python, CONVERTER]))
         # Other settings are another experiment, and so get another folder.
         suffix = f"-{joint_digest(settings)[:8]}" if settings else ""
-        self._folders = {name: f"runs/reproduced/{name}{suffix}" for name in chosen or self.recorded}
+        kind = f"audited/{audited[0]}-{audited[-1]}" if audited else "reproduced"
+        self._folders = {name: f"runs/{kind}/{name}{suffix}" for name in chosen or self.recorded}
+        self.audits = {name: Audit(self.recorded[name], audited) for name in self._folders} if audited else {}
         runs = {
             name: [*settings, f"run.dir={folder}", "run.trackers=", "mirror.url="]
             for name, folder in self._folders.items()
         }
-        for name, overrides in runs.items():
+        for name, audit in self.audits.items():
+            runs[name] += audit.overrides()
+        for name, overrides in () if audited else runs.items():
             steps.append(ReproductionStep(f"preflight {name}", self._command(name, overrides, preflight=True)))
-        if tests and (self.work / "Makefile").exists():
+        if tests and not audited and (self.work / "Makefile").exists():
             make = ["make", "test-release", f"BIN={Path(self._python).parent}"]
             steps.append(ReproductionStep("run the tests", make))
         for name, overrides in runs.items():
@@ -119,6 +130,8 @@ class Reproduction:
         state = read_json(path)
         done = state.get("done", []) if state.get("release") == release else []
         source = os.pathsep.join(filter(None, [str(self.work / "core"), os.environ.get("PYTHONPATH")]))
+        for name, audit in self.audits.items():
+            audit.prepare(self.work / self._folders[name])
         for number, step in enumerate(steps, 1):
             log.info(f"[{number}/{len(steps)}] {step.title}{': done before' if str(step) in done else ''}")
             if str(step) in done:
@@ -128,4 +141,7 @@ class Reproduction:
                 raise ReelError(f"the step `{step.title}` exited with {code}; see above, and run this again to resume")
             done += [str(step)] * step.once
             write_json(path, {"release": release, "done": done})
-        return [compare(self.recorded[name], RecordedRun(self.work / folder)) for name, folder in self._folders.items()]
+        repeated = {name: RecordedRun(self.work / folder) for name, folder in self._folders.items()}
+        if self.audits:
+            return [audit.compare(repeated[name]) for name, audit in self.audits.items()]
+        return [compare(self.recorded[name], run) for name, run in repeated.items()]

@@ -37,7 +37,8 @@ class Run:
         self.data = inputs.data.order(inputs.settings)
         self.data.seek(start.progress.position)
         self._progress = start.progress  # always that of the last whole step
-        self._saved_step = start.progress.step
+        self._saved_step, train = start.progress.step, inputs.settings.train
+        self._last_step = min(train.steps, train.stop_step or train.steps)
         if start.checkpoint:
             for trainer in algorithm.trainers:
                 load_trainer(trainer, start.checkpoint)
@@ -66,7 +67,7 @@ class Run:
     def steps(self) -> Iterator[int]:
         """Record the step that the run starts from, and then yield the steps that are left."""
         self._record_start()
-        for step in range(self._progress.step + 1, self._settings.train.steps + 1):
+        for step in range(self._progress.step + 1, self._last_step + 1):
             self._show("training", step - 1, self._settings.train.steps)
             self._started = time.perf_counter()
             yield step
@@ -128,7 +129,7 @@ class Run:
 
     def _is_due(self, frequency: int) -> bool:
         step, untrained_here = self._progress.step, not has_trained(self._progress.metrics)
-        return frequency > 0 and (untrained_here or step % frequency == 0 or step >= self._settings.train.steps)
+        return frequency > 0 and (untrained_here or step % frequency == 0 or step >= self._last_step)
 
     def _validate_if_due(self) -> Metrics:
         if not self._inputs.val or not self._is_due(self._settings.train.test_freq):

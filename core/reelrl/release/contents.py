@@ -11,6 +11,7 @@ from reelrl.release.listing import CARD, DOCUMENTS, MANIFESTS, Listing, ReleaseE
 from reelrl.release.records import mask_records
 from reelrl.release.selection import SelectData
 from reelrl.release.spec import SPEC, ReleaseSpec
+from reelrl.release.sums import SIGNATURE
 from reelrl.release.tree import matches, source_files, walk
 
 PAYLOAD = ("commands", "data", "fixes", "tools")
@@ -47,7 +48,7 @@ def choose_contents(
     differ only with --ref. Masked copies of records are made under `scratch`.
     """
     contents = ReleaseContents()
-    not_source = [*PAYLOAD, EVIDENCE, "checkpoints", *spec.checkpoints, *DOCUMENTS, *MANIFESTS]
+    not_source = [*PAYLOAD, EVIDENCE, "checkpoints", *spec.checkpoints, *DOCUMENTS, *MANIFESTS, SIGNATURE]
     contents.source = {path: tree / path for path in source_files(tree) if not matches(path, not_source)}
     contents.loose = {path: tree / path for folder in ("commands", "tools") for path in walk(tree, folder)}
     contents.loose |= {path: work / path for path in walk(work, "fixes")}

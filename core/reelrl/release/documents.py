@@ -1,6 +1,5 @@
 """Generate the dataset card, TRANSFER.md and DATA_LAYOUT.md. None counts the fixes, so adding one changes none."""
 
-import re
 import shlex
 from collections import defaultdict
 from typing import Any
@@ -10,10 +9,9 @@ from rich.filesize import decimal
 
 from reelrl.markdown import code, escape, table
 from reelrl.release.contents import CHECKPOINT_NOTES
+from reelrl.release.fix_notes import FRONT_MATTER, without_notes
 from reelrl.release.listing import CORE, DOCUMENTS, Listing, ReleaseEntry
 from reelrl.release.spec import ReleaseSpec
-
-_FRONT_MATTER = re.compile(r"\A---\n.*?\n---\n", re.S)
 
 
 def card(spec: ReleaseSpec, readme: str) -> str:
@@ -27,7 +25,7 @@ def card(spec: ReleaseSpec, readme: str) -> str:
         f"**This is the packed release {escape(spec.name)}.** {spec.description.strip()}".rstrip()
         + "\nStart with [TRANSFER.md](TRANSFER.md). [DATA_LAYOUT.md](DATA_LAYOUT.md) says what is in it."
     )
-    own = _FRONT_MATTER.sub("", readme)
+    own = FRONT_MATTER.sub("", without_notes(readme))
     if own.lstrip().startswith("**This is the packed release"):  # a tree that was itself unpacked
         own = own.partition("says what is in it.\n")[2]
     return f"---\n{header}---\n\n{pointer}\n\n{own.strip()}\n"
@@ -44,8 +42,9 @@ def transfer(spec: ReleaseSpec, listing: Listing, checkpoints: list[str], enviro
             "Verify",
             _block("sha256sum --strict --quiet -c SHA256SUMS"),
             "It prints nothing if all is well. Download any file that it names again. Hashes prove that the files are "
-            "those that were listed, not who listed them: get the digest of `SHA256SUMS` from the author, or check a "
-            "signature beside it. `reelrl release verify .` is faster, and also finds stray files.",
+            "those that were listed, not who listed them: if there is a `SHA256SUMS.sig`, check it against the author's "
+            "public key, with `openssl dgst -sha256 -verify KEY.pem -signature SHA256SUMS.sig SHA256SUMS`. "
+            "`reelrl release verify . --key KEY.pem` does both, is faster, and also finds stray files.",
         )
     ]
     if listing.archives:

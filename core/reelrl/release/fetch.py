@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
@@ -14,8 +14,11 @@ from reelrl.errors import InputError, ReelError
 from reelrl.files import check_space, file_digest, write_json
 from reelrl.output_lock import writing_in
 from reelrl.release.apply_fixes import stays_inside
-from reelrl.release.hub import Repository, hub_errors, is_same, status_of
-from reelrl.release.listing import LISTING, MANIFESTS, Listing, ReleaseEntry, RepoType, Upstream
+from reelrl.release.extraction import is_tar
+from reelrl.release.foreign import ForeignListing
+from reelrl.release.hub import Repository, hub_errors, is_same, status_of, with_retries
+from reelrl.release.listing import LISTING, MANIFESTS, Listing, ReleaseEntry, Upstream
+from reelrl.release.manifests import read_listing
 from reelrl.release.sums import SUMS, parse_sums
 from reelrl.release.tree import matches
 from reelrl.release.verify import FETCHED
@@ -65,9 +68,7 @@ def fetch(
 def _fetch(name: str | None, out: Path, revision: str | None, skip: Sequence[str], show: ShowProgress) -> FetchSummary:
     with hub_errors(name or "the pinned repository"):
         repository = _find(name, revision) if name else None
-        wanted, listing = _published(repository, out) if repository else ([], Listing.read(out / LISTING))
-        upstream = cache(_pinned_repository)
-        wanted = [_pinned(entry, upstream) for entry in listing.pinned] + wanted
+        wanted = _published(repository, out) if repository else _pinned(_local_listing(out), {}, None)
         patterns = [pattern for part in skip for pattern in PARTS.get(part, (part,))]
         chosen = [file for file in wanted if file.path in MANIFESTS or not matches(file.path, patterns)]
         for part in (part for part in skip if not any(matches(f.path, PARTS.get(part, (part,))) for f in wanted)):
@@ -81,22 +82,32 @@ def _fetch(name: str | None, out: Path, revision: str | None, skip: Sequence[str
     return FetchSummary(repository.commit if repository else None, downloaded, len(chosen) - downloaded, len(left_out))
 
 
-def _find(name: str, revision: str | None) -> Repository:
-    """Resolve the name as a dataset repository, which releases are, or else as a model repository."""
+def _find(name: str, revision: str | None, kind: str | None = None) -> Repository:
+    """Resolve the name. Without a `kind`, try it as a dataset repository, which releases are, and then as a model's."""
+    if kind:
+        return Repository.resolve(name, "model" if kind == "model" else "dataset", revision)
     try:
         return Repository.resolve(name, "dataset", revision)
     except errors.HfHubHTTPError as error:
-        if status_of(error) not in (401, 403, 404) or isinstance(error, errors.RevisionNotFoundError):
+        if status_of(error) not in (401, 403, 404) or isinstance(
+            error, errors.RevisionNotFoundError | errors.GatedRepoError
+        ):
             raise
     return Repository.resolve(name, "model", revision)
 
 
-def _has_digest(sha256: str, size: int, path: Path) -> bool:
-    return path.is_file() and path.stat().st_size == size and file_digest(path) == sha256
+def _has_digest(sha256: str | None, size: int | None, path: Path) -> bool:
+    return path.is_file() and size in (None, path.stat().st_size) and (not sha256 or file_digest(path) == sha256)
 
 
-def _published(repository: Repository, out: Path) -> tuple[list[_RemoteFile], Listing]:
-    """Return the files that the repository's manifests list, or all of its files if it has no SHA256SUMS."""
+def _local_listing(out: Path) -> Listing | ForeignListing:
+    if not (out / LISTING).is_file():
+        raise InputError(f"{out} has no {LISTING}, so it pins nothing; give the release's owner/name on the Hub")
+    return read_listing(out / LISTING, out)
+
+
+def _published(repository: Repository, out: Path) -> list[_RemoteFile]:
+    """Return the files that our own manifests list, or all files of someone else's release, and the pinned ones."""
     remote = repository.files()
 
     def by_hub(file: RepoFile) -> _RemoteFile:
@@ -105,47 +116,71 @@ def _published(repository: Repository, out: Path) -> tuple[list[_RemoteFile], Li
         return _RemoteFile(file.path, file.size, partial(is_same, file), lambda: repository, file.path)
 
     manifests = {name: _download(by_hub(remote[name]), out) for name in MANIFESTS if name in remote}
-    listing = Listing.read(manifests[LISTING]) if LISTING in manifests else Listing(files=[])
+    listing = read_listing(manifests[LISTING], out) if LISTING in manifests else Listing(files=[])
+    pinned = {file.path: file for file in _pinned(listing, remote, repository)}
     if SUMS not in manifests:
         log.warning(f"{repository.name} has no {SUMS}, so its files are checked against the Hub's own digests")
-        return [by_hub(file) for file in remote.values()], listing
+        return [*pinned.values(), *(by_hub(file) for file in remote.values() if file.path not in pinned)]
     sums = parse_sums(manifests[SUMS].read_bytes())
-    if sums.malformed:
-        raise ReelError(f"{repository.name}: {sums.malformed[0]}; ask its author to correct it")
-    wanted = []
-    for path, digest in sums.digests.items():
+    foreign = listing.entries if isinstance(listing, ForeignListing) else {}
+    for problem in (*sums.malformed, *(listing.malformed if isinstance(listing, ForeignListing) else ())):
+        raise ReelError(f"{repository.name}: {problem}; ask its author to correct it")
+    wanted = dict(pinned)
+    for path, digest in ({path: entry.sha256 for path, entry in foreign.items()} | sums.digests).items():
         file = remote.get(path)
-        if path != SUMS and (file is None or (file.lfs and file.lfs.sha256 != digest)):
+        if path in pinned or path == SUMS:
+            continue
+        if file is None or (digest and file.lfs and file.lfs.sha256 != digest):
             raise ReelError(
-                f"{repository.name} at {repository.commit[:12]} lacks the {path} that its {SUMS} lists; if its author "
-                "is publishing, wait, or give an earlier --revision"
+                f"{repository.name} at {repository.commit[:12]} lacks the {path} that its "
+                f"{SUMS if path in sums.digests else LISTING} lists; if its author is publishing, wait, or give an "
+                "earlier --revision"
             )
-        if file and path not in MANIFESTS:
-            wanted.append(
-                _RemoteFile(path, file.size, partial(_has_digest, digest, file.size), lambda: repository, path)
+        if digest and path not in MANIFESTS:
+            wanted[path] = _RemoteFile(
+                path, file.size, partial(_has_digest, digest, file.size), lambda: repository, path
             )
-    signatures = [path for path in remote if path.startswith(f"{SUMS}.") or path == "model.sig"]
-    return wanted + [by_hub(remote[path]) for path in (*signatures, *manifests)], listing
+    is_foreign = isinstance(listing, ForeignListing) or all(map(is_tar, sums.digests))
+    rest = [path for path in remote if is_foreign or path.startswith(f"{SUMS}.") or path == "model.sig"]
+    rest = [path for path in rest if path not in wanted and path not in MANIFESTS]
+    return [*wanted.values(), *(by_hub(remote[path]) for path in (*rest, *manifests))]
 
 
-def _pinned(entry: ReleaseEntry, upstream: Callable[[str, RepoType, str], Repository]) -> _RemoteFile:
-    assert entry.upstream is not None
-    source = partial(upstream, entry.upstream.repo, entry.upstream.type, entry.upstream.revision)
-    return _RemoteFile(
-        entry.path, entry.size, partial(_has_digest, entry.sha256, entry.size), source, entry.upstream.path
-    )
+def _pinned(
+    listing: Listing | ForeignListing, remote: Mapping[str, RepoFile], own: Repository | None
+) -> list[_RemoteFile]:
+    """Return the files that come from another repository, or from an earlier revision of the release's own."""
+    resolve, files = cache(_pinned_repository), []
+    if isinstance(listing, Listing):
+        for entry, pin in ((entry, entry.upstream) for entry in listing.files if entry.upstream):
+            source, is_valid = (
+                partial(resolve, pin.repo, pin.type, pin.revision),
+                partial(_has_digest, entry.sha256, entry.size),
+            )
+            files.append(_RemoteFile(entry.path, entry.size, is_valid, source, pin.path))
+        return files
+    for path, other in listing.entries.items():
+        file, name = remote.get(path), other.pin.get("repo") or (own and own.name)
+        is_current = (
+            file and other.size in (None, file.size) and not (file.lfs and other.sha256 not in (None, file.lfs.sha256))
+        )
+        if name and "revision" in other.pin and not is_current:
+            source = partial(resolve, name, other.pin.get("type"), other.pin["revision"])
+            is_valid = partial(_has_digest, other.sha256, other.size)
+            files.append(_RemoteFile(path, other.size or 0, is_valid, source, other.pin.get("source_path", path)))
+    return files
 
 
-def _pinned_repository(name: str, kind: RepoType, revision: str) -> Repository:
+def _pinned_repository(name: str, kind: str | None, revision: str) -> Repository:
     """Resolve the pinned commit, or else `main`: mirrors may serve nothing else. The digests are checked anyway."""
     with hub_errors(name):
         try:
-            return Repository.resolve(name, kind, revision)
+            return _find(name, revision, kind)
         except errors.HfHubHTTPError as error:
             if status_of(error) not in (400, 403, 404):
                 raise
         log.warning(f"{name} is not served at {revision[:12]}; taking main, if its digests are the pinned ones")
-        return Repository.resolve(name, kind, None)
+        return _find(name, None, kind)
 
 
 def _download_all(files: list[_RemoteFile], out: Path, show: ShowProgress) -> int:
@@ -177,9 +212,11 @@ def _download(file: _RemoteFile, out: Path) -> Path:
     folder = out / STAGING / repository.commit
     for attempt in range(ATTEMPTS):
         try:
-            path = repository.download(file.remote_path, folder, again=attempt > 0)
-        except (OSError, ValueError) as error:  # a wrong size, or a failure while the client's cache is bypassed
-            if isinstance(error, errors.HfHubHTTPError | errors.EntryNotFoundError) or getattr(error, "errno", None):
+            path = with_retries(partial(repository.download, file.remote_path, folder, again=attempt > 0))
+        except OSError as error:  # a wrong size
+            if isinstance(
+                error, errors.HfHubHTTPError | errors.EntryNotFoundError | errors.OfflineModeIsEnabled
+            ) or getattr(error, "errno", None):
                 raise
             problem = "arrived incomplete"
             continue

@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,13 @@ from reelrl.output_lock import writing_in
 from reelrl.release import apply_fixes
 from reelrl.release.apply_fixes import FIX_ID, RECORD, SERIES, Fix
 from reelrl.release.leaks import find_secret
-from reelrl.release.listing import DOCUMENTS, LISTING, MANIFESTS
-from reelrl.release.pack import relist_fixes
+from reelrl.release.listing import CORE, DOCUMENTS, MANIFESTS
+from reelrl.release.manifests import own_listing
+from reelrl.release.pack import prove_series, relist_fixes
+from reelrl.release.sums import SIGNATURE
 from reelrl.release.tree import matches, source_files
 
-_NOT_SOURCE = ("fixes", "checkpoints", "environments", "*.tar", RECORD, *DOCUMENTS, *MANIFESTS)
+_NOT_SOURCE = ("fixes", "checkpoints", "environments", "*.tar", RECORD, *DOCUMENTS, *MANIFESTS, SIGNATURE)
 _TESTS = ("tests/test_*", "tests/*/test_*", "*/test_*.py", "test_*.py", "*_test.py")
 log = logging.getLogger(__name__)
 
@@ -39,8 +42,8 @@ def new_fix(
 ) -> list[str]:
     """Add the difference between two trees to the series in `folder`. Returns the paths that it touches."""
     release = folder.absolute().parent
-    is_listed = folder.absolute().name == "fixes" and (release / LISTING).is_file()
-    with writing_in(folder), writing_in(release) if is_listed else nullcontext():
+    listing = own_listing(release) if folder.absolute().name == "fixes" else None
+    with writing_in(folder), writing_in(release) if listing else nullcontext():
         series = apply_fixes.read_series(folder) if (folder / SERIES).exists() else []
         _check_request(name, series, folder, evidence)
         if base is not None and not re.fullmatch(r"[0-9a-f]{40,64}", base):
@@ -68,9 +71,11 @@ def new_fix(
             }
             facts |= {"evidence": [f"evidence/{path.name}" for path in evidence], "files": files}
             write_json(scratch / "fix.json", facts, exact=True)
+            if listing and listing.is_packed and (release / CORE).is_file():
+                prove_series(release, [*series, replace(apply_fixes.read_fix(scratch), id=name)])
         write_json(folder / SERIES, header | {"fixes": [*(fix.id for fix in series), name]})
         _record_in(after, before, series, name)
-        if is_listed:
+        if listing:
             relist_fixes(release)
     return paths
 

@@ -22,10 +22,10 @@ _SMALL = 1 << 20  # files up to this size are read again, to say why they differ
 
 @dataclass(frozen=True, slots=True)
 class Expected:
-    """An Expected holds the digest that a file should have, and its size if that is known."""
+    """An Expected holds the digest and the size that a file should have, as far as they are known."""
 
     path: str
-    sha256: str
+    sha256: str | None  # someone else's list may give only a size
     size: int | None = None  # SHA256SUMS gives no sizes
 
 
@@ -38,7 +38,7 @@ def compare(
         size, problem = _stat(root, file)
         if problem:
             problems[file.path] = problem
-        elif not quick:
+        elif file.sha256 and not quick:
             queue.append((size, file))
     queue.sort(key=lambda item: item[0])  # popped from the end: largest first, so that the threads finish together
     total, done, stopped = sum(size for size, _ in queue), [0] * _threads(), threading.Event()
@@ -79,7 +79,7 @@ def _threads() -> int:
 def _stat(root: Path, file: Expected) -> tuple[int, str | None]:
     """Return the file's size, and any problem that shows without hashing it."""
     try:
-        found = (root / file.path).stat()
+        found = os.stat(f"{root}/{file.path}")  # noqa: PTH116  # for a small file, pathlib takes as long as hashing
     except (FileNotFoundError, NotADirectoryError):
         return 0, MISSING + (": it is a link to nothing" if (root / file.path).is_symlink() else "")
     except OSError as error:
@@ -94,7 +94,7 @@ def _stat(root: Path, file: Expected) -> tuple[int, str | None]:
 def _hash(root: Path, file: Expected, buffer: memoryview, advance: Callable[[int], bool]) -> str | None:
     digest = hashlib.sha256()
     try:
-        with (root / file.path).open("rb", buffering=0) as stream:
+        with open(f"{root}/{file.path}", "rb", buffering=0) as stream:  # noqa: PTH123
             while (count := stream.readinto(buffer)) and advance(count):
                 digest.update(buffer[:count])
     except OSError as error:

@@ -26,14 +26,26 @@ def hub_errors(subject: str) -> Iterator[None]:
     """Turn huggingface_hub's exceptions into ReelErrors that name `subject`."""
     try:
         yield
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"{subject} is gated ({_reason(error)}); ask for access on its page, and set HF_TOKEN"
+        ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise InputError(f"the Hub has no {subject} that you may use; check the name, and HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:
         raise InputError(f"the Hub has no such revision of {subject}; check it") from error
     except (HTTPError, errors.EntryNotFoundError, errors.OfflineModeIsEnabled, errors.XetDownloadError) as error:
-        raise ReelError(
-            f"the Hub failed on {subject} ({brief(error)}); check the network and HF_TOKEN, and run this again"
-        ) from error
+        status = status_of(error) or 0
+        remedies = {400: "correct that", 401: "check HF_TOKEN", 403: "check what HF_TOKEN may do", 429: "wait a while"}
+        remedy = remedies.get(status, "wait a while" if status >= 500 else "check the network and HF_TOKEN")
+        raise ReelError(f"the Hub failed on {subject} ({_reason(error)}); {remedy}, and run this again") from error
+
+
+def _reason(error: Exception) -> str:
+    """Return the server's own words if it gave any. The first line of the client's message lacks them."""
+    if not isinstance(error, errors.HfHubHTTPError):
+        return brief(error)
+    return f"{status_of(error)}: {' '.join((error.server_message or brief(error)).split())[:300].rstrip('.')}"
 
 
 def status_of(error: BaseException | None) -> int | None:
@@ -73,12 +85,13 @@ class Repository:
     name: str
     type: RepoType
     commit: str
+    is_public: bool = False
 
     @classmethod
     def resolve(cls, name: str, kind: RepoType, revision: str | None) -> Self:
         """Resolve a branch or tag to its commit, so that later requests are consistent even if it moves."""
         info = with_retries(lambda: HfApi().repo_info(name, repo_type=kind, revision=revision))
-        return cls(name, kind, str(info.sha))
+        return cls(name, kind, str(info.sha), info.private is False)
 
     def files(self) -> dict[str, RepoFile]:
         """Return the metadata of every file, by path."""
@@ -90,7 +103,12 @@ class Repository:
     def download(self, path: str, folder: Path, again: bool = False) -> Path:
         """Download a file into `folder`. Its size is checked, but not its hash. `again` bypasses the cache."""
         options = {"repo_type": self.type, "revision": self.commit, "local_dir": folder, "force_download": again}
-        return Path(HfApi().hf_hub_download(self.name, path, **options))  # type: ignore[call-overload]
+        try:
+            return Path(HfApi().hf_hub_download(self.name, path, **options))  # type: ignore[call-overload]
+        except (ValueError, errors.LocalEntryNotFoundError) as error:  # the client wraps a failed HEAD request in these
+            if isinstance(error.__cause__, HTTPError | errors.OfflineModeIsEnabled):
+                raise error.__cause__ from None
+            raise
 
 
 def is_same(remote: RepoFile | None, path: Path, sha256: str | None = None) -> bool:

@@ -1,5 +1,6 @@
 """Read and write RELEASE_FILES.json, which lists each file's size and digest, archive members and pinned files."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,13 +10,14 @@ from pydantic import AfterValidator, BaseModel, Field, NonNegativeInt, model_val
 
 from reelrl.files import MAX_FILES, atomic, file_digest, file_digests, read_model, write_json
 from reelrl.release.apply_fixes import stays_inside
-from reelrl.release.sums import SUMS, format_sums
+from reelrl.release.sums import SIGNATURE, SUMS, format_sums
 
 LISTING = "RELEASE_FILES.json"
 MANIFESTS = (LISTING, SUMS)
 CARD, TRANSFER, LAYOUT = DOCUMENTS = ("README.md", "TRANSFER.md", "DATA_LAYOUT.md")
 CORE = "core.tar"
 RepoType = Literal["model", "dataset"]
+log = logging.getLogger(__name__)
 
 
 def _inside(path: str) -> str:
@@ -26,9 +28,9 @@ def _inside(path: str) -> str:
 
 def _distinct(paths: Iterable[str]) -> None:
     counts = Counter(paths)
-    for path, count in counts.items():
-        if count > 1:
-            raise ValueError(f"{path} is listed twice")
+    for path in (path for path, count in counts.items() if count > 1):
+        raise ValueError(f"{path} is listed twice")
+    for path in {path.rpartition("/")[0] + "/" for path in counts}:
         while path := path.rpartition("/")[0]:
             if path in counts:
                 raise ValueError(f"{path} is listed as a file and as a folder")
@@ -94,7 +96,7 @@ class Listing(BaseModel):
     @property
     def is_packed(self) -> bool:
         """Return True for a release that `pack` wrote, and False for a source tree's listing."""
-        return any(entry.path == CORE for entry in self.files)
+        return any(entry.path == CORE for entry in self.archives)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -119,5 +121,9 @@ def write_manifests(root: Path, listing: Listing) -> None:
     digests = {entry.path: entry.sha256 for entry in listing.carried}
     if listing.is_packed:
         digests[LISTING] = file_digest(root / LISTING)
+    content = format_sums(digests)
+    if (root / SIGNATURE).exists() and not ((root / SUMS).is_file() and (root / SUMS).read_bytes() == content):
+        (root / SIGNATURE).unlink()
+        log.warning(f"the signature was of the old files, and is removed; run: reelrl release sign {root} --key KEY")
     with atomic(root / SUMS) as scratch:
-        scratch.write_bytes(format_sums(digests))
+        scratch.write_bytes(content)

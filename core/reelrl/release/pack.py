@@ -23,11 +23,11 @@ from reelrl.release import apply_fixes, documents
 from reelrl.release.archive import write_archive
 from reelrl.release.contents import CHECKPOINT_NOTES, EVIDENCE, PATCHER, PAYLOAD, ReleaseContents, choose_contents
 from reelrl.release.environment import record_environment
+from reelrl.release.fix_notes import NOTES, announce, write_notes
 from reelrl.release.listing import (
     CARD,
     CORE,
     LAYOUT,
-    LISTING,
     MANIFESTS,
     TRANSFER,
     Listing,
@@ -35,8 +35,11 @@ from reelrl.release.listing import (
     describe,
     write_manifests,
 )
+from reelrl.release.manifests import own_listing
 from reelrl.release.selection import SelectData
+from reelrl.release.series import plan_on_archive, read_fixes
 from reelrl.release.spec import SPEC, ReleaseSpec
+from reelrl.release.sums import SIGNATURE
 from reelrl.release.tree import check_out, clean_commit, matches, walk
 from reelrl.release.verify import DataCheck, fix_problems, verify
 from reelrl.types import ShowProgress, no_progress
@@ -63,10 +66,14 @@ def pack(
         commit = check_out(work, ref, tree) if ref else clean_commit(work)
         spec = _read_spec(tree / spec_name, work / spec_name)
         contents = choose_contents(work, tree, spec, select_data, out, scratch / "masked")
-        _check_fixes(tree, work)
+        plan = _check_fixes(tree, work)
         check_space(out, sum(path.stat().st_size for path in contents.files.values()))
         with atomic(out) as root:
-            entries = describe(root, _copy(root, contents.loose, show))
+            copied = list(_copy(root, contents.loose, show))
+            write_notes(root, series := read_fixes(root))
+            entries = describe(root, {*copied, *[NOTES] * bool(series)})
+            readme = (tree / CARD).read_text(encoding="utf-8", errors="replace") if (tree / CARD).is_file() else ""
+            write_text(root / CARD, announce(documents.card(spec, readme), series, plan), exact=True)
             if contents.validation_media:
                 entries.append(write_archive(root, VALIDATION_MEDIA, contents.validation_media))
             environments = {}
@@ -75,7 +82,7 @@ def pack(
                 target = f".venv-{name}" if number else ".venv"
                 environments[name] = record_environment(name, environment, work, scratch / folder, target)
                 entries.append(write_archive(root, f"{folder}.tar", {p: scratch / p for p in walk(scratch, folder)}))
-            listing = _finish(root, tree, spec, contents, entries, environments)
+            listing = _finish(root, spec, contents, entries, environments)
             listing.source_commit = commit
             write_manifests(root, listing)
             verify(root, check_data, quick=True).require(work, "correct that, and pack again")
@@ -92,10 +99,9 @@ def _check_replaceable(out: Path, work: Path) -> None:
     """Raise unless `out` is empty, or is an earlier release that can be replaced without losing a file."""
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
-    listing = Listing.read(out / LISTING) if (out / LISTING).is_file() else Listing(files=[])
-    if not listing.is_packed:
+    if not (listing := own_listing(out)) or not listing.is_packed:
         raise InputError(f"{out} is not empty, and is no packed release; choose a new folder")
-    ours = {*MANIFESTS, *(entry.path for entry in listing.files)}
+    ours = {*MANIFESTS, SIGNATURE, *(entry.path for entry in listing.files)}
     for path in (path for path in out.rglob("*") if path.is_file() and str(path.relative_to(out)) not in ours):
         raise InputError(f"packing would remove {path}; move it away, or choose a new folder")
     for fix in (fix for fix in out.glob("fixes/*/fix.json") if not (work / fix.relative_to(out)).exists()):
@@ -104,16 +110,16 @@ def _check_replaceable(out: Path, work: Path) -> None:
         )
 
 
-def _check_fixes(tree: Path, work: Path) -> None:
-    if (work / "fixes" / apply_fixes.SERIES).exists():
-        plan = apply_fixes.plan_apply(tree, apply_fixes.read_series(work / "fixes"))
-        if plan.conflicts:
-            conflict = plan.conflicts[0].partition("; ")[0].removeprefix(f"{tree}/")
-            raise InputError(
-                f"a recipient could not apply the fixes: {conflict}; "
-                "if the source includes that fix, record it with `reelrl fixes apply --merged ID`"
-            )
-        apply_fixes.check_plan(tree, plan)
+def _check_fixes(tree: Path, work: Path) -> apply_fixes.FixPlan:
+    plan = apply_fixes.plan_apply(tree, series) if (series := read_fixes(work)) else apply_fixes.FixPlan([])
+    if plan.conflicts:
+        conflict = plan.conflicts[0].partition("; ")[0].removeprefix(f"{tree}/")
+        raise InputError(
+            f"a recipient could not apply the fixes: {conflict}; "
+            "if the source includes that fix, record it with `reelrl fixes apply --merged ID`"
+        )
+    apply_fixes.check_plan(tree, plan)
+    return plan
 
 
 def _copy(root: Path, files: Mapping[str, Path], show: ShowProgress) -> Iterator[str]:
@@ -133,15 +139,12 @@ def _copy(root: Path, files: Mapping[str, Path], show: ShowProgress) -> Iterator
 
 def _finish(
     root: Path,
-    tree: Path,
     spec: ReleaseSpec,
     contents: ReleaseContents,
     entries: list[ReleaseEntry],
     environments: dict[str, Any],
 ) -> Listing:
     """Write the source archive and the documents."""
-    readme = (tree / CARD).read_text(encoding="utf-8", errors="replace") if (tree / CARD).is_file() else ""
-    write_text(root / CARD, documents.card(spec, readme), exact=True)
     # The archive's README is the card, so that extracting it in place changes no verified file.
     entries = [write_archive(root, CORE, contents.source | {CARD: root / CARD}), *entries]
     payload = [*PAYLOAD, *contents.checkpoints, *[EVIDENCE] * (root / EVIDENCE).is_dir()]
@@ -173,6 +176,7 @@ def refresh(root: Path, select_data: SelectData | None = None) -> Listing:
 def _relist_payload(root: Path, select_data: SelectData | None) -> Listing:
     spec = ReleaseSpec.read(root / SPEC)
     selection = select_data and select_data(root / "data")
+    write_notes(root, read_fixes(root))
     paths = [path for folder in PAYLOAD for path in walk(root, folder) if not matches(path, ["data/local", "*/.*"])]
     paths += [path for path in CHECKPOINT_NOTES if (root / path).is_file()]
     pinned = Listing.read(root / spec.pinned).pinned if spec.pinned else []
@@ -182,12 +186,34 @@ def _relist_payload(root: Path, select_data: SelectData | None) -> Listing:
     return listing
 
 
+def prove_series(root: Path, series: list[apply_fixes.Fix]) -> apply_fixes.FixPlan:
+    """Raise unless a recipient of this packed release could apply all the required fixes."""
+    if (plan := plan_on_archive(root, series)).conflicts:
+        raise InputError(
+            f"a recipient could not apply the fixes to {CORE}: {plan.conflicts[0]}; "
+            "record each fix with --before at the archived source plus all earlier fixes"
+        )
+    return plan
+
+
 def relist_fixes(root: Path) -> Listing:
-    """Rehash only fixes/ in the manifests, so that damage to other files is not recorded as correct."""
+    """Rehash only fixes/ and the README that announces them, so that damage to other files is not listed as correct."""
     for problem in fix_problems(root):
         raise InputError(f"{problem}; copy that fix again")
-    listing = Listing.read(root / LISTING)
-    listing.files = [entry for entry in listing.files if not matches(entry.path, ["fixes"])]
-    listing.files += describe(root, walk(root, "fixes"))
+    if not (listing := own_listing(root)):
+        raise InputError(f"reelrl did not pack {root}, so it can't rewrite its manifests; use the tools that made them")
+    series, rewritten = read_fixes(root), ["fixes"]
+    if listing.is_packed:
+        plan = prove_series(root, series)
+        cards = [
+            file.sha256 for entry in listing.files for file in (entry, *(entry.members or ())) if file.path == CARD
+        ]
+        if apply_fixes.digest(root / CARD) not in cards:
+            raise InputError(f"{root / CARD} is not as it was packed; restore it, with `tar -xf {CORE} {CARD}`")
+        write_text(root / CARD, announce((root / CARD).read_text(encoding="utf-8"), series, plan), exact=True)
+        rewritten.append(CARD)
+    write_notes(root, series)
+    listing.files = [entry for entry in listing.files if not matches(entry.path, rewritten)]
+    listing.files += describe(root, [*walk(root, "fixes"), *rewritten[1:]])
     write_manifests(root, listing)
     return listing

@@ -1,6 +1,8 @@
 """Upload a packed release in several commits. The manifests go last, once every file that they list is there."""
 
+import logging
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -8,12 +10,14 @@ from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperation
 
 from reelrl.errors import InputError, ReelError
 from reelrl.release.hub import Repository, hub_errors, is_same, with_retries
-from reelrl.release.listing import CORE, LISTING, MANIFESTS, Listing
-from reelrl.release.sums import SUMS, parse_sums
+from reelrl.release.listing import CORE, MANIFESTS
+from reelrl.release.manifests import own_listing
+from reelrl.release.sums import SIGNATURE, SUMS, parse_sums
 from reelrl.release.verify import DataCheck, verify
 from reelrl.types import ShowProgress, no_progress
 
 COMMIT_FILES = 100  # the most files that the Hub recommends for one commit
+log = logging.getLogger(__name__)
 
 
 def publish(
@@ -22,12 +26,12 @@ def publish(
     public: bool = False,
     check_data: DataCheck | None = None,
     show: ShowProgress = no_progress,
+    confirm: Callable[[str], bool] = lambda question: True,
 ) -> tuple[str, int]:
     """Upload the files that the Hub lacks, and return the final commit and the number of files uploaded."""
     report = verify(root, check_data, show=show)
     report.require(root, "run `reelrl release verify` for the list")
-    listing = Listing.read(root / LISTING) if (root / LISTING).is_file() else Listing(files=[])
-    if not listing.is_packed:
+    if not (listing := own_listing(root)) or not listing.is_packed:
         raise InputError(f"{root} lists no {CORE}; publish the folder that `reelrl release pack` wrote")
     if absent := [entry.path for entry in listing.carried if entry.path in report.not_fetched]:
         raise InputError(f"{root} was fetched without {absent[0]}; fetch all of it first")
@@ -36,6 +40,15 @@ def publish(
     with hub_errors(name):
         with_retries(lambda: HfApi().create_repo(name, repo_type="dataset", private=not public, exist_ok=True))
         repository = Repository.resolve(name, "dataset", None)
+        if repository.is_public and not public:
+            log.warning(f"{name} exists and is public, so anyone can read the release; --public says that you know")
+            if not confirm("Publish it there?"):
+                raise InputError("nothing was uploaded; choose another repository, or make that one private")
+        remote = repository.files()
+        if SIGNATURE in remote and not (root / SIGNATURE).exists() and not is_same(remote.get(SUMS), root / SUMS):
+            raise InputError(
+                f"{name} is signed, and its signature would no longer match; run: reelrl release sign {root} --key KEY"
+            )
         before = _listed_before(repository)
         lost = sorted(path for path in before.keys() - digests.keys() if path.endswith("/fix.json"))
         if lost and before.get(CORE) == digests[CORE]:

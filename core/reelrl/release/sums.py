@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from reelrl.files import text_encoding
 from reelrl.release.apply_fixes import stays_inside
 
-SUMS = "SHA256SUMS"
+SUMS, SIGNATURE = "SHA256SUMS", "SHA256SUMS.sig"
 _HEX = r"(?P<digest>[0-9a-fA-F]{64})"
 _PLAIN = re.compile(rf"[ \t]*(?P<escaped>\\)?{_HEX}[ \t][ *]?(?P<name>.+)", re.S)
 _TAGGED = re.compile(rf"[ \t]*(?P<escaped>\\)?SHA2?-?256 ?\((?P<name>.+)\) ?= ?{_HEX}", re.S)
@@ -52,7 +52,8 @@ def _parse_line(line: str) -> tuple[str, str]:
         if not set(re.findall(r"\\.?", name)) <= _UNESCAPES.keys():
             raise ValueError("an unknown escape")
         name = re.sub(r"\\.", lambda escape: _UNESCAPES[escape[0]], name)
-    name = re.sub(r"(?<![^/])(\./+)+|(?<=/)/+", "", name)  # as `find .` writes them
+    if "./" in name or "//" in name:  # as `find .` writes them
+        name = re.sub(r"(?<![^/])(\./+)+|(?<=/)/+", "", name)
     if not stays_inside(name):
         raise ValueError("the name leaves the folder")
     return name, match["digest"].lower()

@@ -10,7 +10,8 @@ from reelrl.errors import InputError
 from reelrl.files import PARTIAL
 from reelrl.output_lock import LOCK
 from reelrl.release.apply_fixes import PENDING
-from reelrl.release.listing import CORE, LISTING, Listing
+from reelrl.release.listing import CORE, LISTING
+from reelrl.release.manifests import own_listing
 
 _IGNORED = [".git", ".hg", ".venv", "__pycache__", "*.pyc", "*.egg-info", ".*_cache", ".cache", ".DS_Store"]
 _IGNORED += [".fetch", PENDING, f".*{PARTIAL}", f"*{LOCK}"]  # reelrl's temporary files
@@ -56,7 +57,8 @@ def source_files(root: Path) -> list[str]:
     paths = _candidates(root)
     packs = [path.removesuffix(CORE) for path in paths if path.endswith(f"/{CORE}")]
     inner = tuple(folder for folder in packs if (root / folder / LISTING).exists())
-    archives = Listing.read(root / LISTING).archives if CORE in paths and LISTING in paths else []
+    listing = own_listing(root) if CORE in paths else None
+    archives = listing.archives if listing else []
     from_release = {archive.path for archive in archives}
     from_release |= {member.path for archive in archives if archive.path != CORE for member in archive.members or ()}
     return [path for path in paths if not path.startswith(inner) and path not in from_release]

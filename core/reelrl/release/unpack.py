@@ -1,56 +1,85 @@
 """Turn a release into a working tree by copying its files and extracting its archives."""
 
 import os
-import shutil
 from pathlib import Path
 
 from reelrl.errors import InputError, ReelError
-from reelrl.files import check_space, file_digest, scratch_folder
+from reelrl.files import check_space, file_digest, link_or_copy, scratch_folder
 from reelrl.output_lock import writing_in
 from reelrl.release import apply_fixes
 from reelrl.release.archive import extract_archive
 from reelrl.release.contents import CHECKPOINT_NOTES
+from reelrl.release.extraction import is_tar
 from reelrl.release.hashing import MISSING, Expected, compare
-from reelrl.release.listing import CORE, LISTING, MANIFESTS, Listing
-from reelrl.release.verify import FETCHED, DataCheck, verify
+from reelrl.release.listing import CARD, CORE, LISTING, MANIFESTS, Listing
+from reelrl.release.manifests import read_manifests
+from reelrl.release.sums import SIGNATURE
+from reelrl.release.unpack_foreign import Unpacked, listed, unpack_foreign
+from reelrl.release.verify import FETCHED, HUB_FILE, DataCheck, VerificationReport, verify
 from reelrl.types import ShowProgress, no_progress
 
 _LINKED_FOLDERS = ("data/", "checkpoints/")
+_REMEDY = "run `reelrl release verify` for the list, and fetch those files again"
 
 
-def unpack(release: Path, out: Path, check_data: DataCheck | None = None, show: ShowProgress = no_progress) -> int:
-    """Add the files that `out` lacks, and return how many were written. The user's edits are never overwritten."""
+def unpack(
+    release: Path,
+    out: Path,
+    check_data: DataCheck | None = None,
+    show: ShowProgress = no_progress,
+    key: Path | None = None,
+    limit: int | None = None,
+) -> Unpacked:
+    """Verify the release, and add the files that `out` lacks. The user's edits are never overwritten.
+
+    `limit` is the most bytes to extract from archives whose members no list gives.
+    """
     with writing_in(out):
-        return _unpack(release, out, check_data, show)
+        report, manifests = verify(release, check_data, show=show, key=key), read_manifests(release)
+        if manifests.listing.is_packed:
+            written = _unpack_packed(release, out, manifests.listing, report)
+            return Unpacked(written, next_steps=[f"python3 {out / 'tools/apply_fixes.py'}"])
+        report.require(release, _REMEDY)
+        listed_files = manifests.expected.keys() - report.not_fetched
+        if not any(map(is_tar, [*listed_files, *report.unvouched])):
+            raise InputError(f"{release} has no {CORE} or other tar archive, so it has nothing to unpack")
+        # What an earlier unpacking has put into the release's own folder is no part of the release.
+        inside = os.path.relpath(out.resolve(), release.resolve())
+        unvouched = [path for path in report.unvouched if not path.startswith(f"{inside}/")]
+        if inside == "." and any(map(is_tar, listed_files)):
+            unvouched = [path for path in unvouched if not is_tar(path) or "/" not in path]
+        lists = [name for name in (*MANIFESTS, SIGNATURE, FETCHED) if (release / name).is_file()]
+        unpacked = unpack_foreign(release, sorted({*listed_files, *unvouched, *lists}), out, limit, show)
+        unpacked.notes[:0] = listed("No digest vouches for these files:", unvouched)
+        return unpacked
 
 
-def _unpack(release: Path, out: Path, check_data: DataCheck | None, show: ShowProgress) -> int:
-    report = verify(release, check_data, show=show)
-    listing = Listing.read(release / LISTING) if (release / LISTING).is_file() else None
-    if not listing or not listing.is_packed:
-        report.require(release, "finish its download")
-        raise InputError(f"{release} lists no {CORE}, so it has nothing to unpack; give a packed release")
+def _unpack_packed(release: Path, out: Path, listing: Listing, report: VerificationReport) -> int:
     archives = [archive for archive in listing.archives if archive.path not in report.not_fetched]
     members = {member.path: member for archive in archives for member in archive.members or ()}
     own = {entry.path: entry for entry in listing.files if entry.path not in report.not_fetched}
     # What has been extracted beside the archives is no part of the download. `out` is checked for that below.
     report.missing = [path for path in report.missing if path in own or path not in members]
     report.changed = [path for path in report.changed if path in own or path not in members]
-    report.require(release, "run `reelrl release verify` for the list, and fetch those files again")
+    report.require(release, _REMEDY)
 
-    wanted = [Expected(file.path, file.sha256, file.size) for file in (members | own).values()]
-    wanted += [Expected(name, file_digest(release / name)) for name in MANIFESTS]
+    files = {path: file for path, file in (members | own).items() if path != HUB_FILE or not (out / path).exists()}
+    wanted = [Expected(path, file.sha256, file.size) for path, file in files.items() if path != CARD]
+    # Where `tar` has extracted the source, the README is the archive's, which verifies too.
+    last = [name for name in (CARD, SIGNATURE, *MANIFESTS) if (release / name).is_file()]
+    wanted += [Expected(name, file_digest(release / name)) for name in last]
     needed = _missing_files(out, wanted, release)
     check_space(out, sum(member.size for member in members.values()))
     with scratch_folder(out / "unpacking") as staging:
         for archive in archives:
-            if any(member.path in needed for member in archive.members or ()):
+            if any(member.path in needed and member.path not in own for member in archive.members or ()):
                 extract_archive(release / archive.path, archive.members or [], staging)
-        for path in (path for path in needed if path not in members):
-            is_large = path.startswith(_LINKED_FOLDERS) or path.endswith(".tar")
-            _link_or_copy(release / path, staging / path, link=is_large and path not in CHECKPOINT_NOTES)
+        for path in (path for path in needed if path in own or path not in members):
+            (staging / path).unlink(missing_ok=True)
+            is_large = path.startswith(_LINKED_FOLDERS) or path.endswith((".tar", ".safetensors"))
+            link_or_copy(release / path, staging / path, link=is_large and path not in CHECKPOINT_NOTES)
         if (release / FETCHED).is_file() and not (out / FETCHED).exists():
-            _link_or_copy(release / FETCHED, out / FETCHED, link=False)
+            link_or_copy(release / FETCHED, out / FETCHED, link=False)
         for path in needed:  # the manifests come last
             (out / path).parent.mkdir(parents=True, exist_ok=True)
             (staging / path).rename(out / path)
@@ -87,8 +116,8 @@ def _replaceable(out: Path, release: Path) -> dict[str, str | None]:
     )
     if old.get(CORE) != new[CORE]:
         return {}
-    manifests = {name: apply_fixes.digest(out / name) for name in MANIFESTS}
-    return manifests | {path: digest for path, digest in old.items() if path.startswith(("fixes/", "tools/"))}
+    manifests = {name: apply_fixes.digest(out / name) for name in (*MANIFESTS, SIGNATURE)}
+    return manifests | {path: digest for path, digest in old.items() if path.startswith(("fixes/", "tools/", CARD))}
 
 
 def _fixed_versions(out: Path, release: Path) -> dict[str, set[str | None]]:
@@ -99,16 +128,3 @@ def _fixed_versions(out: Path, release: Path) -> dict[str, set[str | None]]:
             for change in fix.changes if fix.id in included else ():
                 versions.setdefault(change.path, set()).add(change.after.sha256)
     return versions
-
-
-def _link_or_copy(source: Path, target: Path, link: bool) -> None:
-    """Link a large file so that it takes no more space, or copy one that the user may edit."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if not link:
-        shutil.copy(source, target)
-        target.chmod(target.stat().st_mode | 0o200)
-        return
-    try:
-        os.link(source.resolve(), target)
-    except OSError:  # another file system
-        target.symlink_to(source.resolve())

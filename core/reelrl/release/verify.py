@@ -7,17 +7,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from reelrl.errors import InputError, ReelError
+from reelrl.errors import ReelError
 from reelrl.files import read_json
 from reelrl.release import apply_fixes
 from reelrl.release.hashing import MISSING, Expected, compare
-from reelrl.release.listing import CARD, CORE, LISTING, MANIFESTS, Listing
-from reelrl.release.sums import SUMS, parse_sums
+from reelrl.release.listing import CARD, CORE, LISTING, MANIFESTS, ListedFile
+from reelrl.release.manifests import Manifests, read_manifests
+from reelrl.release.series import plan_on_archive, read_fixes
+from reelrl.release.sums import SUMS
 from reelrl.release.tensors import index_problems
 from reelrl.types import ShowProgress, no_progress
 
 FETCHED = ".fetch/record.json"
 _SIGNATURES = (".sig", ".asc", ".minisig", ".sigstore", ".sigstore.json", ".gpg", ".sign")
+HUB_FILE = ".gitattributes"  # the Hub writes its own, which may stand where the source has one
 _USERS_FOLDERS = ("data/local", "runs")
 
 # A DataCheck takes the root, the digest of each file in the release, and the paths that can't be read. It yields a
@@ -37,14 +40,19 @@ class VerificationReport:
     not_fetched: list[str] = field(default_factory=list)  # pinned upstream, or left out by `fetch --skip`
     checked: int = 0
     quick: bool = False
+    is_foreign: bool = False  # whether someone else's tools made the release
+    unvouched: list[str] = field(default_factory=list)  # in such a release, the files that no digest is given for
+    signed: bool = False  # whether a key was given, and it signed all that was checked
+    signature_problems: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        return not (self.changed or self.missing or self.extra or self.malformed)
+        return not (self.changed or self.missing or self.extra or self.malformed or self.signature_problems)
 
     def lines(self) -> list[str]:
         """Return one line of text for each problem."""
         return [
+            *(f"signature: {line}" for line in self.signature_problems),
             *(f"changed: {path} {self.reasons[path]}" for path in self.changed),
             *(f"missing: {path} {self.reasons[path]}" for path in self.missing),
             *(f"extra: {path} is not listed" for path in self.extra),
@@ -53,6 +61,8 @@ class VerificationReport:
 
     def remedy(self) -> str:
         """Return advice for the kinds of problem that were found."""
+        if self.signature_problems:
+            return "run none of it; check the key with the author, and ask them to sign the release as it is now"
         if any(path.startswith("fixes/") for path in self.extra):
             return "if you have added a fix, run `reelrl release refresh`; otherwise fetch the release again"
         advice = {
@@ -75,51 +85,81 @@ def verify(
     quick: bool = False,
     show: ShowProgress = no_progress,
     still_hash: Callable[[Expected], bool] = lambda _: False,
+    key: Path | None = None,
 ) -> VerificationReport:
-    """Verify the folder, and return a report. `quick` compares sizes, and hashes only what `still_hash` selects."""
-    report = VerificationReport(quick=quick)
-    expected, listing = _read_manifests(root, report)
-    # Pinned and skipped files may be absent, but must match if they are present.
-    optional = {entry.path for entry in listing.pinned} | _skipped_paths(root)
+    """Verify the folder, and return a report. `quick` compares sizes, and hashes only what `still_hash` selects.
+
+    With the author's public `key`, all digests have to go back to their signature.
+    """
+    manifests = read_manifests(root)
+    expected, listing = dict(manifests.expected), manifests.listing
+    report = VerificationReport(quick=quick, malformed=manifests.malformed, is_foreign=manifests.foreign is not None)
+    if key:
+        from reelrl.release.signing import signature_problem
+
+        report.signature_problems = list(filter(None, [signature_problem(root, key)]))
+    if not (root / SUMS).is_file():
+        report.missing.append(SUMS)
+        report.reasons[SUMS] = MISSING
     expected |= {entry.path: Expected(entry.path, entry.sha256, entry.size) for entry in listing.pinned}
-    known = {path: file.sha256 for path, file in expected.items()}
+    known = {path: file.sha256 or "" for path, file in expected.items()}
     source_unpacked = False
     for archive in listing.archives:
-        members = [member for member in archive.members or () if member.path != CARD]
+        members = [member for member in archive.members or () if member.path not in (CARD, HUB_FILE)]
         known |= {member.path: member.sha256 for member in members}
-        if any(os.path.lexists(root / member.path) for member in members):
+        if _is_unpacked(root, members):
             expected |= {member.path: Expected(member.path, member.sha256, member.size) for member in members}
             source_unpacked |= archive.path == CORE
+        # `tar` brings back the README from before a later fix was announced in it.
+        for card in (member for member in archive.members or () if member.path == CARD and source_unpacked):
+            if apply_fixes.digest(root / CARD) == card.sha256:
+                expected[CARD] = Expected(CARD, card.sha256)
     if listing.is_packed:
-        _expect_fixes(root, expected, report)
+        _expect_fixes(root, expected, report, trusts_merges=not key)
 
     problems = compare(root, list(expected.values()), quick, show)
     if quick:
         problems |= compare(
             root, [file for file in expected.values() if file.path not in problems and still_hash(file)]
         )
+    optional = _optional_paths(root, manifests)
     for path, problem in problems.items():
         if problem == MISSING and path in optional:
             report.not_fetched.append(path)
         else:
             (report.missing if problem.startswith(MISSING) else report.changed).append(path)
             report.reasons[path] = problem
-    report.checked = len(expected) - len(report.not_fetched)
     # Once the source is unpacked, users may add their own files anywhere except in the payload folders.
     folders = listing.payload if listing.payload is not None and (source_unpacked or not listing.is_packed) else [""]
-    report.extra = sorted(path for folder in folders for path in _walk(root, folder) if path not in expected)
+    unlisted = sorted(path for folder in folders for path in _walk(root, folder) if path not in expected)
+    sized = [path for path, file in expected.items() if not file.sha256 and path not in problems]
+    report.extra, report.unvouched = ([], sorted(unlisted + sized)) if report.is_foreign else (unlisted, [])
+    report.checked = len(expected) - len(report.not_fetched) - len(sized)
+    if key:
+        unsigned = [LISTING] * ((root / LISTING).is_file() and LISTING not in manifests.summed) + report.unvouched
+        report.signature_problems = report.signature_problems or [f"{path} is not covered by it" for path in unsigned]
 
     unreadable = problems.keys() | (known.keys() - expected.keys())
-    report.malformed += index_problems(root, known, unreadable)
+    report.malformed += index_problems(root, [*known, *report.unvouched], unreadable)
     if listing.payload and not any(path.startswith("fixes/") for path in unreadable):
         report.malformed += fix_problems(root)
-    for path, problem in check_data(root, known, unreadable) if check_data else ():
+    if listing.is_packed and report.ok and not (quick or source_unpacked or CORE in problems):
+        conflicts = plan_on_archive(root, read_fixes(root)).conflicts
+        report.malformed += [f"the fixes do not apply to {CORE}: {conflict}" for conflict in conflicts]
+    for path, problem in check_data(root, known, unreadable) if check_data and not report.is_foreign else ():
         if path in known:
             report.malformed.append(f"{path}: {problem}")
         elif path not in report.reasons:
             report.missing.append(path)
             report.reasons[path] = problem
+    report.signed = bool(key) and report.ok
     return report
+
+
+def _is_unpacked(root: Path, members: list[ListedFile]) -> bool:
+    """Return whether an archive was extracted here. A file or two at the top, such as a licence, do not show that."""
+    present = [member.path for member in members if os.path.lexists(f"{root}/{member.path}")]
+    return any("/" in path for path in present) or 2 * len(present) > len(members)
 
 
 def fix_problems(root: Path) -> list[str]:
@@ -135,49 +175,20 @@ def fix_problems(root: Path) -> list[str]:
     return [f"{path.relative_to(root)}: it is not the version that its fix.json gives" for path in damaged]
 
 
-def _read_manifests(root: Path, report: VerificationReport) -> tuple[dict[str, Expected], Listing]:
-    """Return the expected files and the listing, and report where the two manifests disagree."""
-    if not root.is_dir():
-        raise InputError(f"{root} is not a folder; give the folder that holds {SUMS}")
-    if not any((root / name).is_file() for name in MANIFESTS):
-        raise InputError(f"{root} has no {SUMS}; give a release's folder, or finish its download")
-    listing = None
-    if (root / LISTING).is_file():
-        try:
-            listing = Listing.read(root / LISTING)
-        except InputError as error:
-            report.malformed.append(str(error).removeprefix(f"{root}/"))
-    listed = (
-        {entry.path: Expected(entry.path, entry.sha256, entry.size) for entry in listing.carried} if listing else {}
-    )
-    if not (root / SUMS).is_file():
-        report.missing.append(SUMS)
-        report.reasons[SUMS] = MISSING
-        return listed, listing or Listing(files=[])
-    sums = parse_sums((root / SUMS).read_bytes())
-    report.malformed += sums.malformed
-    sums.digests.pop(SUMS, None)  # `sha256sum * > SHA256SUMS` lists the file that it is still writing
-    expected = {path: Expected(path, digest) for path, digest in sums.digests.items()}
-    if listing is None:
-        return expected, Listing(files=[])
-    pinned = {entry.path for entry in listing.pinned}
-    for path in sorted((expected.keys() | listed.keys()) - {*MANIFESTS} - pinned):
-        if path not in listed or path not in expected:
-            has, lacks = (LISTING, SUMS) if path in listed else (SUMS, LISTING)
-            report.malformed.append(f"{path}: {has} lists it, and {lacks} does not")
-        elif listed[path].sha256 != expected[path].sha256:
-            report.malformed.append(f"{path}: {SUMS} and {LISTING} give different digests")
-            del listed[path]
-    return expected | listed, listing
+def _optional_paths(root: Path, manifests: Manifests) -> set[str]:
+    """Return the files that may be absent: those that are pinned elsewhere, and those that `fetch --skip` left out."""
+    foreign = manifests.foreign.entries.values() if manifests.foreign else ()
+    pinned = {entry.path for entry in manifests.listing.pinned} | {
+        entry.path for entry in foreign if entry.is_elsewhere
+    }
+    return pinned | set(read_json(root / FETCHED).get("left_out", ()) if (root / FETCHED).is_file() else ())
 
 
-def _skipped_paths(root: Path) -> set[str]:
-    """Return the paths that `fetch --skip` did not download."""
-    return set(read_json(root / FETCHED).get("left_out", ())) if (root / FETCHED).is_file() else set()
+def _expect_fixes(root: Path, expected: dict[str, Expected], report: VerificationReport, trusts_merges: bool) -> None:
+    """Replace the packed versions by those of the fixes that have been applied since.
 
-
-def _expect_fixes(root: Path, expected: dict[str, Expected], report: VerificationReport) -> None:
-    """Replace the packed versions by those of the fixes that have been applied since."""
+    Anyone can record a merge by hand in .fixes.json, so no signature vouches for one.
+    """
     if not (root / apply_fixes.RECORD).is_file() or not (root / "fixes" / apply_fixes.SERIES).is_file():
         return
     try:
@@ -196,7 +207,7 @@ def _expect_fixes(root: Path, expected: dict[str, Expected], report: Verificatio
                 expected.pop(change.path, None)
                 if change.after.sha256:
                     expected[change.path] = Expected(change.path, change.after.sha256)
-        for path, digest in entry.get("merged", {}).items():
+        for path, digest in entry.get("merged", {}).items() if trusts_merges else ():
             if expected.pop(path, None) and digest:
                 expected[path] = Expected(path, digest)
 

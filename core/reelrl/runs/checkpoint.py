@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from reelrl.distributed.ranks import Ranks
 from reelrl.errors import InputError
-from reelrl.files import atomic, file_digests, read_json, remove_folder, write_json
+from reelrl.files import atomic, file_digests, link_or_copy, read_json, remove_folder, write_json
 from reelrl.masking import mask_options
 
 STATE, NAME = "state.json", r"global_step_\d+"
@@ -115,6 +115,13 @@ def save_checkpoint(
         ranks.run_on_rank0(lambda: write_json(scratch / STATE, state, exact=True))
         ranks.run_on_rank0(stack.close)
     return path
+
+
+def link_checkpoint(path: Path, folder: Path) -> None:
+    """Put a checkpoint into another folder of checkpoints, without copying its tensors where they can be linked."""
+    with atomic(folder / path.name) as scratch:
+        for name in (*Checkpoint.read(path).files, STATE):
+            link_or_copy(path / Path(name).name, scratch / Path(name).name, link=name != STATE)
 
 
 def prune_checkpoints(folder: Path, keep: int) -> None:

@@ -1,6 +1,7 @@
 """Upload a run's checkpoints and history to a bucket, and restore them into a run folder that has lost them."""
 
 import logging
+import math
 import re
 from contextlib import ExitStack, suppress
 from io import BytesIO
@@ -68,8 +69,8 @@ class Mirror:
     def _save_record(self) -> None:
         write_json(self._record, {"url": self._bucket.url, "steps": self._steps, "history": self._uploaded})
 
-    def restore(self) -> None:
-        """Download the newest intact checkpoint and the run's history, unless the folder has a checkpoint.
+    def restore(self, at_most: float = math.inf) -> None:
+        """Download the newest intact checkpoint up to a step, and the history, unless the folder has a checkpoint.
 
         `state.json` is uploaded last, so a checkpoint without it is incomplete and is ignored.
         """
@@ -77,6 +78,7 @@ class Mirror:
             return
         names = [name for name in self._bucket.names() if stays_inside(name)]
         complete = [found[1] for name in names if (found := re.fullmatch(rf"checkpoints/({NAME})/{STATE}", name))]
+        complete = [name for name in complete if step_of(name) <= at_most]
         for name in sorted(complete, key=step_of, reverse=True):
             try:
                 return self._download(
