@@ -1,4 +1,4 @@
-"""Time `reelrl release verify` beside `sha256sum -c` and one hashlib thread, with the files in the page cache.
+"""Time `reelrl release verify` beside `sha256sum -c` and bare hashlib, with the files in the page cache.
 
 The folder has a real release's shape: 8 archives, 367 image shards, 27 video shards that name 1,445 MP4s, and an
 export in 11 files. It is then made again with ten times the files in the same bytes.
@@ -22,6 +22,15 @@ os.chdir(sys.argv[1])
 for line in open("SHA256SUMS"):
     with open(line[66:-1], "rb") as file:
         assert hashlib.file_digest(file, "sha256").hexdigest() == line[:64]
+"""
+ALL_CORES = """
+import hashlib, os, sys
+from concurrent.futures import ThreadPoolExecutor
+os.chdir(sys.argv[1])
+def check(line):
+    with open(line[66:-1], "rb") as file:
+        assert hashlib.file_digest(file, "sha256").hexdigest() == line[:64]
+list(ThreadPoolExecutor(len(os.sched_getaffinity(0))).map(check, open("SHA256SUMS")))
 """
 SHARES = {"archives": 0.15, "image shards": 0.35, "videos": 0.2, "weights": 0.3}  # of the bytes
 
@@ -80,9 +89,10 @@ def measure(root: Path) -> str:
     peak = run_python("-m", "reelrl", "release", "verify", str(root))
     ours = timed(lambda: run_python("-m", "reelrl", "release", "verify", str(root)), 3)
     thread = timed(lambda: run_python("-c", ONE_THREAD, str(root)), 3)
+    threads = timed(lambda: run_python("-c", ALL_CORES, str(root)), 3)
     coreutils = timed(lambda: subprocess.run(["sha256sum", "--quiet", "-c", "SHA256SUMS"], cwd=root, check=True), 1)
     files = len((root / "SHA256SUMS").read_bytes().splitlines())
-    others = f"{coreutils:.1f} s ({coreutils / ours:.1f}×) | {thread:.1f} s ({thread / ours:.1f}×)"
+    others = " | ".join(f"{seconds:.1f} s ({seconds / ours:.2f}×)" for seconds in (coreutils, thread, threads))
     return f"| {files:,} | {ours:.1f} s | {peak * 1000:.0f} MB | {others} |"
 
 
@@ -90,7 +100,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gb", type=float, default=4)
     size = int(parser.parse_args().gb * 1e9)
-    print("| files | reelrl | its peak memory | `sha256sum -c` | one hashlib thread |\n" + "|---" * 5 + "|")
+    print(
+        "| files | reelrl | its peak memory | `sha256sum -c` | one hashlib thread | on all cores |\n" + "|---" * 6 + "|"
+    )
     for scale in (1, 10):
         with tempfile.TemporaryDirectory() as folder:
             # In a process of its own: a child's peak memory starts from its parent's.

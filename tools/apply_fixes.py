@@ -398,9 +398,8 @@ def run_tests(root: Path, fixes: Path, python: str | None = None) -> None:
         print("There are no tests to run.")
         return
     own = root.absolute() / ".venv/bin/python"
-    python = (
-        os.path.abspath(python) if python and "/" in python else python or str(own if own.exists() else sys.executable)
-    )
+    python = python or str(own if own.exists() else sys.executable)
+    python = str(Path(python).absolute()) if "/" in python else python  # the tests run in another folder
     if not shutil.which(python) or subprocess.run([python, "-c", "import pytest"], capture_output=True).returncode:
         raise BadInput(f"the fixes are applied, but {python} has no pytest; install it, or give another with --python")
     paths = [str(root.absolute()), str(root.absolute() / "core"), os.environ.get("PYTHONPATH", "")]

@@ -82,7 +82,7 @@ def test_another_trainer_is_packed_patched_and_launched_as_its_transfer_says(sou
     mended = write_tree(shutil.copytree(source, tmp_path / "mended"), FIXED)
     reelrl_in_process("fixes", "new", "loss", "--before", source, "--after", mended, "--fixes", release / "fixes")
     changed = {name for name, content in before.items() if snapshot(release)[name] != content}
-    assert changed == {"SHA256SUMS", "RELEASE_FILES.json", "fixes/series.json"}
+    assert changed == {"SHA256SUMS", "RELEASE_FILES.json", "README.md", "fixes/series.json"}
     assert "run `tar -xf core.tar`" in run(sys.executable, release / "tools/apply_fixes.py", code=1)
     assert run("bash", "-ec", commands_in(release / "TRANSFER.md"), cwd=release).endswith("loss 2\n")
     run("sha256sum", "--strict", "-c", "SHA256SUMS", cwd=release)

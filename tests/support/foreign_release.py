@@ -11,7 +11,8 @@ LAUNCH = """#!/bin/bash
 python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo actor_rollout_ref.model.path=checkpoints/sft \\
   data.train_files="[data/images/0.parquet,data/videos/0.parquet]" data.val_files=data/images/0.parquet \\
   data.train_batch_size=4 actor_rollout_ref.actor.ppo_mini_batch_size=4 actor_rollout_ref.rollout.n=2 \\
-  actor_rollout_ref.rollout.name=hf data.max_response_length=4 data.max_prompt_length=2000 trainer.total_training_steps=2
+  actor_rollout_ref.rollout.name=hf data.max_response_length=4 data.max_prompt_length=2000 \\
+  trainer.total_training_steps=2
 """
 
 

@@ -30,7 +30,7 @@ class Hub(ThreadingHTTPServer):
         self.repos = {}  # (type, name) -> {commit: files}, oldest first
         self.objects, self.is_public = {}, False
         self.requests = []
-        self.faults = {}  # a part of "METHOD path" -> what to do at its next requests: a status, gated, drop, corrupt or None
+        self.faults = {}  # a part of "METHOD path" -> its next outcomes: a status, gated, drop, corrupt or None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def commit(self, kind, name, files):

@@ -42,8 +42,8 @@ def transfer(spec: ReleaseSpec, listing: Listing, checkpoints: list[str], enviro
             "Verify",
             _block("sha256sum --strict --quiet -c SHA256SUMS"),
             "It prints nothing if all is well. Download any file that it names again. Hashes prove that the files are "
-            "those that were listed, not who listed them: if there is a `SHA256SUMS.sig`, check it against the author's "
-            "public key, with `openssl dgst -sha256 -verify KEY.pem -signature SHA256SUMS.sig SHA256SUMS`. "
+            "those that were listed, not who listed them: if there is a `SHA256SUMS.sig`, check it against the "
+            "author's public key, with `openssl dgst -sha256 -verify KEY.pem -signature SHA256SUMS.sig SHA256SUMS`. "
             "`reelrl release verify . --key KEY.pem` does both, is faster, and also finds stray files.",
         )
     ]
