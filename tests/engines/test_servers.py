@@ -275,11 +275,11 @@ def test_a_colocated_trainer_is_offloaded_while_the_server_samples(given, server
     train(given([server], f"run.dir={tmp_path / 'split'}"))
     held, events, init = [], [], ModelRunner.__init__
 
-    def watch_weights(self, policy, settings):
+    def watch_weights(self, policy, *others):
         for weight in () if held else policy.model.parameters():
             weight.data = weight.data.clone()  # out of the mapped file, as a move to a GPU takes it
             held.append(weight)
-        init(self, policy, settings)
+        init(self, policy, *others)
 
     def note(route, body):
         if route.endswith("memory_occupation") or route == "/generate":

@@ -115,7 +115,7 @@ def test_another_rank_count_keeps_the_mean_of_the_error_feedback(run_arguments, 
     on_ranks(3, save_again, run_arguments("run", *settings, SHARDED), tmp_path / "again/checkpoints")
     after = saved(tmp_path / "again", "compression")
     for name, mean in errors.items():
-        torch.testing.assert_same_metrics(after[f"error/0/{name}"], mean)
+        torch.testing.assert_close(after[f"error/0/{name}"], mean)
     assert all(torch.equal(after[k], v) for k, v in before.items() if k.startswith(("memory", "snapshot", "projector")))
     assert distance(saved(tmp_path / "again", "optimizer") | weights(tmp_path / "again"), state) == 0
     assert on_ranks(3, train_rank, run_arguments("run", *settings, "train.steps=3"))[0][-1]["anchor/fires"] == 3

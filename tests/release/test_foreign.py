@@ -170,4 +170,5 @@ def test_from_the_hub_to_two_training_steps(hub, model_folder, tmp_path):
     run("bash", "-c", script, cwd=work)
     reelrl("train", "run.yaml", "run.dir=runs/a", "model.device=cpu", "reward.workers=1", cwd=work)
     steps = [json.loads(line) for line in (work / "runs/a/metrics.jsonl").read_text().splitlines()]
-    assert steps[-1]["step"] == 2 and {"reward/image", "reward/video"} <= {key for step in steps for key in step}
+    lines = [line for path in work.glob("runs/a/trajectories/train*") for line in path.read_text().splitlines()]
+    assert steps[-1]["step"] == 2 and {json.loads(line)["modality"] for line in lines} == {"image", "video"}

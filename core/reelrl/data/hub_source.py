@@ -51,7 +51,8 @@ class HubSource:
         self._known, self._fetched = KnownFiles(self._files), set[str]()
         self._fallback_locator = Locator(self.folder, (), allow_urls)
         self._members: tuple[KnownFiles, dict[str, Path]] | None = None
-        self._extracting, self._show = threading.Lock(), no_progress
+        self._extracting = threading.Lock()
+        self._show: ShowProgress = no_progress
 
     def download(self, split: Split, take_all: bool, show: ShowProgress) -> list[str]:
         """Download a split's tables, and return their local paths.

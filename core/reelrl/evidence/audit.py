@@ -10,7 +10,7 @@ from typing import Any
 from reelrl.errors import InputError, ReelError
 from reelrl.evidence.comparison import Comparison, environment_changes
 from reelrl.evidence.recorded import RecordedRun, read_trajectories
-from reelrl.files import remove_folder
+from reelrl.files import remove_folder, write_json
 from reelrl.runs.checkpoint import link_checkpoint, list_checkpoints, step_of
 from reelrl.runs.folder import VALIDATED, RunFolder
 from reelrl.runs.mirror import Mirror
@@ -19,6 +19,7 @@ ROUNDING = {"rel_tol": 1e-3, "abs_tol": 1e-4}  # of what the model computes
 EXACT = {"rel_tol": 1e-9, "abs_tol": 1e-12}  # of what follows from the sampled tokens alone
 _FROM_TOKENS = re.compile(r"reward|accuracy|val/(?!loss)|groups/|tools/|\w*length|episode")
 _IGNORED = ("time/", "comm/weight_bytes", "engine/")  # these differ in any run that resumes
+_NO_EPISODE = ("a further episode", None, None)
 _NOISE = "logprob_gap/"  # this is itself the size of a rounding error
 
 
@@ -58,7 +59,7 @@ class Audit:
         return [f"{key}={self._steps[-1]}", "train.save_freq=0", *["train.test_freq=0"] * (not is_validated)]
 
     def prepare(self, folder: Path) -> None:
-        """Make a run folder that holds only the checkpoint, so that training resumes from there."""
+        """Make a run folder that holds the checkpoint, so that training resumes from there."""
         if folder.exists():
             remove_folder(folder)
         replay = RunFolder(folder)
@@ -70,7 +71,8 @@ class Audit:
                 raise ReelError(
                     f"{self._recorded.settings.mirror.url} no longer has step {self._start}; ask the author"
                 )
-            (folder / "run.json").unlink(missing_ok=True)  # the author's, which would call the run finished
+        if self._start:  # with this record, the trainer also checks that the model, data and settings are the author's
+            write_json(folder / "run.json", self._recorded.record | {"status": "interrupted"})
 
     def compare(self, replayed: RecordedRun) -> Comparison:
         """Compare each step's metrics, and the tokens and rewards of its episodes where the release has them."""
@@ -103,14 +105,9 @@ class Audit:
             paths = [run.folder.trajectory_path(kind, step) for run in runs]
             if paths[0].exists():
                 own, other = (_episodes(path) if path.exists() else () for path in paths)
-                for (label, *values), (_, *found) in zip_longest(
-                    own, other, fillvalue=("a further episode", None, None)
-                ):
-                    yield (
-                        f"episode tokens of {label}",
-                        *(("as recorded", "others") if values[0] != found[0] else (0, 0)),
-                    )
-                    yield f"reward of {label}", values[1], found[1]
+                for (label, ids, reward), (_, new_ids, new_reward) in zip_longest(own, other, fillvalue=_NO_EPISODE):
+                    yield f"the tokens of {label}", "as recorded", "as recorded" if ids == new_ids else "others"
+                    yield f"reward of {label}", reward, new_reward
 
 
 def _episodes(path: Path) -> Iterator[tuple[str, Any, Any]]:

@@ -62,8 +62,8 @@ def _entries(node: Any, key: str | None, pin: dict[str, str], root: Path) -> Ite
     """Yield the entries in `node`, which is the value of `key`. `pin` is what the objects around it have given."""
     if isinstance(node, list):
         if node and isinstance(node[0], str) and any(map(_digest, node[1:])):  # a row, such as [path, size, digest]
-            size, digest = (next((x for x in map(read, node[1:]) if x is not None), None) for read in (_size, _digest))
-            yield ForeignEntry(_plain(node[0]), size, digest, pin)
+            size = next((found for found in map(_size, node[1:]) if found is not None), None)
+            yield ForeignEntry(_plain(node[0]), size, next(filter(None, map(_digest, node[1:]))), pin)
         else:
             yield from (entry for item in node for entry in _entries(item, None, pin, root))
         return

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from reelrl.distributed.ranks import Ranks
 from reelrl.errors import InputError
 from reelrl.files import atomic, file_digests, link_or_copy, read_json, remove_folder, write_json
 from reelrl.masking import mask_options
+
+if TYPE_CHECKING:
+    from reelrl.distributed.ranks import Ranks
 
 STATE, NAME = "state.json", r"global_step_\d+"
 
@@ -91,7 +93,7 @@ def save_checkpoint(
     progress: Progress,
     settings: dict[str, Any],
     digests: dict[str, str],
-    ranks: Ranks,
+    ranks: "Ranks",
     write_tensors: Callable[[Path], list[Path]],
 ) -> Path:
     """Save a checkpoint atomically, and return its path. All ranks must call this.
