@@ -11,6 +11,7 @@ from signal import SIGKILL, SIGTERM
 import pytest
 
 from marks import slow
+from reelrl.engines import speculation
 from reelrl.errors import InputError
 from reelrl.runs.folder import RunFolder
 from runs import distance, lines, outcome, signalled, status, train, weights
@@ -178,3 +179,14 @@ def test_a_folder_holds_one_run_and_one_process(run_arguments, tmp_path):
     (tmp_path / "run/checkpoints").mkdir()
     with pytest.raises(InputError, match="it is not a run"):
         train(run_arguments("run"))
+
+
+@pytest.mark.slow
+def test_a_run_with_speculation_resumes_bit_for_bit_and_counts_its_drafts(run_arguments, tmp_path, monkeypatch):
+    monkeypatch.setitem(speculation.FREE_ROWS, "cpu", 1000)  # so that it drafts, although its guesses are poor
+    settings = ["rollout.speculate=4", "rollout.max_new_tokens=48", "rollout.temperature=0.03", "train.steps=2"]
+    last = train(run_arguments("unbroken", *settings, model="qwen3_5"))[-1]
+    assert train(run_arguments("run", *settings, "train.stop_step=1", model="qwen3_5"))[-1]["step"] == 1
+    train(run_arguments("run", *settings, model="qwen3_5"))
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+    assert 0 < last["engine/accepted_tokens"] < last["engine/drafted_tokens"] and last["grad_norm"] > 0

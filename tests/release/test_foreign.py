@@ -28,20 +28,27 @@ def release(tmp_path):
         [{"name": "./a/b.mp4", "size_bytes": "3", "digest": f"sha256:{HEX.upper()}"}],
         {
             "format": 1,
-            "files": [{"path": "a/b.mp4", "bytes": 3, "sha256": HEX, "members": [{"path": "x.py", "size": 1}]}],
+            "files": [{"path": "a/b.mp4", "bytes": 3, "sha256": HEX}],
         },
         {
             "groups": [
                 {"name": "videos", "bytes": 3, "items": [{"rfilename": "a/b.mp4", "lfs": {"size": 3, "oid": HEX}}]}
             ]
         },
-        {"files": [["a/b.mp4", 3, HEX]]},
+        {"files": [["a/b.mp4", 3, HEX]], "image": {"name": "team/verl:0.5", "digest": f"sha256:{HEX}", "size": 1}},
+        [{"oid": "0" * 40, "size": 3, "lfs": {"oid": HEX}, "path": "a\\b.mp4"}],
+        {
+            "path": "a",
+            "bytes": 3,
+            "files": [{"path": "b.mp4", "bytes": 3, "hash": {"algorithm": "sha256", "value": HEX}}],
+        },
+        {"files": {"a": {"b.mp4": {"size": 3, "sha256": HEX}}}, "x": {"path": "v/x.py", "archive": "c.tar", "size": 1}},
         {"sizes": {"a/b.mp4": 3}, "sha256": {"a/b.mp4": HEX}},
         {"files": {"a/b.mp4": {"Size": 3, "hashes": {"SHA-256": HEX, "md5": "0" * 32}}}},
     ],
 )
-def test_the_usual_shapes_are_read(tmp_path, content):
-    listing = read_foreign(content, tmp_path)
+def test_the_usual_shapes_are_read(content):
+    listing = read_foreign(content, "a/b.mp4".__eq__)
     assert [(e.path, e.size, e.sha256) for e in listing.entries.values()] == [("a/b.mp4", 3, HEX)]
     assert not listing.malformed
 
@@ -53,6 +60,7 @@ def test_the_usual_shapes_are_read(tmp_path, content):
         ([{"path": "/etc/a", "size": 1}], "not a plain path"),
         ([{"path": "a.txt", "size": 1}, {"path": "a.txt", "size": 2}], "listed twice"),
         ({"core.tar": HEX}, "give different digests"),
+        ({"README.md": {"sha256": HEX[1:]}}, "not 64 hexadecimal digits"),
     ],
 )
 def test_a_bad_entry_is_malformed(release, content, problem):
@@ -142,6 +150,13 @@ def test_a_member_that_leaves_or_is_too_large_is_refused_by_name(tmp_path, membe
     before = snapshot(tmp_path)
     output = reelrl_in_process("release", "unpack", release, "--out", tmp_path / "work", "--max-gb", 1e-4, code=1)
     assert named in output and snapshot(tmp_path) == before
+
+
+def test_an_archive_with_a_wrong_check_sum_is_refused(tmp_path):
+    release = with_members(tmp_path / "release", [("a", os.urandom(50_000))])
+    flip(release / "a.tar.gz", 20_000)
+    (release / "SHA256SUMS").write_text(run("sha256sum", "a.tar.gz", cwd=release))
+    assert "CRC check failed" in reelrl_in_process("release", "unpack", release, "--out", tmp_path / "work", code=1)
 
 
 def test_nothing_is_written_through_a_skipped_link_or_one_of_the_users(tmp_path):

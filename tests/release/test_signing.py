@@ -43,6 +43,7 @@ def test_openssl_and_we_accept_each_others_signatures(release, keys, tmp_path):
     run("openssl", "dgst", "-sha256", "-sign", keys[0], "-out", "SHA256SUMS.sig", "SHA256SUMS", cwd=release)
     reelrl_in_process("release", "unpack", release, "--out", tmp_path / "work", "--key", keys[1])
     verify(tmp_path / "work", keys[1])
+    assert "extra: conftest.py" in verify(write_tree(tmp_path / "work", {"conftest.py": ""}), keys[1], code=1)
 
 
 def test_a_missing_signature_another_key_and_rewritten_sums_each_fail(release, keys, tmp_path):
@@ -64,6 +65,8 @@ def test_a_signature_covers_all_of_someone_elses_release(tmp_path, keys):
     assert "README.md" in sign(release, keys[0]) and "has signed" in verify(release, keys[1])
     (release / "commands/more.sh").write_text("")
     assert "commands/more.sh is not covered" in verify(release, keys[1], code=1)
+    reelrl_in_process("release", "unpack", release, "--out", tmp_path / "work", "--key", keys[1])
+    assert (tmp_path / "work/commands/1_dense.sh").exists() and not (tmp_path / "work/commands/more.sh").exists()
     (release / "commands/more.sh").unlink()
     (release / "RELEASE_FILES.json").unlink()
     verify(release, keys[1], code=1)

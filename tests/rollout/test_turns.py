@@ -78,9 +78,9 @@ def test_the_sampler_and_the_trainer_agree_over_the_turns(make_policy, questions
     policy, settings = make_policy(f"{name}+tools", *TOOLS, f"train.shared_prefix={shared}")
     runs_of_the_prompt, prefill = [], prefix_cache.prefill
 
-    def counting(policy, past, spans):
-        runs_of_the_prompt.extend(span for span in spans if not span.parent)
-        return prefill(policy, past, spans)
+    def counting(policy, cache, past, context):
+        runs_of_the_prompt.extend([context] * (not past.length))
+        return prefill(policy, cache, past, context)
 
     monkeypatch.setattr(prefix_cache, "prefill", counting)
     group = run_group(policy, settings, questions["both"], samples=6, params=SamplingParams(8))

@@ -86,12 +86,17 @@ def verify(
         rest = "; --json lists them all" if len(report.lines()) > MAX_LINES else ""
         raise ReelError(f"{folder} has {counts}{rest}; {report.remedy()}")
     if quick:
-        what = "have the listed sizes" if (folder / "RELEASE_FILES.json").exists() else "exist (no sizes are listed)"
+        what = (
+            "exist, with any size that is listed"
+            if (folder / "RELEASE_FILES.json").exists()
+            else "exist (no sizes are listed)"
+        )
         print(f"OK: {report.checked:,} files {what}. --quick checks sizes only: no content was hashed.")
     elif key:
         print(f"OK: {report.checked:,} files match their digests, which the owner of {key} has signed.")
     else:
-        print(f"OK: {report.checked:,} files match their digests. That proves integrity, not authorship.")
+        hint = " It has a signature, which --key checks." * (folder / "SHA256SUMS.sig").exists()
+        print(f"OK: {report.checked:,} files match their digests. That proves integrity, not authorship.{hint}")
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """The embedded engine samples in the training process, and batches the requests of concurrent episodes."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
@@ -35,6 +36,7 @@ class EmbeddedEngine:
         """Sample from `policy`: the trainer's own, or with `owns_weights` a copy that `load_weights` fills."""
         self._policy, self._settings, self._loop, self._owns_weights = policy, settings, loop, owns_weights
         self._version = self._episodes = 0
+        self.draft_counts = Counter[str]()  # of tokens that were `drafted` and `accepted`, until the caller clears it
         self._waiting: list[ReplyRequest] = []
         self._decoding: asyncio.Task[None] | None = None
         self.sleep()
@@ -98,7 +100,7 @@ class EmbeddedEngine:
     def _decode_shared(self, requests: list[ReplyRequest], episodes: int) -> bool:
         """Decode to the end if the run has to repeat, and else only one interval, so that new requests can join."""
         policy = self._policy
-        scheduler = self._scheduler = self._scheduler or BatchScheduler(policy, self._settings)
+        scheduler = self._scheduler = self._scheduler or BatchScheduler(policy, self._settings, self.draft_counts)
         scheduler.add(requests, episodes)
         if policy.device.type == "cpu" and any(r.params.max_new_tokens >= PACKING_PAYS_FROM for r in requests):
             self._packed.pack(policy.model)

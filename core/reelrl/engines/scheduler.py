@@ -89,7 +89,9 @@ class BatchScheduler:
     If the running replies outgrow the cache, the shortest is preempted: it waits again, and is later prefilled.
     """
 
-    def __init__(self, policy: Policy, settings: RolloutSettings) -> None:
+    def __init__(self, policy: Policy, settings: RolloutSettings, counts: Counter[str] | None = None) -> None:
+        """Prepare an empty batch. `counts` adds up the tokens that are drafted, and those that are accepted."""
+        self._counts = Counter[str]() if counts is None else counts
         self._policy, self._settings, self._interval = policy, settings, SYNC_INTERVAL[policy.device.type]
         self._drafter = None
         if settings.speculate:  # each draft follows from the tokens of the step before
@@ -260,6 +262,7 @@ class BatchScheduler:
         if must_go_back := steps > 1 and self._settings.max_turns > 1 and bool(self._decoder.states):
             self._decoder.save_states(len(rows))
         drafts = self._drafts()
+        self._counts["drafted"] += sum(map(len, drafts))
         sampler, inputs = self._sampler(rows, steps, drafts), list(map(_Row.as_inputs, rows, drafts))
         self._decoder.decode([each for own in inputs for each in own], steps, sampler.step)
         sampler.sync()
@@ -267,6 +270,7 @@ class BatchScheduler:
         for row, first in zip(rows, accumulate(map(len, inputs), initial=0), strict=False):
             length = row.request.context.end + len(row.request.sequence.tokens) - 1
             last_rows.append(first + length - row.length - 1)
+            self._counts["accepted"] += (length - row.length - 1) * (steps == 1)
             if not (must_go_back and row.request.sequence.stop_reason):
                 row.length = length
         self._decoder.accept(last_rows)

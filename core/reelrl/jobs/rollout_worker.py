@@ -117,6 +117,10 @@ class RolloutWorker:
             metrics = {"comm/weight_bytes": sent, "time/weight_sync_s": engine.sync_seconds}
             metrics["engine/restarts"] = self.rollouts.restarts
             engine.weight_sync.bytes_sent, engine.sync_seconds, self.rollouts.restarts = 0, 0.0, 0
+        elif isinstance(engine, EmbeddedEngine) and self._inputs.settings.rollout.speculate:
+            counts = self.ranks.world.all_gather_object(engine.draft_counts)
+            metrics = {f"engine/{kind}_tokens": sum(own[kind] for own in counts) for kind in ("drafted", "accepted")}
+            engine.draft_counts.clear()
         modalities = sorted({modality for modality, _ in gaps})
         return {GAP + name: max(gap for modality, gap in gaps if modality == name) for name in modalities} | metrics
 
@@ -141,6 +145,8 @@ class RolloutWorker:
                 lines.append(trajectory(group, accuracy=mean_accuracy(rewards)))
             show("validation", len(scores) + len(incidents.skips), len(dataset))
         show("validation", len(dataset), len(dataset))
+        if isinstance(self.engine, EmbeddedEngine):  # the next step's metrics count only its own drafts
+            self.engine.draft_counts.clear()
         check_error_rate([(q, reward) for q, rewards in scores for reward in rewards], settings.reward.max_error_rate)
         check_skips(incidents.skips, len(scores) + len(incidents.skips), settings.data)
         metrics = validation_metrics(scores) | tools.metrics(settings, "val/") | incidents.report("val/")

@@ -42,7 +42,7 @@ class Extractor:
         """Take the most bytes to write, and what to advise if the archives hold more."""
         self._out, self._limit, self._remedy, self._show = out.resolve(), limit, remedy, show
         self._links: dict[str, tuple[str, Path]] = {}  # each link's target, and its archive
-        self.written, self.skipped = 0, list[str]()
+        self.written, self.skipped, self.replaced = 0, list[str](), list[str]()
 
     def extract(self, path: Path) -> None:
         """Read the archive once, from start to end."""
@@ -72,6 +72,8 @@ class Extractor:
                 archive.members.clear()  # type: ignore[attr-defined]  # it would keep them all
                 self._tar_member(path, archive, member)
                 self._show(task, file.tell() // 10**6, total)
+            while archive.fileobj.read(1 << 20):  # type: ignore[union-attr]  # a compressor checks its sum at the end
+                pass
         self._show(task, total, total)
 
     def _tar_member(self, path: Path, archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
@@ -88,6 +90,7 @@ class Extractor:
             return
         self._links.pop(name, None)
         if target.is_file():
+            self.replaced.append(f"{name}, by {path.name}")
             target.unlink()
         if member.issym():
             self._links[name] = member.linkname, path

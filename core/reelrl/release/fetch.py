@@ -103,7 +103,7 @@ def _has_digest(sha256: str | None, size: int | None, path: Path) -> bool:
 def _local_listing(out: Path) -> Listing | ForeignListing:
     if not (out / LISTING).is_file():
         raise InputError(f"{out} has no {LISTING}, so it pins nothing; give the release's owner/name on the Hub")
-    return read_listing(out / LISTING, out)
+    return read_listing(out / LISTING)
 
 
 def _published(repository: Repository, out: Path) -> list[_RemoteFile]:
@@ -116,7 +116,7 @@ def _published(repository: Repository, out: Path) -> list[_RemoteFile]:
         return _RemoteFile(file.path, file.size, partial(is_same, file), lambda: repository, file.path)
 
     manifests = {name: _download(by_hub(remote[name]), out) for name in MANIFESTS if name in remote}
-    listing = read_listing(manifests[LISTING], out) if LISTING in manifests else Listing(files=[])
+    listing = read_listing(manifests[LISTING], remote.__contains__) if LISTING in manifests else Listing(files=[])
     pinned = {file.path: file for file in _pinned(listing, remote, repository)}
     if SUMS not in manifests:
         log.warning(f"{repository.name} has no {SUMS}, so its files are checked against the Hub's own digests")

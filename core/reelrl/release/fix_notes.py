@@ -20,7 +20,7 @@ def write_notes(root: Path, series: Sequence[Fix]) -> None:
     if not series:
         return
     parts = ["# Fixes", "```sh\npython3 tools/apply_fixes.py --test\n```"]
-    parts.append("This applies the required fixes in order, all or none, and `--test` then runs their tests.")
+    parts.append("Run this after unpacking. It applies the required fixes, all or none. `--test` needs pytest.")
     for fix in series:
         evidence = read_json(root / "fixes" / fix.id / "fix.json").get("evidence", [])
         facts = {

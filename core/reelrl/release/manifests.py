@@ -1,13 +1,14 @@
 """Combine SHA256SUMS and RELEASE_FILES.json, ours or anyone's, into the files that a folder should have."""
 
 import json
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from reelrl.errors import InputError, brief
 from reelrl.release.extraction import is_tar
-from reelrl.release.foreign import ForeignListing, read_foreign
+from reelrl.release.foreign import Exists, ForeignListing, read_foreign
 from reelrl.release.hashing import Expected
 from reelrl.release.listing import LISTING, MANIFESTS, Listing
 from reelrl.release.sums import SUMS, parse_sums
@@ -24,29 +25,36 @@ class Manifests:
     malformed: list[str] = field(default_factory=list)
 
 
-def read_listing(path: Path, root: Path) -> Listing | ForeignListing:
-    """Read RELEASE_FILES.json in whichever shape it has. One that claims to be ours is held to our format."""
+def read_listing(path: Path, exists: Exists | None = None) -> Listing | ForeignListing:
+    """Read RELEASE_FILES.json in whichever shape it has. By default, the release's files lie beside it."""
     try:
         content = json.loads(path.read_bytes())
-        return Listing.read(path) if _is_ours(content) else read_foreign(content, root)
+        if _is_ours(content, path.with_name(SUMS)):
+            return Listing.read(path)
+        return read_foreign(content, exists or (lambda name: os.path.isfile(path.parent / name)))  # noqa: PTH113
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({brief(error)}); restore it from its source") from error
 
 
 def own_listing(root: Path) -> Listing | None:
     """Return the folder's RELEASE_FILES.json if reelrl wrote it."""
-    found = read_listing(root / LISTING, root) if (root / LISTING).is_file() else None
+    found = read_listing(root / LISTING) if (root / LISTING).is_file() else None
     return found if isinstance(found, Listing) else None
 
 
-def _is_ours(content: Any) -> bool:
+def _is_ours(content: Any, sums: Path) -> bool:
+    """Return whether it has our `payload`, or else our format 1 and the same files as SHA256SUMS, with no bare tar."""
     if not (isinstance(content, dict) and type(content.get("format")) is int):
         return False
     files = content.get("files")
-    if "payload" in content or not isinstance(files, list):
+    if "payload" in content or content["format"] != 1 or not isinstance(files, list):
         return "payload" in content
-    has_our_keys = all(isinstance(entry, dict) and entry.keys() >= {"path", "size", "sha256"} for entry in files)
-    return has_our_keys and not any(is_tar(str(entry["path"])) and "members" not in entry for entry in files)
+    if not all(isinstance(entry, dict) and entry.keys() >= {"path", "size", "sha256"} for entry in files):
+        return False
+    if any(is_tar(str(entry["path"])) and "members" not in entry for entry in files):
+        return False
+    summed = parse_sums(sums.read_bytes()).digests if sums.is_file() else {}
+    return not summed or any(str(entry["path"]) in summed for entry in files)
 
 
 def read_manifests(root: Path) -> Manifests:
@@ -58,7 +66,7 @@ def read_manifests(root: Path) -> Manifests:
     found, listing = Manifests(), None
     if (root / LISTING).is_file():
         try:
-            listing = read_listing(root / LISTING, root)
+            listing = read_listing(root / LISTING)
         except InputError as error:
             found.malformed.append(str(error).removeprefix(f"{root}/"))
     if (root / SUMS).is_file():

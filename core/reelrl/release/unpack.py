@@ -15,7 +15,7 @@ from reelrl.release.listing import CARD, CORE, LISTING, MANIFESTS, Listing
 from reelrl.release.manifests import read_manifests
 from reelrl.release.sums import SIGNATURE
 from reelrl.release.unpack_foreign import Unpacked, listed, unpack_foreign
-from reelrl.release.verify import FETCHED, HUB_FILE, DataCheck, VerificationReport, verify
+from reelrl.release.verify import FETCHED, HUB_FILE, UNSIGNED, DataCheck, VerificationReport, verify
 from reelrl.types import ShowProgress, no_progress
 
 _LINKED_FOLDERS = ("data/", "checkpoints/")
@@ -39,15 +39,19 @@ def unpack(
         if manifests.listing.is_packed:
             written = _unpack_packed(release, out, manifests.listing, report)
             return Unpacked(written, next_steps=[f"python3 {out / 'tools/apply_fixes.py'}"])
+        if key:  # files that no list names are left behind, so they need no signature
+            left_behind = {*report.unvouched} - manifests.expected.keys()
+            report.unvouched = [path for path in report.unvouched if path not in left_behind]
+            report.signature_problems = [
+                p for p in report.signature_problems if p.removesuffix(UNSIGNED) not in left_behind
+            ]
         report.require(release, _REMEDY)
         listed_files = manifests.expected.keys() - report.not_fetched
         if not any(map(is_tar, [*listed_files, *report.unvouched])):
             raise InputError(f"{release} has no {CORE} or other tar archive, so it has nothing to unpack")
-        # What an earlier unpacking has put into the release's own folder is no part of the release.
+        # An earlier unpacking may have written into the release's own folder.
         inside = os.path.relpath(out.resolve(), release.resolve())
         unvouched = [path for path in report.unvouched if not path.startswith(f"{inside}/")]
-        if inside == "." and any(map(is_tar, listed_files)):
-            unvouched = [path for path in unvouched if not is_tar(path) or "/" not in path]
         lists = [name for name in (*MANIFESTS, SIGNATURE, FETCHED) if (release / name).is_file()]
         unpacked = unpack_foreign(release, sorted({*listed_files, *unvouched, *lists}), out, limit, show)
         unpacked.notes[:0] = listed("No digest vouches for these files:", unvouched)

@@ -33,12 +33,13 @@ class Unpacked:
 
 def unpack_foreign(release: Path, files: Sequence[str], out: Path, limit: int | None, show: ShowProgress) -> Unpacked:
     """Put the release's files in `out`, and extract every tar among them there. What `out` has already is kept."""
-    archives = sorted(filter(is_tar, files))
+    archives = sorted(filter(is_tar, files), key=lambda path: (path.count("/"), path))
     limit = limit or default_limit(sum((release / path).stat().st_size for path in archives))
     with scratch_folder(out / "unpacking") as staging:
         extractor = Extractor(staging, limit, "if you expect that, raise it with --max-gb", show)
         for path in archives:
-            extractor.extract(release / path)
+            if not (staging / path).exists():  # else an earlier unpacking in place took it out of another archive
+                extractor.extract(release / path)
         extractor.finish()
         extracted = dict.fromkeys(_leaves(staging))
         sources = {path: staging / path for path in extracted} | {path: release / path for path in files}
@@ -59,6 +60,7 @@ def unpack_foreign(release: Path, files: Sequence[str], out: Path, limit: int | 
     size = f"{decimal(extractor.written)}, within the limit of {decimal(limit)}"
     notes = [f"{count(len(archives), 'archive')} unpacked to {size}."]
     notes += listed("Skipped, as links to absolute paths or as special files:", extractor.skipped)
+    notes += listed("Replaced by a later archive's version:", extractor.replaced)
     notes += listed("Kept as they were, although the release has another version:", sorted(set(kept)))
     return Unpacked(len(absent), notes, list(_next_steps(out, files, list(extracted))))
 

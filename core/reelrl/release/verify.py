@@ -20,6 +20,7 @@ from reelrl.types import ShowProgress, no_progress
 
 FETCHED = ".fetch/record.json"
 _SIGNATURES = (".sig", ".asc", ".minisig", ".sigstore", ".sigstore.json", ".gpg", ".sign")
+UNSIGNED = " is not covered by it"
 HUB_FILE = ".gitattributes"  # the Hub writes its own, which may stand where the source has one
 _USERS_FOLDERS = ("data/local", "runs")
 
@@ -62,7 +63,7 @@ class VerificationReport:
     def remedy(self) -> str:
         """Return advice for the kinds of problem that were found."""
         if self.signature_problems:
-            return "run none of it; check the key with the author, and ask them to sign the release as it is now"
+            return "check a fresh download, and the key; if it still fails, run none of it, and tell its author"
         if any(path.startswith("fixes/") for path in self.extra):
             return "if you have added a fix, run `reelrl release refresh`; otherwise fetch the release again"
         advice = {
@@ -130,14 +131,16 @@ def verify(
             (report.missing if problem.startswith(MISSING) else report.changed).append(path)
             report.reasons[path] = problem
     # Once the source is unpacked, users may add their own files anywhere except in the payload folders.
-    folders = listing.payload if listing.payload is not None and (source_unpacked or not listing.is_packed) else [""]
+    # No signature covers those files, so with a key they count.
+    has_source = source_unpacked or not listing.is_packed
+    folders = listing.payload if listing.payload is not None and has_source and not key else [""]
     unlisted = sorted(path for folder in folders for path in _walk(root, folder) if path not in expected)
     sized = [path for path, file in expected.items() if not file.sha256 and path not in problems]
     report.extra, report.unvouched = ([], sorted(unlisted + sized)) if report.is_foreign else (unlisted, [])
     report.checked = len(expected) - len(report.not_fetched) - len(sized)
     if key:
         unsigned = [LISTING] * ((root / LISTING).is_file() and LISTING not in manifests.summed) + report.unvouched
-        report.signature_problems = report.signature_problems or [f"{path} is not covered by it" for path in unsigned]
+        report.signature_problems = report.signature_problems or [path + UNSIGNED for path in unsigned]
 
     unreadable = problems.keys() | (known.keys() - expected.keys())
     report.malformed += index_problems(root, [*known, *report.unvouched], unreadable)
