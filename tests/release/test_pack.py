@@ -321,14 +321,14 @@ def test_unpacking_adds_what_is_lacking_and_overwrites_nothing(source, tmp_path)
     run(sys.executable, work / "tools/apply_fixes.py")
     assert run(work / "commands/launch.sh") == "loss 2\n" and faults(work) == {}
     (work / "run.py").unlink()
-    assert unpack(release, work) == 1 and run(work / "commands/launch.sh") == "loss 2\n"
+    assert unpack(release, work).written == 1 and run(work / "commands/launch.sh") == "loss 2\n"
     (work / "run.py").unlink()
     (work / "commands/launch.sh").write_text("mine")
     before = snapshot(work)
     with pytest.raises(ReelError, match=r"nothing was written: .*commands/launch\.sh"):
         unpack(release, work)
     assert snapshot(work) == before and snapshot(release) == untouched
-    assert unpack(release, release) == 3 and faults(release) == {}
+    assert unpack(release, release).written == 3 and faults(release) == {}
 
 
 def test_a_later_fix_reaches_a_tree_that_is_already_unpacked(source, release, tmp_path):

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from reelrl.markdown import code, escape, table
 from reelrl.release.contents import CHECKPOINT_NOTES
 from reelrl.release.fix_notes import FRONT_MATTER, without_notes
-from reelrl.release.listing import CORE, DOCUMENTS, Listing, ReleaseEntry
+from reelrl.release.listing import CARD, CORE, DOCUMENTS, Listing, ReleaseEntry
 from reelrl.release.spec import ReleaseSpec
 
 
@@ -48,7 +48,9 @@ def transfer(spec: ReleaseSpec, listing: Listing, checkpoints: list[str], enviro
         )
     ]
     if listing.archives:
-        commands = _block(*(f"tar -xf {shlex.quote(archive.path)}" for archive in listing.archives))
+        extractions = (f"tar -xf {shlex.quote(archive.path)}" for archive in listing.archives)
+        # The archive's README lacks the announcements of later fixes.
+        commands = _block(f"cp {CARD} .{CARD}", *extractions, f"mv .{CARD} {CARD}")
         note = "Do this once: `tar` overwrites your changes. `reelrl release unpack . --out .` never does."
         sections.append(("Unpack", commands, note))
     sections.append(

@@ -72,7 +72,7 @@ class Extractor:
                 archive.members.clear()  # type: ignore[attr-defined]  # it would keep them all
                 self._tar_member(path, archive, member)
                 self._show(task, file.tell() // 10**6, total)
-            while archive.fileobj.read(1 << 20):  # type: ignore[union-attr]  # a compressor checks its sum at the end
+            while archive.fileobj.read(1 << 20):  # a compressor checks its sum at the end
                 pass
         self._show(task, total, total)
 
