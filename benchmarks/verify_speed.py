@@ -72,7 +72,7 @@ def build(root: Path, size: int, scale: int) -> None:
         root / "data/manifest.json"
     )
     paths = [str(path.relative_to(root)) for path in root.rglob("*") if path.is_file()]
-    write_manifests(root, Listing(files=describe(root, paths)))
+    write_manifests(root, Listing(payload=["data", "checkpoints"], files=describe(root, paths)))
     os.sync()
 
 

@@ -186,7 +186,9 @@ def test_publish_sends_the_manifests_last_and_a_fix_sends_no_archive(hub, releas
     source, commits = tmp_path / "source", len(changes())
     new_fix("loss", source, write_tree(shutil.copytree(source, tmp_path / "new"), {"run.py": ""}), release / "fixes")
     reelrl("release", "publish", release, NAME)
-    assert all(path.startswith(("fixes/", "README.md")) for path in changes()[commits]) and len(changes()) == commits + 2
+    assert (
+        all(path.startswith(("fixes/", "README.md")) for path in changes()[commits]) and len(changes()) == commits + 2
+    )
     fetch(tmp_path / "out", NAME)
     assert contents(tmp_path / "out") == contents(release)
 

@@ -14,6 +14,8 @@ from reelrl.checks.preflight import preflight
 from reelrl.config import load_settings
 from reelrl.distributed.layout import Launch
 from reelrl.errors import ReelError
+from reelrl.evidence.audit import Audit
+from reelrl.evidence.recorded import RecordedRun
 from reelrl.runs import bucket
 from reelrl.runs.bucket import Bucket
 from reelrl.runs.folder import RunFolder
@@ -150,3 +152,15 @@ def test_uploads_keep_to_r2s_rules_and_are_read_back(s3, monkeypatch):
     with pytest.raises(ReelError, match="read back with another digest"):
         stored.put("wrong", io.BytesIO(b"a"), "0" * 64)
     assert stored.names() == ["large"]
+
+
+def test_an_audit_starts_from_the_mirrored_checkpoint_before_its_steps(s3, run_arguments, tmp_path):
+    given = ["train.steps=3", "train.save_freq=1", "train.keep_checkpoints=0", *s3.settings()]
+    train(run_arguments("run", *given))
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    audit = Audit(RecordedRun(tmp_path / "run"), range(2, 3))
+    assert "steps 2 to 2 will run, from s3://" in audit.describe()
+    audit.prepare(tmp_path / "replay")
+    assert [path.name for path in tmp_path.glob("replay/checkpoints/*")] == ["global_step_1"]
+    assert train(run_arguments("replay", *given, "mirror.url=", *audit.overrides()))[-1]["step"] == 2
+    assert audit.compare(RecordedRun(tmp_path / "replay")).result == "identical"

@@ -20,6 +20,7 @@ _KEYS = {
     "type": ("repotype",),
     "source_path": ("sourcepath", "upstreampath"),
 }
+_ALL_KEYS = {key for keys in _KEYS.values() for key in keys}
 _SHA256 = re.compile(r"(?:sha-?256[:=])?([0-9a-f]{64})", re.I)
 _FILE_NAME = re.compile(r"[^:@]*/[^/:@]+|[^:@]+\.[A-Za-z]\w{0,11}")  # which leaves out URLs and container images
 _COMMIT = re.compile(r"[0-9a-f]{7,64}")
@@ -91,16 +92,17 @@ class _Reader:
         layers = [own, *(_fields(own[name]) for name in _INNER if isinstance(own.get(name), dict))]
 
         def first(role: str, read: Callable[[Any], Any]) -> Any:
-            values = (read(layer.get(name)) for layer in layers for name in _KEYS[role])
+            values = (read(layer[name]) for layer in layers for name in _KEYS[role] if name in layer)
             return next((value for value in values if value is not None), None)
 
         own_pin = {role: text for role in ("repo", "revision", "type", "source_path") if (text := first(role, _text))}
         name, size, digest = first("path", _text), first("size", _size), first("digest", _digest)
-        if any(not re.fullmatch(r"sha-?256", str(layer.get("algorithm", "sha256")), re.I) for layer in layers):
+        if any(_normalised(str(layer.get("algorithm", "sha256"))) != "sha256" for layer in layers):
             digest = None
         name = key if key and (not name or "/" in key) else name
         around = (*folders, name) if name else folders
-        inside = [entry for k, value in node.items() for entry in self.entries(value, k, around, pin | own_pin)]
+        others = {k: v for k, v in node.items() if isinstance(v, dict | list) or _normalised(k) not in _ALL_KEYS}
+        inside = [entry for k, value in others.items() for entry in self.entries(value, k, around, pin | own_pin)]
         is_whole = digest and size is not None and not inside and key not in _INNER
         path = name and (self._file(name, folders) or (is_whole and not re.search("[:@]", name) and _plain(name)))
         if path and inside and not (self.exists(path) or digest):  # a folder, with the total of its files
@@ -122,11 +124,15 @@ class _Reader:
 
 
 def _fields(node: dict[str, Any]) -> dict[str, Any]:
-    return {re.sub(r"[-_ ]", "", name.lower()): value for name, value in node.items()}
+    return {_normalised(name): value for name, value in node.items()}
+
+
+def _normalised(key: str) -> str:
+    return key.lower().replace("_", "").replace("-", "").replace(" ", "")
 
 
 def _plain(path: str) -> str:
-    return re.sub(r"^(\./)+", "", path.replace("\\", "/"))
+    return path.replace("\\", "/").removeprefix("./")
 
 
 def _text(value: Any) -> str | None:

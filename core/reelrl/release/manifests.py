@@ -27,11 +27,12 @@ class Manifests:
 
 def read_listing(path: Path, exists: Exists | None = None) -> Listing | ForeignListing:
     """Read RELEASE_FILES.json in whichever shape it has. By default, the release's files lie beside it."""
+    folder = path.parent
     try:
         content = json.loads(path.read_bytes())
         if _is_ours(content, path.with_name(SUMS)):
             return Listing.read(path)
-        return read_foreign(content, exists or (lambda name: os.path.isfile(path.parent / name)))  # noqa: PTH113
+        return read_foreign(content, exists or (lambda name: os.path.isfile(f"{folder}/{name}")))  # noqa: PTH113
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({brief(error)}); restore it from its source") from error
 
