@@ -95,9 +95,8 @@ class HubSource:
 
     def _extract_all(self) -> tuple[KnownFiles, dict[str, Path]]:
         """Name each member as if its archive were extracted where it lies, or if names clash, in a folder there."""
-        for path in filter(_SPLIT_ARCHIVE.search, [path for path in sorted(self._files) if not is_tar(path)]):
-            log.warning(f"{path} is a part of a split archive, and is not read; join and unpack those yourself")
-            break
+        if parts := [path for path in sorted(self._files) if _SPLIT_ARCHIVE.search(path) and not is_tar(path)]:
+            log.warning(f"{parts[0]} is a part of a split archive, and is not read; join and unpack those yourself")
         archives = [path for path in sorted(self._files) if is_tar(path) or path.lower().endswith(".zip")]
         found = []
         for archive, folder in zip(

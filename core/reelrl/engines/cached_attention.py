@@ -213,7 +213,7 @@ def _attend_reads(
 
 
 def _attend_one_group(products: Masked, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-    """Do the same in half the operations, where all rows read one prompt, and then one extent of their own."""
+    """Attend with fewer operations where all rows read one prompt, and then one extent of their own."""
     ((prompt, prompt_mask), (replies, mask)), (rows, heads, _, size), key_heads = products, query.shape, keys.shape[1]
     query = query.view(rows, key_heads, -1, size)
     near, near_sum = _attend(query, replies.view(keys), replies.view(values), mask, scale)

@@ -1,7 +1,7 @@
 """Decode through a Llama-shaped block on a CPU with few operations.
 
 With one token in each row, all but the four matrix products work on tiny tensors, and so their time is that of calling
-them. These blocks compute what transformers' own do, up to rounding, in a third of the calls.
+them. These blocks compute what transformers' own do, up to rounding, in fewer calls.
 """
 
 import math
@@ -60,6 +60,8 @@ class _Rotation:
 
 
 class _FusedBlock:
+    """A _FusedBlock runs one transformer block, attention and MLP, for one new token in each row."""
+
     def __init__(self, block: Any, products: list[Product], rotation: _Rotation) -> None:
         attention, config = block.self_attn, block.self_attn.config
         self._own_forward, self._rotate = block.forward, rotation

@@ -18,7 +18,8 @@ from reelrl.types import Span
 
 KEY_LENGTHS = (5, 2)  # the endings that are indexed, the longest first
 LONGEST_MATCH = 16  # longer matches count as this long
-# A pass takes about as long to read the weights as to compute this many rows. The CPU's figure is measured.
+# A pass takes about as long to read the weights as to compute this many rows. A CPU measured 17, and gets fewer
+# because drafts do not shorten the slowest reply. The GPU's figure is a guess.
 FREE_ROWS = {"cpu": 12, "cuda": 128, "meta": 128}
 
 

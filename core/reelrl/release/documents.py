@@ -1,4 +1,4 @@
-"""Generate the dataset card, TRANSFER.md and DATA_LAYOUT.md. None counts the fixes, so adding one changes none."""
+"""Generate the dataset card, TRANSFER.md and DATA_LAYOUT.md. `fix_notes` adds what concerns the fixes."""
 
 import shlex
 from collections import defaultdict

@@ -145,7 +145,7 @@ def _finish(
     environments: dict[str, Any],
 ) -> Listing:
     """Write the source archive and the documents."""
-    # The archive's README is the card, so that extracting it in place changes no verified file.
+    # The archive's README is the card, so that until a later fix, extracting it in place changes no listed file.
     entries = [write_archive(root, CORE, contents.source | {CARD: root / CARD}), *entries]
     payload = [*PAYLOAD, *contents.checkpoints, *[EVIDENCE] * (root / EVIDENCE).is_dir()]
     try:

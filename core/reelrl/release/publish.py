@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, RepoFile
 
 from reelrl.errors import InputError, ReelError
 from reelrl.release.hub import Repository, hub_errors, is_same, with_retries
@@ -49,7 +49,7 @@ def publish(
             raise InputError(
                 f"{name} is signed, and its signature would no longer match; run: reelrl release sign {root} --key KEY"
             )
-        before = _listed_before(repository)
+        before = _listed_before(repository, remote)
         lost = sorted(path for path in before.keys() - digests.keys() if path.endswith("/fix.json"))
         if lost and before.get(CORE) == digests[CORE]:
             raise InputError(f"{name} has {lost[0]}, and {root} does not; fetch it first, so that no fix is withdrawn")
@@ -75,9 +75,8 @@ def _missing_files(repository: Repository, root: Path, digests: dict[str, str | 
     return [path for path, digest in digests.items() if not is_same(remote.get(path), root / path, digest)]
 
 
-def _listed_before(repository: Repository) -> dict[str, str]:
+def _listed_before(repository: Repository, remote: dict[str, RepoFile]) -> dict[str, str]:
     """Return the digests of the release that is being replaced. Other files in the repository are left alone."""
-    remote = repository.files()
     if SUMS not in remote:
         return {}
     with tempfile.TemporaryDirectory() as folder:

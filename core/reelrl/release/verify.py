@@ -167,10 +167,8 @@ def _is_unpacked(root: Path, members: list[ListedFile]) -> bool:
 
 def fix_problems(root: Path) -> list[str]:
     """Return an error if the series can't be read, or one for each of its files that has the wrong digest."""
-    if not (root / "fixes" / apply_fixes.SERIES).exists():
-        return []
     try:
-        changes = [change for fix in apply_fixes.read_series(root / "fixes") for change in fix.changes]
+        changes = [change for fix in read_fixes(root) for change in fix.changes]
     except apply_fixes.Refused as error:
         return [str(error).partition("; ")[0]]
     versions = [version for change in changes for version in (change.before, change.after)]

@@ -107,5 +107,5 @@ def _media_bytes(run: PlannedRun, groups: int) -> float:
     family, settings = run.bare_family, run.settings
     if not (media := family.blank_prompt(max(1, run.prompt_tokens), settings.data.video.max_pixels).media):
         return 0
-    pixels = groups * sum(tensor.nbytes for tensor in media.inputs.values())
+    pixels = groups * media.nbytes
     return pixels + min(pixels, settings.data.prefetch_mb * 1e6) + settings.model.feature_cache_mb * 1e6
