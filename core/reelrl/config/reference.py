@@ -11,7 +11,7 @@ from reelrl.files import MAX_NESTING
 INTRO = f"""\
 # Settings
 
-<!-- Generated from core/reelrl/config/schema.py by `make payload`. -->
+<!-- Generated from core/reelrl/config/schema/ by `make payload`. -->
 
 Defaults come first, then YAML files in order, then `key=value` arguments. `reelrl train --dry-run` prints the result.
 

@@ -1,0 +1,51 @@
+"""Define the `env` settings."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import (
+    AfterValidator,
+    JsonValue,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from reelrl.config.schema.base import OPERATIONAL, Names, Section, server_address
+
+
+def _is_environment(url: str) -> str:
+    return server_address(re.sub(r"^ws(s?)://", r"http\1://", url), "/ws", "http://127.0.0.1:8000")
+
+
+class EnvSettings(Section):
+    """These settings connect a run to an OpenEnv environment."""
+
+    url: Annotated[Annotated[str, AfterValidator(_is_environment)] | None, OPERATIONAL] = None
+    """An [OpenEnv server](environments.md) to train against, in place of `data`, `reward` and `tools`."""
+    workers: Annotated[PositiveInt, OPERATIONAL] = 16
+    """The number of environment sessions that are open at once, over all ranks."""
+    system: str | None = None
+    """A system message, such as the rules of the game."""
+    text: Names = []
+    """The observation's fields that the model reads. By default this is `text`, or else all fields but the images."""
+    images: Names = []
+    """The observation's fields that hold images. By default this is `images`, if there is such a field."""
+    action: str | None = None
+    """The action's field that receives the reply. If it is unset and there are several, the reply must hold JSON."""
+    reset: dict[str, JsonValue] = {}
+    """Keyword arguments for each `reset`, besides its `seed`."""
+    val_reset: dict[str, JsonValue] = {}
+    """Further keyword arguments for each `reset` in validation."""
+    val_episodes: NonNegativeInt = 32
+    """The number of validation episodes. They use the seeds from 0 on, which training never does."""
+    reward: Literal["sum", "last"] = "sum"
+    """Whether an episode's reward is the sum of its steps' rewards, or the last step's."""
+    invalid_reward: float = 0.0
+    """The reward of a step whose action is not valid."""
+    timeout_s: Annotated[PositiveFloat, OPERATIONAL] = 60
+    """The time limit for one `reset` or `step`."""
+    wait_s: Annotated[PositiveFloat, OPERATIONAL] = 300
+    """The time limit for the server to come back, or to accept another session."""
+    replays: Annotated[NonNegativeInt, OPERATIONAL] = 2
+    """How many times an episode is restarted after its connection is lost."""

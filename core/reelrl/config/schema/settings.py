@@ -1,0 +1,67 @@
+"""Join the sections into one Settings, and check the rules that span several of them."""
+
+from typing import Self
+
+from pydantic import (
+    model_validator,
+)
+
+from reelrl.config.schema.base import Section
+from reelrl.config.schema.compress import CompressSettings
+from reelrl.config.schema.data import DataSettings
+from reelrl.config.schema.env import EnvSettings
+from reelrl.config.schema.evaluation import EvalSettings
+from reelrl.config.schema.model import ModelSettings
+from reelrl.config.schema.objective import CriticSettings, ObjectiveSettings
+from reelrl.config.schema.reward import RewardSettings
+from reelrl.config.schema.rollout import RolloutSettings, ServerSettings
+from reelrl.config.schema.run import MirrorSettings, RunSettings
+from reelrl.config.schema.tools import ToolSettings
+from reelrl.config.schema.train import ParallelSettings, SftSettings, TrainSettings
+
+
+class Settings(Section):
+    """Settings holds all sections of a run's configuration."""
+
+    model: ModelSettings = ModelSettings()
+    data: DataSettings = DataSettings()
+    reward: RewardSettings = RewardSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    server: ServerSettings = ServerSettings()
+    tools: ToolSettings = ToolSettings()
+    env: EnvSettings = EnvSettings()
+    objective: ObjectiveSettings = ObjectiveSettings()
+    critic: CriticSettings = CriticSettings()
+    train: TrainSettings = TrainSettings()
+    parallel: ParallelSettings = ParallelSettings()
+    compress: CompressSettings = CompressSettings()
+    sft: SftSettings = SftSettings()
+    eval: EvalSettings = EvalSettings()
+    run: RunSettings = RunSettings()
+    mirror: MirrorSettings = MirrorSettings()
+
+    @model_validator(mode="after")
+    def _parts_go_together(self) -> Self:
+        if self.objective.advantage == "ppo" and self.compress.anchor.enabled:
+            raise ValueError(
+                "the anchor replays one advantage for each episode, and PPO has none; turn one of them off"
+            )
+        if self.env.url and self.train.data_epochs:
+            raise ValueError("an environment has no last row, so train.data_epochs can't be used; set train.steps")
+        return self
+
+    @model_validator(mode="after")
+    def _backend_can_do_it(self) -> Self:
+        beyond_zero = {
+            f"compress.gradients.method={self.compress.gradients.method}": self.compress.gradients.method != "none",
+            "compress.anchor.enabled": self.compress.anchor.enabled,
+            "parallel.replicas above 1": (self.parallel.replicas or 1) > 1,
+            "model.offload_optimizer": self.model.offload_optimizer,
+        }
+        for setting, is_set in beyond_zero.items():
+            if is_set and self.parallel.backend != "fsdp2":
+                raise ValueError(
+                    f"{setting} can't work with parallel.backend={self.parallel.backend}, where DeepSpeed holds and "
+                    "reduces the gradients of all ranks itself; set parallel.backend=fsdp2"
+                )
+        return self
