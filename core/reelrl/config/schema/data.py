@@ -1,14 +1,16 @@
 """Define the `data` settings."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    model_validator,
 )
 
 from reelrl.config.schema.base import OPERATIONAL, Beta, Paths, Section
@@ -46,6 +48,8 @@ class VideoSettings(Section):
     """The fewest frames to sample, if the video has that many."""
     max_frames: PositiveInt = 32
     """The most frames to sample."""
+    timestamps: Literal["from_video", "from_cut"] = "from_video"
+    """Where the model's times count from: the video's first frame, or the row's `video_start`."""
     limit_pixels: Annotated[PositiveInt, OPERATIONAL] = 8192 * 4320
     """A video whose frames have more pixels is refused before it is decoded. The default is 8K."""
     timeout_s: Annotated[PositiveFloat, OPERATIONAL] = 60
@@ -82,6 +86,12 @@ class DataSettings(Section):
     """The training data: a file, manifest, folder, glob or Hub name, or a list. Of several splits, it takes `train`."""
     val: Annotated[Paths, OPERATIONAL] = []
     """The validation data, in the same forms."""
+    val_fraction: Beta = 0.0
+    """In place of `data.val`, validate on this share of each source's rows in `data.train`, and never train on them."""
+    max_train_rows: PositiveInt | None = None
+    """Train on only this many rows (verl's `train_max_samples`): random ones, or without `data.shuffle` the first."""
+    max_val_rows: PositiveInt | None = None
+    """Validate on only this many rows (verl's `val_max_samples`), which are chosen in the same way."""
     revision: Annotated[str | None, OPERATIONAL] = None
     """The branch, tag or commit of a data set on the Hub."""
     media_root: Annotated[str | None, OPERATIONAL] = None
@@ -97,10 +107,18 @@ class DataSettings(Section):
     """Make each pair of turns in a LLaVA row a question of its own. `false` keeps the row as one dialogue."""
     format_prompt: Annotated[str | None, OPERATIONAL] = None
     """A Jinja template that rewrites the last user message, which it receives as `content`."""
+    system_prompt: str | None = None
+    """A system message for every row. A row's own system message follows it, after an empty line."""
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    """Variables for the chat template, such as `enable_thinking` (verl's `apply_chat_template_kwargs`)."""
+    max_prompt_tokens: Annotated[PositiveInt | None, OPERATIONAL] = None
+    """The most tokens in a prompt (verl's `max_prompt_length`). `rollout.overlong` says what a longer one gets."""
     limit_chars: Annotated[PositiveInt, OPERATIONAL] = 1_000_000
     """A row whose messages and reply have more characters is refused before it is tokenized."""
     weights: dict[str, NonNegativeFloat] = {}
     """The relative sampling weight of each `data_source`. By default it is the source's number of rows."""
+    shuffle: bool = True
+    """Draw the rows in a new random order in each epoch. With `false`, they are drawn in the order of the files."""
     shuffle_blocks: PositiveInt = 64
     """The size of the shuffle buffer, in blocks of up to 1,024 rows or about 16 MiB."""
     check_rows: Annotated[NonNegativeInt, OPERATIONAL] = 2000
@@ -113,3 +131,14 @@ class DataSettings(Section):
     """How much host memory each rank fills with the next step's encoded media while the current step trains."""
     image: ImageSettings = ImageSettings()
     video: VideoSettings = VideoSettings()
+
+    @model_validator(mode="after")
+    def _has_one_validation_set(self) -> Self:
+        if self.val and self.val_fraction:
+            raise ValueError("data.val and data.val_fraction both give the validation rows; unset one of them")
+        return self
+
+    @property
+    def has_val(self) -> bool:
+        """Return whether there are validation rows, in files of their own or held out of the training data."""
+        return bool(self.val or self.val_fraction)

@@ -19,6 +19,15 @@ class LoraSettings(Section):
     """The adapters' output is scaled by alpha / rank."""
     targets: Pattern | None = None
     """A regular expression for the linear layers that get adapters. By default all but the output layer do."""
+    adapter: Annotated[str | None, OPERATIONAL] = None
+    """A PEFT adapter to go on training, as a folder or a Hub name. It brings its own rank, alpha and targets."""
+    revision: Annotated[str | None, OPERATIONAL] = None
+    """The branch, tag or commit of an adapter on the Hub."""
+
+    @property
+    def enabled(self) -> bool:
+        """Return whether adapters are trained in place of the model's own weights."""
+        return bool(self.rank or self.adapter)
 
 
 class ModelSettings(Section):

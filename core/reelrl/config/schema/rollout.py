@@ -25,6 +25,7 @@ def _split_as_shell(value: object) -> object:
 
 
 Addresses = Annotated[list[Annotated[str, AfterValidator(_is_address)]], BeforeValidator(split_at_commas)]
+Overlong = Literal["shrink", "skip", "stop", "truncate_left", "truncate_right", "truncate_middle"]
 
 
 class RolloutSettings(Section):
@@ -54,8 +55,8 @@ class RolloutSettings(Section):
     """The most tokens in an episode, prompt included. By default it is the model's context length."""
     min_room: Annotated[PositiveInt, OPERATIONAL] = 64
     """A prompt or an observation must leave this many tokens for the reply, or `max_new_tokens` if that is less."""
-    overlong: Annotated[Literal["shrink", "skip", "stop"], OPERATIONAL] = "shrink"
-    """What to do with a prompt that does not fit. `shrink` uses fewer pixels and frames, and else skips the row."""
+    overlong: Annotated[Overlong, OPERATIONAL] = "shrink"
+    """What to do with a prompt that [does not fit](recovery.md#long-prompts). Only a text prompt is ever truncated."""
     batch_tokens: Annotated[PositiveInt, OPERATIONAL] = 65536
     """The size of the embedded engine's KV cache, in tokens. A prompt counts once for all its samples."""
     batch_rows: Annotated[PositiveInt, OPERATIONAL] = 256
