@@ -109,6 +109,8 @@ class DataSettings(Section):
     """A Jinja template that rewrites the last user message, which it receives as `content`."""
     system_prompt: str | None = None
     """A system message for every row. A row's own system message follows it, after an empty line."""
+    chat_template: Annotated[str | None, OPERATIONAL] = None
+    """A Jinja file that replaces the model's chat template, also in an export."""
     chat_template_kwargs: dict[str, JsonValue] = {}
     """Variables for the chat template, such as `enable_thinking` (verl's `apply_chat_template_kwargs`)."""
     max_prompt_tokens: Annotated[PositiveInt | None, OPERATIONAL] = None
