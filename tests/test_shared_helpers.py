@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from reelrl.files import text_encoding
-from reelrl.workers import import_function
+from reelrl.user_code import import_function
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])

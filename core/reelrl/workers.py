@@ -5,26 +5,23 @@ a process that holds CUDA and threads.
 """
 
 import faulthandler
-import importlib
-import importlib.util
 import math
 import os
-import pkgutil
 import signal
 import socket
 import subprocess
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection
-from pathlib import Path
 from queue import LifoQueue
 from time import monotonic
 from typing import Any
 
 from reelrl.errors import brief
+from reelrl.user_code import describe_failure, import_function, passed  # noqa: F401
 
 START_TIMEOUT_S = 300.0  # for imports, which do not count against a call's time
 ORPHAN_GRACE_S = 5.0
@@ -41,28 +38,6 @@ class OutOfTime(CallFailed):
 def describe(error: BaseException) -> str:
     """Return an exception's type and the first line of its message."""
     return f"{type(error).__name__}: {brief(error)}"
-
-
-def import_function(spec: str) -> Callable[..., Any]:
-    """Import a user's function from `module:name` or `file.py:name`.
-
-    This adds the current folder, or the file's folder, to `sys.path`.
-    """
-    location, _, name = spec.rpartition(":")
-    if not location or not name:
-        raise ValueError("no function is named")
-    if not location.endswith(".py"):
-        sys.path.append(str(Path.cwd()))
-        if all(part.isidentifier() for part in location.split(".")):
-            return pkgutil.resolve_name(spec)
-        return getattr(importlib.import_module(location), name)  # resolve_name refuses names such as my-reward
-    path = Path(location).expanduser()
-    sys.path.append(str(path.parent))  # for the modules beside it
-    found = importlib.util.spec_from_file_location(f"_user_{path.stem}", path)
-    assert found and found.loader
-    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
-    found.loader.exec_module(module)
-    return getattr(module, name)
 
 
 class _Worker:
@@ -107,7 +82,10 @@ class _Worker:
                 raise CallFailed(f"it hung for {stall_s:g} s")
             started, poll_s = monotonic(), min(0.25, left_s, until_stall_s)
             has_message = self._connection.poll(poll_s)
-            if has_message and (message := self._connection.recv()) is not None:
+            message = self._connection.recv() if has_message else None
+            if isinstance(message, str):  # the name of a function that was passed to the Python API
+                self._connection.send(passed.for_worker(message))
+            elif message is not None:
                 return message
             left_s -= min(poll_s, monotonic() - started)
             until_stall_s = stall_s if has_message else until_stall_s - poll_s
@@ -211,16 +189,37 @@ def _outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[
     try:
         return True, function(*arguments)
     except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        is_ours = frame.filename.startswith((str(Path(__file__).parent), pkgutil.__file__, "<"))
-        return False, describe(error) + ("" if is_ours else f", at {frame.filename}:{frame.lineno}")
+        return False, describe_failure(error)
+
+
+def _outlive_sigterm() -> None:
+    """Leave it to the trainer to stop this worker, since a scheduler signals every process of a job.
+
+    What a call starts must still obey SIGTERM. A handler, unlike SIG_IGN, is reset when a child runs a program, and a
+    child that only forks, as `multiprocessing` does, resets it here. The signal waits while the fork is under way.
+    """
+
+    def obey() -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        unblock()
+
+    block = partial(signal.pthread_sigmask, signal.SIG_BLOCK, {signal.SIGTERM})
+    unblock = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, {signal.SIGTERM})
+    signal.signal(signal.SIGTERM, lambda number, frame: None)
+    signal.siginterrupt(signal.SIGTERM, False)  # a decoder's read goes on, and does not fail with EINTR
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=obey)
 
 
 def serve(descriptor: int) -> None:
     """Run a worker's main loop: receive a call on the socket, run it, and send back the outcome."""
-    # A scheduler signals every process of a job. The trainer decides when to stop, and then closes the socket.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    _outlive_sigterm()
     connection = Connection(descriptor)
+
+    def ask_trainer(spec: str) -> Any:
+        connection.send(spec)
+        return connection.recv()
+
+    passed.ask_trainer = ask_trainer
     while True:
         try:
             function, arguments, timeout_s = connection.recv()

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from reelrl.types import Event, Medium, Message, Question, Reward, StopReason, ToolCall
+from reelrl.types import Episode, Event, Medium, Message, Question, Reward, StopReason, ToolCall
 
 
 class ContextOverflow(Exception):
@@ -42,6 +42,10 @@ ChatMessage = Message | Reply | Observation
 class Session(Protocol):
     """A Session is one episode's conversation with the model. It encodes, guards the context, and records."""
 
+    sample: int  # the episode's number in its group, from 0
+    step: int | None  # None in validation
+    seed: int  # keyed by the run's seed, the step, the question's id and the sample
+
     async def chat(self, messages: Sequence[ChatMessage]) -> Reply:
         """Return the model's next reply, or raise ContextOverflow.
 
@@ -58,6 +62,9 @@ class Session(Protocol):
 
     def transcript(self) -> str:
         """Return all that follows the prompt, observations included."""
+
+    def episode_so_far(self) -> Episode:
+        """Return the episode up to its last reply, without a reward."""
 
     def not_generating(self) -> AbstractContextManager[None]:
         """Let the engine start batches without this episode for as long as the block runs.

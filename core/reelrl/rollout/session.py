@@ -40,6 +40,7 @@ class SessionContext:
     loop: EventLoop
     params: SamplingParams
     max_turns: int
+    step: int | None = None  # None in validation
 
 
 class GroupPrompts:
@@ -63,8 +64,10 @@ class GroupPrompts:
 class TokenSession:
     """A TokenSession implements `envs.base.Session`. The ids that it records are exactly those that were sampled."""
 
-    def __init__(self, shared: SessionContext, prompts: GroupPrompts, question: Question, seed: int) -> None:
-        self._shared, self._prompts, self._seed = shared, prompts, seed
+    def __init__(
+        self, shared: SessionContext, prompts: GroupPrompts, question: Question, seed: int, sample: int = 0
+    ) -> None:
+        self._shared, self._prompts, self.seed, self.sample, self.step = shared, prompts, seed, sample, shared.step
         self._decode = shared.encoder.family.tokenizer.decode
         self.reset(question)
 
@@ -127,7 +130,7 @@ class TokenSession:
         """Sample a reply. This is the only way to the engine, so no request asks for more than the context leaves."""
         params, turn = self._shared.params, len(self._completions)
         budget = self._shared.encoder.guard.budget(context.end, params.max_new_tokens)
-        seed = derive_seed(self._seed, turn) if turn else self._seed
+        seed = derive_seed(self.seed, turn) if turn else self.seed
         completion = await self._shared.engine.generate(context, replace(params, max_new_tokens=budget), seed)
         self.record(completion.stop_reason)
         if budget < params.max_new_tokens:
@@ -162,10 +165,13 @@ class TokenSession:
         finally:
             self._shared.engine.count_episodes(+1)
 
+    def episode_so_far(self) -> Episode:
+        completions, calls, events = tuple(self._completions), tuple(self._calls), tuple(self._events)
+        return Episode(completions, Reward(), self._stop_reason, self.transcript(), calls, events)
+
     def episode(self, reward: Reward) -> Episode:
         """Return the finished episode, and release the decoded frames of its observations."""
         self._messages = []
         if not self._completions and not reward.error:
             reward = Reward(error="the engine gave no tokens")
-        completions, calls, events = tuple(self._completions), tuple(self._calls), tuple(self._events)
-        return Episode(completions, reward, self._stop_reason, self.transcript(), calls, events)
+        return replace(self.episode_so_far(), reward=reward)

@@ -1,7 +1,7 @@
 """Define the `env` settings."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -9,6 +9,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    model_validator,
 )
 
 from reelrl.config.schema.base import OPERATIONAL, Names, Section, server_address
@@ -19,8 +20,12 @@ def _is_environment(url: str) -> str:
 
 
 class EnvSettings(Section):
-    """These settings connect a run to an OpenEnv environment."""
+    """These settings choose the environment: your own function, or an OpenEnv server."""
 
+    function: str | None = None
+    """[Your own environment](environments.md), as `file.py:name` or `module:name`. It runs each episode."""
+    kwargs: dict[str, JsonValue] = {}
+    """Keyword arguments for `env.function`."""
     url: Annotated[Annotated[str, AfterValidator(_is_environment)] | None, OPERATIONAL] = None
     """An [OpenEnv server](environments.md) to train against, in place of `data`, `reward` and `tools`."""
     workers: Annotated[PositiveInt, OPERATIONAL] = 16
@@ -49,3 +54,11 @@ class EnvSettings(Section):
     """The time limit for the server to come back, or to accept another session."""
     replays: Annotated[NonNegativeInt, OPERATIONAL] = 2
     """How many times an episode is restarted after its connection is lost."""
+
+    @model_validator(mode="after")
+    def _one_environment(self) -> Self:
+        if self.function and self.url:
+            raise ValueError("env.function and env.url are two environments; unset one of them")
+        if self.kwargs and not self.function:
+            raise ValueError("env.kwargs are for your own environment; set env.function, or env.reset for OpenEnv")
+        return self

@@ -23,6 +23,8 @@ class EvalSettings(Section):
     """This replaces `rollout.top_p` in validation."""
     max_new_tokens: PositiveInt | None = None
     """The most tokens in a validation reply. By default it is `rollout.max_new_tokens`."""
+    max_turns: PositiveInt | None = None
+    """The most replies in a validation episode. By default it is `rollout.max_turns`."""
     checkpoint: Annotated[str | None, OPERATIONAL] = None
     """What `reelrl eval` scores: a checkpoint folder, or `start` for the untrained model. By default, the newest."""
 
