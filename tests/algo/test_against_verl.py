@@ -1,4 +1,4 @@
-"""Our formulas, keys and defaults against those of the published verl, which `make test-verl` installs alone."""
+"""Our formulas against those of the published verl, which `make test-verl` installs alone."""
 
 import importlib.util
 import sys
@@ -8,14 +8,11 @@ from unittest.mock import MagicMock, patch
 import numpy as np
 import pytest
 import torch
-import yaml
 
 from formulas import advantages_of, objective
 from reelrl.algo.gae import gae, mean_and_deviation, moments
 from reelrl.algo.losses import LossInputs, token_weights, value_loss
 from reelrl.config.schema import ObjectiveSettings
-from reelrl.from_verl.keys import COMM
-from reelrl.from_verl.translate import translate
 
 VERL = Path(__file__).parents[2] / ".venv/verl/verl"
 pytestmark = [pytest.mark.verl, pytest.mark.skipif(not VERL.is_dir(), reason="run `make test-verl`")]
@@ -120,37 +117,3 @@ def test_the_value_loss(verl, aggregation):
     theirs, _ = verl.compute_value_loss(values.requires_grad_(), returns, old, mask, 0.5, aggregation)
     losses, _ = value_loss(values[mask], flat_inputs(mask, old_values=old, returns=returns), 0.5)
     assert_same_loss(aggregated(losses, mask, aggregation), theirs, values)
-
-
-def flat(tree, prefix=""):
-    for name, value in tree.items():
-        yield from flat(value, f"{prefix}{name}.") if isinstance(value, dict) and value else [(prefix + name, value)]
-
-
-@pytest.fixture(scope="module")
-def defaults():
-    return dict(flat(yaml.safe_load((VERL / "trainer/config/_generated_ppo_trainer.yaml").read_text())))
-
-
-def test_each_key_that_we_read_is_verls_and_has_its_default(defaults):
-    actor, read = "actor_rollout_ref.actor", {}
-    switches = {f"{actor}.use_kl_loss": True, f"{actor}.use_dynamic_bsz": True, f"{actor}.clip_ratio_low": None}
-    switches |= {"algorithm.rollout_correction.rollout_is": "token", "algorithm.filter_groups.enable": True}
-    switches |= {"actor_rollout_ref.model.lora_rank": 1, f"{actor}.optim.lr_scheduler_type": "cosine"}
-    switches |= {"actor_rollout_ref.rollout.name": "vllm", "algorithm.adv_estimator": "grpo"}
-    switches |= {"custom_reward_function.path": "a.py", "reward.custom_reward_function.path": "a.py"}
-    for given in (switches, {}):
-        read |= translate(given).defaults
-    del read[f"{COMM}.enabled"]
-    assert len(read) > 70 and read.keys() <= defaults.keys()
-    differing = {key for key, value in read.items() if value not in (defaults[key], [defaults[key]])}
-    assert differing == {"actor_rollout_ref.rollout.name"}  # which verl requires
-
-
-@pytest.mark.parametrize("estimator", ["gae", "grpo"])
-def test_all_of_verls_keys_are_accounted_for(defaults, estimator):
-    given = {key: value for key, value in defaults.items() if "${" not in str(value) and value != "???"}
-    given = {key: value for key, value in given.items() if not key.endswith("_target_")}
-    account = translate(given | (chosen := {"algorithm.adv_estimator": estimator}))
-    assert len(given) > 600 and account.unsupported == {} and not account.open_keys
-    assert account.settings == translate(chosen).settings

@@ -104,7 +104,7 @@ def test_files_as_windows_saves_them(file, encoding):
         ("train.steps=many", "train.steps = 'many' in the command line is not valid"),
         ("train.lr=nan", "train.lr = 'nan'"),
         ("model.trainable=(", "not a regular expression"),
-        ("objective.loss=ppo", "give clipped, gspo, or your own function"),
+        ("objective.loss=ppo", "give clipped, gspo, gspo_token, cispo, sapo, gmpo, gpg, or your own function"),
         ("train.mini_batch_prompts=3", "must divide train.prompts_per_step"),
         ("absent.yaml", "absent.yaml: No such file"),
         ("actor_rollout_ref.rollout.n=4", "`reelrl from-verl` translates"),

@@ -76,7 +76,7 @@ def test_it_branches_from_a_run_without_a_critic_and_refuses_the_anchor(run_argu
         )
     )
     assert line["step"] == 2 and line["critic/loss"] > 0 == line["grad_norm"]
-    with pytest.raises(InputError, match="PPO has none"):
+    with pytest.raises(InputError, match="ppo has one for each token"):
         train(run_arguments("other", *PPO, "compress.anchor.enabled=true"))
 
 

@@ -9,6 +9,7 @@ from reelrl.trainer.schedule import learning_rate
     [
         ([], [1, 1, 1, 1, 1, 1]),
         (["train.warmup_steps=4"], [0.25, 0.5, 0.75, 1, 1, 1]),
+        (["train.warmup_ratio=0.8"], [0.25, 0.5, 0.75, 1, 1, 1]),
         (["train.warmup_steps=2", "train.schedule=linear"], [0.5, 1, 1, 0.75, 0.5, 0.25]),
         (["train.warmup_steps=3", "train.schedule=cosine", "train.min_lr_ratio=0.2"], [1 / 3, 2 / 3, 1, 1, 0.8, 0.4]),
     ],

@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 from reelrl.types import Group
 
 # The group that an estimator gets holds only the episodes that have a reward.
-AdvantageFn = Callable[[Group], Sequence[float]]
+AdvantageFn = Callable[[Group], Sequence[float | None]]
 EPSILON = 1e-6
 
 

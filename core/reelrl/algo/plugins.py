@@ -34,17 +34,17 @@ class Plugin:
     function: Callable[..., Any]
     digest: str  # of the file that defines it
 
-    def advantage(self, group: Group) -> list[float]:
+    def advantage(self, group: Group) -> list[float | None]:
         """Call the function as an advantage estimator."""
         returned = self._call(InputError, group)
         values = returned.tolist() if hasattr(returned, "tolist") else returned
         is_aligned = isinstance(values, list | tuple) and len(values) == len(group.episodes)
-        if not is_aligned or not all(isinstance(value, Real) and math.isfinite(value) for value in values):
+        if not is_aligned or not all(v is None or (isinstance(v, Real) and math.isfinite(v)) for v in values):
             raise InputError(
                 f"{self.setting} returned {returned!r:.80} for {group.question.origin}; "
                 f"return a list with one finite number for each of the group's {len(group.episodes)} episodes"
             )
-        return [float(value) for value in values]
+        return [None if value is None else float(value) for value in values]
 
     def loss(self, logprobs: "Tensor", inputs: "LossInputs") -> "LossOutputs":
         """Call the function as a policy loss. It may leave out the metrics."""

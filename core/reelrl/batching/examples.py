@@ -35,12 +35,13 @@ class Example:
 
 
 def compute_advantages(groups: Sequence[Group], advantage_fn: AdvantageFn) -> dict[EpisodeIndex, float]:
-    """Return the advantage of each episode that has a reward. One whose reward failed is left out."""
+    """Return each episode's advantage. One whose reward failed, or that gets None, is left out."""
     advantages: dict[EpisodeIndex, float] = {}
     for number, group in enumerate(groups):
         scored = {(number, i): episode for i, episode in enumerate(group.episodes) if episode.reward.value is not None}
         if scored:
-            advantages |= zip(scored, advantage_fn(replace(group, episodes=tuple(scored.values()))), strict=True)
+            values = advantage_fn(replace(group, episodes=tuple(scored.values())))
+            advantages |= {index: value for index, value in zip(scored, values, strict=True) if value is not None}
     return advantages
 
 

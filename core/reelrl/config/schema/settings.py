@@ -12,7 +12,7 @@ from reelrl.config.schema.data import DataSettings
 from reelrl.config.schema.env import EnvSettings
 from reelrl.config.schema.evaluation import EvalSettings
 from reelrl.config.schema.model import ModelSettings
-from reelrl.config.schema.objective import CriticSettings, ObjectiveSettings
+from reelrl.config.schema.objective import PER_TOKEN, CriticSettings, ObjectiveSettings
 from reelrl.config.schema.reward import RewardSettings
 from reelrl.config.schema.rollout import RolloutSettings, ServerSettings
 from reelrl.config.schema.run import MirrorSettings, RunSettings
@@ -42,10 +42,13 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _parts_go_together(self) -> Self:
-        if self.objective.advantage == "ppo" and self.compress.anchor.enabled:
+        if self.compress.anchor.enabled and (advantage := self.objective.advantage) in PER_TOKEN:
             raise ValueError(
-                "the anchor replays one advantage for each episode, and PPO has none; turn one of them off"
+                f"the anchor replays one advantage for each episode, and objective.advantage={advantage} has one for "
+                "each token; turn one of them off"
             )
+        if self.compress.anchor.enabled and self.objective.kl_reward_coef:
+            raise ValueError("the anchor can't replay objective.kl_reward_coef; set objective.kl_coef instead")
         if self.env.url and self.train.data_epochs:
             raise ValueError("an environment has no last row, so train.data_epochs can't be used; set train.steps")
         return self

@@ -28,10 +28,18 @@ class TrainSettings(Section):
     """The number of passes over a step's mini-batches (verl's `ppo_epochs`)."""
     refill_rounds: NonNegativeInt = 0
     """How many times a step may sample new prompts to replace zero-variance groups, as DAPO's dynamic sampling does."""
+    filter_part: str | None = None
+    """Refills judge a group by this part of the reward, and not by its value (verl's `filter_groups.metric`)."""
+    filter_low: float | None = None
+    """Refills replace a group whose mean is this or less. With either bound set, zero variance is no reason to."""
+    filter_high: float | None = None
+    """Refills replace a group whose mean is this or more."""
     lr: NonNegativeFloat = 1e-6
     """AdamW's peak learning rate."""
     warmup_steps: NonNegativeInt = 0
     """The number of steps over which the learning rate rises linearly to its peak."""
+    warmup_ratio: Fraction = 0.0
+    """The warm-up as a share of the run's steps, rounded down, in place of `train.warmup_steps`."""
     stop_step: Annotated[PositiveInt | None, OPERATIONAL] = None
     """Stop after this step, and leave the learning rate's schedule that of `train.steps`."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -68,10 +76,25 @@ class TrainSettings(Section):
         """Return the number of prompts in one optimizer step."""
         return min(self.mini_batch_prompts or self.prompts_per_step, self.prompts_per_step)
 
+    @property
+    def filters_groups(self) -> bool:
+        """Return whether refills judge a group by something other than the variance of its rewards."""
+        return (self.filter_part, self.filter_low, self.filter_high) != (None, None, None)
+
     @model_validator(mode="after")
     def _mini_batches_are_whole(self) -> Self:
         if self.prompts_per_step % self.mini_batch:
             raise ValueError("train.mini_batch_prompts must divide train.prompts_per_step; change one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _parts_go_together(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("train.warmup_steps and train.warmup_ratio both give the warm-up; set one of them to 0")
+        if self.filters_groups and not self.refill_rounds:
+            raise ValueError("the train.filter_ settings choose the groups to replace; also set train.refill_rounds")
+        if self.filter_low is not None and self.filter_high is not None and self.filter_low >= self.filter_high:
+            raise ValueError("train.filter_low must be below train.filter_high, or no group is kept")
         return self
 
 
