@@ -1,6 +1,6 @@
 """Score replies with the reward functions that are configured for each data source."""
 
-from reelrl.rewards.extraction import Response
+from reelrl.rewards.extraction import Response, Turn
 from reelrl.rewards.scorer import Scorer
 
-__all__ = ["Response", "Scorer"]
+__all__ = ["Response", "Scorer", "Turn"]

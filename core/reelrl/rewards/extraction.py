@@ -4,6 +4,9 @@ import re
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
+
+from reelrl.types import Episode, Medium
 
 _THINK = r"<(?:seed:)?think(?:ing)?>|◁think▷|\[THINK\]"
 _END_THINK = r"</(?:seed:)?think(?:ing)?>|◁/think▷|\[/THINK\]"
@@ -33,6 +36,14 @@ BARE_WORDS = 3  # a sentence with fewer words is taken for an answer and nothing
 
 
 @dataclass(frozen=True)
+class Turn:
+    """A Turn is one of the model's replies, with the text that it was answered with, if the episode went on."""
+
+    reply: str
+    observation: str | None = None
+
+
+@dataclass(frozen=True)
 class Response:
     """A Response is the model's last turn, with what scoring has to know about it."""
 
@@ -40,6 +51,12 @@ class Response:
     starts_in_thinking: bool = False  # the prompt ended in an open think block
     is_truncated: bool = False
     transcript: str | None = None  # of the whole episode, observations included, if that is more than `text`
+    raw_transcript: str | None = None  # the same with its special tokens, where they are known
+    turns: tuple[Turn, ...] = ()  # empty if `text` is the only one
+    episode: Episode | None = None  # without a reward; it has no completions where no model ran
+    token_ids: tuple[int, ...] | None = None  # of a recorded reply, if its file has them
+    media: tuple[dict[str, Any], ...] = ()  # the descriptions of the prompt's media
+    pixels: tuple[Medium, ...] = ()  # the prompt's media and then the observations', if `Scorer.needs_media`
 
 
 class NoAnswer(Exception):
