@@ -59,6 +59,7 @@ class MediaRef:
     source: Path | bytes | tuple[Path | bytes, ...]
     options: MediaOptions = MediaOptions()
     remote: tuple[RemoteFile, ...] = ()  # those of its files that come from a URL
+    edits: tuple[tuple[Callable[..., Medium], tuple[Any, ...]], ...] = ()  # functions to apply, with their arguments
 
     @property
     def files(self) -> list[Path]:
@@ -80,6 +81,9 @@ class Medium:
     recovered: str | None = None  # how, and from what, where the first reader failed
     taken_from: int | None = None  # of a zoom or a clip: which of the conversation's images, or videos
     box: tuple[float, ...] = ()  # of a zoom: left, top, right and bottom, as shares of that image
+    original_size: tuple[int, int] | None = None  # of the upright source, before any resizing or padding
+    time_offset: float = 0.0  # the second of the file from which the timestamps count
+    exif_orientation: int = 1  # the EXIF tag that was applied to make an image upright
 
     def caption(self, frame: int) -> str:
         """Return the text that precedes a frame when a video is shown as images."""
@@ -89,6 +93,10 @@ class Medium:
         """Return what a trajectory records of the medium."""
         width, height = self.frames[0].size
         found = {"kind": self.kind, "width": width, "height": height, "timestamps": list(self.timestamps)}
+        original_size = self.original_size or (self.original or self.frames[0]).size
+        found |= {"original_size": list(original_size), "coverage": list(self.coverage)}
+        found |= {"time_offset": self.time_offset}
+        found |= {"exif_orientation": self.exif_orientation} if self.exif_orientation != 1 else {}
         return found | ({} if self.taken_from is None else {"of": self.taken_from, "box": list(self.box)})
 
 
@@ -175,8 +183,15 @@ class Question:
         """Return the messages, and then the row's own reply."""
         return (*self.messages, self.reply) if self.reply else self.messages
 
+    def edit_media(self, edit: Callable[..., Medium], *arguments: Any) -> Question:
+        """Return the question with `edit(medium, *arguments)` applied to each of its media once that is decoded.
+
+        Episodes that give the same function and equal arguments share one prompt, which is encoded once.
+        """
+        return replace(self, media=tuple(replace(ref, edits=(*ref.edits, (edit, arguments))) for ref in self.media))
+
     def without_pixels(self) -> Question:
-        return replace(self, media=tuple(replace(ref, source=b"", remote=()) for ref in self.media))
+        return replace(self, media=tuple(replace(ref, source=b"", remote=(), edits=()) for ref in self.media))
 
     @property
     def conversation(self) -> list[dict[str, Any]]:
@@ -294,7 +309,7 @@ class Reward:
 class Event:
     """An Event records something that was done to a row or an episode so that the run could go on."""
 
-    action: Literal["shrunk", "lowered", "left_out", "recovered", "unreadable", "replayed"]
+    action: Literal["shrunk", "lowered", "left_out", "recovered", "unreadable", "replayed", "truncated"]
     reason: str
 
 

@@ -10,7 +10,7 @@ from reelrl.errors import InputError
 from reelrl.runs.checkpoint import Checkpoint, Progress, newest_checkpoint
 from reelrl.runs.folder import VALIDATED, RunFolder, has_trained
 
-_ORDER_SETTINGS = ("data.weights", "data.shuffle_blocks", "train.seed")
+_ORDER_SETTINGS = ("data.weights", "data.shuffle", "data.val_fraction", "data.max_train_rows", "train.seed")
 
 
 @dataclass(frozen=True)
