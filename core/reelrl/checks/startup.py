@@ -87,7 +87,7 @@ def open_data(stack: ExitStack, settings: Settings, job: Job) -> JobData:
     training = job != "eval"
     wanted: dict[Split, bool] = {
         "train": training,
-        "val": not training or bool(settings.data.val and settings.train.test_freq),
+        "val": not training or bool(settings.data.has_val and settings.train.test_freq),
     }
     sets = {split: Dataset(settings.data, split) for split in wanted if wanted[split]}
     if training:
