@@ -167,6 +167,7 @@ class Question:
     tools: tuple[dict[str, Any], ...] = ()  # schemas for the chat template to describe
     unused_columns: tuple[str, ...] = field(default=(), compare=False)  # the keys of `extra` that were columns
     warnings: tuple[str, ...] = field(default=(), compare=False)  # the data warnings that only the raw row shows
+    is_plain_prompt: bool = field(default=False, compare=False)  # the row's `prompt` was text, and not messages
 
     @property
     def modality(self) -> Modality:
@@ -371,6 +372,7 @@ class Group:
     events: tuple[Event, ...] = ()
     owner: int = 0  # the rank that sampled it, which alone has its pixels
     from_env: bool = False  # whether an environment gave the question its words and media
+    greedy: Episode | None = None  # the greedily decoded episode that ReMax takes as its baseline; it is not trained on
 
     @property
     def has_zero_variance(self) -> bool:

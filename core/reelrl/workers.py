@@ -4,7 +4,9 @@ The children are started with `python -c`: `multiprocessing` would import the us
 a process that holds CUDA and threads.
 """
 
+import asyncio
 import faulthandler
+import inspect
 import math
 import os
 import signal
@@ -183,6 +185,16 @@ class _Heartbeat:
 _heartbeat = _Heartbeat()
 heartbeat = _heartbeat.beat  # reports that a call is making progress; outside a worker it does nothing
 
+_runner = asyncio.Runner()
+
+
+def run_async(result: Any) -> Any:
+    """Return a function's result, awaited if it is a coroutine.
+
+    One event loop serves a worker for its whole life, because a client keeps its connections on the loop that made them.
+    """
+    return _runner.run(result) if inspect.iscoroutine(result) else result
+
 
 def _outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> tuple[bool, Any]:
     """Return (True, the result), or (False, the error's text) with the line of user code that raised it."""
@@ -213,6 +225,7 @@ def _outlive_sigterm() -> None:
 def serve(descriptor: int) -> None:
     """Run a worker's main loop: receive a call on the socket, run it, and send back the outcome."""
     _outlive_sigterm()
+    _runner.get_loop()  # a module may take the current loop when it is imported
     connection = Connection(descriptor)
 
     def ask_trainer(spec: str) -> Any:

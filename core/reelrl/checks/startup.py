@@ -9,6 +9,7 @@ from reelrl.algo.plugins import load_plugins
 from reelrl.checks.inputs import Inputs, Job, JobData
 from reelrl.config import Settings
 from reelrl.config.schema import CriticSettings, RewardSettings
+from reelrl.config.schema.objective import GROUP_RELATIVE
 from reelrl.data.data_warnings import log_data_warnings
 from reelrl.data.dataset import Dataset
 from reelrl.data.manifest import Split
@@ -21,7 +22,6 @@ from reelrl.models.source import find_model
 from reelrl.rewards import Scorer
 from reelrl.types import Question
 
-GROUP_RELATIVE = ("grpo", "dr_grpo", "rloo")  # the advantages that are 0 in a group of one
 log = logging.getLogger(__name__)
 
 
@@ -57,7 +57,11 @@ def check_settings(settings: Settings, job: Job) -> None:
     """Raise an error for settings that can't work in this job, and warn of those that have no effect."""
     if job == "train" and settings.rollout.samples < 2 and settings.objective.advantage in GROUP_RELATIVE:
         raise InputError("rollout.samples is 1, and advantages compare the samples of a group; set it to 2 or more")
-    if job == "train" and settings.rollout.samples == 1 and settings.train.refill_rounds:
+    filters_ties = settings.train.refill_rounds and (settings.train.filter_low, settings.train.filter_high) == (
+        None,
+        None,
+    )
+    if job == "train" and settings.rollout.samples == 1 and filters_ties:
         raise InputError("a group of one has zero variance, so all would be replaced; set train.refill_rounds=0")
     if job == "train" and settings.objective.advantage != "ppo" and settings.critic != CriticSettings():
         log.warning("the critic's settings are not used, because objective.advantage is not ppo")
