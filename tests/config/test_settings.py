@@ -146,3 +146,15 @@ def test_a_bad_file_is_named(file, content, problem):
 def test_only_the_experiment_counts_as_a_change():
     changed = load_settings(["train.steps=7", "data.train=elsewhere", "train.micro_batch_tokens=9", "train.seed=1"])
     assert experiment_changes(load_settings().model_dump(), changed) == ["train.seed (0 -> 1)"]
+
+
+def test_a_functions_keyword_arguments_keep_their_types(tmp_path):
+    given = ["weight=0.5", "boxed=false", "tries=3", "rate=1e-3", "name=007", "text=a: b"]
+    expected = {"weight": 0.5, "boxed": False, "tries": 3, "rate": 0.001, "name": "007", "text": "a: b"}
+    assert load_settings(["env.function=a.py:f", *(f"env.kwargs.{pair}" for pair in given)]).env.kwargs == expected
+    entries = (
+        "[{function: 'a.py:f', kwargs: {weight: 0.5, boxed: false, tries: 3, rate: 1e-3, name: 007, text: 'a: b'}}]"
+    )
+    (path := tmp_path / "own.yaml").write_text(f"reward: {{functions: {entries}}}")
+    for argument in (str(path), f"reward.functions={entries}"):
+        assert load_settings([argument]).reward.functions[0].kwargs == expected

@@ -33,5 +33,6 @@ def test_no_source_calls_the_builtin_id(modules):
         for path, module in modules.items()
         for node in ast.walk(module)
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == "id"
+        if path != "user_code/fingerprint.py"  # which keeps each object alive beside its id
     ]
     assert calls == []

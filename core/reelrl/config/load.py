@@ -1,5 +1,7 @@
 """Combine defaults, YAML files and `key=value` arguments into Settings."""
 
+import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
@@ -30,6 +32,8 @@ FIELDS = dict(_fields(Settings))
 _SECTIONS = {key.rsplit(".", up)[0] for key in FIELDS for up in (1, 2)}
 _MAPS = [key for key, info in FIELDS.items() if get_origin(info.annotation) is dict]
 _JSON_PREFIXES = tuple(f"{key}." for key in _MAPS if get_args(FIELDS[key].annotation)[1] is JsonValue)
+_JSON_PREFIXES += ("reward.functions.kwargs.",)
+_NUMBER_OR_BOOLEAN = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?|true|false|True|False")
 _DATA_SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".csv", ".tsv")
 _COMMAND_LINE = "the command line"
 
@@ -190,6 +194,8 @@ def _read_argument(argument: str) -> dict[str, Any]:
         return {key: None}
     if text[0] in "[{" and not is_text:
         return {key: parse_yaml(text, key, lambda inner: _is_typed(f"{key}.{inner}"))}
+    if "kwargs." in key and _NUMBER_OR_BOOLEAN.fullmatch(text):  # a function's argument has no schema to convert it
+        return {key: json.loads(text.lower())}
     return {key: text}
 
 

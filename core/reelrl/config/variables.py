@@ -15,7 +15,11 @@ EXPANDED = (
     "data.val",
     "data.media_root",
     "data.format_prompt",
+    "data.chat_template",
+    "model.lora.adapter",
     "reward.function",
+    "reward.functions",
+    "env.function",
     "server.python",
     "server.weights_dir",
     "tools.use",
@@ -46,6 +50,8 @@ def expand_variables(key: str, value: Any, origin: str) -> Any:
         )
 
     def expand(item: Any) -> Any:
+        if isinstance(item, dict) and "function" in item:  # an entry of reward.functions
+            return item | {"function": expand(item["function"])}
         return _VARIABLE.sub(lookup, item) if isinstance(item, str) else item
 
     if key not in EXPANDED:

@@ -15,6 +15,8 @@ from reelrl.files import MAX_NESTING, text_encoding
 _TEXT = "tag:yaml.org,2002:str"
 _OCTAL_OR_TIME = re.compile(r"[-+]?0[\d_]+|.*:.*")
 
+_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d{1,2}")
+
 
 class _Loader(yaml.SafeLoader):
     """This loader reads scalars as text, and refuses a duplicate key and unbounded nesting, which PyYAML accepts."""
@@ -26,6 +28,8 @@ class _Loader(yaml.SafeLoader):
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)
+        if kind is yaml.ScalarNode and implicit[0] and _EXPONENT.fullmatch(value):  # YAML 1.1 reads 1e-3 as text
+            tag = "tag:yaml.org,2002:float"
         name = tag.rpartition(":")[2]
         if name in ("bool", "int", "float") and self._path[-1] is not None and not _OCTAL_OR_TIME.fullmatch(value):
             key = ".".join(step.value for step in self._path if isinstance(step, yaml.ScalarNode))
