@@ -168,14 +168,6 @@ def test_rules_read_the_last_turn_and_a_function_the_whole_episode():
     assert reward.parts == {"exact": 1, "function": 14 / 20}
 
 
-@pytest.mark.slow
-def test_submit_scores_one_reply_without_blocking(scorer, tmp_path):
-    """Each call waits for the other two, so a `submit` that blocked would fail."""
-    pool, asked = scorer("reward.function=toy_rewards:meets_others"), question("?", folder=str(tmp_path))
-    futures = [pool.submit(asked, Response(reply)) for reply in "abc"]
-    assert [future.result().value for future in futures] == [1, 1, 1]
-
-
 def test_an_expression_that_hangs_math_verify_is_an_error(scorer):
     (reward,) = score(scorer("reward.timeout_s=2"), [(question("?", answer="5"), r"\boxed{9^{9^{9^{9}}} - 9^{9^{9}}}")])
     assert reward.value is None and "timed out" in reward.error

@@ -70,6 +70,8 @@ def run_questions(policy, settings, questions, engine=None, samples=1, params=No
             engine = ScriptedEngine(family.tokenizer, engine)
         engine = engine or EmbeddedEngine(policy, settings.rollout, loop)
         scorer = stack.enter_context(closing(Scorer(settings.reward)))
+        scorer.set_run(settings)
+        encoder.keeps_media = scorer.needs_media
         env = DatasetEnv(stack, encoder.toolbox, scorer, family.view_size)
         params = replace(params, stop_text=encoder.toolbox.stop_text)
         shared = SessionContext(engine, encoder, loop, params, settings.rollout.max_turns)

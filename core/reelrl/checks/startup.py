@@ -97,9 +97,11 @@ def open_data(stack: ExitStack, settings: Settings, job: Job) -> JobData:
     if training:
         Stream(sets["train"], settings.data, settings.train.seed)  # checks data.weights
     scorer, tools = stack.enter_context(closing(Scorer(settings.reward))), stack.enter_context(open_tools(settings))
+    scorer.set_run(settings)
     media: set[str] = set()
     checked = {s: data.check(partial(_check_question, job, s, settings, scorer, media)) for s, data in sets.items()}
     scorer.check_sources({source for dataset in sets.values() for source in dataset.rows_by_source})
+    scorer.check_columns()
     return JobData(sets, scorer, tools, media, checked)
 
 

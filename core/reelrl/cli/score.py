@@ -20,6 +20,9 @@ def score(
     stop_reason: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="A column that says `length` for a reply that was cut off.")
     ] = None,
+    tokens: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="A column with each reply's token ids, or their number.")
+    ] = None,
     thinking: Annotated[
         bool, typer.Option("--thinking", help="The prompts ended in <think>, so each reply starts inside its thinking.")
     ] = False,
@@ -33,7 +36,7 @@ def score(
     from reelrl.config import load_settings
 
     settings = load_settings(arguments or [])
-    rows = list(score_file(path, ReplyFormat(reply, stop_reason, thinking), settings))
+    rows = list(score_file(path, ReplyFormat(reply, stop_reason, thinking, tokens), settings))
     rewards = [reward for _, reward in rows]
     errors = [f"{origin}: {reward.error}" for origin, reward in rows if reward.error]
     values = [reward.value for reward in rewards if reward.value is not None]

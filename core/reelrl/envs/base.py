@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+from reelrl.rewards import Response, Scorer
 from reelrl.types import Episode, Event, Medium, Message, Question, Reward, StopReason, ToolCall
 
 
@@ -66,6 +67,9 @@ class Session(Protocol):
     def episode_so_far(self) -> Episode:
         """Return the episode up to its last reply, without a reward."""
 
+    def response(self) -> Response:
+        """Return the episode so far, as a reward reads it."""
+
     def not_generating(self) -> AbstractContextManager[None]:
         """Let the engine start batches without this episode for as long as the block runs.
 
@@ -78,5 +82,8 @@ class Env(Protocol):
 
     max_concurrency: int | None  # of episodes on one rank
 
-    async def run(self, question: Question, session: Session) -> Reward:
-        """Run the episode. A failure of the environment is a Reward with an error, and never a low score."""
+    async def run(self, question: Question, session: Session) -> Reward | Scorer:
+        """Run the episode, and return its reward, or the Scorer that is to score it together with its group.
+
+        A failure of the environment is a Reward with an error, and never a low score.
+        """

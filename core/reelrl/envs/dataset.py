@@ -1,16 +1,15 @@
-"""The environment for rows of a data set runs the model's tool calls, and scores its last reply."""
+"""The environment for rows of a data set runs the model's tool calls, and leaves the reward to the Scorer."""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 
 from reelrl.envs.base import ChatMessage, ContextOverflow, Session
 from reelrl.envs.tools import Toolbox, ToolContext
 from reelrl.media.geometry import Size
-from reelrl.rewards import Response, Scorer
-from reelrl.types import Medium, Question, Reward, StopReason
+from reelrl.rewards import Scorer
+from reelrl.types import Medium, Question, StopReason
 
 # Each episode that is in a call holds a thread, also while it waits for one of `tools.workers`. With a small pool,
 # those episodes would keep the built-in tools from running. Threads start only as calls overlap.
@@ -27,8 +26,8 @@ class DatasetEnv:
         self._threads = ThreadPoolExecutor(TOOL_THREADS)
         stack.callback(self._threads.shutdown, wait=False, cancel_futures=True)
 
-    async def run(self, question: Question, session: Session) -> Reward:
-        toolbox, reply = self._toolbox, None
+    async def run(self, question: Question, session: Session) -> Scorer:
+        toolbox = self._toolbox
         messages: list[ChatMessage] = list(question.messages)
         with suppress(ContextOverflow):
             reply = await session.chat(messages)
@@ -44,7 +43,4 @@ class DatasetEnv:
                 messages += [reply, result.observation]
                 reply = await session.chat(messages)
                 context.add_returned(reply.seen)
-        last_turn = Response(reply.text, reply.starts_in_thinking, reply.is_truncated) if reply else Response("")
-        response = replace(last_turn, transcript=session.transcript())
-        with session.not_generating():
-            return await asyncio.wrap_future(self._scorer.submit(question, response))
+        return self._scorer

@@ -1,49 +1,159 @@
-"""Load and call a custom reward function, using verl's `compute_score` convention."""
+"""Score replies with the user's reward functions, which run in worker processes, and sum their results."""
 
-import asyncio
-import inspect
-import sys
-from collections.abc import Callable
-from functools import cache
-from pathlib import Path
-from typing import Any
+from __future__ import annotations
 
-from reelrl.files import file_digest
-from reelrl.workers import import_function
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
+from reelrl.errors import InputError, suggest
+from reelrl.files import joint_digest
+from reelrl.rewards.arguments import RewardInput, build_arguments, trl_row
+from reelrl.rewards.calling import FunctionInfo, Scores, WrongResult, call_function, inspect_function
+from reelrl.rewards.conventions import EXPECTED, Convention, Signature
+from reelrl.rewards.extraction import Response
+from reelrl.types import Question
+from reelrl.workers import START_TIMEOUT_S, CallFailed, WorkerPool
 
+if TYPE_CHECKING:
+    from reelrl.config.schema import RewardSettings
 
-@cache
-def _load(spec: str) -> tuple[Callable[..., Any], tuple[str, ...]]:
-    """Import the function, and return it with the subset of KEYWORDS that it accepts."""
-    function = import_function(spec)
-    signature = inspect.signature(function)
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-    accepted = tuple(keyword for keyword in KEYWORDS if takes_any or keyword in signature.parameters)
-    signature.bind(**dict.fromkeys(accepted))
-    return function, accepted
-
-
-def check_function(spec: str) -> str:
-    """Import the function, check its signature, and return the hash of the file that defines it."""
-    path = getattr(sys.modules.get(_load(spec)[0].__module__), "__file__", None)
-    return file_digest(Path(path)) if path else ""
+Case = tuple[Question, Response]
+BatchScores = dict[int, list[Scores] | CallFailed]  # of a group's replies, by the number of each batch function
+log = logging.getLogger(__name__)
 
 
-def call_function(spec: str, source: str, reply: str, truth: Any, extra: dict[str, Any]) -> dict[str, float]:
-    """Call the function, and return its numeric outputs as a mapping that includes `score`."""
-    function, accepted = _load(spec)
-    arguments = dict(zip(KEYWORDS, (source, reply, truth, extra), strict=True))
-    result = function(**{keyword: arguments[keyword] for keyword in accepted})
-    if inspect.iscoroutine(result):
-        result = asyncio.run(result)
-    entries = result if isinstance(result, dict) else {"score": result}
-    scores = {str(key): float(value) for key, value in entries.items() if _is_number(value)}
-    if "score" not in scores:
-        raise TypeError(f"it returned {result!r:.80}, not a number or a dict with a numeric score")
-    return scores
+@dataclass(frozen=True)
+class _Function:
+    label: str  # the setting that names it, for messages
+    source: tuple[str, str]  # its `file.py:name`, and its keyword arguments as JSON
+    weight: float
+    info: FunctionInfo
+
+    @property
+    def signature(self) -> Signature:
+        return self.info.signature
 
 
-def _is_number(value: Any) -> bool:
-    return hasattr(value, "__float__") and not isinstance(value, str) and getattr(value, "ndim", 0) == 0
+class CustomRewards:
+    """CustomRewards calls each of the user's functions in its own convention."""
+
+    def __init__(self, settings: RewardSettings, pool: WorkerPool) -> None:
+        """Import the functions in one of the pool's workers, and raise InputError for one that can't be used."""
+        self._settings, self._pool = settings, pool
+        self._functions = [
+            self._inspect(source, entry.weight)
+            for source, entry in zip(function_sources(settings), settings.all_functions, strict=True)
+        ]
+        self._columns: frozenset[str] = frozenset()
+        self.max_steps = 1
+        digests = [function.info.digest for function in self._functions]
+        self.digest = joint_digest(digests) if len(digests) > 1 else "".join(digests)
+
+    def _inspect(self, source: tuple[str, str], weight: float) -> _Function:
+        label = f"reward.function = {source[0]}" if self._settings.function else f"{source[0]} in reward.functions"
+        try:
+            info = self._pool.call(inspect_function, source, START_TIMEOUT_S)
+        except CallFailed as error:
+            raise InputError(
+                f"{label} can't be used ({error}); give module:name or file.py:name of a function that takes {EXPECTED}"
+            ) from error
+        if isinstance(info, str):
+            raise InputError(f"{label} can't be used: {info}")
+        function = _Function(label, source, weight, info)
+        for name in info.signature.kept_defaults:
+            log.warning(f"{info.location}: {name} keeps its default; to get the episode's {name}, make that None")
+        if info.signature.convention is not Convention.VERL:
+            special = ", and its text keeps the special tokens" * self._keeps_special_tokens(function)
+            log.info(f"{source[0]} is called in {info.signature.convention.value}{special}")
+        return function
+
+    def asks_for(self, *names: str) -> bool:
+        """Return whether a function takes one of these keywords or columns."""
+        return any({*names} & {*f.signature.keywords, *f.signature.columns} for f in self._functions)
+
+    @property
+    def needs_group(self) -> bool:
+        """Return whether a function has to wait for the whole group."""
+        return self.asks_for("group", "group_index") or any(f.signature.convention.is_batch for f in self._functions)
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Return whether a function is given the replies' tokens, or their number."""
+        is_easyr1 = any(function.signature.convention.score_key == "overall" for function in self._functions)
+        return is_easyr1 or self.asks_for("response_length", "completion_ids", "group")
+
+    def set_columns(self, columns: frozenset[str]) -> None:
+        """Raise InputError if a function needs a column that is not among these. A row that lacks one gives None."""
+        self._columns, usual = columns, trl_row(Question("", "", (), (), None))
+        for function in self._functions:
+            for name in function.signature.required_columns:
+                if name not in columns and name not in usual:
+                    remedy = suggest(name, columns, "add the column, or give the argument in reward.kwargs")
+                    raise InputError(
+                        f"{function.label} can't be used: the function at {function.info.location} takes the column "
+                        f"{name}, which none of the checked rows has; {remedy}"
+                    )
+
+    def call_batches(self, group: Sequence[Case]) -> BatchScores:
+        """Give the whole group to each function that takes a batch."""
+        found: BatchScores = {}
+        for number, function in enumerate(self._functions):
+            if function.signature.convention.is_batch:
+                try:
+                    found[number] = self._call(function, group, range(len(group)))
+                except CallFailed as error:
+                    found[number] = error
+        return found
+
+    def parts(self, group: Sequence[Case], index: int, batches: BatchScores) -> dict[str, float]:
+        """Return one reply's parts. `function` is the weighted sum, and is missing if no function applies."""
+        parts: dict[str, float] = {}
+        weighted = []
+        for number, function in enumerate(self._functions):
+            if isinstance(batch := batches.get(number), CallFailed):
+                raise batch
+            scores = dict(batch[index] if batch else self._call(function, group, [index])[0])
+            prefix = f"function/{self._name(number)}" if self._settings.functions else "function"
+            if "score" in scores:
+                parts[prefix] = scores.pop("score")
+                weighted.append(function.weight * parts[prefix])
+            parts |= {f"{prefix}/{key}": value for key, value in scores.items()}
+        return ({"function": sum(weighted)} if weighted else {}) | parts
+
+    def accuracy(self, parts: dict[str, float]) -> float | None:
+        """Return a function's `acc` or `accuracy`, or else the score of one of several that has that in its name."""
+        prefixes = [f"function/{self._name(number)}" for number in range(len(self._settings.functions))]
+        keys = [f"{prefix}/{key}" for prefix in prefixes or ["function"] for key in ("acc", "accuracy")]
+        keys += [prefix for prefix in prefixes if "accuracy" in prefix]
+        return next((parts[key] for key in keys if key in parts), None)
+
+    def _name(self, number: int) -> str:
+        """Return the function's name in the metrics, with its place in the list if an earlier one has the same."""
+        *earlier, name = (function.info.name for function in self._functions[: number + 1])
+        return f"{name}_{number + 1}" if name in earlier else name
+
+    def _keeps_special_tokens(self, function: _Function) -> bool:
+        """Return whether the text keeps its special tokens. DeepEyes' functions find a tool's images by them."""
+        signature, setting = function.signature, self._settings.special_tokens
+        is_deepeyes = signature.convention is Convention.POSITIONAL and "extra_info" in signature.keywords
+        return is_deepeyes if setting is None else setting
+
+    def _call(self, function: _Function, group: Sequence[Case], indices: Sequence[int]) -> list[Scores]:
+        special_tokens, responses = self._keeps_special_tokens(function), [response for _, response in group]
+        inputs = [RewardInput(*group[index], special_tokens, responses, index) for index in indices]
+        arguments = build_arguments(function.signature, inputs, self._columns, self.max_steps)
+        call = (*function.source, *arguments, len(inputs))
+        result = self._pool.call(call_function, call, self._settings.timeout_s * len(inputs))
+        if not isinstance(result, WrongResult):
+            return list(result)
+        if function.signature.convention is Convention.VERL:  # these may return None for a reply that they can't score
+            raise CallFailed(result.message)
+        raise InputError(f"{function.label} can't be used: {result.message}")
+
+
+def function_sources(settings: RewardSettings) -> list[tuple[str, str]]:
+    """Return what a worker needs to load each function: its `file.py:name`, and its keyword arguments as JSON."""
+    return [(entry.function, json.dumps(entry.kwargs)) for entry in settings.all_functions]

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import math
 import threading
-from collections.abc import Collection, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from reelrl.errors import InputError, suggest
-from reelrl.rewards.custom import KEYWORDS, call_function, check_function
+from reelrl.rewards.arguments import RewardInput
+from reelrl.rewards.calling import inspect_function
+from reelrl.rewards.custom import BatchScores, Case, CustomRewards, function_sources
 from reelrl.rewards.extraction import NoAnswer, Response, find_answers
 from reelrl.rewards.judge import judge
 from reelrl.rewards.rule import accepted_answers, has_truth
 from reelrl.rewards.rules import RULES, format_reward, infer_rule, written_span
 from reelrl.rewards.values import math_verify_equal
 from reelrl.rewards.video_r1 import problem_type
-from reelrl.types import Question, Reward
-from reelrl.workers import START_TIMEOUT_S, CallFailed, OutOfTime, WorkerPool, describe
+from reelrl.types import Medium, Question, Reward
+from reelrl.workers import CallFailed, OutOfTime, WorkerPool, describe
 
 if TYPE_CHECKING:  # every reward worker imports this package, and starts much sooner without the settings
-    from reelrl.config.schema import RewardSettings
+    from reelrl.config.schema import RewardSettings, Settings
 
 NAMES = (*RULES, "format", "judge", "function", "auto")
 MAX_ANSWERS = 20  # a reply that words its answer in more ways than this is a list
@@ -49,20 +52,50 @@ class Scorer:
     def __init__(self, settings: RewardSettings) -> None:
         _check_routes(settings)
         self._settings = settings
-        self._pool = WorkerPool(settings.workers, [(check_function, (settings.function,))] if settings.function else [])
+        self._pool = WorkerPool(settings.workers, [(inspect_function, source) for source in function_sources(settings)])
         self._equivalent = lru_cache(10_000)(self._ask_math_verify)
         self._threads = ThreadPoolExecutor(settings.workers)
         self._first_timeout = threading.Lock()  # taken by the one timeout that is logged
-        self.function_digest = ""
-        if settings.function:
-            try:
-                self.function_digest = self._pool.call(check_function, (settings.function,), START_TIMEOUT_S)
-            except CallFailed as error:
-                self.close()
-                raise InputError(
-                    f"reward.function = {settings.function} can't be used ({error}); "
-                    f"give module:name or file.py:name of a function of {', '.join(KEYWORDS)}"
-                ) from error
+        self._max_tokens = settings.overlong.max_tokens
+        self._checked_columns: set[tuple[str, ...]] = set()  # of each row that `check` has seen
+        try:
+            self._custom = CustomRewards(settings, self._pool)
+        except BaseException:
+            self.close()
+            raise
+        self.function_digest = self._custom.digest
+
+    def set_run(self, settings: Settings) -> None:
+        """Take the longest reply, for the length penalty, and the number of optimizer steps, for TRL's functions."""
+        train, overlong = settings.train, self._settings.overlong
+        self._custom.max_steps = train.steps * train.epochs_per_step * train.prompts_per_step // train.mini_batch
+        self._max_tokens = overlong.max_tokens or settings.rollout.max_new_tokens * settings.rollout.max_turns
+        if overlong.buffer_tokens > self._max_tokens:
+            raise InputError(
+                f"reward.overlong.buffer_tokens is more than the {self._max_tokens} tokens of the longest reply; "
+                "lower it, or set reward.overlong.max_tokens"
+            )
+
+    @property
+    def needs_group(self) -> bool:
+        """Return whether a group's episodes have to be scored together."""
+        return self._custom.needs_group
+
+    @property
+    def compares_samples(self) -> bool:
+        """Return whether a function asks for the other episodes of the group."""
+        return self._custom.asks_for("group")
+
+    @property
+    def needs_media(self) -> bool:
+        """Return whether a reward reads `Response.pixels`."""
+        has_judge = any("judge" in route for route in self._settings.routes.values())
+        return (has_judge and self._settings.judge.media) or self._custom.asks_for("media", "image", "images")
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Return whether a reward is given the replies' tokens, or their number."""
+        return bool(self._settings.overlong.buffer_tokens) or self._custom.counts_tokens
 
     def close(self) -> None:
         """Cancel the pending calls, and stop the worker processes."""
@@ -77,6 +110,7 @@ class Scorer:
 
     def check(self, question: Question) -> None:
         """Raise InputError if the question's rules can't use its ground truth."""
+        self._checked_columns.add(tuple(question.extra))
         try:
             for name in self._route(question):
                 if name in RULES:
@@ -85,11 +119,16 @@ class Scorer:
             remedy = "set reward.routes" if has_truth(question.answer) else "name its column in data.columns.answer"
             raise InputError(f"{question.origin}: {error}; correct the row, or {remedy}") from error
 
-    def problem_with_truth(self, question: Question) -> str | None:
+    def check_columns(self, columns: Collection[str] = ()) -> None:
+        """Raise InputError if a function needs a column that is neither among these nor in a row that was checked."""
+        if columns or self._checked_columns:
+            self._custom.set_columns(frozenset(columns).union(*self._checked_columns))
+
+    def problem_with_truth(self, question: Question, pixels: tuple[Medium, ...] = ()) -> str | None:
         """Score the ground truth as a reply, and say what is wrong if that does not win. No judge is asked."""
         try:
             route, truth = self._route(question), accepted_answers(question.answer)
-            if "judge" in route or list(route) == ["format"]:
+            if "judge" in route or list(route) == ["format"] or ("function" in route and self.compares_samples):
                 return None
             answer = " - ".join(truth) if "temporal_iou" in route else truth[0]
         except ValueError:  # `check` has refused it, unless the user's function reads it
@@ -97,7 +136,8 @@ class Scorer:
         has_unknown_maximum = "function" in route or problem_type(question.extra) == "free-form"  # ROUGE-2 of one word
         # The user's function may want any one of the usual ways to mark an answer.
         for form in _REPLY_FORMS if "function" in route else ["<answer>{}</answer>"]:
-            if (reward := self._score(question, Response(form.format(answer)))).error:
+            group = [(question, Response(form.format(answer), pixels=pixels))]
+            if (reward := self._score(group, 0, self._call_batches(group))).error:
                 return f"a reward that fails on the ground truth ({reward.error:.200}); try it with `reelrl score`"
             if (reward.accuracy or 0) > (0 if has_unknown_maximum else 0.999):
                 break
@@ -107,28 +147,46 @@ class Scorer:
             return "a ground truth like a time span, which is matched exactly; for overlap, route it to temporal_iou"
         return None
 
-    def score(self, responses: Iterable[tuple[Question, Response]]) -> list[Reward]:
-        """Score the responses concurrently, and return their rewards in order."""
-        return list(self._threads.map(lambda pair: self._score(*pair), responses))
+    def score(self, cases: Iterable[Case]) -> list[Reward]:
+        """Score the responses concurrently, each as a group of one, and return their rewards in order."""
+        return self.score_groups([[case] for case in cases])
 
-    def submit(self, question: Question, response: Response) -> Future[Reward]:
-        """Start to score one response on a background thread."""
-        return self._threads.submit(self._score, question, response)
+    def score_groups(self, groups: Sequence[Sequence[Case]]) -> list[Reward]:
+        """Score the groups concurrently, and return all their rewards in order."""
+        batches = zip(groups, self._threads.map(self._call_batches, groups), strict=True)
+        futures = [
+            self._threads.submit(self._score, group, n, own) for group, own in batches for n in range(len(group))
+        ]
+        return [future.result() for future in futures]
+
+    async def score_group(self, question: Question, responses: Sequence[Response]) -> list[Reward]:
+        """Score the responses to one question on background threads."""
+        group, run = [(question, response) for response in responses], asyncio.get_running_loop().run_in_executor
+        batches = await run(self._threads, self._call_batches, group) if self.needs_group else {}
+        return await asyncio.gather(*(run(self._threads, self._score, group, n, batches) for n in range(len(group))))
 
     def _route(self, question: Question) -> dict[str, float]:
-        routes = self._settings.routes
+        routes, default = self._settings.routes, "function" if self._settings.all_functions else "auto"
         matches = (route for pattern, route in routes.items() if fnmatchcase(question.source, pattern))
-        route = routes.get(question.source) or next(matches, {"function" if self._settings.function else "auto": 1.0})
+        route = routes.get(question.source) or next(matches, {default: 1.0})
         return {infer_rule(question) if n == "auto" else n: w for n, w in route.items()}
 
-    def _score(self, question: Question, response: Response) -> Reward:
+    def _call_batches(self, group: Sequence[Case]) -> BatchScores:
+        try:
+            return self._custom.call_batches(group) if "function" in self._route(group[0][0]) else {}
+        except (ValueError, TypeError):  # `auto` has no rule for the ground truth, which `_score` reports
+            return {}
+
+    def _score(self, group: Sequence[Case], index: int, batches: BatchScores) -> Reward:
+        """Score one response of a group. `batches` has the results of the functions that were given the whole group."""
+        question, response = group[index]
         parts: dict[str, float] = {}
         name, answer, no_answer = "auto", None, None
         try:
             route = self._route(question)
             for name in route:
                 if name == "function":
-                    parts |= self._call_function(question, response)
+                    parts |= self._custom.parts(group, index, batches)
                 elif name == "format":
                     parts[name] = format_reward(response.text)
                 else:
@@ -144,9 +202,23 @@ class Scorer:
             return Reward(error=f"{name}: {describe(error)}")
         if non_finite := [name for name, value in parts.items() if not math.isfinite(value)]:
             return Reward(error=f"{non_finite[0]}: returned {parts[non_finite[0]]}")
+        if not (route := {name: weight for name, weight in route.items() if name in parts}):
+            return Reward(error="function: returned None, and no other reward applies to this row")
+        total, accuracy = sum(weight * parts[name] for name, weight in route.items()), self._custom.accuracy(parts)
+        if self._settings.overlong.buffer_tokens:
+            parts["overlong"] = self._length_penalty(RewardInput(question, response).response_length)
+            total += parts["overlong"]
         low, high = self._settings.clamp or (-math.inf, math.inf)
-        total = min(high, max(low, sum(weight * parts[name] for name, weight in route.items())))
-        return Reward(total, _accuracy(route, parts), parts, answer=answer, no_answer=None if answer else no_answer)
+        accuracy = _accuracy(route, parts) if accuracy is None else accuracy
+        no_answer = None if answer else no_answer
+        return Reward(min(high, max(low, total)), accuracy, parts, answer=answer, no_answer=no_answer)
+
+    def _length_penalty(self, tokens: int) -> float:
+        """Return DAPO's soft overlong punishment (arXiv 2503.14476, eq. 13). As in verl, it grows past the limit."""
+        overlong = self._settings.overlong
+        assert self._max_tokens, "set_run has not been called"
+        excess = tokens - (self._max_tokens - overlong.buffer_tokens)
+        return min(0.0, -excess / overlong.buffer_tokens * overlong.penalty)
 
     def _score_answer(self, name: str, question: Question, response: Response) -> tuple[float, str]:
         """Find the final answer and score it. A reply that offers answers of different worth gets 0."""
@@ -160,21 +232,12 @@ class Scorer:
             scores = {rule.score(answer) for answer in answers} if len(answers) <= MAX_ANSWERS else {0.0}
         return scores.pop() if len(scores) == 1 else 0.0, " | ".join(answers)[:MAX_RECORDED]
 
-    def _call_function(self, question: Question, response: Response) -> dict[str, float]:
-        settings, text = self._settings, response.transcript or response.text
-        case = (settings.function, question.source, text, question.answer, question.extra)
-        scores = self._pool.call(call_function, case, settings.timeout_s)
-        return {"function": scores.pop("score")} | {f"function/{key}": value for key, value in scores.items()}
-
     def _ask_math_verify(self, truth: str, answer: str) -> bool:
         return bool(self._pool.call(math_verify_equal, (truth, answer), self._settings.timeout_s))
 
 
 def _accuracy(route: dict[str, float], parts: dict[str, float]) -> float:
-    """Return the custom function's `acc` or `accuracy`, or else the mean of all the parts except `format`."""
-    for key in ("function/acc", "function/accuracy"):
-        if key in parts:
-            return parts[key]
+    """Return the mean of the route's parts other than `format`."""
     graded = [name for name in route if name != "format"] or ["format"]
     return sum(parts[name] for name in graded) / len(graded)
 
@@ -184,7 +247,7 @@ def _check_routes(settings: RewardSettings) -> None:
         for name in route:
             if name not in NAMES:
                 raise InputError(f"reward.routes gives {source} the unknown reward {name}; {suggest(name, NAMES)}")
-        if "function" in route and not settings.function:
+        if "function" in route and not settings.all_functions:
             raise InputError(f"reward.routes sends {source} to your function; set reward.function")
         if "judge" in route and not (settings.judge.url and settings.judge.model):
             raise InputError(f"reward.routes sends {source} to a judge; set reward.judge.url and reward.judge.model")

@@ -10,8 +10,9 @@ from reelrl.engines.base import Engine, SamplingParams
 from reelrl.envs.base import ChatMessage, ContextOverflow, Observation, Reply
 from reelrl.errors import InputError, Unusable
 from reelrl.event_loop import EventLoop
-from reelrl.rewards.extraction import prompt_opens_thinking
+from reelrl.rewards.extraction import Response, prompt_opens_thinking
 from reelrl.rollout.encoding import EncodedPrompt, Encoder
+from reelrl.rollout.responses import make_response
 from reelrl.types import (
     Completion,
     Episode,
@@ -168,6 +169,9 @@ class TokenSession:
     def episode_so_far(self) -> Episode:
         completions, calls, events = tuple(self._completions), tuple(self._calls), tuple(self._events)
         return Episode(completions, Reward(), self._stop_reason, self.transcript(), calls, events)
+
+    def response(self) -> Response:
+        return make_response(self.episode_so_far(), self._messages, self.prompt, self._shared.encoder)
 
     def episode(self, reward: Reward) -> Episode:
         """Return the finished episode, and release the decoded frames of its observations."""

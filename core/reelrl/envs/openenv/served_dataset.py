@@ -20,8 +20,9 @@ from reelrl.errors import InputError, ReelError, suggest
 from reelrl.media import load_media
 from reelrl.media.geometry import Size, shrink, within
 from reelrl.media.recovery import Recovery
-from reelrl.rewards import Response, Scorer
-from reelrl.types import Medium, Question, Reward
+from reelrl.rewards import Response, Scorer, Turn
+from reelrl.rewards.pixels import within_budget
+from reelrl.types import Episode, Medium, Question, Reward, StopReason, ToolCall
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +45,15 @@ class ServedDataset:
         splits += ["train"] if settings.data.train or not splits else []
         self.splits: dict[str, Dataset] = {split: Dataset(settings.data, split) for split in sorted(splits)}
         self.scorer = stack.enter_context(closing(Scorer(settings.reward)))
+        self.scorer.set_run(settings)
+        if self.scorer.compares_samples:
+            raise InputError("the reward takes `group`, and a served episode has none; use a reward without it")
+        if self.scorer.counts_tokens:
+            log.warning("the server gets no tokens, so the reward counts each word and each mark as one")
         self.toolbox = Toolbox(stack.enter_context(open_tools(settings)), "", settings)
         for dataset in self.splits.values():
             dataset.check(self._check)
+        self.scorer.check_columns()
         # A group's sessions all ask for the same question.
         self._read, self._reading = lru_cache(settings.env.workers)(Dataset.__getitem__), threading.Lock()
 
@@ -70,12 +77,13 @@ class ServedEpisode:
 
     def __init__(self, dataset: ServedDataset, question: Question) -> None:
         self._dataset, self._question, self._transcript = dataset, question, list[str]()
-        self._turns = 0
+        self._turns, self._calls = list[Turn](), list[ToolCall]()
         try:
             media = load_media(question, dataset.settings.data, Recovery(dataset.settings.data.bad_media == "recover"))
             messages = dataset.toolbox.offer(question).messages
         except ReelError as error:
             raise _redacted_error("the question can't be read", error) from None
+        self._media = list(media) if dataset.scorer.needs_media else []
         images = [medium for medium in media if medium.kind == "image" and dataset.toolbox.tools]
         self._context = ToolContext(question, images, _view_size)
         parts: list[str | Medium] = []
@@ -86,17 +94,29 @@ class ServedEpisode:
 
     def step(self, text: str) -> StepOutput:
         """Run the reply's tool calls and return their results, or else score it as the final answer."""
-        toolbox, turn = self._dataset.toolbox, self._turns
-        self._turns += 1
+        toolbox, turn = self._dataset.toolbox, len(self._turns)
         self._transcript.append(text)
-        may_call = toolbox.for_question(self._question) and self._turns != self._dataset.settings.rollout.max_turns
-        if may_call and (calls := toolbox.format.find(text)):
-            observation = toolbox.run(self._context, calls, turn).observation
-            self._context.add_returned(observation.media)
-            self._transcript += [part for part in observation.parts if isinstance(part, str)]
-            return _to_output(observation.parts)
-        response = Response(text, transcript="\n".join(self._transcript))
-        (reward,) = self._dataset.scorer.score([(self._question, response)])
+        calls = toolbox.format.find(text) if toolbox.for_question(self._question) else []
+        if calls and turn + 1 != self._dataset.settings.rollout.max_turns:
+            result = toolbox.run(self._context, calls, turn)
+            parts, media = result.observation.parts, result.observation.media
+            self._context.add_returned(media)
+            self._media += media if self._dataset.scorer.needs_media else []
+            self._transcript += (texts := [part for part in parts if isinstance(part, str)])
+            self._turns.append(Turn(text, "".join(texts)))
+            self._calls += result.calls
+            return _to_output(parts)
+        response = Response(
+            text,
+            transcript="\n".join(self._transcript),
+            turns=(*self._turns, Turn(text)),
+            episode=Episode((), stop_reason=StopReason.TURNS if calls else StopReason.END, calls=tuple(self._calls)),
+            pixels=within_budget(self._media),
+        )
+        try:
+            (reward,) = self._dataset.scorer.score([(self._question, response)])
+        except InputError as error:
+            reward = Reward(error=str(error))
         if reward.error:
             raise _redacted_error("the reward failed", f"{self._question.origin}: {reward.error}")
         return StepOutput(reward=reward)
