@@ -83,6 +83,10 @@ class RewardInput:
         return list(self.response.pixels)
 
     @property
+    def media_info(self) -> list[dict[str, Any]]:
+        return list(self.response.media)
+
+    @property
     def group(self) -> list[Sample]:
         members = [RewardInput(self.question, response, self.special_tokens) for response in self.group_responses]
         return [Sample(m.solution_str, m.response_length, m.stop_reason, m.tool_calls, m.turns) for m in members]

@@ -14,7 +14,8 @@ VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 VERL_BATCH_KEYWORDS = tuple(f"{keyword}s" for keyword in VERL_KEYWORDS)
 TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 # A function in any convention gets these only if it names them, so `**kwargs` holds what its own trainer passes.
-EPISODE_KEYWORDS = ("tool_calls", "response_length", "stop_reason", "turns", "media", "group", "group_index")
+EPISODE_KEYWORDS: tuple[str, ...] = ("tool_calls", "response_length", "stop_reason", "turns")
+EPISODE_KEYWORDS += ("media", "media_info", "group", "group_index")
 EXPECTED = (
     "verl's (data_source, solution_str, ground_truth, extra_info) or (predict_str, ground_truth), "
     "EasyR1's (reward_inputs), or TRL's (completions, **kwargs)"

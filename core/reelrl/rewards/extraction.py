@@ -81,8 +81,8 @@ def find_answers(response: Response, has_value: Callable[[str], bool] | None = N
     `has_value` tells whether a sentence holds the kind of value that was asked for. Without it, the answer is free
     text, and a reply that marks none is taken whole.
     """
-    text = _without_thinking(response)
-    spans = _marked_spans(text)
+    text = without_thinking(response)
+    spans = marked_spans(text)
     if response.is_truncated and _OPEN_MARK.search(text, spans[-1][2] if spans else 0):
         raise NoAnswer("it was cut off inside its answer")
     if spans:
@@ -102,13 +102,14 @@ def final_answer(text: str) -> str:
         return text.strip()
 
 
-def _without_thinking(response: Response) -> str:
+def without_thinking(response: Response) -> str:
+    """Return what follows the thinking, or raise NoAnswer if that never ends."""
     if ends_in_thinking(response.text, response.starts_in_thinking):
         raise NoAnswer("it was cut off while thinking" if response.is_truncated else "it never stopped thinking")
     return unicodedata.normalize("NFC", re.split(_END_THINK, response.text)[-1]).replace("：", ":").replace("\r", "")
 
 
-def _marked_spans(text: str) -> list[tuple[str, int, int]]:
+def marked_spans(text: str) -> list[tuple[str, int, int]]:
     """Return (content, start, end) for each pair of answer tags and each box. A box inside tags is their content."""
     boxes, end = [], 0
     while opening := _BOX.search(text, end):

@@ -20,15 +20,16 @@ async def run_groups(
     questions: Sequence[Question],
     seeds: Sequence[Sequence[int]],
     on_reward: OnReward = lambda question, reward: None,
+    prompts: Sequence[GroupPrompts] = (),
 ) -> list[Group | Skip]:
     """Return a group for each question, with an episode for each of its seeds. Episodes start in that order.
 
-    `on_reward` is called as each episode gets its reward, and may raise to stop them all.
+    `on_reward` is called as each episode gets its reward, and may raise to stop them all. `prompts` has one for each
+    question, where another call is to reuse them.
     """
-    sessions = []
-    for question, own in zip(questions, seeds, strict=True):
-        prompts = GroupPrompts(shared)
-        sessions.append([TokenSession(shared, prompts, question, seed, number) for number, seed in enumerate(own)])
+    sessions, prompts = [], prompts or [GroupPrompts(shared) for _ in questions]
+    for question, own_seeds, cache in zip(questions, seeds, prompts, strict=True):
+        sessions.append([TokenSession(shared, cache, question, seed, n) for n, seed in enumerate(own_seeds)])
     jobs = [(question, session) for question, own in zip(questions, sessions, strict=True) for session in own]
     waiting, episodes = iter(jobs), dict[TokenSession, Episode]()
     outcomes = {session: asyncio.Future[Reward | Scorer | Unusable]() for _, session in jobs}

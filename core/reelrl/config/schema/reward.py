@@ -46,6 +46,8 @@ class GroundingSettings(Section):
     """The unit of a reply's coordinates. `auto` is the model family's own."""
     truth_unit: Literal["pixels", "stored_pixels", "thousandths", "percent", "fraction"] = "pixels"
     """The unit of the ground truth's coordinates, unless a row has its own `truth_unit`."""
+    truth_format: Literal["xyxy", "xywh"] = "xyxy"
+    """Whether a true box ends in its right and bottom or, as in COCO, its width and height. A row may have its own."""
     iou_threshold: Fraction | None = None
     """A box or a time span then scores 1 if its IoU reaches this, and otherwise 0."""
     point_radius: PositiveFloat = 0.05
