@@ -36,6 +36,7 @@ class RowFields:
     extra: dict[str, Any] = field(default_factory=dict)
     unused_columns: tuple[str, ...] = ()
     warnings: list[str] = field(default_factory=list)
+    is_plain_prompt: bool = False
 
 
 def source_of(values: dict[str, Any], columns: Columns) -> str | None:
@@ -78,6 +79,8 @@ def read_fields(values: dict[str, Any], columns: Columns, split_pairs: bool) -> 
     if not fields.turns:
         raise InputError("the prompt has only an assistant turn; put a question before it")
     has_any_media = any(fields.media.values()) or any(map(has_media, fields.turns))
+    is_text = column == "prompt" and isinstance(parse_structured(row.values[column]), str)
+    fields.is_plain_prompt = is_text and len(fields.turns) == 1 and not has_any_media
     unused = row.unused(has_any_media)
     fields.extra, fields.unused_columns = unused | extra, tuple(unused)
     fields.warnings += _other_media(row, fields.media) if has_any_media else _empty_media(values, row)

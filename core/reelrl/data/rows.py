@@ -41,6 +41,7 @@ class RowReader:
                 replace(
                     self._within_limit(self._question(fields, name, source, origin)),
                     unused_columns=fields.unused_columns,
+                    is_plain_prompt=fields.is_plain_prompt,
                     warnings=(*warnings, *fields.warnings),
                 )
                 for fields, name in zip(found, ids, strict=True)

@@ -46,6 +46,7 @@ def _tokens(examples: list[Example], shared_prefix: bool) -> int:
 def _cost_of_moving(group: Group) -> float:
     """Return infinity for a group whose pixels another rank can't make again from the question."""
     has_observed_media = any(span.media for episode in group.episodes for span in episode.observations)
-    if group.events or group.from_env or has_observed_media:
+    has_other_prompts = any(span != group.prompt for episode in group.episodes for span in episode.spans[:1])
+    if group.events or group.from_env or has_observed_media or has_other_prompts:
         return math.inf
     return group.prompt.end if group.prompt.media else 0

@@ -8,8 +8,8 @@ from PIL import Image
 
 from reelrl.config.schema import VideoSettings
 from reelrl.errors import brief
-from reelrl.media.frame import Fit
-from reelrl.media.geometry import check_size, resize
+from reelrl.media.frame import Fit, fitted
+from reelrl.media.geometry import check_size
 from reelrl.media.source import REMEDY, DecodeError, Source, name_of, read_head
 from reelrl.media.timeline import Timeline
 from reelrl.media.video import TimedFrames
@@ -39,7 +39,7 @@ def read_with_decord(source: Source, options: MediaOptions, fit: Fit, settings: 
             heartbeat()
             image = Image.fromarray(reader[index].asnumpy())
             check_size(image.size, settings.limit_pixels, name, "video")
-            timed.append((timeline.times[index], resize(image, fit(image.size))))
+            timed.append((timeline.times[index], fitted(image, fit)))
         return timed
     except (
         RuntimeError,

@@ -7,10 +7,11 @@ import numpy as np
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 from PIL import Image
 
-from reelrl.media.geometry import Size, on_background, square_pixels
+from reelrl.media.geometry import Size, on_background, resize, square_pixels
 from reelrl.media.hdr import exceeds_srgb, to_srgb
 
 Fit = Callable[[Size], Size]  # maps a frame's displayed size to its target size
+SOURCE_SIZE = "source_size"  # the key in an image's `info` of its displayed size before it was fitted
 UNSPECIFIED_MATRIX = 2
 SD_LINES = 576
 _FORMATS = {(False, False): "rgb24", (False, True): "rgba", (True, False): "rgb48le", (True, True): "rgba64le"}
@@ -22,6 +23,12 @@ def displayed_size(frame: av.VideoFrame, pixel_aspect: float) -> Size:
     return _rotated_size(square_pixels((frame.width, frame.height), pixel_aspect), frame)
 
 
+def fitted(image: Image.Image, fit: Fit) -> Image.Image:
+    """Return a decoded frame at the size that `fit` chooses, with a note of the size that it had."""
+    image.info[SOURCE_SIZE] = image.size
+    return resize(image, fit(image.size))
+
+
 class FrameConverter:
     """A FrameConverter converts and scales frames in one step, reusing FFmpeg's scaler. It is not thread-safe."""
 
@@ -31,7 +38,8 @@ class FrameConverter:
 
     def convert(self, frame: av.VideoFrame) -> Image.Image:
         """Return a frame as an upright sRGB image, at the size that `fit` chooses."""
-        width, height = _rotated_size(self.fit(displayed_size(frame, self.pixel_aspect)), frame)
+        displayed = displayed_size(frame, self.pixel_aspect)
+        width, height = _rotated_size(self.fit(displayed), frame)
         has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
         needs_mapping = exceeds_srgb(frame.color_trc, frame.color_primaries)
         # Players take an untagged HD picture for BT.709, and FFmpeg takes any for BT.601.
@@ -47,7 +55,9 @@ class FrameConverter:
         )
         pixels = rgb.to_ndarray()
         image = Image.fromarray(to_srgb(pixels, frame.color_trc, frame.color_primaries) if needs_mapping else pixels)
-        return _upright(on_background(image, image) if has_alpha else image, rgb)
+        image = _upright(on_background(image, image) if has_alpha else image, rgb)
+        image.info[SOURCE_SIZE] = displayed
+        return image
 
 
 def _rotated_size(size: Size, frame: av.VideoFrame) -> Size:

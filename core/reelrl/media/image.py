@@ -14,6 +14,7 @@ from reelrl.media.colour import to_rgb
 from reelrl.media.geometry import Size, check_size, resize, square_pixels
 from reelrl.media.source import REMEDY, Source, name_of, open_source, read_head, unreadable_error
 
+ORIENTATION = "applied_orientation"  # the key in an image's `info` of the EXIF tag that made it upright
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -37,9 +38,10 @@ def read_image(source: Source, limit_pixels: int, kind: str = "image") -> Image.
     with open_image(source, limit_pixels, kind) as image:
         size = square_pixels(image.size, _pixel_aspect(image))
         _size_check.get()(size)
-        rgb, orientation = to_rgb(image), _exif_transpose(image)
+        rgb, orientation = to_rgb(image), _exif_orientation(image)
     rgb = resize(rgb, size)
-    return rgb if orientation is None else rgb.transpose(orientation)
+    rgb.info[ORIENTATION] = orientation
+    return rgb.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else rgb
 
 
 @contextmanager
@@ -81,12 +83,12 @@ def _register_heif() -> bool:
     return True
 
 
-def _exif_transpose(image: Image.Image) -> Image.Transpose | None:
-    """Return the transpose that the EXIF orientation still needs after loading. TIFF and HEIC apply theirs on load."""
+def _exif_orientation(image: Image.Image) -> int:
+    """Return the EXIF orientation that is still to be applied after loading. TIFF and HEIC apply theirs on load."""
     try:
-        return _UPRIGHT.get(image.getexif().get(Base.Orientation, 1))
+        return int(tag) if (tag := image.getexif().get(Base.Orientation, 1)) in _UPRIGHT else 1
     except Exception:  # viewers show a picture whose EXIF is broken
-        return None
+        return 1
 
 
 def _pixel_aspect(image: Image.Image) -> float:

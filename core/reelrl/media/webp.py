@@ -8,8 +8,7 @@ from PIL import Image, ImageSequence
 from reelrl.config.schema import VideoSettings
 from reelrl.media.colour import to_rgb
 from reelrl.media.container import Deadline
-from reelrl.media.frame import Fit
-from reelrl.media.geometry import resize
+from reelrl.media.frame import Fit, fitted
 from reelrl.media.image import open_image
 from reelrl.media.scan import Scan
 from reelrl.media.source import Source, name_of, read_head
@@ -44,4 +43,4 @@ def webp_frames(
         for index in indices:
             deadline.check()
             image.seek(index)
-            yield resize(to_rgb(image), fit(image.size))
+            yield fitted(to_rgb(image), fit)

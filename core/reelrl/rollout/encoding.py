@@ -27,6 +27,7 @@ class EncodedPrompt:
     span: Span
     images: tuple[Medium, ...]  # for the tools; none in a run without them
     events: tuple[Event, ...]
+    seen: tuple[Medium, ...] = ()  # all its media as the model gets them, if the Encoder keeps those
 
 
 class Encoder:
@@ -38,6 +39,7 @@ class Encoder:
         limit = Limit(settings.rollout.context or family.context, RULES[settings.rollout.engine])
         self.guard = ContextGuard(limit, settings.rollout)
         self._sft_reply = settings.sft.reply
+        self.keeps_media = False  # for a reward that looks at them
 
     def encode_prompts(self, questions: Sequence[Question], reply_tokens: int) -> list[EncodedPrompt | Skip]:
         """Decode each question's media, and encode its prompt."""
@@ -62,7 +64,8 @@ class Encoder:
         except Unusable as error:
             return Skip(question, str(error))
         images = tuple(medium for medium in fitted.media if medium.kind == "image" and self.toolbox.tools)
-        return EncodedPrompt(question, span, images, (*recovery_events(media), *fitted.events))
+        seen = tuple(map(self.family.as_seen, fitted.media)) if self.keeps_media else ()
+        return EncodedPrompt(question, span, images, (*recovery_events(media), *fitted.events), seen)
 
     def encode_unguarded(self, question: Question, media: Sequence[Medium]) -> Span:
         """Encode a prompt at its full size, with the tools that the question is offered."""
@@ -111,5 +114,5 @@ class Encoder:
 def _size_of(prompt: EncodedPrompt | Skip) -> int:
     if isinstance(prompt, Skip) or not prompt.span.media:
         return 0
-    kept = [frame for image in prompt.images for frame in (*image.frames, image.original) if frame]
+    kept = [frame for medium in (*prompt.images, *prompt.seen) for frame in (*medium.frames, medium.original) if frame]
     return prompt.span.media.nbytes + sum(4 * frame.width * frame.height for frame in kept)  # Pillow pads RGB to 4

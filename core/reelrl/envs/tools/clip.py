@@ -16,7 +16,7 @@ from reelrl.envs.tools.tool import (
     optional_index,
 )
 from reelrl.errors import InputError
-from reelrl.media.load import load_clip
+from reelrl.media.load import load_clip, time_offset
 from reelrl.media.recovery import Recovery
 from reelrl.media.timeline import OutsideVideo
 
@@ -39,15 +39,16 @@ def _clip(settings: Settings, context: ToolContext, arguments: dict[str, Any]) -
     start, end = (finite_number(arguments.get(name), name) for name in ("start_time", "end_time"))
     if start < 0 or end <= start:
         raise ToolError("start_time must be 0 or more, and end_time after it")
+    offset = time_offset(video, settings.data.video)
     if not isinstance(video.source, tuple):  # a clip stays within the row's video_start and video_end
-        first, last = video.options.video_start or 0, video.options.video_end or math.inf
+        first, last = (video.options.video_start or 0) - offset, (video.options.video_end or math.inf) - offset
         if end <= first or start >= last:
             raise ToolError(f"the video starts at {first:g} s" if end <= first else f"the video ends at {last:g} s")
         start, end = max(start, first), min(end, last)
     try:
         clip = load_clip(video, start, end, settings.tools.clip_frames, settings.data, Recovery.of_run(settings))
     except OutsideVideo as error:
-        raise ToolError(f"the video ends at {error.duration:g} s") from error
+        raise ToolError(f"the video ends at {error.duration - offset:g} s") from error
     except InputError as error:
         if settings.data.bad_media != "stop":
             raise UnreadableMedia("that part of the video can't be read") from error

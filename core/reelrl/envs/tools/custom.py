@@ -1,12 +1,13 @@
 """Wrap a user's function as a tool. The function is imported and called in worker processes, under a timeout."""
 
-import asyncio
 import inspect
 import json
+import pickle
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import cloudpickle
 from PIL.Image import Image
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model
 
@@ -17,14 +18,17 @@ from reelrl.files import first_validation_error
 from reelrl.media.colour import to_rgb
 from reelrl.media.load import frames_medium, image_medium
 from reelrl.types import Medium
-from reelrl.workers import START_TIMEOUT_S, CallFailed, WorkerPool, describe, import_function
+from reelrl.user_code import import_function
+from reelrl.workers import START_TIMEOUT_S, CallFailed, WorkerPool, describe, run_async
 
 MAX_TIMESTAMP_S = 1e9
+STATE = "episode_state"
 # Parameters with these names are filled in here, and hidden from the model.
 _INJECTED: dict[str, Callable[[ToolContext], Any]] = {
     "images": lambda context: [medium.original or medium.frames[0] for medium in context.images],
     "videos": lambda context: [ref.source for ref in context.question.media if ref.kind == "video"],
     "extra_info": lambda context: context.question.extra,
+    STATE: lambda context: context.state,
 }
 
 
@@ -41,11 +45,13 @@ def custom_tool(spec: str, pool: WorkerPool, settings: Settings) -> Tool:
     def run(context: ToolContext, arguments: dict[str, Any]) -> ToolOutput:
         injected_values = {name: _INJECTED[name](context) for name in injected}
         try:
-            output = pool.call(_call, (spec, arguments, injected_values, settings), settings.tools.timeout_s)
+            result = pool.call(_call, (spec, arguments, injected_values, settings), settings.tools.timeout_s)
         except CallFailed as error:
             raise ToolError(f"the tool failed: {error}") from error
-        if isinstance(output, ToolError):
-            raise output
+        if isinstance(result, ToolError):
+            raise result
+        output, state = result
+        context.state = state or context.state
         return output
 
     return Tool(spec.rpartition(":")[2], description, parameters, run)
@@ -78,8 +84,11 @@ def inspect_tool(spec: str) -> tuple[str, dict[str, Any], list[str]]:
 
 def _call(
     spec: str, arguments: dict[str, Any], injected_values: dict[str, Any], settings: Settings
-) -> ToolOutput | ToolError:
-    """Validate the arguments and call the function, in a worker. An error is returned, so that its text survives."""
+) -> tuple[ToolOutput, bytes | None] | ToolError:
+    """Validate the arguments and call the function, in a worker. An error is returned, so that its text survives.
+
+    The episode's state travels with the call and its output, so any worker can take the episode's next call.
+    """
     function, model, _ = _load(spec)
     try:
         checked = dict(model.model_validate(arguments))
@@ -87,10 +96,11 @@ def _call(
         key, message = first_validation_error(error)
         return ToolError(f"{key:.60}: {message}")
     try:
-        result = function(**checked, **injected_values)
-        result = asyncio.run(result) if inspect.iscoroutine(result) else result
+        state = {STATE: pickle.loads(injected_values[STATE])} if STATE in injected_values else {}
+        result = run_async(function(**checked, **injected_values | state))
         is_parts = isinstance(result, list | tuple) and any(map(_is_medium, result))
-        return [_to_part(part, settings) for part in (result if is_parts else [result])]
+        output = [_to_part(part, settings) for part in (result if is_parts else [result])]
+        return output, cloudpickle.dumps(state[STATE]) if state else None
     except Exception as error:  # whatever the user's code raises is the call's result
         return ToolError(describe(error))
 

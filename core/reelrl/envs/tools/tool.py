@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,7 @@ class ToolContext:
     prompt_images: Sequence[Medium]
     view_size: Callable[[Medium], Size]  # the size at which the model gets an image
     returned_images: list[Medium] = field(default_factory=list)
+    state: bytes = pickle.dumps({})  # the `episode_state` of the user's tools, which only their workers unpickle
 
     @property
     def images(self) -> list[Medium]:

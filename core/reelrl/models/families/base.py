@@ -10,6 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForImageTextToText
@@ -23,6 +24,10 @@ from reelrl.models.taught_turn import TaughtTurn, taught_turn
 from reelrl.types import EncodedMedia, MediaKind, Medium, Message, Question, Span
 
 _REWARD_TAG = re.compile(r"think|answer|_of_box", re.I)
+# The unit in which a model was trained to write boxes and points, by `model_type`, under the names of `tools.unit`.
+_BOX_UNITS = {"qwen2_5_vl": "view_pixels"} | dict.fromkeys(
+    ("qwen2_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "internvl", "glm4v", "glm4v_moe"), "thousandths"
+)
 
 
 class Family:
@@ -116,7 +121,7 @@ class Family:
         tokens, positions = tuple(inputs["input_ids"][0].tolist()), self.media_positions(inputs)
         encoded = EncodedMedia(
             digest=digest,
-            descriptions=tuple(medium.describe() for medium in media),
+            descriptions=tuple(map(self.describe, media)),
             position_count=len(tokens) if positions is None else int(positions.max()) + 1,
             positions=positions,
             inputs={key: tensor for key, tensor in inputs.items() if key != "input_ids"},
@@ -171,6 +176,23 @@ class Family:
     def view_size(self, medium: Medium) -> Size:
         """Return the size at which the model gets an image."""
         return within(medium.frames[0].size, medium.max_pixels)
+
+    @property
+    def box_unit(self) -> str:
+        """Return the unit in which the model writes coordinates. By default that is the original's pixels."""
+        return _BOX_UNITS.get(self.config.model_type, "pixels")
+
+    def describe(self, medium: Medium) -> dict[str, Any]:
+        """Describe a medium, with the size at which the model gets it and the unit in which it writes coordinates."""
+        return medium.describe() | {"view_size": list(self.view_size(medium)), "box_unit": self.box_unit}
+
+    def as_seen(self, medium: Medium) -> Medium:
+        """Return the medium with its frames at the size at which the model gets them, and without its original."""
+        frames = tuple(self._resized(medium, frame) for frame in range(len(medium.frames)))
+        return replace(medium, frames=frames, original=None, original_size=tuple(medium.describe()["original_size"]))
+
+    def _resized(self, medium: Medium, frame: int) -> Image:
+        return shrink(medium.frames[frame], medium.max_pixels)
 
     def taught_turn(self, context: Question, media: Sequence[Medium], reply: Message) -> TaughtTurn:
         """Return the text that the chat template writes for this reply, and the prompt that it follows."""

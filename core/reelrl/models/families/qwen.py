@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -148,6 +149,14 @@ def _add_deepstack(original: Any, hidden: Tensor, where: Tensor, features: Tenso
 
 class Qwen25VL(Qwen3VL):
     """Qwen2.5-VL reads time from its positions at one rate, so its frames have to be evenly spaced."""
+
+    def as_seen(self, medium: Medium) -> Medium:
+        if medium.kind == "video":
+            frames, times = zip(
+                *((medium.frames[i], medium.timestamps[i]) for i in self._frame_order(medium)), strict=True
+            )
+            medium = replace(medium, frames=frames, timestamps=times)
+        return super().as_seen(medium)
 
     def _frame_order(self, medium: Medium) -> list[int]:
         return spread(medium.timestamps, len(medium.timestamps))
