@@ -73,7 +73,7 @@ def test_a_recipient_follows_the_transfer_as_written(scratch):
     }
     stranger |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(scratch / "empty-cache")}
     # The longest folders have just run from the same source, and need nothing that the others don't.
-    longest = "checks compress engines envs from_verl jobs media models rollout trainer"
+    longest = "checks compress engines envs jobs launch_scripts media models rollout trainer"
     stranger["PYTEST_ADDOPTS"] = " ".join(f"--deselect=tests/{folder}/" for folder in longest.split())
     output = run("bash", "-ec", commands_in(received / "TRANSFER.md"), cwd=received, env=stranger)
     assert "short: applied" in output and " passed" in output and "Finished at step 1" in output

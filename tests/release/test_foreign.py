@@ -183,7 +183,9 @@ def test_from_the_hub_to_two_training_steps(hub, model_folder, tmp_path):
     reelrl("release", "unpack", download, "--out", work := tmp_path / "work")
     script = f"{sys.executable} -m reelrl from-verl commands/1_dense.sh > run.yaml"
     run("bash", "-c", script, cwd=work)
-    reelrl("train", "run.yaml", "run.dir=runs/a", "model.device=cpu", "reward.workers=1", cwd=work)
+    small = ["run.dir=runs/a", "model.device=cpu", "reward.workers=1"]
+    assert "verl" in reelrl("train", "run.yaml", *small, cwd=work, code=2)  # which has no scorer for these rows
+    reelrl("train", "run.yaml", *small, "reward.routes.*=auto", cwd=work)
     steps = [json.loads(line) for line in (work / "runs/a/metrics.jsonl").read_text().splitlines()]
     lines = [line for path in work.glob("runs/a/trajectories/train*") for line in path.read_text().splitlines()]
     assert steps[-1]["step"] == 2 and {json.loads(line)["modality"] for line in lines} == {"image", "video"}

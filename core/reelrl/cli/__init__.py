@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from reelrl.cli import data, engines, environments, evidence, fixes, preflight, release, score, train, verl
+from reelrl.cli import data, engines, environments, evidence, fixes, launch_scripts, preflight, release, score, train
 from reelrl.cli.display import note
 from reelrl.errors import DISK_FULL, Interrupted, ReelError, brief, print_json_error
 from reelrl.masking import mask_standard_streams
@@ -48,7 +48,8 @@ app.command("eval")(train.evaluate)
 app.command()(score.score)
 app.command()(engines.serve)
 app.command("serve-env")(environments.serve_env)
-app.command("from-verl")(verl.from_verl)
+app.command("from-verl")(launch_scripts.from_verl)
+app.command("from-easyr1")(launch_scripts.from_easyr1)
 app.command()(evidence.verdict)
 app.command()(evidence.report)
 app.command()(evidence.bundle)

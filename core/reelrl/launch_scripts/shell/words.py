@@ -159,7 +159,7 @@ class ShellLexer:
 
     def _value(self, name: str, index: str | None, is_quoted: bool) -> str:
         if name in "@*" and name not in self.variables:
-            return _WORD_BREAK  # the script's own arguments are given to `from-verl`, and come last
+            return _WORD_BREAK  # the script's own arguments are given after the file's name, and come last
         if name not in self.variables:
             return unknown(f"${name} is not set")
         values, is_all = self.variables[name], index in ("[@]", "[*]")

@@ -8,23 +8,25 @@
 - keys: --config-path -cp --config-dir -cd
   values: [config, ./config]
   remedy: that folder is not read; give its keys as arguments
-- keys: algorithm.use_kl_in_reward
-  values: [false]
-  remedy: KL can only be in the loss; use actor_rollout_ref.actor.use_kl_loss
 - keys: >
     algorithm.use_pf_ppo *.qat.enable *.mtp.enable* distillation.enabled skip.*.enable *.enable_rollout_routing_replay
-    *.bypass_mode *.rollout_is_batch_normalize *.rollout.ignore_eos *.actor.shuffle *.sync_refill_failed_groups
+    *.rollout.ignore_eos *.actor.shuffle *.sync_refill_failed_groups
   values: [false]
   remedy: there is no such method here; turn it off
-- keys: "*overlong_buffer*.enable"
-  values: [false]
-  remedy: put the length penalty in your reward function
+- keys: "*aux_loss* *z_loss* *_loss_coeff *.moe_router_bias_update_rate"
+  values: [0, false, null]
+  remedy: the mixture-of-experts router gets no loss or bias of its own here; set it to 0
+- keys: "*.moe_router_load_balancing_type *.router_replay.mode"
+  values: [none, disabled, null]
+  remedy: experts are neither balanced nor replayed here; turn it off
 - keys: "*reward_model.enable"
   values: [false, null]
   remedy: there are no reward models; serve it, and use reward.judge or reward.function
-- keys: "*reward_manager reward.reward_manager.name"
-  values: [naive, prime, dapo, null]
-  remedy: a reward scores one reply at a time; give such a function in custom_reward_function
+- keys: reward_model.reward_kwargs.max_resp_len
+  reason: it belongs to a method that this command does not use
+- keys: reward_model.reward_kwargs.*
+  values: []
+  remedy: it is for a reward manager of your own; give the function's in custom_reward_function.reward_kwargs
 - keys: reward.reward_manager.source reward_model.reward_loop_source
   values: [register, null]
   remedy: give a reward function in its place
@@ -41,19 +43,10 @@
     *.agent_loop_config_path *.custom_async_server.path data.tool_config_path data.function_tool_path
     data.custom_cls.path *.external_lib trainer.checkpoint_callback_class *.custom_sampler.path
   values: [null]
-  remedy: code that is written for verl does not run here; remove it
-- keys: "*custom_reward_function.reward_kwargs*"
-  values: [null, {}]
-  remedy: a reward function gets only verl's four keywords; make the others its defaults
-- keys: data.shuffle
-  values: [true]
-  remedy: rows are always shuffled; set it to True
-- keys: data.train_max_samples data.val_max_samples
-  values: [-1, null]
-  remedy: all rows are used; cut the file
-- keys: data.apply_chat_template_kwargs* *.custom_chat_template
-  values: [null, {}]
-  remedy: put the template in the model's folder, or enable_thinking in the rows
+  remedy: code that is written for verl does not run here; drop the key if the run can do without it
+- keys: "*.custom_chat_template"
+  values: [null]
+  remedy: save the template in a file, drop the key, and set data.chat_template in the result
 - keys: data.mm_processor_kwargs*
   values: [null, {}]
   remedy: remove it, and set data.image.* and data.video.* in the result
@@ -62,14 +55,19 @@
   remedy: put it in the model's folder
 - keys: "*.lora_adapter_path *.lora.adapter_path"
   values: [null]
-  remedy: merge the adapter into the model first
+  remedy: only actor_rollout_ref.model.lora_adapter_path is read; use that
 - keys: "*.lora.rank"
   values: [0]
   remedy: use actor_rollout_ref.model.lora_rank
 - keys: actor_rollout_ref.rollout.*quantization* *.engine_kwargs.*dtype *.rollout.mtp *.rollout.qat
   values: [null]
   remedy: servers get the trainer's weights as they are; remove it
-- keys: actor_rollout_ref.rollout.dtype *.fsdp_config.dtype critic.fsdp.dtype
+- keys: >
+    *.engine_kwargs.*generation_config* *.engine_kwargs.*hf_overrides* *.engine_kwargs.*override_args*
+    *.engine_kwargs.*mm_processor_kwargs* *.engine_kwargs.*rope_*
+  values: [null, {}]
+  remedy: it would make the server's model differ from the trainer's; put it in the model's folder
+- keys: actor_rollout_ref.rollout.dtype *.fsdp_config.dtype critic.fsdp.dtype *.megatron.dtype
   values: [bfloat16, bf16]
   remedy: passes run in bfloat16 or float32; remove it, and set model.dtype in the result
 - keys: actor_rollout_ref.rollout.do_sample
@@ -84,9 +82,6 @@
 - keys: "*.val_kwargs.top_k"
   values: [-1, 0]
   remedy: validation has no top-k; set it to -1
-- keys: "*.rollout_rs"
-  values: [null]
-  remedy: no sample is rejected; set it to null
 - keys: "*.loss_scale_factor"
   values: [null]
   remedy: the divisor is the longest reply that is allowed; set it to null
@@ -109,7 +104,26 @@
   values: [false]
   remedy: remove it, and run `reelrl eval`
 
+# Megatron's overrides can change the model, so only those that are known to choose a kernel or a layout pass.
+- keys: >
+    *_config.recompute_* *_config.*_fusion *_config.attention_backend *_config.use_flash_attn *_config.use_fused_*
+    *_config.use_*_gdn *_config.use_naive_l2norm *_config.persist_layer_norm *_transformer_config.*pipeline*
+    *_transformer_config.*parallel* *_config.use_distributed_optimizer *_config.moe_grouped_gemm
+    *_config.moe_token_dispatcher_type *_config.moe_enable_deepep *_config.moe_shared_expert_overlap
+    *_config.moe_router_dtype
+  reason: it picks one of Megatron's kernels or layouts, which changes only rounding
+- keys: "*.override_transformer_config* *.override_mcore_model_config*"
+  values: [null, {}]
+  remedy: it may change the model, which is built from its own folder here; drop the key if it does not
+- keys: "*.megatron.use_dist_checkpointing"
+  values: [false]
+  remedy: the weights come from model.path; merge Megatron's checkpoint into a model, and start from that
+
 # These change nothing that is learnt.
+- keys: "*.fsdp_config.turbo_config.*"
+  reason: it lays out FSDP Turbo's shards and picks its kernels, and parallel.* does that here
+- keys: "*.lora.merge"
+  reason: it says only how the adapters' weights reach the server
 - keys: >
     trainer.nnodes trainer.n_gpus_per_node trainer.device trainer.balance_batch *.rollout.nnodes
     *.rollout.n_gpus_per_node
@@ -160,12 +174,11 @@
 - keys: data.truncation
   reason: prompts that are too long are filtered out
 - keys: >
-    *.actor.tau_* *.policy_loss.clip_cov_* *.policy_loss.*kl_co* *.policy_loss.dro_beta *.optim.min_lr_ratio
+    *.tau_pos *.tau_neg *.policy_loss.clip_cov_* *.policy_loss.*kl_co* *.policy_loss.dro_beta *.optim.min_lr_ratio
     *.optim.lr_warmup_steps_ratio algorithm.kl_penalty algorithm.kl_ctrl.* algorithm.pf_ppo.* algorithm.gamma
-    algorithm.lam algorithm.norm_adv_by_std_in_grpo *.rollout_is_threshold *.rollout_rs_threshold
-    *.rollout_correction.loss_type *.qat.* *.mtp.* *.lora.* *.lora_alpha *.target_modules
-    *.exclude_modules distillation.* skip.* *reward_model.* *overlong_buffer* *reward_kwargs.max_resp_len
-    reward.reward_manager.module.* *sandbox_fusion.* *custom_reward_function.name data.custom_cls.name
+    algorithm.lam algorithm.norm_adv_by_std_in_grpo algorithm.gdpo_* algorithm.rollout_correction.loss_type *.qat.*
+    *.mtp.* *.router_replay.* *.lora.* *.lora_alpha *.target_modules *.exclude_modules distillation.* skip.*
+    *reward_model.* *reward_kwargs.max_resp_len reward.reward_manager.module.* *sandbox_fusion.* data.custom_cls.name
     *.custom_async_server.name data.audio_key trainer.resume_from_path *.multi_turn.max_* *.multi_turn.*tool_*
     *.multi_turn.use_* *.multi_turn.tokenization_* *.multi_turn.format *.multi_turn.num_* *.multi_turn.interaction_*
   reason: it belongs to a method that this command does not use

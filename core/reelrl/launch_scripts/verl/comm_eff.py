@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from reelrl.from_verl.keys import COMM
-from reelrl.from_verl.translation import Translation
+from reelrl.launch_scripts.translation import Translation
+from reelrl.launch_scripts.verl.keys import COMM
 
 _CODECS = {"powersgd": "powersgd", "mask": "mask", "prf_mask": "mask", "dense": "none", "none": "none"}
 _BY_CODEC: dict[str, dict[str, tuple[str, Any]]] = {

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from reelrl.from_verl.words import (
+from reelrl.launch_scripts.shell.words import (
     NAME,
     ShellLexer,
     ShellSyntaxError,

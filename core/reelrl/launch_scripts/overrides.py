@@ -1,33 +1,37 @@
-"""Parse Hydra's `key=value` overrides."""
+"""Parse `key=value` overrides, as Hydra reads them for verl and OmegaConf for EasyR1."""
 
+import logging
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from typing import Any
 
-from reelrl.errors import InputError
+from reelrl.errors import InputError, suggest
 from reelrl.files import MAX_NESTING
-from reelrl.from_verl.words import unknown, unknown_reason
+from reelrl.launch_scripts.shell.words import unknown, unknown_reason
 
-_TOKEN = re.compile(r"""\s*('[^']*'|"(?:\\.|[^"\\])*"|[][{},]|\w+\s*:(?!//)|(?:\$\{[^}]*\}|\0[^\0]*\0|[^][{},])+)""")
+DROPPED = object()  # the value of a key that `~key` has removed
+_QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*\""""
+_KEY = rf"(?:{_QUOTED}|(?:[\w.*-]|\\.)+)\s*:(?!//)"
+_TOKEN = re.compile(rf"\s*({_KEY}|{_QUOTED}|[][{{}},]|(?:\$\{{[^}}]*\}}|\0[^\0]*\0|[^][{{}},])+)")
 _WORDS = {"true": True, "false": False, "null": None}
+log = logging.getLogger(__name__)
 
 
-def read_overrides(words: Sequence[str]) -> dict[str, Any]:
-    """Return the overrides by dotted key. The last value wins, and Hydra's flags count as keys."""
-    found: dict[str, Any] = {}
+def read_overrides(words: Sequence[str], config: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Return the values by dotted key: those of `config`, then the overrides. Hydra's flags count as keys."""
+    found = {key: value for name, tree in (config or {}).items() for key, value in _flat(name, tree)}
     remaining = iter(words)
     for word in remaining:
         key, equals, text = word.partition("=")
         if why := unknown_reason(key):
-            raise InputError(
-                f"some of the arguments can't be known: {why}; export what decides it, or give a log with set -x"
-            )
+            raise InputError(f"some of the arguments can't be known: {why}; export what decides it, or try --run")
         if key.startswith("-"):
             found[key] = text if equals else next(remaining, "")
         elif key.startswith("~"):
-            found[key] = None
+            found |= dict.fromkeys(_matching(key[1:], found), DROPPED)
         elif not equals or not re.fullmatch(r"\+{0,2}[\w.@/-]+", key):
             cause = "a no-break space" if "\xa0" in word else "a space after a backslash" if word[0] == " " else None
             raise InputError(
@@ -36,6 +40,14 @@ def read_overrides(words: Sequence[str]) -> dict[str, Any]:
         else:
             found |= _flat(key.lstrip("+"), _value(key, text.strip()))
     return {key: _resolved(value, found) for key, value in found.items()}
+
+
+def _matching(pattern: str, given: dict[str, Any]) -> list[str]:
+    """Return the keys that a key, a section or a glob names."""
+    pattern = pattern.lstrip("+")
+    if not (keys := [key for key in given if fnmatchcase(key, pattern) or key.startswith(f"{pattern}.")]):
+        log.warning(f"{pattern} is not given, so nothing is dropped; {suggest(pattern, given, 'its default applies')}")
+    return keys
 
 
 def _flat(key: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -48,7 +60,7 @@ def _flat(key: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _value(key: str, text: str) -> Any:
     if not text.startswith(("[", "{")):
-        return _scalar(text)
+        return read_scalar(text)
     tokens = [token.strip() for token in reversed(_TOKEN.findall(text))]
     with suppress(IndexError, ValueError):
         value = _nested(tokens, 0)
@@ -59,19 +71,20 @@ def _value(key: str, text: str) -> Any:
 
 def _nested(tokens: list[str], depth: int) -> Any:
     if (opening := tokens.pop()) not in ("[", "{"):
-        return _scalar(opening + tokens.pop() if opening.endswith(":") else opening)
+        return read_scalar(opening + tokens.pop() if opening.endswith(":") else opening)
     if depth > MAX_NESTING:
         raise ValueError
     pairs = []
     while tokens[-1] != "]}"[opening == "{"]:
-        pairs.append((tokens.pop().rstrip(": ") if opening == "{" else "", _nested(tokens, depth + 1)))
+        pairs.append((tokens.pop().rstrip(": ").strip("'\"") if opening == "{" else "", _nested(tokens, depth + 1)))
         if tokens[-1] == ",":
             tokens.pop()
     tokens.pop()
     return dict(pairs) if opening == "{" else [value for _, value in pairs]
 
 
-def _scalar(text: str) -> Any:
+def read_scalar(text: str) -> Any:
+    """Return the number, boolean, null or text that a value spells."""
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         return text[1:-1]
     if re.fullmatch(r"[+-]?(0|[1-9][\d_]{0,30})", text):
@@ -82,11 +95,11 @@ def _scalar(text: str) -> Any:
 
 
 def _resolved(value: Any, given: dict[str, Any]) -> Any:
-    """Resolve Hydra's `${other.key}` interpolations, where the command gives that key a plain value."""
+    """Resolve `${other.key}` interpolations, where the command gives that key a plain value."""
 
     def look_up(found: re.Match[str]) -> Any:
         other = given.get(found[1], found[0])
-        return unknown(f"{found[0]} is not evaluated here") if "${" in str(other) else other
+        return unknown(f"{found[0]} is not evaluated here") if other is DROPPED or "${" in str(other) else other
 
     if isinstance(value, list):
         return [_resolved(item, given) for item in value]

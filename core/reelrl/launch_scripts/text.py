@@ -1,4 +1,4 @@
-"""Format a Translation as a YAML file of settings, whose comments give the outcome for each of verl's keys."""
+"""Write translated settings as YAML, with comments that account for each of the original keys."""
 
 import json
 import textwrap
@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from reelrl.config.load import FIELDS, nest
-from reelrl.from_verl.translation import Translation
+from reelrl.launch_scripts.translation import Translation
 
 
 def settings_of(translation: Translation) -> dict[str, Any]:
@@ -19,7 +19,8 @@ def settings_of(translation: Translation) -> dict[str, Any]:
 
 def as_yaml(translation: Translation) -> str:
     """Return the YAML text, with each setting's source keys beside it and the ignored keys at the end."""
-    lines = ["# From a verl command. A setting that names no key of it has verl's default."]
+    trainer = translation.trainer
+    lines = [f"# Translated from {trainer}. A setting that names no key has {trainer}'s default."]
     lines += [line for note in translation.notes for line in _comment(f"Note: {note}.")]
     lines += _section(settings_of(translation), "", translation.sources)
     by_reason = defaultdict(list)
@@ -27,6 +28,12 @@ def as_yaml(translation: Translation) -> str:
         by_reason[reason].append(key)
     for reason, keys in by_reason.items():
         lines += ["", *_comment(f"Without effect, since {reason}:"), *(f"#   {key}" for key in keys)]
+    if translation.dropped:
+        lines += [
+            "",
+            "# Dropped on request, which may change the result:",
+            *(f"#   {key}" for key in translation.dropped),
+        ]
     return "\n".join(lines) + "\n"
 
 
@@ -37,10 +44,12 @@ def _comment(text: str) -> list[str]:
 def _section(values: dict[str, Any], prefix: str, sources: dict[str, list[str]]) -> Iterator[str]:
     indent = "  " * prefix.count(".")
     for name, value in values.items():
-        if isinstance(value, dict):
+        if prefix + name not in FIELDS:
             yield f"{indent}{name}:"
             yield from _section(value, f"{prefix}{name}.", sources)
         else:
-            written = yaml.safe_dump([value], default_flow_style=True, width=1 << 30, allow_unicode=True).strip()[1:-1]
+            written = yaml.safe_dump(
+                [value], default_flow_style=True, sort_keys=False, width=1 << 30, allow_unicode=True
+            ).strip()[1:-1]
             keys = ", ".join(sources[prefix + name])
             yield f"{indent}{name}: {json.dumps(value) if chr(10) in written else written}" + f"  # {keys}" * bool(keys)

@@ -1,0 +1,1 @@
+"""Translate EasyR1's keys into reelrl settings."""

@@ -1,0 +1,1 @@
+"""Translate verl's keys into reelrl settings."""
