@@ -1,13 +1,18 @@
 """The formulas, against values worked out by hand."""
 
 import math
+from dataclasses import replace
+from typing import get_args
 
 import pytest
 import torch
 
-from formulas import advantages_of, objective
-from reelrl.algo.losses import LossInputs, token_weights
+from formulas import advantages_of, group_of, objective
+from reelrl.algo.advantages import remax
+from reelrl.algo.losses import POLICY_LOSSES, LossInputs, token_weights
 from reelrl.config import load_settings
+from reelrl.config.schema.objective import ObjectiveSettings, RejectionRule
+from reelrl.types import Episode, Reward
 
 
 @pytest.mark.parametrize(
@@ -73,3 +78,29 @@ def test_kl_and_entropy_terms():
     found = loss_and_gradient([1.0], 0.0, "objective.kl_coef=0.5", ref_logprobs=[math.log(2)])
     assert found == pytest.approx([0.5 * (1 - math.log(2)), -0.5])
     assert loss_and_gradient([1.0], 0.0, "objective.entropy_coef=0.1", entropy=[3.0])[0] == pytest.approx(-0.3)
+
+
+def test_gspo_token_adds_the_dual_clip():
+    assert loss_and_gradient([4.0, 4.0], -1.0, "objective.loss=gspo") == pytest.approx([8, 4, 4])
+    assert loss_and_gradient([4.0, 4.0], -1.0, "objective.loss=gspo_token") == pytest.approx([6, 0, 0])
+
+
+def test_a_group_whose_greedy_reward_failed_has_no_advantages():
+    assert remax(replace(group_of([0, 1]), greedy=Episode((), Reward(error="timed out")))) == [None, None]
+
+
+def test_episode_means_allow_for_episodes_without_tokens():
+    values = torch.tensor([1.0, 3.0, 7.0])
+    assert LossInputs(torch.tensor([2, 2, 5]), values, values, values).episode_mean(values).tolist() == [2, 2, 7]
+
+
+@pytest.mark.parametrize("loss", POLICY_LOSSES)
+@pytest.mark.parametrize(("device", "tokens"), [("meta", 5), ("cpu", 0)])
+def test_no_loss_reads_from_the_device_or_needs_a_token(loss, device, tokens):
+    """Tensors on the meta device have no values, so any read raises."""
+    rules = dict.fromkeys(get_args(RejectionRule), 2)
+    given = {"importance_cap": 2, "importance_level": "sequence", "aggregation": "seq-mean-token-mean", "kl_coef": 1}
+    logprobs, zeros = torch.zeros(tokens, device=device, requires_grad=True), torch.zeros(tokens, device=device)
+    inputs = LossInputs(zeros.long(), zeros, zeros, zeros, zeros)
+    losses, _ = objective(ObjectiveSettings(loss=loss, rejection=rules, **given))(logprobs, inputs)
+    assert torch.autograd.grad(losses.sum(), logprobs)[0].shape == (tokens,)

@@ -1,13 +1,18 @@
 """The user's own advantage and loss, named as `file.py:name`."""
 
+import numpy as np
 import pytest
 import torch
 
 from formulas import group_of
 from reelrl.algo.losses import LossInputs
+from reelrl.algo.objective import whole_loss
 from reelrl.algo.plugins import load_plugins
+from reelrl.batching.advantages import compute_advantages
+from reelrl.batching.examples import build_examples
 from reelrl.config import load_settings
 from reelrl.errors import InputError
+from reelrl.rollout.manager import RolloutManager
 from runs import distance, train, weights
 
 OWN = """
@@ -21,9 +26,9 @@ def reinforce(logprobs, inputs):
 """
 
 
-def plugin(tmp_path, key, source):
+def plugin(tmp_path, key, source, *arguments):
     (path := tmp_path / "own.py").write_text(source)
-    return load_plugins(load_settings([f"objective.{key}={path}:f"]).objective)[f"objective.{key}"]
+    return load_plugins(load_settings([f"objective.{key}={path}:f", *arguments]).objective)[f"objective.{key}"]
 
 
 def test_own_functions_train_as_the_built_in_ones_do_and_belong_to_the_experiment(run_arguments, tmp_path):
@@ -43,15 +48,90 @@ def test_own_functions_train_as_the_built_in_ones_do_and_belong_to_the_experimen
 @pytest.mark.parametrize(
     ("body", "problem"),
     [
-        ("[1.0]", r"returned \[1.0\] for test.parquet row 7; .* each of the group's 2 episodes"),
-        ("[1.0, float('nan')]", "one finite number"),
+        ("[1.0]", r"own.py:1\) returned \[1.0\] for test.parquet row 7; .* each of the group's 2 episodes"),
+        ("[1.0, float('nan')]", "nan as the advantage of episode 1 .* one finite number"),
+        ("['1', 0]", "'1' as the advantage of episode 0"),
+        ("[0, [1, 2]]", "one for each of its 3 tokens"),
+        ("[[1, None], 0]", "one for each of its 2 tokens"),
+        ("[[1, [2, 3]], 0]", "one for each of its 2 tokens"),
+        ("[0, 1], {'mode': 'fast'}", "'fast' as the metric mode"),
         ("None", "returned None"),
         ("1 / 0", r"raised ZeroDivisionError: division by zero, at .*own.py:1"),
+        ("exit(0)", "raised SystemExit"),
     ],
 )
 def test_a_wrong_advantage_is_named(tmp_path, body, problem):
+    own = plugin(tmp_path, "advantage", f"from sys import exit; f = lambda group: ({body})")
     with pytest.raises(InputError, match=f"objective.advantage = .*own.py:f .*{problem}"):
-        plugin(tmp_path, "advantage", f"def f(group): return {body}").advantage(group_of([0, 1]))
+        own.advantage(group_of([0, 1], [2, 3]))
+
+
+def test_an_advantage_may_wrap_a_built_in_one_mask_episodes_give_token_values_and_log(tmp_path):
+    source = """
+import torch
+from reelrl.algo.advantages import dr_grpo
+
+def f(group, groups, token_rewards, *, scale):
+    first, *_ = dr_grpo(group)
+    return [torch.tensor(first * scale), token_rewards[1], None], {"groups": len(groups), "first": first}
+"""
+    own = plugin(tmp_path, "advantage", source, "objective.advantage_kwargs={scale: 2}")
+    groups = [group_of([None, 0, 1, 2], [1, 1, 3, 1]), group_of([None]), group_of([3, 0, 0])]
+    found = compute_advantages(groups, own)
+    values = {index: np.array(value).tolist() for index, value in found.values.items()}
+    assert values == {(0, 1): -2, (0, 2): [0, 0, 1], (2, 0): 4, (2, 1): [0]}
+    assert found.metrics == {"advantage/groups": 2, "advantage/first": 0.5, "episodes/masked": 2}
+    examples = build_examples(groups, found.values, "token-mean", 9, drop_zero_advantage=True)
+    assert [(example.index, example.weight) for example in examples] == [(index, 1 / 6) for index in list(values)[:3]]
+
+
+def test_a_loss_may_wrap_a_built_in_one_which_then_clips_as_the_settings_say(tmp_path):
+    source = """
+from reelrl.algo.losses import clipped
+
+def f(logprobs, inputs, scale=1):
+    losses, metrics = clipped(logprobs, inputs)
+    return scale * losses, metrics
+"""
+    own, zeros = plugin(tmp_path, "loss", source, "objective.loss_kwargs={scale: 2}"), torch.zeros(2)
+    loss = whole_loss(own.loss, load_settings(["objective.clip_high=0.5"]).objective)
+    losses, metrics = loss(torch.tensor([1.25, 2]).log(), LossInputs(zeros.long(), zeros + 1, zeros, zeros))
+    assert (losses.tolist(), metrics["clip_fraction"].tolist()) == ([-2.5, -3], [False, True])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        ("loss_kwargs.tau_pos=2", "loss_kwargs.tau_pos is not an option of objective.loss=clipped; it takes none"),
+        ("loss=sapo loss_kwargs.tau=2", "it takes tau_pos and tau_neg"),
+        ("loss=sapo loss_kwargs.tau_neg=0", "tau_neg = .* it should be greater than 0"),
+        ("advantage=reinforce_plus_plus advantage_kwargs.gamma=2", "less than or equal to 1"),
+        ("advantage=gdpo", "set objective.advantage_kwargs.parts"),
+        ("advantage=gdpo advantage_kwargs.parts=[a] kl_reward_coef=1", "set kl_coef instead"),
+        ("clip_low=2", "set it to 1 or less"),
+        ("importance_level=sequence", "set objective.importance_cap"),
+        ("bypass_mode=true importance_cap=2", "already is the importance weight"),
+        ("rejection.token_k1=[2,0.5]", "would reject all"),
+        ("rejection.token_k1=0.5", "would reject all"),
+        ("rejection.seq_max_k2=[1,2]", "only an upper bound"),
+    ],
+)
+def test_wrong_options_of_built_in_methods_are_refused_at_the_start(arguments, problem):
+    with pytest.raises(InputError, match=problem):
+        load_plugins(load_settings([f"objective.{argument}" for argument in arguments.split()]).objective)
+
+
+def test_a_keyword_that_the_function_lacks_is_refused_at_the_start(tmp_path):
+    with pytest.raises(InputError, match=r"own.py:1 must take \(group, bonus=...\)"):
+        plugin(tmp_path, "advantage", "def f(group): pass", "objective.advantage_kwargs.bonus=1")
+
+
+@pytest.mark.slow
+def test_a_wrong_loss_stops_the_run_before_anything_is_sampled(run_arguments, tmp_path, monkeypatch):
+    (path := tmp_path / "own.py").write_text("\ndef f(logprobs, inputs):\n    return logprobs.mean()")
+    monkeypatch.delattr(RolloutManager, "collect")
+    with pytest.raises(InputError, match=r"own.py:2\) must return a loss for each token"):
+        train(run_arguments("run", f"objective.loss={path}:f"))
 
 
 @pytest.mark.parametrize(
@@ -71,5 +151,5 @@ def test_a_wrong_loss_is_named(tmp_path, body, problem):
 
 @pytest.mark.parametrize("source", ["def f(logprobs): pass", "def g(logprobs, inputs): pass", "def f(:", "f = 1"])
 def test_what_is_no_such_function_is_refused_at_the_start(tmp_path, source):
-    with pytest.raises(InputError, match=r"can't be used .* a function of \(logprobs, inputs\)"):
+    with pytest.raises(InputError, match=r"can't be used .* \(logprobs, inputs\)"):
         plugin(tmp_path, "loss", source)

@@ -3,13 +3,16 @@
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from formulas import group_of
 from oracle import episode, examples
 from reelrl.algo.advantages import dr_grpo
-from reelrl.batching.examples import build_examples, compute_advantages
+from reelrl.algo.plugins import Plugin
+from reelrl.batching.advantages import compute_advantages
+from reelrl.batching.examples import Example, build_examples
 from reelrl.batching.micro_batch import LogprobOptions
 from reelrl.batching.packing import pack, padding_batch, split_by_tokens
 from reelrl.batching.tree import TreeOptions
@@ -85,7 +88,14 @@ def test_padded_rows_stay_within_the_budget():
 def test_a_failed_reward_is_left_out_and_a_zero_advantage_still_counts_in_the_weights():
     prompt, rewards = Span(None, (9,)), [Reward(1.0), Reward(error="timed out"), Reward(0.5), Reward(0.0)]
     group = replace(group_of([]), episodes=tuple(episode(prompt, [1, 2], reward=reward) for reward in rewards))
-    advantages = compute_advantages([group], dr_grpo)
+    advantages = compute_advantages([group], Plugin("", dr_grpo)).values
     assert advantages == {(0, 0): 0.5, (0, 2): 0.0, (0, 3): -0.5}
     built = build_examples([group], advantages, "token-mean", 8, drop_zero_advantage=True)
     assert [(example.index, example.weight) for example in built] == [((0, 0), 1 / 6), ((0, 3), 1 / 6)]
+
+
+def test_the_advantages_of_tokens_skip_observations_and_blocked_tokens():
+    options = TreeOptions(0, blocked_ids=frozenset({7}))
+    example = replace(Example.of(episode(Span(None, (9,)), [1, 7, 2], [3], [4])), advantage=np.array([1.0, 2, 3, 4]))
+    (batch,) = pack([example], 100, options, LogprobOptions(), CPU)
+    assert (batch.labels.tolist(), batch.advantages.tolist()) == ([1, 2, 4], [1, 3, 4])

@@ -1,26 +1,33 @@
-"""Advantage estimators. Each maps a group to one number for each of its episodes."""
+"""Advantage estimators. Each maps a group to an advantage for each of its episodes, as a user's own does.
+
+The group holds only the episodes that have a reward. Importing this module does not import torch.
+"""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from statistics import fmean, stdev
+from typing import Any
 
-from reelrl.types import Group
+import numpy as np
+from numpy.typing import NDArray
 
-# The group that an estimator gets holds only the episodes that have a reward.
-AdvantageFn = Callable[[Group], Sequence[float | None]]
+from reelrl.config.schema.base import Fraction, Names
+from reelrl.errors import InputError
+from reelrl.types import Episode, Group
+
+TokenValues = NDArray[np.floating]  # one number for each token that an episode sampled, over all of its turns
+Advantage = float | TokenValues
 EPSILON = 1e-6
 
 
 def dr_grpo(group: Group) -> list[float]:
-    """Return r - mean (arXiv 2503.20783). Equal rewards give exact zeros, whatever their mean rounds to."""
-    rewards = _rewards(group)
-    mean = rewards[0] if group.has_zero_variance else fmean(rewards)
-    return [reward - mean for reward in rewards]
+    """Return r - mean (arXiv 2503.20783)."""
+    return _centred(reward_values(group))
 
 
 def grpo(group: Group) -> list[float]:
     """Return (r - mean) / (std + 1e-6), with the sample standard deviation (arXiv 2402.03300)."""
-    scale = 1 if group.has_zero_variance else 1 / (stdev(_rewards(group)) + EPSILON)
-    return [centred * scale for centred in dr_grpo(group)]
+    return _standardized(reward_values(group))
 
 
 def rloo(group: Group) -> list[float]:
@@ -29,13 +36,106 @@ def rloo(group: Group) -> list[float]:
     return [centred * (count / max(1, count - 1)) for centred in dr_grpo(group)]
 
 
-def left_to_critic(group: Group) -> list[float]:
-    """Return zeros: under PPO, the critic later gives each token its own advantage."""
+def gpg(group: Group, groups: Sequence[Group]) -> list[float]:
+    """Return (r - mean) N / M, where M of the step's N rewards are not 0 (arXiv 2504.02546, as verl counts M)."""
+    rewards = [reward for each in groups for reward in reward_values(each)]
+    scale = len(rewards) / max(1, len(rewards) - rewards.count(0))
+    return [centred * scale for centred in dr_grpo(group)]
+
+
+def gdpo(group: Group, parts: Names, weights: list[float] | None = None) -> list[float]:
+    """Return the weighted sum of GRPO's advantage for each part of the reward (arXiv 2601.05242).
+
+    The method then whitens these over the step.
+    """
+    if not parts or len(weights := weights or [1.0] * len(parts)) != len(parts):
+        raise InputError("gdpo needs one or more parts, and as many weights; correct objective.advantage_kwargs")
+    by_part = [_standardized(reward_values(group, part)) for part in parts]
+    return (np.array(weights) @ np.array(by_part)).tolist()
+
+
+def reinforce_plus_plus(
+    group: Group, token_rewards: Sequence[TokenValues] = (), gamma: Fraction = 1.0
+) -> list[TokenValues]:
+    """Return each token's discounted return (arXiv 2501.03262). The method then whitens these over the step."""
+    return [discounted_sums(rewards, gamma) for rewards in token_rewards or map(reward_on_last_token, group.episodes)]
+
+
+def reinforce_plus_plus_baseline(group: Group) -> list[float]:
+    """Return r - mean (arXiv 2501.03262). The method then whitens these over the step."""
+    return dr_grpo(group)
+
+
+def remax(group: Group, token_rewards: Sequence[TokenValues] = ()) -> list[TokenValues | None]:
+    """Return each token's return minus the reward of the greedy episode (arXiv 2310.10505).
+
+    If that reward failed, the group has no baseline, and carries no loss.
+    """
+    if not group.greedy:
+        raise InputError("remax needs the group's greedy episode; set objective.greedy_baseline=true")
+    baseline = group.greedy.reward.value
+    return [None if baseline is None else returns - baseline for returns in reinforce_plus_plus(group, token_rewards)]
+
+
+def placeholder(group: Group) -> list[float]:
+    """Return zeros, for episodes that get their advantages only once they are packed, as under PPO."""
     return [0.0] * len(group.episodes)
 
 
-def _rewards(group: Group) -> list[float]:
-    return [reward for episode in group.episodes if (reward := episode.reward.value) is not None]
+ESTIMATORS: dict[str, Callable[..., Any]] = {
+    "grpo": grpo,
+    "dr_grpo": dr_grpo,
+    "rloo": rloo,
+    "gpg": gpg,
+    "gdpo": gdpo,
+    "reinforce_plus_plus": reinforce_plus_plus,
+    "reinforce_plus_plus_baseline": reinforce_plus_plus_baseline,
+    "remax": remax,
+    "ppo": placeholder,
+}
 
 
-ESTIMATORS: dict[str, AdvantageFn] = {"grpo": grpo, "dr_grpo": dr_grpo, "rloo": rloo, "ppo": left_to_critic}
+def reward_values(group: Group, part: str | None = None) -> list[float]:
+    """Return the group's rewards that did not fail, or one part of each.
+
+    A part goes by its name in `reward.parts`, or by its key in the dict that the reward function returned.
+    """
+    rewards = [(episode.reward, value) for episode in group.episodes if (value := episode.reward.value) is not None]
+    if part is None:
+        return [value for _, value in rewards]
+    values = []
+    for reward, _ in rewards:
+        accuracy = reward.accuracy if part in ("acc", "accuracy") else None
+        if (value := reward.parts.get(part, reward.parts.get(f"function/{part}", accuracy))) is None:
+            raise InputError(
+                f"the reward for {group.question.origin} has no part {part!r}; "
+                f"name one of {', '.join([*reward.parts, 'accuracy'])}"
+            )
+        values.append(value)
+    return values
+
+
+def reward_on_last_token(episode: Episode) -> TokenValues:
+    """Return the reward of each sampled token: the episode's on the last one, and 0 on the others."""
+    rewards = np.zeros(episode.response_length)
+    rewards[-1:] = episode.reward.value
+    return rewards
+
+
+def discounted_sums(values: TokenValues, discount: float) -> TokenValues:
+    """Return, for each token t, the sum over s ≥ t of discount^(s - t) values[s]."""
+    if discount == 1:
+        return np.cumsum(values[::-1])[::-1].copy()
+    sums = list(accumulate(reversed(values.tolist()), lambda later, value: value + discount * later))
+    return np.array(sums[::-1])
+
+
+def _centred(values: list[float]) -> list[float]:
+    """Subtract the mean. Equal values give exact zeros, whatever their mean rounds to."""
+    mean = values[0] if len(set(values)) == 1 else fmean(values)
+    return [value - mean for value in values]
+
+
+def _standardized(values: list[float]) -> list[float]:
+    scale = 1 if len(set(values)) == 1 else 1 / (stdev(values) + EPSILON)
+    return [centred * scale for centred in _centred(values)]

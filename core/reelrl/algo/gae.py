@@ -2,23 +2,24 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from reelrl.algo.advantages import discounted_sums
+
 Moments = tuple[int, float, float]  # a count, a sum, and a sum of squares
 
 
-def gae(values: Tensor, reward: float, gamma: float, lam: float) -> Tensor:
+def gae(values: Tensor, reward: float, gamma: float, lam: float, penalties: Tensor | float = 0.0) -> Tensor:
     """Return the generalised advantages of one episode, whose last token earns the reward (arXiv 1506.02438).
 
     `values` covers only the tokens that the policy sampled, so observation tokens are not discounted.
+    `penalties` are taken from each token's reward.
     """
     exact = values.double()
-    errors = torch.cat([gamma * exact[1:], exact.new_tensor([reward])]) - exact
-    sums = list(accumulate(reversed(errors.tolist()), lambda later, error: error + gamma * lam * later))
-    return values.new_tensor(sums[::-1])
+    errors = torch.cat([gamma * exact[1:], exact.new_tensor([reward])]) - exact - penalties
+    return values.new_tensor(discounted_sums(errors.numpy(), gamma * lam))
 
 
 def moments(tensors: Iterable[Tensor]) -> Moments:

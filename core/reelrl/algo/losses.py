@@ -1,43 +1,56 @@
 """Loss functions. Each maps log-probs [L] to a loss for each of the L sampled tokens in a micro-batch.
 
 The trainer multiplies those losses by weights from `token_weights` and sums them, so the gradient does not depend on
-how a mini-batch is split into micro-batches or over ranks.
+how a mini-batch is split into micro-batches or over ranks. Importing this module does not import torch.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
+from pydantic import PositiveFloat
 
-from reelrl.config.schema import Aggregation, ObjectiveSettings
+from reelrl.config.schema import Aggregation
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MAX_LOG_RATIO = 20.0
 
 
 @dataclass(frozen=True)
 class LossInputs:
-    """These are the tensors that a loss may use beside the log-probs. Each is flat, [L], with no padding or mask."""
+    """These are what a loss may use beside the log-probs. Each tensor is flat, [L], with no padding."""
 
-    episode: Tensor  # which of the micro-batch's episodes the token belongs to, from 0
-    advantages: Tensor
-    rollout_logprobs: Tensor  # as the engine gave them
-    old_logprobs: Tensor  # as the trainer computes them, under the weights that sampled
-    ref_logprobs: Tensor | None = None  # where `objective.kl_coef` is set
-    entropy: Tensor | None = None  # with gradients, where `objective.entropy_coef` is set
-    old_values: Tensor | None = None  # from PPO's critic
-    returns: Tensor | None = None
+    episode: "Tensor"  # which of the micro-batch's episodes the token belongs to, from 0; an episode is never split
+    advantages: "Tensor"
+    rollout_logprobs: "Tensor"  # as the engine gave them
+    old_logprobs: "Tensor"  # as the trainer computes them under the weights that sampled; the engine's in bypass mode
+    ref_logprobs: "Tensor | None" = None  # where a KL coefficient is set
+    entropy: "Tensor | None" = None  # with gradients, where `objective.entropy_coef` is set
+    old_values: "Tensor | None" = None  # from PPO's critic
+    returns: "Tensor | None" = None
+    kept: "Tensor | None" = None  # false for the tokens that `objective.rejection` rejects, where that is set
+    # The settings of these names in `objective`.
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    dual_clip: float | None = 3.0
 
-    def episode_mean(self, values: Tensor) -> Tensor:
-        """Give each token the mean of `values` over its episode."""
-        sums = torch.zeros_like(values).index_add(0, self.episode, values)
-        counts = torch.zeros_like(values).index_add(0, self.episode, torch.ones_like(values))
-        return sums[self.episode] / counts[self.episode]
+    def episode_sum(self, values: "Tensor") -> "Tensor":
+        """Give each token the sum of `values` over its episode, without any rejected tokens."""
+        values = values if self.kept is None else values * self.kept
+        # An episode may have no tokens, so its number can be L or more. Those that have some are numbered afresh.
+        place = (self.episode.diff(prepend=self.episode[:1]) != 0).cumsum(0)
+        return values.new_zeros(values.shape).index_add(0, place, values)[place]
+
+    def episode_mean(self, values: "Tensor") -> "Tensor":
+        """Give each token the mean of `values` over its episode, without any rejected tokens."""
+        return self.episode_sum(values) / self.episode_sum(values.new_ones(values.shape)).clamp(min=1)
 
 
 # The loss of each token, and metrics of each token, whose means over the step are logged.
-LossOutputs = tuple[Tensor, Mapping[str, Tensor]]
-LossFn = Callable[[Tensor, LossInputs], LossOutputs]
+LossOutputs = tuple["Tensor", Mapping[str, "Tensor"]]
+LossFn = Callable[["Tensor", LossInputs], LossOutputs]
 
 
 def token_weights(lengths: Sequence[int], aggregation: Aggregation, max_length: int) -> list[float]:
@@ -54,65 +67,90 @@ def token_weights(lengths: Sequence[int], aggregation: Aggregation, max_length: 
             return [1 / (count * max_length) for _ in lengths]
 
 
-def clipped(logprobs: Tensor, inputs: LossInputs, settings: ObjectiveSettings) -> LossOutputs:
-    """Return PPO's -min(rA, clip(r)A), with a ratio r for each token (arXiv 1707.06347)."""
-    return _surrogate(logprobs - inputs.old_logprobs, inputs.advantages, settings, settings.dual_clip)
+def clipped(logprobs: "Tensor", inputs: LossInputs) -> LossOutputs:
+    """Return PPO's -min(rA, clip(r)A), with a ratio r for each token (arXiv 1707.06347), and the dual clip."""
+    return _surrogate(logprobs - inputs.old_logprobs, inputs, inputs.dual_clip)
 
 
-def gspo(logprobs: Tensor, inputs: LossInputs, settings: ObjectiveSettings) -> LossOutputs:
+def gspo(logprobs: "Tensor", inputs: LossInputs) -> LossOutputs:
     """Return the clipped loss with an episode's geometric-mean ratio, and each token's gradient (arXiv 2507.18071)."""
-    log_ratio = logprobs - inputs.old_logprobs
-    log_ratio = log_ratio - log_ratio.detach() + inputs.episode_mean(log_ratio.detach())
-    return _surrogate(log_ratio, inputs.advantages, settings, None)
+    return _surrogate(_episode_log_ratio(logprobs, inputs), inputs, None)
 
 
-POLICY_LOSSES = {"clipped": clipped, "gspo": gspo}
+def gspo_token(logprobs: "Tensor", inputs: LossInputs) -> LossOutputs:
+    """Return the `gspo` loss with the dual clip, which is EasyR1's loss of this name."""
+    return _surrogate(_episode_log_ratio(logprobs, inputs), inputs, inputs.dual_clip)
 
 
-def _surrogate(log_ratio: Tensor, advantages: Tensor, settings: ObjectiveSettings, dual: float | None) -> LossOutputs:
-    ratio = log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
-    unclipped = -advantages * ratio
-    losses = torch.maximum(unclipped, -advantages * ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high))
-    if dual:  # dual clip, arXiv 1912.09729
-        losses = torch.where(advantages < 0, torch.minimum(losses, -advantages * dual), losses)
-    return losses, {"clip_fraction": losses != unclipped}
+def cispo(logprobs: "Tensor", inputs: LossInputs) -> LossOutputs:
+    """Return -clip(r) A log π with no gradient through r, so that a clipped token still learns (arXiv 2506.13585)."""
+    ratio = bounded_exp(logprobs.detach() - inputs.old_logprobs)
+    weight = ratio.clamp(1 - inputs.clip_low, 1 + inputs.clip_high)
+    return -weight * inputs.advantages * logprobs, {"clip_fraction": weight != ratio}
 
 
-def regularized(policy_loss: LossFn, settings: ObjectiveSettings) -> LossFn:
-    """Wrap a policy loss with the truncated importance weights, KL term and entropy bonus that the settings ask for."""
-
-    def loss(logprobs: Tensor, inputs: LossInputs) -> LossOutputs:
-        losses, metrics = policy_loss(logprobs, inputs)
-        if settings.importance_cap:
-            losses = losses * (inputs.old_logprobs - inputs.rollout_logprobs).exp().clamp(max=settings.importance_cap)
-        if inputs.ref_logprobs is not None:
-            kl = low_var_kl(logprobs, inputs.ref_logprobs)
-            losses, metrics = losses + settings.kl_coef * kl, {**metrics, "kl": kl}
-        if inputs.entropy is not None:
-            losses = losses - settings.entropy_coef * inputs.entropy
-        return losses, metrics
-
-    return loss
+def sapo(
+    logprobs: "Tensor", inputs: LossInputs, tau_pos: PositiveFloat = 1.0, tau_neg: PositiveFloat = 1.05
+) -> LossOutputs:
+    """Return -A (4 / τ) sigmoid(τ (r - 1)), with τ chosen by the sign of A, in place of a clip (arXiv 2511.20347)."""
+    ratio = bounded_exp(logprobs - inputs.old_logprobs)
+    tau = ratio.new_full(ratio.shape, tau_neg).masked_fill(inputs.advantages > 0, tau_pos)
+    return -inputs.advantages * (4 / tau) * (tau * (ratio - 1)).sigmoid(), {}
 
 
-def low_var_kl(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
-    """Return the k3 estimate of KL(policy || ref): exp(d) - d - 1 with d = ref - logp, capped at 10 as in verl."""
-    difference = (ref_logprobs - logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-    return (difference.expm1() - difference).clamp(max=10)
+def gmpo(logprobs: "Tensor", inputs: LossInputs) -> LossOutputs:
+    """Return -A times the geometric mean of the episode's ratios (arXiv 2507.20673).
+
+    Each token's log-ratio is first clipped, at `clip_high` where A is positive and at -`clip_low` elsewhere.
+    """
+    log_ratio, sign = logprobs - inputs.old_logprobs, inputs.advantages.sign()
+    bounded = sign * (sign * log_ratio).minimum(sign * log_ratio.clamp(-inputs.clip_low, inputs.clip_high))
+    losses = -inputs.episode_mean(inputs.advantages) * inputs.episode_mean(bounded).exp()
+    return losses, {"clip_fraction": (bounded != log_ratio) & (sign != 0)}
 
 
-def policy_gradient(logprobs: Tensor, inputs: LossInputs) -> LossOutputs:
-    """Return -A log π, with no ratio and no clipping."""
+def gpg(logprobs: "Tensor", inputs: LossInputs) -> LossOutputs:
+    """Return the plain policy gradient's loss, -A log π, with no ratio and no clipping (arXiv 2504.02546)."""
     return -inputs.advantages * logprobs, {}
 
 
-def cross_entropy(logprobs: Tensor, inputs: LossInputs) -> LossOutputs:
+POLICY_LOSSES: dict[str, LossFn] = {
+    "clipped": clipped,
+    "gspo": gspo,
+    "gspo_token": gspo_token,
+    "cispo": cispo,
+    "sapo": sapo,
+    "gmpo": gmpo,
+    "gpg": gpg,
+}
+
+
+def bounded_exp(log_ratio: "Tensor") -> "Tensor":
+    """Return a probability ratio from its logarithm, which is clamped so that nothing overflows."""
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+
+def _episode_log_ratio(logprobs: "Tensor", inputs: LossInputs) -> "Tensor":
+    log_ratio = logprobs - inputs.old_logprobs
+    return log_ratio - log_ratio.detach() + inputs.episode_mean(log_ratio.detach())
+
+
+def _surrogate(log_ratio: "Tensor", inputs: LossInputs, dual_clip: float | None) -> LossOutputs:
+    ratio, advantages = bounded_exp(log_ratio), inputs.advantages
+    unclipped = -advantages * ratio
+    losses = unclipped.maximum(-advantages * ratio.clamp(1 - inputs.clip_low, 1 + inputs.clip_high))
+    if dual_clip:  # arXiv 1912.09729
+        losses = losses.minimum(-advantages * dual_clip).where(advantages < 0, losses)
+    return losses, {"clip_fraction": losses != unclipped}
+
+
+def cross_entropy(logprobs: "Tensor", inputs: LossInputs) -> LossOutputs:
     """Return the supervised loss, -log π."""
     return -logprobs, {}
 
 
-def value_loss(values: Tensor, inputs: LossInputs, clip: float) -> LossOutputs:
+def value_loss(values: "Tensor", inputs: LossInputs, clip: float) -> LossOutputs:
     """Return half the larger squared error of the value, and of the value held within `clip` of the old one."""
     old, returns = inputs.old_values, inputs.returns
     assert old is not None and returns is not None
-    return torch.maximum((values - returns).square(), (values.clamp(old - clip, old + clip) - returns).square()) / 2, {}
+    return (values - returns).square().maximum((values.clamp(old - clip, old + clip) - returns).square()) / 2, {}

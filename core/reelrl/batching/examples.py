@@ -1,9 +1,12 @@
 """Turn scored groups into training examples."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from reelrl.algo.advantages import AdvantageFn
+import numpy as np
+from numpy.typing import NDArray
+
+from reelrl.algo.advantages import Advantage
 from reelrl.algo.losses import token_weights
 from reelrl.config.schema import Aggregation
 from reelrl.types import Completion, Episode, Group, Span, derive_seed
@@ -17,7 +20,7 @@ class Example:
 
     spans: tuple[Span, ...]  # from the prompt to the last reply
     completions: tuple[Completion, ...]  # the replies among those spans whose tokens carry a loss
-    advantage: float = 0.0
+    advantage: Advantage = field(default=0.0, compare=False)  # one number, or one for each token of those replies
     weight: float = 1.0  # of each of its tokens in the loss
     index: EpisodeIndex = (0, 0)
     # These key the random numbers that an activation codec draws for the prompt's tokens, and for the others.
@@ -33,21 +36,15 @@ class Example:
     def prompt(self) -> Span:
         return self.spans[0]
 
-
-def compute_advantages(groups: Sequence[Group], advantage_fn: AdvantageFn) -> dict[EpisodeIndex, float]:
-    """Return each episode's advantage. One whose reward failed, or that gets None, is left out."""
-    advantages: dict[EpisodeIndex, float] = {}
-    for number, group in enumerate(groups):
-        scored = {(number, i): episode for i, episode in enumerate(group.episodes) if episode.reward.value is not None}
-        if scored:
-            values = advantage_fn(replace(group, episodes=tuple(scored.values())))
-            advantages |= {index: value for index, value in zip(scored, values, strict=True) if value is not None}
-    return advantages
+    def has_loss(self, blocked: frozenset[int]) -> NDArray[np.bool_]:
+        """Return, for each token of the completions, whether it carries a loss. One in `blocked` does not."""
+        tokens = [token for completion in self.completions for token in completion.span.tokens]
+        return np.isin(tokens, list(blocked), invert=True)
 
 
 def build_examples(
     groups: Sequence[Group],
-    advantages: dict[EpisodeIndex, float],
+    advantages: Mapping[EpisodeIndex, Advantage],
     aggregation: Aggregation,
     max_length: int,
     drop_zero_advantage: bool,
@@ -60,7 +57,7 @@ def build_examples(
     weights = token_weights([episode.response_length for episode in episodes], aggregation, max_length)
     examples, counts = [], dict[tuple[int, Span], int]()
     for (index, advantage), episode, weight in zip(advantages.items(), episodes, weights, strict=True):
-        if advantage or not drop_zero_advantage:
+        if np.any(advantage) or not drop_zero_advantage:
             example, seed = Example.of(episode, index, weight), derive_seed(groups[index[0]].question.id)
             row = counts[index[0], example.prompt] = counts.get((index[0], example.prompt), -1) + 1
             examples.append(replace(example, advantage=advantage, prompt_seed=seed, reply_seed=derive_seed(seed, row)))

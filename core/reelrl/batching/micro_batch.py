@@ -1,14 +1,15 @@
 """A micro-batch holds a token tree, and what the loss needs for each sampled token in it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from reelrl.batching.examples import Example
+from reelrl.batching.examples import EpisodeIndex, Example
 from reelrl.batching.tree import Node, TokenTree
 from reelrl.distributed.sequence import SequenceSplit
 
@@ -68,12 +69,39 @@ def collate(tree: TokenTree, blocked: frozenset[int], options: LogprobOptions, d
         "logit_indices": torch.tensor(indices, dtype=torch.long),
         "labels": torch.tensor(labels, dtype=torch.long),
         "episode": episode,
-        "loss_weights": torch.tensor([example.weight for example in tree.examples], dtype=torch.float32)[episode],
-        "advantages": torch.tensor([example.advantage for example in tree.examples], dtype=torch.float32)[episode],
+        **_weights_and_advantages(tree.examples, lengths, blocked),
         "rollout_logprobs": torch.tensor(logprobs, dtype=torch.float32),
     }
     on_device: dict[str, Any] = {name: column.to(device, non_blocking=True) for name, column in columns.items()}
     return MicroBatch(tree, options, lengths, **on_device)
+
+
+def _weights_and_advantages(
+    examples: Sequence[Example], lengths: Sequence[int], blocked: frozenset[int]
+) -> dict[str, Tensor]:
+    advantages = [
+        example.advantage[example.has_loss(blocked)]
+        if isinstance(example.advantage, np.ndarray)
+        else np.full(length, example.advantage)
+        for example, length in zip(examples, lengths, strict=True)
+    ]
+    return {
+        "loss_weights": torch.tensor(np.repeat([example.weight for example in examples], lengths), dtype=torch.float32),
+        "advantages": torch.tensor(np.concatenate(advantages), dtype=torch.float32),
+    }
+
+
+def with_advantages(
+    mini_batch: MiniBatch, examples: Mapping[EpisodeIndex, Example], blocked: frozenset[int]
+) -> MiniBatch:
+    """Give packed episodes the weights and advantages of these examples. One that has no example gets no loss."""
+    batches = []
+    for batch in mini_batch.micro_batches:
+        own = [examples.get(example.index) or replace(example, weight=0.0) for example in batch.tree.examples]
+        columns, device = _weights_and_advantages(own, batch.lengths, blocked), batch.labels.device
+        on_device: dict[str, Any] = {name: column.to(device, non_blocking=True) for name, column in columns.items()}
+        batches.append(replace(batch, **on_device))
+    return replace(mini_batch, micro_batches=tuple(batches))
 
 
 def _sampled_tokens(example: Example, path: list[Node]) -> Iterator[tuple[int, int, float]]:

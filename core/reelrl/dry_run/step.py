@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from reelrl.algo.losses import POLICY_LOSSES, regularized, value_loss
+from reelrl.algo.losses import POLICY_LOSSES, clipped, value_loss
+from reelrl.algo.objective import whole_loss
 from reelrl.batching.examples import Example
 from reelrl.batching.micro_batch import LogprobOptions, MiniBatch, with_values
 from reelrl.compress.hooks import CompressionHooks
@@ -91,7 +92,7 @@ class Step:
         kernels = stand_in_kernels(family.config, dtype, settings, plan.with_fla) if plan.on_gpu else Kernels()
         self.policy = Policy(plan.source, family, settings, kernels=kernels)
         self._trainer = self._make_trainer(self.policy)
-        self._reference = Reference(self._trainer) if settings.objective.kl_coef else None
+        self._reference = Reference(self._trainer) if settings.objective.uses_reference else None
         is_ppo = settings.objective.advantage == "ppo"
         self._critic = self._make_trainer(ValueModel(self.policy, settings)) if is_ppo else None
         if self._reference and (copy := self._reference.copy) and settings.model.offload_reference:
@@ -121,8 +122,7 @@ class Step:
             (mini_batch,) = with_values([mini_batch], old_values=values, returns=values)
             self._update(self._critic, mini_batch, partial(value_loss, clip=self._plan.settings.critic.clip))
         # A plug-in's loss may read values, which `meta` tensors do not have.
-        loss = partial(POLICY_LOSSES.get(objective.loss, POLICY_LOSSES["clipped"]), settings=objective)
-        self._update(trainer, mini_batch, regularized(loss, objective))
+        self._update(trainer, mini_batch, whole_loss(POLICY_LOSSES.get(objective.loss, clipped), objective))
         return batches[-1].tree.length
 
     def _sample(self, prompt: Span) -> None:

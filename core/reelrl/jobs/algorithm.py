@@ -1,6 +1,6 @@
 """The Algorithm protocol is what differs between RL and SFT."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -26,6 +26,7 @@ class TrainingBatch:
     lr: float
     advantages: dict[EpisodeIndex, float] = field(default_factory=dict)
     metrics: Metrics = field(default_factory=dict)
+    loss_for: Callable[[MiniBatch], LossFn] | None = None  # in place of `loss_fn`, where the loss depends on the data
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """PPO's critic gives each token its advantage, and then learns the returns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from reelrl.algo.advantages import TokenValues
 from reelrl.algo.gae import gae, mean_and_deviation, moments
 from reelrl.algo.losses import value_loss
 from reelrl.batching.examples import EpisodeIndex
@@ -37,11 +38,18 @@ class Critic:
         self.trainer = make_trainer(model, self._ranks, _critic_settings(settings), prefix="critic_")
 
     def update(
-        self, mini_batches: list[MiniBatch], groups: Sequence[Group], step: int
+        self,
+        mini_batches: list[MiniBatch],
+        groups: Sequence[Group],
+        step: int,
+        penalties: Mapping[EpisodeIndex, TokenValues],
     ) -> tuple[list[MiniBatch], dict[EpisodeIndex, float], Metrics]:
-        """Train the critic. Return the mini-batches with advantages, each episode's mean advantage, and metrics."""
+        """Train the critic. Return the mini-batches with advantages, each episode's mean advantage, and metrics.
+
+        `penalties` are taken from each token's reward.
+        """
         trainer, settings = self.trainer, self._settings
-        mini_batches, means, metrics = self._estimate(mini_batches, groups)
+        mini_batches, means, metrics = self._estimate(mini_batches, groups, penalties)
         # Counted from the critic's own start, which in a branch is not the run's.
         metrics["warming_up"] = int(trainer.updates < settings.warmup_steps * len(mini_batches) * self._epochs)
         trainer.hooks.begin_step(step, mini_batches, self._epochs)
@@ -52,16 +60,17 @@ class Critic:
         return mini_batches, means, {f"critic/{key}": value for key, value in metrics.items()}
 
     def _estimate(
-        self, mini_batches: list[MiniBatch], groups: Sequence[Group]
+        self, mini_batches: list[MiniBatch], groups: Sequence[Group], penalties: Mapping[EpisodeIndex, TokenValues]
     ) -> tuple[list[MiniBatch], dict[EpisodeIndex, float], Metrics]:
         """Add values, returns and advantages. The advantages are whitened over the whole step, on all ranks."""
         batches, world, settings = flatten(mini_batches), self._ranks.world, self._settings
         old_values = self.trainer.compute_logprobs(batches)
-        indices, raw, returns = [], [], []
+        indices, raw, returns, blocked = [], [], [], self.trainer.policy.tree_options().blocked_ids
         for example, values in split_by_example(batches, old_values):
             reward = groups[example.index[0]].episodes[example.index[1]].reward.value or 0
             indices.append(example.index)
-            raw.append(gae(values, reward, settings.gamma, settings.lam))
+            penalty = torch.tensor(penalties[example.index][example.has_loss(blocked)] if penalties else 0.0)
+            raw.append(gae(values, reward, settings.gamma, settings.lam, penalty))
             returns.append(raw[-1] + values)
         mean, deviation = mean_and_deviation(world.all_gather_object(moments(raw)))
         mean_return, spread = mean_and_deviation(world.all_gather_object(moments(returns)))

@@ -99,7 +99,7 @@ class Incidents:
             log.warning(line)
         if len(lines) > LOGGED_ROWS:
             log.warning(f"and {len(lines) - LOGGED_ROWS} more such rows, which the trajectories list")
-        names = ["rows/shrunk", "rows/recovered", "guard/stopped", *_EPISODE_METRICS.values()]
+        names = ["rows/shrunk", "rows/truncated", "rows/recovered", "guard/stopped", *_EPISODE_METRICS.values()]
         names += ["env/timeouts", "env/errors", "env/replayed"] * self.has_environment
         counts = {"rows/skipped": len(self.skips)} | {name: self.counts[name] for name in names}
         return {prefix + name: number for name, number in counts.items()}

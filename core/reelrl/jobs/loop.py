@@ -22,7 +22,8 @@ def train_step(algorithm: Algorithm, rollouts: RolloutBatch, step: int) -> StepR
     mini_batches = list(batch.mini_batches)
     for _ in range(batch.epochs):
         for number, mini_batch in enumerate(mini_batches):
+            loss_fn = batch.loss_for(mini_batch) if batch.loss_for else algorithm.loss_fn
             # The first mini-batch is on-policy, so its first pass also yields its old log-probs, for later epochs.
-            mini_batches[number] = trainer.forward_backward(mini_batch, algorithm.loss_fn)
+            mini_batches[number] = trainer.forward_backward(mini_batch, loss_fn)
             trainer.optimizer_step(batch.lr)
     return algorithm.summarize(rollouts.groups, replace(batch, mini_batches=mini_batches), step)

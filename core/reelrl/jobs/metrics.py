@@ -29,10 +29,12 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
         for reward in (episode.reward for episode in group.episodes):
             rewards += [("reward/mean", reward.value), (f"reward/mean/{group.question.modality}", reward.value)]
             rewards += [(f"reward/part/{name}", value) for name, value in reward.parts.items()]
+    baselines = [group.greedy for group in groups if group.greedy]
+    rewards += [("reward/greedy", episode.reward.value) for episode in baselines]
     return {
         "reward/mean": None,
         **_means(rewards),
-        "reward/errors": sum(episode.reward.error is not None for episode in episodes),
+        "reward/errors": sum(episode.reward.error is not None for episode in episodes + baselines),
         "entropy": sum(episode.entropy * episode.response_length for episode in episodes) / max(1, tokens),
         "response_length": tokens / len(episodes),
         "response_cut": fmean(episode.stop_reason in (StopReason.LENGTH, StopReason.CONTEXT) for episode in episodes),

@@ -1,20 +1,35 @@
 """RL samples and scores groups of episodes, and trains on their advantages."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import partial
 
-from reelrl.algo.advantages import ESTIMATORS
-from reelrl.algo.losses import POLICY_LOSSES, regularized
-from reelrl.batching.examples import build_examples, compute_advantages
-from reelrl.batching.micro_batch import LogprobOptions, MiniBatch, flatten, split_by_example, with_values
+import numpy as np
+
+from reelrl.algo.advantages import Advantage, TokenValues
+from reelrl.algo.corrections import with_sample_size
+from reelrl.algo.filtering import is_filtered
+from reelrl.algo.plugins import built_in
+from reelrl.batching.advantages import StepAdvantages, compute_advantages, scored_episodes
+from reelrl.batching.examples import EpisodeIndex, Example, build_examples
+from reelrl.batching.micro_batch import (
+    LogprobOptions,
+    MiniBatch,
+    flatten,
+    split_by_example,
+    with_advantages,
+    with_values,
+)
 from reelrl.checks.inputs import Inputs
 from reelrl.data.stream import DataSampler
+from reelrl.errors import InputError
 from reelrl.jobs.algorithm import StepRecord, TrainingBatch, make_trainer
 from reelrl.jobs.critic import Critic
 from reelrl.jobs.incidents import check_error_rate, draw_usable, stop_early
+from reelrl.jobs.kl_reward import kl_penalties
 from reelrl.jobs.metrics import ToolCounts, number_text, rollout_metrics
 from reelrl.jobs.placement import local_examples
+from reelrl.jobs.rl_loss import RLLoss
 from reelrl.jobs.rollout_worker import RolloutWorker
 from reelrl.runs.folder import Metrics
 from reelrl.runs.trajectories import trajectory
@@ -31,31 +46,37 @@ class RLAlgorithm:
     def __init__(self, inputs: Inputs, worker: RolloutWorker) -> None:
         self._worker, self._settings, objective = worker, inputs.settings, inputs.settings.objective
         advantage, loss = (inputs.plugins.get(f"objective.{key}") for key in ("advantage", "loss"))
-        self._advantage_fn = advantage.advantage if advantage else ESTIMATORS[objective.advantage]
-        policy_loss = loss.loss if loss else partial(POLICY_LOSSES[objective.loss], settings=objective)
-        self.loss_fn = regularized(policy_loss, objective)
+        self._estimator = advantage or built_in("advantage", objective)
         self.trainer = make_trainer(worker.policy, worker.ranks, inputs.settings)
-        self._reference = Reference(self.trainer) if objective.kl_coef else None
+        self._loss = RLLoss(self.trainer, loss)
+        self.loss_fn = self._loss.loss_fn
+        self._reference = Reference(self.trainer) if objective.uses_reference else None
         self._critic = Critic(self.trainer) if objective.advantage == "ppo" else None
         self.trainers = [self.trainer, *([self._critic.trainer] if self._critic else [])]
         frozen = [self._reference.copy] if self._reference and self._reference.copy else []
         worker.use_weights_of(self.trainer, [*self.trainers[1:], *frozen])
         # Otherwise an episode without an advantage has no gradient, and needs no pass.
-        self._needs_all_episodes = bool(objective.kl_coef or objective.entropy_coef or self._critic or loss)
+        self._needs_all_episodes = bool(
+            self._reference or objective.entropy_coef or objective.importance_normalize or self._critic or loss
+        )
 
     def collect(self, data: DataSampler, step: int) -> RolloutBatch:
-        """Return the groups to train on, then the zero-variance groups that refills replaced (arXiv 2503.14476)."""
+        """Return the groups to train on, and then those that refills replaced."""
         settings, worker, rollouts = self._settings, self._worker, RolloutBatch()
         wanted, samples = settings.train.prompts_per_step, settings.rollout.samples
-        on_reward = stop_early(settings.reward.max_error_rate, wanted * samples * (1 + settings.train.refill_rounds))
+        episodes = wanted * (samples + settings.objective.samples_greedily) * (1 + settings.train.refill_rounds)
+        on_reward = stop_early(settings.reward.max_error_rate, episodes)
         sample = partial(worker.sample, params=worker.params, samples=samples, key=step, on_reward=on_reward)
+        filtered = partial(is_filtered, settings=settings.train)
         for _ in range(1 + settings.train.refill_rounds):
-            missing = wanted - sum(not group.has_zero_variance for group in rollouts.groups)
+            missing = wanted - sum(not filtered(group) for group in rollouts.groups)
             rollouts = draw_usable(rollouts, data, worker.ranks, missing, sample, settings.data)
         rewards = [(group.question, episode.reward) for group in rollouts.groups for episode in group.episodes]
         check_error_rate(rewards, settings.reward.max_error_rate)
+        baselines = [(group.question, group.greedy.reward) for group in rollouts.groups if group.greedy]
+        check_error_rate(baselines, settings.reward.max_error_rate)
         if len(rollouts.groups) > wanted:
-            rollouts = replace(rollouts, groups=tuple(sorted(rollouts.groups, key=lambda g: g.has_zero_variance)))
+            rollouts = replace(rollouts, groups=tuple(sorted(rollouts.groups, key=filtered)))
         if step < settings.train.steps:
             worker.rollouts.prefetch(worker.ranks.run_on_each(partial(data.peek, wanted)), worker.params, samples)
         return rollouts
@@ -63,47 +84,96 @@ class RLAlgorithm:
     def prepare(self, groups: Sequence[Group], step: int) -> TrainingBatch:
         """Compute advantages, pack the mini-batches, and add the old and reference log-probs.
 
-        Under PPO the advantages come from the critic, which also takes its own optimizer steps here.
+        With KL in the reward, the log-probs have to come before the advantages. Under PPO the advantages come from the
+        critic, which also takes its own optimizer steps here.
         """
-        train, rollout, objective = self._settings.train, self._settings.rollout, self._settings.objective
-        groups, ranks = groups[: train.prompts_per_step], self._worker.ranks
-        advantages = ranks.run_on_rank0(lambda: compute_advantages(groups, self._advantage_fn))
-        options = LogprobOptions(rollout.temperature, with_entropy=objective.entropy_coef > 0)
-        mini_batches, trained_groups = [], set()
-        for start in range(0, len(groups), train.mini_batch):
-            chosen = {index: value for index, value in advantages.items() if 0 <= index[0] - start < train.mini_batch}
-            max_length = rollout.max_new_tokens * rollout.max_turns
-            examples = build_examples(groups, chosen, objective.aggregation, max_length, not self._needs_all_episodes)
-            trained_groups |= {example.index[0] for example in examples}
-            local = local_examples(examples, groups, self._worker.encoder, ranks, self.trainer.policy.shared_prefix)
-            mini_batches.append(self.trainer.pack(local, options))
-        metrics: Metrics = {"groups/skipped": len(groups) - len(trained_groups)}
+        train, objective = self._settings.train, self._settings.objective
+        groups = groups[: train.prompts_per_step]
+        penalties: dict[EpisodeIndex, TokenValues] = {}
+        if objective.kl_reward_coef:
+            mini_batches, metrics = self._pack(groups, dict.fromkeys(scored_episodes(groups), 0.0))
+            mini_batches = self._add_logprobs(mini_batches, step)
+            penalties, kl_metrics = kl_penalties(mini_batches, self.trainer)
+            metrics |= kl_metrics
+            advantages = self._advantages(groups, penalties)
+            examples = {example.index: example for own in self._examples(groups, advantages.values) for example in own}
+            blocked = self.trainer.policy.tree_options().blocked_ids
+            mini_batches = [with_advantages(mini_batch, examples, blocked) for mini_batch in mini_batches]
+        else:
+            advantages = self._advantages(groups, penalties)
+            mini_batches, metrics = self._pack(groups, advantages.values)
+        means, metrics = advantages.means, metrics | advantages.metrics
         if self._critic:
-            mini_batches, advantages, critic_metrics = self._critic.update(mini_batches, groups, step)
+            mini_batches, means, critic_metrics = self._critic.update(mini_batches, groups, step, penalties)
             metrics |= critic_metrics
             if metrics["critic/warming_up"]:
-                return TrainingBatch([], 0, 0.0, advantages, metrics)
-        self.trainer.hooks.begin_step(step, mini_batches, train.epochs_per_step)
-        mini_batches = self._add_logprobs(mini_batches)
-        return TrainingBatch(mini_batches, train.epochs_per_step, learning_rate(train, step), advantages, metrics)
+                return TrainingBatch([], 0, 0.0, means, metrics)
+        if not objective.kl_reward_coef:
+            mini_batches = self._add_logprobs(mini_batches, step)
+        loss_for = self._loss.normalized(mini_batches) if objective.importance_normalize else None
+        return TrainingBatch(mini_batches, train.epochs_per_step, learning_rate(train, step), means, metrics, loss_for)
 
-    def _add_logprobs(self, mini_batches: list[MiniBatch]) -> list[MiniBatch]:
-        """Add old and reference log-probs. The first mini-batch gets its old ones from its own first pass."""
-        trainer, hooks = self.trainer, self.trainer.hooks
-        on_policy = 1 if hooks.scores_like_training else 0
-        with hooks.scoring(trainer.policy):
-            old = trainer.compute_logprobs(flatten(mini_batches[on_policy:]))
-        mini_batches = mini_batches[:on_policy] + with_values(mini_batches[on_policy:], old_logprobs=old)
+    def _advantages(self, groups: Sequence[Group], penalties: Mapping[EpisodeIndex, TokenValues]) -> StepAdvantages:
+        """Compute the advantages on one rank, so that all have the same, whatever the user's function does."""
+        compute = partial(compute_advantages, groups, self._estimator, self._settings.objective.whitens, penalties)
+        advantages = self._worker.ranks.run_on_rank0(compute)
+        if self._settings.compress.anchor.enabled and any(map(np.ndim, advantages.values.values())):
+            raise InputError(
+                f"{self._estimator.setting} gives each token an advantage, and the anchor replays one for each "
+                "episode; return one number for each episode, or turn the anchor off"
+            )
+        return advantages
+
+    def _examples(self, groups: Sequence[Group], advantages: Mapping[EpisodeIndex, Advantage]) -> list[list[Example]]:
+        """Return the examples of each mini-batch, on all ranks."""
+        size, rollout = self._settings.train.mini_batch, self._settings.rollout
+        aggregation, max_length = self._settings.objective.aggregation, rollout.max_new_tokens * rollout.max_turns
+        parts = [
+            {index: value for index, value in advantages.items() if start <= index[0] < start + size}
+            for start in range(0, len(groups), size)
+        ]
+        return [build_examples(groups, part, aggregation, max_length, not self._needs_all_episodes) for part in parts]
+
+    def _pack(
+        self, groups: Sequence[Group], advantages: Mapping[EpisodeIndex, Advantage]
+    ) -> tuple[list[MiniBatch], Metrics]:
+        """Return this rank's part of each mini-batch, and the number of groups that are in none."""
+        settings, worker = self._settings, self._worker
+        options = LogprobOptions(settings.rollout.temperature, with_entropy=settings.objective.entropy_coef > 0)
+        mini_batches, trained_groups = [], set()
+        for examples in self._examples(groups, advantages):
+            trained_groups |= {example.index[0] for example in examples}
+            local = local_examples(examples, groups, worker.encoder, worker.ranks, self.trainer.policy.shared_prefix)
+            mini_batches.append(self.trainer.pack(local, options))
+        return mini_batches, {"groups/skipped": len(groups) - len(trained_groups)}
+
+    def _add_logprobs(self, mini_batches: list[MiniBatch], step: int) -> list[MiniBatch]:
+        """Begin the step's passes, and add the old and reference log-probs.
+
+        The first mini-batch gets its old ones from its own first pass, unless they are needed before that.
+        """
+        trainer, hooks, objective = self.trainer, self.trainer.hooks, self._settings.objective
+        hooks.begin_step(step, mini_batches, self._settings.train.epochs_per_step)
+        if not objective.bypass_mode:
+            are_needed_first = objective.kl_reward_coef or objective.importance_normalize
+            on_policy = 1 if hooks.scores_like_training and not are_needed_first else 0
+            with hooks.scoring(trainer.policy):
+                old = trainer.compute_logprobs(flatten(mini_batches[on_policy:]))
+            mini_batches = mini_batches[:on_policy] + with_values(mini_batches[on_policy:], old_logprobs=old)
         if not self._reference:
             return mini_batches
         with self._reference.active() as reference, hooks.scoring(reference.policy):
             return with_values(mini_batches, ref_logprobs=reference.compute_logprobs(flatten(mini_batches)))
 
     def summarize(self, groups: Sequence[Group], batch: TrainingBatch, step: int) -> StepRecord:
-        metrics = rollout_metrics(groups)
+        metrics, train = rollout_metrics(groups), self._settings.train
+        if train.filters_groups:
+            metrics["groups/filtered"] = sum(is_filtered(group, train) for group in groups)
         if batch.mini_batches:
-            metrics |= {"lr": batch.lr, "clip_fraction": 0.0} | ({"kl": 0.0} if self._reference else {})
-            metrics |= self.trainer.end_step(step)
+            metrics |= {"lr": batch.lr, "clip_fraction": 0.0} | (
+                {"kl": 0.0} if self._settings.objective.kl_coef else {}
+            )
+            metrics |= with_sample_size(self.trainer.end_step(step))
         else:
             metrics |= _NO_UPDATE
         metrics |= batch.metrics | self._worker.engine_metrics(self._logprob_gaps(groups, batch))
@@ -111,12 +181,14 @@ class RLAlgorithm:
         lines = []
         for number, group in enumerate(groups):
             advantages = [batch.advantages.get((number, sample), 0.0) for sample in range(len(group.episodes))]
-            lines.append(trajectory(group, advantages, trained=number < self._settings.train.prompts_per_step))
+            greedy = {"greedy": {"text": each.text, "reward": asdict(each.reward)}} if (each := group.greedy) else {}
+            lines.append(trajectory(group, advantages, trained=number < train.prompts_per_step, **greedy))
         return StepRecord(metrics, lines)
 
     def _logprob_gaps(self, groups: Sequence[Group], batch: TrainingBatch) -> list[tuple[str, float]]:
         """Return each episode's modality, and the largest gap between a log-prob as sampled and as trained on."""
-        batches = flatten(batch.mini_batches)
+        # In bypass mode only the first mini-batch is ever run under the weights that sampled.
+        batches = flatten(batch.mini_batches[: 1 if self._settings.objective.bypass_mode else None])
         gaps = [(each.old_logprobs - each.rollout_logprobs).abs() for each in batches if each.old_logprobs is not None]
         local = [
             (str(groups[example.index[0]].question.modality), float(own.max()))

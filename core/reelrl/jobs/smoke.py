@@ -126,11 +126,11 @@ def _plain_path(policy: Policy) -> Iterator[None]:
         policy.shared_prefix = True
 
 
-def _episode(policy: Policy, prompt: Span, length: int, reward: float = 0.0, sample: int = 0) -> Episode:
+def _episode(policy: Policy, prompt: Span, length: int, sample: int = 0) -> Episode:
     """Make up an episode of one reply. Each sample gets other tokens, since equal replies are computed only once."""
     words = policy.family.tokenizer.encode(TEXT, add_special_tokens=False)
     ids = tuple(random.Random(derive_seed(length, sample)).choices(words, k=length))
-    return Episode((Completion(Span(prompt, ids), (0.0,) * length),), Reward(reward), StopReason.LENGTH)
+    return Episode((Completion(Span(prompt, ids), (0.0,) * length),), stop_reason=StopReason.LENGTH)
 
 
 def _measure_memory(worker: RolloutWorker, algorithm: RLAlgorithm, groups: Sequence[Group], settings: Settings) -> str:
@@ -159,7 +159,12 @@ def _largest_groups(worker: RolloutWorker, groups: Sequence[Group], settings: Se
             room = worker.encoder.guard.limit.room(group.prompt.end)
             lengths = [min(room, rollout.max_new_tokens * rollout.max_turns)] * rollout.samples
             lengths[0] = room if rollout.context else lengths[0]
-            episodes = [_episode(worker.policy, group.prompt, n, float(not i), i) for i, n in enumerate(lengths)]
+            parts = {name for episode in group.episodes for name in episode.reward.parts}
+            scores = [float(not sample) for sample in range(len(lengths))]
+            rewards = [Reward(score, score, dict.fromkeys(parts, score)) for score in scores]
+            episodes = [
+                replace(_episode(worker.policy, group.prompt, n, i), reward=rewards[i]) for i, n in enumerate(lengths)
+            ]
             largest.append(replace(group, episodes=tuple(episodes)))
             if (tokens := tokens + group.prompt.end + sum(lengths)) >= train.micro_batch_tokens:
                 break

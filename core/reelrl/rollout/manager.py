@@ -14,7 +14,7 @@ from reelrl.rollout.encoding import Encoder
 from reelrl.rollout.exchange import assign_owners, make_groups
 from reelrl.rollout.scheduler import OnReward, run_groups
 from reelrl.rollout.session import SessionContext
-from reelrl.types import Group, Question, RolloutBatch, Skip, derive_seed
+from reelrl.types import Episode, Group, Question, Reward, RolloutBatch, Skip, derive_seed
 
 log = logging.getLogger(__name__)
 
@@ -42,15 +42,23 @@ class RolloutManager:
 
         A sample's randomness depends on the run's seed, `key` (the step), its question's id and its number alone.
         """
-        params, max_turns = replace(params, stop_text=self._encoder.toolbox.stop_text), self._settings.rollout.max_turns
+        settings, step = self._settings, key if isinstance(key, int) else None  # validation has a name for its key
+        max_turns = (settings.eval.max_turns if step is None else None) or settings.rollout.max_turns
+        params = replace(params, stop_text=self._encoder.toolbox.stop_text)
+        shared = SessionContext(self._engine, self._encoder, self._loop, params, max_turns, step)
 
         def sample(own: list[Question]) -> list[list[Group] | Skip]:
-            seeds = [[derive_seed(self._settings.train.seed, key, q.id, n) for n in range(samples)] for q in own]
-            shared = SessionContext(self._engine, self._encoder, self._loop, params, max_turns)
+            seeds = [[derive_seed(settings.train.seed, key, q.id, n) for n in range(samples)] for q in own]
             groups = self._loop.run(run_groups(self._env, shared, own, seeds, on_reward))
+            if step is not None and settings.objective.samples_greedily:
+                # These come afterwards, since the embedded engine decodes at one temperature at a time.
+                greedy = replace(shared, params=replace(params, temperature=0))
+                seeds = [[derive_seed(settings.train.seed, key, q.id, "greedy")] for q in own]
+                baselines = self._loop.run(run_groups(self._env, greedy, own, seeds, on_reward))
+                groups = [_with_greedy(group, baseline) for group, baseline in zip(groups, baselines, strict=True)]
             return [group if isinstance(group, Skip) else [group] for group in groups]
 
-        allowed = self._settings.server.restarts
+        allowed = settings.server.restarts
         for attempt in range(allowed + 1):
             try:
                 self._engine.load_weights(weights)
@@ -72,3 +80,10 @@ class RolloutManager:
 
     def _owners(self, questions: Sequence[Question], params: SamplingParams, samples: int) -> list[int]:
         return assign_owners(questions, self._settings.data, samples * params.max_new_tokens / 2, self._ranks.size)
+
+
+def _with_greedy(group: Group | Skip, greedy: Group | Skip) -> Group | Skip:
+    if isinstance(group, Skip):
+        return group
+    episode = Episode((), Reward(error=greedy.reason)) if isinstance(greedy, Skip) else greedy.episodes[0]
+    return replace(group, greedy=episode)

@@ -21,7 +21,8 @@ class MemoryEstimate:
 def estimate_memory(run: PlannedRun, sizes: ModelSizes) -> MemoryEstimate:
     """Add what a rank always holds to the most that any one phase needs: loading, sampling, scoring or training."""
     settings = run.settings
-    reference = sizes.model_bytes * bool(settings.objective.kl_coef and not settings.model.lora.rank) / sizes.shards
+    has_copy = settings.objective.uses_reference and not settings.model.lora.enabled
+    reference = sizes.model_bytes * has_copy / sizes.shards
     offloaded_reference = reference * (settings.model.offload_reference and sizes.on_gpu)
     resident = sizes.models * _trainer_state(run, sizes) + reference - offloaded_reference
     training = _gradients_and_gathered_weights(run, sizes) + _activations(run, sizes.itemsize)

@@ -75,7 +75,7 @@ def _options(run: PlannedRun, needs: MemoryNeeds, limits: Limits) -> Iterator[tu
         )
         yield "parallel.sequence", longer * run.on_gpu
         yield "model.offload_activations", [True] * (run.on_gpu and not model.offload_activations)
-    if run.on_gpu and settings.objective.kl_coef and not model.lora.rank:
+    if run.on_gpu and settings.objective.uses_reference and not model.lora.enabled:
         yield "model.offload_reference", [True] * (not model.offload_reference)
     replicas = ModelSizes(run).replicas
     if settings.compress.gradients.method == "none":  # with compression, the number of replicas changes the result

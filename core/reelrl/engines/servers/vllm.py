@@ -66,14 +66,11 @@ class Vllm(Server):
 
     @staticmethod
     def unsupported_reason(family: Family, settings: Settings, kinds: set[str]) -> str | None:
-        if (
-            _truncates_distribution(settings)
-            and settings.objective.importance_cap
-            and settings.rollout.temperature != 1
-        ):
+        correction = settings.objective.sampler_correction
+        if _truncates_distribution(settings) and correction and settings.rollout.temperature != 1:
             return (
                 "with top_p, top_k or min_new_tokens, vLLM gives log-probs only at temperature 1, so that "
-                "objective.importance_cap would weigh wrongly; unset one of them, or set rollout.temperature=1"
+                f"{correction} would weigh wrongly; unset one of them, or set rollout.temperature=1"
             )
         if kinds and not isinstance(family, Qwen3VL | SmolVLM):
             return "vLLM gets media only for Qwen and SmolVLM models; set rollout.engine=embedded"
@@ -102,15 +99,15 @@ class Vllm(Server):
         )
 
     def misconfiguration(self, kinds: set[str]) -> str | None:
-        settings = self.settings
+        settings, correction = self.settings, self.settings.objective.sampler_correction
         if not self.info.raw_logprobs and _truncates_distribution(settings):
             return (
                 "normalises its log-probs again after top_p, top_k and min_new_tokens, and the trainer does not; "
                 "unset those, or start it with --logprobs-mode raw_logprobs"
             )
-        if self.info.raw_logprobs and settings.objective.importance_cap and settings.rollout.temperature != 1:
+        if self.info.raw_logprobs and correction and settings.rollout.temperature != 1:
             return (
-                "gives log-probs before the temperature, so that objective.importance_cap would weigh wrongly; "
+                f"gives log-probs before the temperature, so that {correction} would weigh wrongly; "
                 "start it with --logprobs-mode processed_logprobs"
             )
         if settings.server.transport == "broadcast" and not self._takes_broadcast:
