@@ -81,4 +81,4 @@ class Inputs:
         """Load the model's configuration and processor, which imports torch."""
         from reelrl.models.families import load_family
 
-        return load_family(self.model)
+        return load_family(self.model, self.settings.data.chat_template_kwargs)

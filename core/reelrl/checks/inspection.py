@@ -67,6 +67,8 @@ class Inspection:
     def __init__(self, path: str, settings: Settings, split: Split | None = None) -> None:
         self._path, self._settings, self._dataset = path, settings, Dataset(settings.data, split, [path])
         self._video_problems: dict[Path, str | None] = {}
+        self._selected = None if (selected := self._dataset.selected_rows) is None else set(selected.tolist())
+        self._row_count = sum(shard.rows for shard in self._dataset.shards)
 
     @cached_property
     def _encoder(self) -> "Encoder | None":
@@ -77,21 +79,24 @@ class Inspection:
             from reelrl.models.families import load_family
             from reelrl.rollout.encoding import Encoder
 
-            return Encoder(load_family(source), tools, self._settings)
+            return Encoder(load_family(source, self._settings.data.chat_template_kwargs), tools, self._settings)
 
     def _rows(self, only: int | None = None) -> Iterator[_Row]:
-        """Yield all rows in order, or only the one with this index."""
-        first = 0
+        """Yield the split's rows in order, or only the one with this index."""
         for shard in self._dataset.shards:
             for group in shard.table.groups:
-                if only is None or only - first in group.rows:
-                    records = shard.records(group, group.rows if only is None else [only - first])
-                    yield from (_Row(first + number, shard, number, record) for number, record in records)
-            first += shard.rows
+                rows = group.rows if only is None else [n for n in [only - shard.first_row] if n in group.rows]
+                if (
+                    rows := rows
+                    if self._selected is None
+                    else {n for n in rows if shard.first_row + n in self._selected}
+                ):
+                    records = shard.records(group, rows)
+                    yield from (_Row(shard.first_row + number, shard, number, record) for number, record in records)
 
     def check(self, workers: int | None = None, show: ShowProgress = no_progress) -> Findings:
         """Check every row, and report all problems together."""
-        found, encoder = Findings(rows=sum(shard.rows for shard in self._dataset.shards)), self._encoder
+        found, encoder = Findings(rows=len(self._selected or range(self._row_count))), self._encoder
         lengths: list[int] = []
         with closing(Scorer(self._settings.reward)) as scorer:
             scorer.check_sources(self._dataset.rows_by_source)
@@ -120,9 +125,9 @@ class Inspection:
         return found
 
     def _measure(self, encoder: "Encoder", question: Question, media: list[Medium], lengths: list[int]) -> None:
-        """Append the prompt's length to `lengths`, and raise an error if it leaves no room for the reply."""
+        """Append the prompt's length to `lengths`, and raise an error if it is too long to be used as it is."""
         lengths.append(encoder.encode_unguarded(question, media).end)
-        if encoder.guard.limit.room(lengths[-1]) < (room := self._settings.rollout.max_new_tokens):
+        if not encoder.guard.fits_prompt(lengths[-1], room := self._settings.rollout.max_new_tokens):
             raise InputError(encoder.guard.too_long(question, lengths[-1], room))
 
     def _load(self, row: _Row, scorer: Scorer) -> list[tuple[Question, list[Medium], str | None]] | InputError:
@@ -131,7 +136,7 @@ class Inspection:
         This runs on a worker thread.
         """
         try:
-            if not row.number:
+            if not row.number or self._selected:  # a split may lack the shard's first row
                 row.shard.verify()
             loaded = []
             for question in row.shard.questions(row.number, row.record):
@@ -165,8 +170,11 @@ class Inspection:
     def show(self, index: int, pair: int = 0, save: Path | None = None) -> dict[str, Any]:
         """Describe one question as the model would get it, and write its frames into `save` if that is given."""
         if not (row := next(self._rows(index), None)):
-            last = sum(shard.rows for shard in self._dataset.shards) - 1
-            raise InputError(f"{self._path} has no row {index}; give a --row from 0 to {last}")
+            if self._selected and index < self._row_count:
+                raise InputError(
+                    f"row {index} is not in this split; leave out --split, or try --row {min(self._selected)}"
+                )
+            raise InputError(f"{self._path} has no row {index}; give a --row from 0 to {self._row_count - 1}")
         questions = row.shard.questions(row.number, row.record)
         if pair >= len(questions):
             raise InputError(f"{questions[0].origin} has no pair {pair}; give a --pair from 0 to {len(questions) - 1}")
@@ -178,7 +186,8 @@ class Inspection:
             prompt, fitted = encoder.guard.fit_prompt(
                 question, partial(encoder.encode_unguarded, question), media, reserve
             )
-            media, notes = fitted.media, notes + [f"media that are {n.action} {n.reason}" for n in fitted.events]
+            what = "media that are" if media else "text that is"
+            media, notes = fitted.media, notes + [f"{what} {n.action} {n.reason}" for n in fitted.events]
         shown = {
             "id": question.id,
             "messages": question.conversation,

@@ -89,6 +89,7 @@ def export(
     checkpoint: Annotated[Path, typer.Argument(help="A checkpoint's folder, or a run's for its newest.")],
     out: Annotated[Path, typer.Option(help="Folder for the model.")],
     model: Annotated[str | None, typer.Option(help="The model that the run started from, if it has moved.")] = None,
+    adapter: Annotated[str | None, typer.Option(help="The adapter that the run started from, if it has moved.")] = None,
     dtype: Annotated[
         Literal["float32", "bfloat16"] | None, typer.Option(help="By default the starting model's dtype.")
     ] = None,
@@ -103,7 +104,7 @@ def export(
     from reelrl.output_lock import replacing
 
     with replacing(out):
-        record = export(checkpoint, out, model, dtype, shard_mb * 10**6)
+        record = export(checkpoint, out, model, dtype, shard_mb * 10**6, adapter)
     print(
         f"Exported step {record['step']} to {out} in {record['dtype']}. Loaded again, its log-probs are within "
         f"{record['logprob_gap']:.1g} of the trained model's."

@@ -1,6 +1,8 @@
 """Point a run's saved settings at the place where its folder is now, after it was moved or copied."""
 
 from collections.abc import Collection
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -10,7 +12,10 @@ from reelrl.errors import InputError
 from reelrl.files import read_json
 
 # These may name files inside the run's folder, as the demo's data does.
-_PATHS = ("model.path", "data.train", "data.val", "data.media_root", "eval.checkpoint")
+_PATHS = (
+    *("model.path", "model.lora.adapter", "model.chat_template"),
+    *("data.train", "data.val", "data.media_root", "eval.checkpoint"),
+)
 
 
 def follow_moved_run(settings: Settings, config: Path, overridden: Collection[str] = ()) -> Settings:
@@ -35,9 +40,10 @@ def follow_moved_run(settings: Settings, config: Path, overridden: Collection[st
     values = settings.model_dump()
     if settings.run.folder == old and not (settings.run.dir and "run.dir" in overridden):
         values["run"]["dir"] = str(new)
-    for section, name in (key.split(".") for key in _PATHS if key not in overridden):
-        if value := values[section][name]:
-            values[section][name] = moved(value) if isinstance(value, str) else list(map(moved, value))
+    for *sections, name in (key.split(".") for key in _PATHS if key not in overridden):
+        section = reduce(getitem, sections, values)
+        if value := section[name]:
+            section[name] = moved(value) if isinstance(value, str) else list(map(moved, value))
     return Settings.model_validate(values)
 
 

@@ -1,19 +1,24 @@
 """Open one split of a data set, and validate it before the model loads."""
 
+import hashlib
 import logging
 import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
 from pathlib import Path
+
+import numpy as np
 
 from reelrl.config.schema import DataSettings
 from reelrl.data.columns import has_column, mapped_columns, normalize_name
 from reelrl.data.entries import Locate
 from reelrl.data.locate import Locator, cache_folder
 from reelrl.data.manifest import FileEntry, Manifest, Split, changed, is_manifest
+from reelrl.data.selection import hold_out, limit_rows, row_indices
 from reelrl.data.shards import Block, Shard, read_blocks, with_problem
 from reelrl.data.sources import find_files, is_hub_name
 from reelrl.data.tables.table import NotADataTable
@@ -22,7 +27,7 @@ from reelrl.errors import InputError, count, suggest
 from reelrl.files import file_digests, joint_digest
 from reelrl.media.download import download_media
 from reelrl.threads import in_threads
-from reelrl.types import Question, no_progress
+from reelrl.types import Message, Question, no_progress
 
 CHECK_BYTES = 256 << 20  # the start-up check reads this much of the shards, and as much of the videos
 FILE_BYTES = 256 << 10  # opening a file costs about as much as reading this
@@ -35,8 +40,10 @@ class Dataset:
     def __init__(
         self, settings: DataSettings, split: Split | None, names: Sequence[str] = (), locate: Locate | None = None
     ) -> None:
-        """Open the paths in `names`, or by default `data.train` or `data.val`. `split=None` selects all splits."""
+        """Open the paths in `names`, or by default `data.train` or `data.val`. `split=None` selects all rows."""
         self.split, self._settings, self._locate = split, settings, locate
+        self._file_split: Split | None = "train" if split and settings.val_fraction else split
+        self.selected_rows: np.ndarray | None = None  # their indices over all the files, if the settings leave any out
         self.videos: dict[Path, FileEntry] = {}  # the videos listed in a manifest
         self._probes: dict[Path, Probe] = {}
         self._check_question: Callable[[Question], None] = lambda question: None
@@ -45,25 +52,48 @@ class Dataset:
             from reelrl.data.format_prompt import FormatPrompt
 
             self._format = FormatPrompt(Path(settings.format_prompt).expanduser())
-        self._label = "" if names else f"data.{split}: "
-        if not (names := names or getattr(settings, str(split))):
-            raise InputError(f"data.{split} is not set; give a file, a manifest, a folder or a glob")
+        self._label = "" if names else f"data.{self._file_split}: "
+        if not (names := names or getattr(settings, str(self._file_split))):
+            raise InputError(f"data.{self._file_split} is not set; give a file, a manifest, a folder or a glob")
         self.shards = [shard for name in names for shard in (self._open_hub if is_hub_name(name) else self._open)(name)]
         if repeated := [path for path, n in Counter(s.path.absolute() for s in self.shards).items() if n > 1]:
             raise InputError(
                 f"{repeated[0]} is listed twice; list it once, and use data.weights to sample it more often"
             )
+        for earlier, shard in pairwise(self.shards):
+            shard.first_row = earlier.first_row + earlier.rows
+        if not (all_blocks := [block for shard in self.shards for block in shard.blocks()]):
+            kind = f"{self._file_split} " if split else ""
+            raise InputError(f"{self._label}{', '.join(names)} has no {kind}rows; give a file that has some")
         self.blocks: dict[str, list[Block]] = {}  # by source
-        for block in (block for shard in self.shards for block in shard.blocks()):
+        for block in self._select(all_blocks):
             self.blocks.setdefault(block.source, []).append(block)
         self.rows_by_source = Counter({name: sum(b.questions for b in blocks) for name, blocks in self.blocks.items()})
-        if not self.blocks:
-            raise InputError(
-                f"{self._label}{', '.join(names)} has no {f'{split} ' if split else ''}rows; give a file that has some"
-            )
         _warn_about_similar_sources(self.blocks)
-        if split != "val":  # the validation files may use another layout
+        if self._file_split != "val":  # the validation files may use another layout
             self._check_mapped_columns()
+
+    def _select(self, blocks: list[Block]) -> list[Block]:
+        """Return the rows that `data.val_fraction` and the split's limit leave to it."""
+        settings, is_val = self._settings, self.split == "val"
+        limit = settings.max_val_rows if is_val else settings.max_train_rows
+        if not self.split or not (limit or settings.val_fraction):
+            return blocks
+        if fraction := settings.val_fraction:
+            train, val = hold_out(blocks, fraction)
+            if not (train and val):
+                rows = count(sum(len(block.rows) for block in blocks), "row")
+                remedy = "none for validation; raise it" if train else "none for training; lower it"
+                raise InputError(f"of {rows}, data.val_fraction={fraction:g} leaves {remedy}")
+            blocks = val if is_val else train
+        blocks = limit_rows(blocks, limit, settings.shuffle) if limit else blocks
+        self.selected_rows = np.sort(row_indices(blocks))
+        return blocks
+
+    def _rewrite(self, question: Question) -> Question:
+        """Apply `data.format_prompt` and `data.system_prompt` to a row's question."""
+        question = self._format(question) if self._format else question
+        return _with_system_prompt(question, text) if (text := self._settings.system_prompt) else question
 
     def __len__(self) -> int:
         return self.rows_by_source.total()
@@ -106,6 +136,8 @@ class Dataset:
     def digest(self) -> str:
         """Return a hash of the content that does not depend on where the files are stored."""
         parts = [shard.digest for shard in self.shards] + [video.sha256 for video in self.videos.values()]
+        if self.selected_rows is not None:
+            parts.append(hashlib.sha256(self.selected_rows.tobytes()).hexdigest())
         return joint_digest(parts + ([self._format.digest] if self._format else []))
 
     def known_probe(self, path: Path) -> Probe | None:
@@ -161,7 +193,7 @@ class Dataset:
         """Open a data set on the Hub, through a cache that all ranks and runs on this machine share."""
         from reelrl.data.hub_source import HubSource  # huggingface_hub is slow to import
 
-        settings, split = self._settings, self.split or "train"
+        settings, split = self._settings, self._file_split or "train"
         hub = HubSource(name, settings.revision, cache_folder() / "datasets", "*", settings.allow_urls)
         files = hub.download(split, split == "val", no_progress)
         for manifest in (Path(file) for file in files if is_manifest(Path(file))):  # its videos are checked by size
@@ -173,7 +205,7 @@ class Dataset:
     def _open(self, name: str, locate: Locate | None = None) -> list[Shard]:
         """Open the shards under a path. JSON files that hold no rows, such as configs, are skipped with a warning."""
         shards, non_tables = [], []
-        for path in find_files(name, self.split, self._label):
+        for path in find_files(name, self._file_split, self._label):
             try:
                 shards += [shard for shard in self._shards(path, locate or self._locate) if shard.rows]
             except NotADataTable as error:
@@ -190,15 +222,25 @@ class Dataset:
         settings = self._settings
         root = Path(settings.media_root).expanduser() if settings.media_root else path.parent
         if not is_manifest(path):
-            return [Shard(path, settings, locate or Locator(root, (), settings.allow_urls), self._format)]
+            return [Shard(path, settings, locate or Locator(root, (), settings.allow_urls), self._rewrite)]
         manifest = Manifest.read(path)
         self.videos |= {root / entry.path: entry for entry in manifest.videos}
         self._probes |= {root / name: probe for name, probe in ProbeCache.read(path.parent).videos.items()}
         locate = locate or Locator(root, (entry.path for entry in manifest.videos), settings.allow_urls)
-        entries = [entry for entry in manifest.shards if self.split in (None, entry.split)]
+        entries = [entry for entry in manifest.shards if self._file_split in (None, entry.split)]
         for entry in entries:
             _check_size(path.parent / entry.path, entry)
-        return [Shard(path.parent / entry.path, settings, locate, self._format, entry) for entry in entries]
+        return [Shard(path.parent / entry.path, settings, locate, self._rewrite, entry) for entry in entries]
+
+
+def _with_system_prompt(question: Question, text: str) -> Question:
+    """Put the text before the row's own system message, unless that has it already, as after an import."""
+    text, (first, *others) = text.strip(), question.messages
+    if first.role != "system":
+        return replace(question, messages=(Message("system", (text,)), first, *others))
+    if f"{first.text}\n\n".startswith(f"{text}\n\n"):
+        return question
+    return replace(question, messages=(replace(first, parts=(f"{text}\n\n", *first.parts)), *others))
 
 
 def _warn_about_similar_sources(sources: Iterable[str]) -> None:

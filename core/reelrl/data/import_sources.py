@@ -7,6 +7,7 @@ from reelrl.data.dataset import Dataset
 from reelrl.data.importing import WORK, check_target
 from reelrl.data.manifest import Manifest, Split, is_manifest
 from reelrl.data.sources import find_files, is_hub_name, of_split
+from reelrl.errors import InputError
 from reelrl.types import ShowProgress
 
 
@@ -21,15 +22,18 @@ def open_sources(
 ) -> dict[Split, Dataset]:
     """Return a Dataset for each split. Without `val`, the validation split of `source` is used if it has one."""
     check_target(out)
+    if val and settings.val_fraction:
+        raise InputError("--val and data.val_fraction both give the validation rows; leave out one of them")
     datasets: dict[Split, Dataset] = {}
     names: dict[Split, str] = {"train": source, "val": val or source}
     for split, name in names.items():
-        is_required = split == "train" or val is not None
+        file_split: Split = "train" if settings.val_fraction else split
+        is_required = file_split == "train" or val is not None
         if is_hub_name(name):
             from reelrl.data.hub_source import HubSource
 
             hub = HubSource(name, revision, out / WORK / "hub", include, settings.allow_urls)
-            if files := hub.download(split, split == "val" and is_required, show):
+            if files := hub.download(file_split, file_split == "val" and is_required, show):
                 datasets[split] = Dataset(settings, split, files, hub.locate)
                 hub.rename(datasets[split].shards)
         elif is_required or _has_val(name):

@@ -3,7 +3,7 @@
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -34,7 +34,11 @@ class Block:
     source: str
     group: RowGroup
     rows: Sequence[int]  # row numbers in the shard, ascending
-    questions: int
+    counts: Mapping[int, int]  # the number of questions in each of the group's rows that holds several
+
+    @property
+    def questions(self) -> int:
+        return sum(self.counts.get(row, 1) for row in self.rows) if self.counts else len(self.rows)
 
     @property
     def bytes(self) -> int:
@@ -78,6 +82,7 @@ class Shard:
         entry: ShardEntry | None = None,
     ) -> None:
         self.path, self.entry, self.name = path, entry, str(path)
+        self.first_row = 0  # the index of its first row, over all the files of its Dataset
         self._settings, self._locate, self._rewrite = settings, locate, rewrite
 
     @cached_property
@@ -175,13 +180,15 @@ class Shard:
         """Split the shard into blocks by row group, data source and size."""
         blocks = []
         for group in self.groups:
-            size = max(1, min(GROUP_ROWS, GROUP_BYTES * len(group.rows) // max(1, group.bytes)))
             by_source, counts = self._index_group(group)
             for source, rows in by_source.items():
-                for part in (rows[start : start + size] for start in range(0, len(rows), size)):
-                    more = sum(counts.get(row, 1) - 1 for row in part) if counts else 0
-                    blocks.append(Block(self, source, group, part, len(part) + more))
+                blocks += self.split(group, source, rows, counts)
         return blocks
+
+    def split(self, group: RowGroup, source: str, rows: Sequence[int], counts: Mapping[int, int]) -> list[Block]:
+        """Split some of a group's rows into blocks of bounded size."""
+        size = max(1, min(GROUP_ROWS, GROUP_BYTES * len(group.rows) // max(1, group.bytes)))
+        return [Block(self, source, group, rows[start : start + size], counts) for start in range(0, len(rows), size)]
 
     def _index_group(self, group: RowGroup) -> tuple[dict[str, Sequence[int]], dict[int, int]]:
         """Return the group's row numbers by data source, and the question counts of rows that hold several."""

@@ -1,4 +1,4 @@
-"""Sample a Dataset endlessly, shuffled and weighted by data source. The whole state is one count for each source."""
+"""Sample a Dataset endlessly, shuffled or in order, and weighted by source. The state is one count for each source."""
 
 from bisect import bisect_right
 from contextlib import suppress
@@ -10,9 +10,12 @@ import numpy as np
 
 from reelrl.config.schema import DataSettings
 from reelrl.data.dataset import Dataset
+from reelrl.data.selection import in_file_order
 from reelrl.data.shards import Block, read_blocks
 from reelrl.errors import InputError, ReelError, suggest
 from reelrl.types import Question, derive_seed
+
+ALL_SOURCES = ""  # the one count of a Stream that follows the files
 
 
 class DataSampler(Protocol):
@@ -30,10 +33,11 @@ class DataSampler(Protocol):
         ...
 
 
-class _ShuffledSource:
+class _SourceOrder:
     """Each epoch, this shuffles a source's blocks, groups them into windows, and shuffles each window's rows."""
 
-    def __init__(self, blocks: list[Block], window_blocks: int, seed: int) -> None:
+    def __init__(self, blocks: list[Block], window_blocks: int, seed: int | None) -> None:
+        """Without a seed, nothing is shuffled."""
         self._blocks, self._window_blocks, self._seed = blocks, window_blocks, seed
         self._rows = sum(block.questions for block in blocks)
         self._start = 0
@@ -57,6 +61,8 @@ class _ShuffledSource:
         self._start = epoch * self._rows + starts[index]
 
     def _shuffled(self, count: int, *key: int) -> list[int]:
+        if self._seed is None:
+            return list(range(count))
         return np.random.default_rng(derive_seed(self._seed, *key)).permutation(count).tolist()
 
 
@@ -64,15 +70,21 @@ class Stream:
     """A Stream interleaves data sources in proportion to their weights, so that every batch has the requested mix.
 
     The default weights are the row counts. Then every `len(dataset)` draws contain each row once. A bad row
-    keeps its place in the order, as a question with a `problem`.
+    keeps its place in the order, as a question with a `problem`. Without shuffling and without weights, the rows
+    simply follow each other as in the files.
     """
 
     def __init__(self, dataset: Dataset, settings: DataSettings, seed: int) -> None:
         self._dataset, self._weights = dataset, _weights(dataset, settings.weights)
-        self._sources = {}
+        blocks, self._sources = dataset.blocks, {}
+        if not (settings.shuffle or settings.weights):
+            blocks = {ALL_SOURCES: list(in_file_order([block for own in blocks.values() for block in own]))}
+            self._weights = {ALL_SOURCES: Fraction(1)}
         for name, weight in self._weights.items():
             window = max(2, round(settings.shuffle_blocks * weight / sum(self._weights.values())))
-            self._sources[name] = _ShuffledSource(dataset.blocks[name], window, derive_seed(seed, "order", name))
+            self._sources[name] = _SourceOrder(
+                blocks[name], window, derive_seed(seed, "order", name) if settings.shuffle else None
+            )
         self.seek({})
 
     @property

@@ -95,11 +95,13 @@ def _bundled_files(run: RecordedRun, all_steps: bool) -> list[Path]:
 def _inputs_and_outputs(run: RecordedRun, root: Path, bundled: Sequence[int]) -> Iterator[dict[str, str]]:
     """Yield an index entry for the run's model, each data split and each checkpoint file."""
     digests, settings = run.record.get("digests", {}), run.settings
-    used = {"model": [settings.model.path or ""], "data.train": settings.data.train, "data.val": settings.data.val}
+    data, model = settings.data, list(settings.model.sources.values()) or [""]
+    used = {"model": model, "data.train": data.train, "data.val": data.train if data.val_fraction else data.val}
     for key, names in ((key, names) for key, names in used.items() if key in digests):
-        is_here = all(Path(name).exists() and Path(name).absolute().is_relative_to(root) for name in names)
-        state = PRESENT if is_here else PINNED if key == "model" and pinned_files(names[0]) else REPORTS_ONLY
-        if not is_here and any(Path(name).exists() for name in names):
+        elsewhere = [name for name in names if not (Path(name).exists() and Path(name).absolute().is_relative_to(root))]
+        is_pinned = key == "model" and elsewhere == names[:1] and pinned_files(names[0])
+        state = PRESENT if not elsewhere else PINNED if is_pinned else REPORTS_ONLY
+        if any(Path(name).exists() for name in elsewhere):
             log.warning(
                 f"{run.name} can't be reproduced from the release: its {key} is outside {root.resolve()}, "
                 "the folder above --out; put the bundle beside it, or train from a copy in that folder"

@@ -12,11 +12,17 @@ from reelrl.runs.checkpoint import STATE, Checkpoint, newest_checkpoint
 RECORD = "reelrl_export.json"
 
 
-def export(path: Path, out: Path, model: str | None, dtype: str | None, shard_bytes: int) -> dict[str, object]:
-    """Export a checkpoint, or a run's newest, and return its record. `model` is where its starting model is now."""
+def export(
+    path: Path, out: Path, model: str | None, dtype: str | None, shard_bytes: int, adapter: str | None = None
+) -> dict[str, object]:
+    """Export a checkpoint, or a run's newest, and return its record.
+
+    `model` and `adapter` are where those that it started from are now, if they have moved.
+    """
     checkpoint = (None if (path / STATE).exists() else newest_checkpoint(path / "checkpoints")) or Checkpoint.read(path)
     on_cpu = {"device": "cpu", "dtype": "float32", "attention": "sdpa", "activation_checkpointing": False}
     changes = {"model": checkpoint.settings["model"] | on_cpu | ({"path": model} if model else {})}
+    changes["model"]["lora"] = changes["model"]["lora"] | ({"adapter": adapter} if adapter else {})
     settings = Settings.model_validate(changes | {"train": {"seed": checkpoint.settings["train"]["seed"]}})
     _check_replaceable(out)
     source = find_model(settings.model)
@@ -30,7 +36,7 @@ def export(path: Path, out: Path, model: str | None, dtype: str | None, shard_by
     from reelrl.models.streaming import StoredModel
     from reelrl.trainer.checkpointing import open_trained_weights
 
-    family = load_family(source)
+    family = load_family(source, checkpoint.settings["data"].get("chat_template_kwargs"))
     stored = family.config.dtype or family.config.get_text_config().dtype or torch.float32
     dtype = dtype or str(stored).removeprefix("torch.")
     start, trained = StoredModel(source, family), partial(open_trained_weights, checkpoint)

@@ -1,6 +1,9 @@
 """Find a model's chat template, and render conversations with it."""
 
-from collections.abc import Callable, Sequence
+import inspect
+import logging
+import re
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -10,11 +13,13 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import ProcessorMixin
 
-from reelrl.types import Question
+from reelrl.errors import InputError, brief
+from reelrl.types import Message, Question
 
 MARKER = "reelrl-marker"  # stands for a text, to see where the template writes it
 TEMPLATE_ERRORS = (ValueError, TypeError, TemplateError)
 Content = Callable[[Sequence[str | int]], list[dict[str, str]]]  # from a message's parts to the template's
+log = logging.getLogger(__name__)
 
 
 def find_templates(processor: Any, folder: Path) -> dict[str, str]:
@@ -48,9 +53,25 @@ def think_block(reasoning: str) -> str:
 class ChatTemplate:
     """A ChatTemplate renders messages as the model's own template does, and notices what that would leave out."""
 
-    def __init__(self, processor: Any) -> None:
-        self._processor, found = processor, processor.chat_template
+    def __init__(self, processor: Any, kwargs: Mapping[str, Any]) -> None:
+        """`kwargs` are variables that the template gets each time that it is applied."""
+        self._processor, self._kwargs, found = processor, kwargs, processor.chat_template
         self._templates: dict[str, str] = found if isinstance(found, dict) else {"default": found}
+
+    def check(self, key: str) -> None:
+        """Raise InputError, naming the setting `key`, unless the template writes a question with its variables."""
+        taken = {"messages", *inspect.signature(self._processor.apply_chat_template).parameters}
+        for name in self._kwargs:
+            if name in taken:
+                raise InputError(f"data.chat_template_kwargs.{name} is not a variable that can be set; remove it")
+            if not any(_mentions(text, name) for text in self._templates.values()):
+                log.warning(f"data.chat_template_kwargs.{name} has no effect, because the chat template never reads it")
+        try:
+            text = self._render(Question("", "", (Message("user", (MARKER,)),), (), None))
+        except TEMPLATE_ERRORS as error:
+            raise InputError(f"with this {key}, the chat template fails ({brief(error)}); correct it") from error
+        if MARKER not in text:
+            raise InputError(f"with this {key}, the chat template leaves out the user's message; correct it")
 
     def source(self, with_tools: bool) -> str:
         """Return the Jinja text that renders a conversation, chosen as transformers' tokenizers choose it."""
@@ -73,18 +94,20 @@ class ChatTemplate:
             as_parts = self._takes_parts and (message.parts or not message.calls)
             written = content(message.parts) if as_parts else message.text
             conversation.append(message.as_dict(written, parse_arguments=self._takes_mappings))
-        has_switch = question.thinking is not None and "enable_thinking" in self.source(bool(question.tools))
-        options: dict[str, Any] = {"enable_thinking": question.thinking} if has_switch else {}
+        options = {} if question.thinking is None else {"enable_thinking": question.thinking}
         return self._apply(conversation, question.tools, **options)
 
     def _apply(self, conversation: list[dict[str, Any]], tools: Sequence[dict[str, Any]] = (), **options: Any) -> str:
+        source = self.source(bool(tools))
+        # A processor takes any keyword that its template does not use for an option of its own.
+        variables = {name: value for name, value in {**self._kwargs, **options}.items() if _mentions(source, name)}
         return self._processor.apply_chat_template(
             conversation,
-            chat_template=self.source(bool(tools)),
+            chat_template=source,
             tools=list(tools) or None,
             add_generation_prompt=conversation[-1]["role"] != "assistant",
             tokenize=False,
-            **options,
+            **variables,
         )
 
     def _check_nothing_is_dropped(self, question: Question) -> None:
@@ -138,6 +161,10 @@ class ChatTemplate:
     def turn_ending(self) -> str:
         """Return what the template writes after the text of a last assistant turn."""
         return self._probe({}, self._takes_parts).partition(MARKER)[2]
+
+
+def _mentions(template: str, name: str) -> bool:
+    return bool(re.search(rf"\b{re.escape(name)}\b", template))
 
 
 def _probe_call(arguments: Any) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def write_export(
     _complete_index(folder)
 
     source = ModelSource(str(folder), folder)
-    loaded = StoredModel(source, load_family(source))
+    loaded = StoredModel(source, load_family(source, family.template_kwargs))
     for name, read in loaded.weights.items():
         if not torch.equal(read(), saved[name]):
             raise ReelError(f"the export's {name} does not load as it was written; check the disk, and export again")

@@ -77,11 +77,13 @@ def make_trainable(model: Any, settings: ModelSettings, seed: int) -> Adapters |
     def frozen_names() -> set[str]:
         return tower_names(model) if settings.freeze_vision else set()
 
-    adapters = Adapters(model, settings.lora, frozen_names(), seed) if settings.lora.rank else None
+    adapters = Adapters(model, settings.lora, frozen_names(), seed) if settings.lora.enabled else None
     frozen = frozen_names()
     candidates = {n: p for n, p in model.named_parameters() if n not in frozen and (not adapters or p.requires_grad)}
-    for name, parameter in candidates.items():
-        parameter.requires_grad_(re.search(settings.trainable or "", name) is not None)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name in candidates and re.search(settings.trainable or "", name) is not None)
+    if not candidates:
+        raise InputError(f"{settings.lora.adapter} adapts only the vision tower; set model.freeze_vision=false")
     if not any(parameter.requires_grad for parameter in candidates.values()):
         raise InputError(
             f"model.trainable = {settings.trainable} matches no weight that may train; names look like "

@@ -1,14 +1,15 @@
 """Find a model's files, here or on the Hub, without importing torch."""
 
 import json
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from reelrl.config.schema import ModelSettings
 from reelrl.errors import InputError, brief
-from reelrl.files import file_digests, joint_digest
+from reelrl.files import file_digests, joint_digest, text_encoding
+from reelrl.models.adapter_files import CONFIG, StoredAdapter, find_adapter
+from reelrl.models.download import download
 from reelrl.release.hashing import Expected, compare
 from reelrl.release.pins import MODEL_FILES, pinned_files
 
@@ -21,17 +22,21 @@ class ModelSource:
 
     name: str
     folder: Path
+    adapter: StoredAdapter | None = None  # that training starts from
+    chat_template: str | None = None  # the Jinja text that replaces the folder's
 
     @cached_property
     def files(self) -> dict[Path, str]:
-        """Return the digest of each of the model's files."""
+        """Return the digest of each of the model's files, and of its adapter's."""
         paths = sorted(path for pattern in MODEL_FILES for path in self.folder.absolute().glob(pattern))
+        paths += self.adapter.files if self.adapter else []
         return dict(zip(paths, file_digests(paths), strict=True))
 
     @property
     def digest(self) -> str:
-        """Return a digest that identifies the weights, configuration and tokenizer, wherever they lie."""
-        return joint_digest(f"{path.name} {digest}" for path, digest in self.files.items())
+        """Return a digest that identifies the weights, configuration, tokenizer and template, wherever they lie."""
+        parts = [f"{path.name} {digest}" for path, digest in self.files.items()]
+        return joint_digest(parts if self.chat_template is None else [*parts, self.chat_template])
 
     @property
     def digests(self) -> dict[str, str]:
@@ -45,17 +50,22 @@ def find_model(settings: ModelSettings, weights: bool = True) -> ModelSource:
     """Find or download the model. Without `weights`, only its configuration and processor are needed."""
     if not settings.path:
         raise InputError("model.path is not set; give a transformers folder or a Hub name")
+    adapter, template = find_adapter(settings.lora, weights), _read_template(settings)  # before the large download
     folder = Path(settings.path).expanduser()
     if not folder.exists() and (settings.revision or not weights):
         folder = _download(settings.path, settings.revision, weights)
     elif not folder.exists():
         folder = _download_pinned(settings.path)
+    if (folder / CONFIG).is_file() and not (folder / "config.json").is_file():
+        raise InputError(
+            f"model.path: {settings.path} is an adapter; give it as model.lora.adapter, beside its base model"
+        )
     if not (folder / "config.json").is_file():
         raise InputError(f"model.path: {settings.path} has no config.json; give a transformers model's folder")
     for name in weight_files(folder) if weights else ():
         if not (folder / name).is_file():
             raise InputError(f"model.path: {folder / name} does not exist; copy it, or save the model as safetensors")
-    return ModelSource(settings.path, folder)
+    return ModelSource(settings.path, folder, adapter, template)
 
 
 def _download_pinned(name: str) -> Path:
@@ -77,19 +87,20 @@ def _download_pinned(name: str) -> Path:
 
 
 def _download(name: str, revision: str | None, weights: bool = True) -> Path:
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise InputError(f"model.path: {name} does not exist; check the path")
-    from huggingface_hub import snapshot_download
+    folder = download("model.path", name, revision, MODEL_FILES, ["*/*"] if weights else ["*/*", "*.safetensors"])
+    download("model.path", name, revision, [NAMED_TEMPLATES])  # the one subfolder that is needed
+    return folder
 
+
+def _read_template(settings: ModelSettings) -> str | None:
+    if not settings.chat_template:
+        return None
+    path = Path(settings.chat_template).expanduser()
     try:
-        ignored = ["*/*"] if weights else ["*/*", "*.safetensors"]
-        folder = snapshot_download(name, revision=revision, allow_patterns=list(MODEL_FILES), ignore_patterns=ignored)
-        snapshot_download(name, revision=revision, allow_patterns=NAMED_TEMPLATES)  # the one subfolder that is needed
-        return Path(folder)
-    except Exception as error:  # the client raises its own errors and those of its HTTP library
+        return path.read_text(encoding=text_encoding(path.read_bytes()))
+    except (OSError, UnicodeDecodeError) as error:
         raise InputError(
-            f"model.path: {name} is no folder here, and the Hub did not give it ({brief(error)}); "
-            "check the name, the network and HF_TOKEN"
+            f"model.chat_template: {path!s:.200} can't be read ({brief(error):.100}); give a Jinja file"
         ) from error
 
 

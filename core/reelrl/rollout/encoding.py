@@ -37,7 +37,7 @@ class Encoder:
         self.family, self.loader = family, MediaLoader(settings.data, Recovery.of_run(settings))
         self.toolbox = Toolbox(tools, family.template.source(with_tools=True), settings)
         limit = Limit(settings.rollout.context or family.context, RULES[settings.rollout.engine])
-        self.guard = ContextGuard(limit, settings.rollout)
+        self.guard = ContextGuard(limit, settings, family.closing_length)
         self._sft_reply = settings.sft.reply
         self.keeps_media = False  # for a reward that looks at them
 

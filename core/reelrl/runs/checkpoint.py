@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from reelrl.config.schema import ModelSettings
 from reelrl.errors import InputError
 from reelrl.files import atomic, file_digests, link_or_copy, read_json, remove_folder, write_json
 from reelrl.masking import mask_options
@@ -69,8 +70,9 @@ class Checkpoint:
     def check_model(self, digest: str, name: str) -> None:
         """Raise InputError unless training started from this model, which supplies all the frozen weights."""
         if self.digests["model"] != digest:
-            started = self.settings["model"]["path"]
-            raise InputError(f"{self.path} started from other model files than {name}'s; set model.path to {started}")
+            started = ModelSettings.model_validate(self.settings["model"]).sources
+            remedy = " and ".join(f"{key} to {path}" for key, path in started.items())
+            raise InputError(f"{self.path} started from other model files than {name}'s; set {remedy}")
 
 
 def list_checkpoints(folder: Path) -> list[Path]:

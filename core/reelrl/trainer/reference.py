@@ -1,4 +1,4 @@
-"""The reference is the starting model, which the KL term compares the policy with."""
+"""The reference is the starting model, without any starting adapter, which the KL term compares the policy with."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

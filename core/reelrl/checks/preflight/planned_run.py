@@ -107,7 +107,7 @@ class PlannedRun:
 
     @cached_property
     def family(self) -> Family:
-        return self.inputs.family if self.inputs else load_family(self.model)
+        return self.inputs.family if self.inputs else load_family(self.model, self.settings.data.chat_template_kwargs)
 
     @cached_property
     def bare_model(self) -> ModelSource:

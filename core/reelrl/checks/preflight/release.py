@@ -100,7 +100,7 @@ def _recorded_versions(root: Path) -> tuple[dict[str, str], str]:
 
 def _used_paths(settings: Settings) -> list[Path]:
     """Return the local paths of the run's data and model."""
-    names = filter(None, (*settings.data.train, *settings.data.val, settings.model.path))
+    names = filter(None, (*settings.data.train, *settings.data.val, *settings.model.sources.values()))
     return [Path(os.path.abspath(path)) for name in names if os.path.exists(path := Path(name).expanduser())]  # noqa: PTH100, PTH110
 
 

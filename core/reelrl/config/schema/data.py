@@ -109,8 +109,6 @@ class DataSettings(Section):
     """A Jinja template that rewrites the last user message, which it receives as `content`."""
     system_prompt: str | None = None
     """A system message for every row. A row's own system message follows it, after an empty line."""
-    chat_template: Annotated[str | None, OPERATIONAL] = None
-    """A Jinja file that replaces the model's chat template, also in an export."""
     chat_template_kwargs: dict[str, JsonValue] = {}
     """Variables for the chat template, such as `enable_thinking` (verl's `apply_chat_template_kwargs`)."""
     max_prompt_tokens: Annotated[PositiveInt | None, OPERATIONAL] = None
@@ -138,6 +136,12 @@ class DataSettings(Section):
     def _has_one_validation_set(self) -> Self:
         if self.val and self.val_fraction:
             raise ValueError("data.val and data.val_fraction both give the validation rows; unset one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _thinking_is_a_switch(self) -> Self:
+        if not isinstance(self.chat_template_kwargs.get("enable_thinking", False), bool):
+            raise ValueError("data.chat_template_kwargs.enable_thinking must be true or false")
         return self
 
     @property

@@ -37,6 +37,8 @@ class ModelSettings(Section):
     """A local transformers folder, or a model's name on the Hugging Face Hub. It is required."""
     revision: Annotated[str | None, OPERATIONAL] = None
     """A branch, tag or commit on the Hub. If it is unset, the demo's model is checked against pinned hashes."""
+    chat_template: Annotated[str | None, OPERATIONAL] = None
+    """A Jinja file that replaces the model's chat template, also in an export."""
     freeze_vision: bool = True
     """Freeze the vision tower and its projector."""
     trainable: Pattern | None = None
@@ -60,3 +62,9 @@ class ModelSettings(Section):
     """Offload the reference model to host memory between its uses."""
     offload_optimizer: Annotated[bool, OPERATIONAL] = False
     """Keep the float32 master weights and Adam's moments in host memory, and run the optimizer on the CPU."""
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """Return the paths and Hub names that make up the starting model, by their settings' keys."""
+        given = {"path": self.path, "lora.adapter": self.lora.adapter, "chat_template": self.chat_template}
+        return {f"model.{key}": name for key, name in given.items() if name}

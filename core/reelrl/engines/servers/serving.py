@@ -28,7 +28,8 @@ def serve(settings: Settings, host: str, announce: Callable[[list[str]], None]) 
     model = find_model(settings.model)
     with ExitStack() as stack:
         placement = Placement(host, torch.cuda.device_count(), is_colocated=False)
-        pool = ServerPool(stack, model.folder, load_family(model), set(), Ranks(), settings, placement)
+        family = load_family(model, settings.data.chat_template_kwargs)
+        pool = ServerPool(stack, model.folder, family, set(), Ranks(), settings, placement)
         announce([server.url for server in pool.servers])
         while True:
             time.sleep(POLL_S)

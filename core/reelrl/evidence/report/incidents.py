@@ -1,4 +1,4 @@
-"""Summarize the data rows that runs skipped, recovered or shrank."""
+"""Summarize the data rows that runs skipped, recovered, shrank or truncated."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from reelrl.evidence.recorded import Arm, read_trajectories
 from reelrl.evidence.verdict_text import Table
 
-ACTIONS = ("skipped", "recovered", "shrunk")
+ACTIONS = ("skipped", "recovered", "shrunk", "truncated")
 MAX_FILES, MAX_ROWS = 20, 50  # trajectory files read for each run, and rows listed in total
 
 

@@ -1,5 +1,6 @@
 """Model families differ in how a question is encoded, and in how the vision tower and the positions are run."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from jinja2 import TemplateError
@@ -47,8 +48,8 @@ def load_bare_family(source: ModelSource) -> Family:
         raise InputError(f"model.path: {source.name} can't be used ({brief(error)}); check its config.json") from error
 
 
-def load_family(source: ModelSource) -> Family:
-    """Load everything about a model but its weights."""
+def load_family(source: ModelSource, template_kwargs: Mapping[str, Any] | None = None) -> Family:
+    """Load everything about a model but its weights. Its chat template will get `template_kwargs` as variables."""
     try:
         config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
         family = family_class(config)
@@ -59,8 +60,13 @@ def load_family(source: ModelSource) -> Family:
         templates = find_templates(processor, source.folder)
     except (OSError, ValueError, KeyError, TypeError, ImportError, TemplateError) as error:
         raise InputError(f"model.path: {source.name} can't be used ({brief(error)}); check its files") from error
+    templates = templates if source.chat_template is None else {"default": source.chat_template}
     if not templates:
-        raise InputError(f"model.path: {source.name} has no chat template; add a chat_template.jinja to its folder")
+        raise InputError(f"model.path: {source.name} has no chat template; give one in model.chat_template")
     for holder in (processor, getattr(processor, "tokenizer", processor)):  # an export saves both, into the same files
         holder.chat_template = templates if len(templates) > 1 else templates["default"]
-    return family(config, processor)
+    loaded = family(config, processor)
+    loaded.template_kwargs = template_kwargs or {}
+    if source.chat_template is not None or template_kwargs:
+        loaded.template.check("data.chat_template_kwargs" if source.chat_template is None else "model.chat_template")
+    return loaded

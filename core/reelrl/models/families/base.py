@@ -37,6 +37,7 @@ class Family:
     shares_prefix = False
     sees_media = True
     pixel_keys: Mapping[str, MediaKind] = {}  # the inputs that are kept as uint8, and that `features` replaces
+    template_kwargs: Mapping[str, Any] = {}  # the variables that its chat template gets
 
     def __init__(self, config: Any, processor: Any) -> None:
         """Without a processor, a family can run its model on `blank_prompt`, and can't encode or decode."""
@@ -46,7 +47,7 @@ class Family:
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.processor)
+        return ChatTemplate(self.processor, self.template_kwargs)
 
     @property
     def placeholder_ids(self) -> list[int]:
@@ -196,8 +197,15 @@ class Family:
 
     def taught_turn(self, context: Question, media: Sequence[Medium], reply: Message) -> TaughtTurn:
         """Return the text that the chat template writes for this reply, and the prompt that it follows."""
+        if context.thinking is None:  # what the settings say holds for a reply with reasoning too
+            context = replace(context, thinking=self.template_kwargs.get("enable_thinking"))
         with _refusals(context):
             return taught_turn(partial(self._render, media=media), context, reply)
+
+    def closing_length(self, question: Question) -> int:
+        """Return how many tokens the chat template writes after the last message's text, to open the reply."""
+        text = self._render(replace(question, messages=(Message("user", (MARKER,)),), tools=()), ())
+        return len(self.tokenizer.encode(text.rpartition(MARKER)[2], add_special_tokens=False))
 
     def encode_reply(self, text: str, stop_ids: list[int]) -> list[int]:
         """Return the ids of a taught text, up to its end token. Where the template writes none, one is added."""
