@@ -82,6 +82,8 @@ def _read_rows(file: Path, replies: ReplyFormat, settings: Settings, scorer: Sco
                 raise InputError(record.problem)
             response = _take_response(values, replies)
             question, asked = _read_question(values, columns, origin, locate)
+            if response.turns:  # a reply in messages makes the row a conversation
+                question = replace(question, is_plain_prompt=False)
             if locate and asked != last_asked:
                 pixels = within_budget(load_media(question, data))
         except InputError as error:
@@ -157,4 +159,5 @@ def _read_question(
     messages, media = place_media(fields.turns, fields.media, read)
     source = source_of(values, columns) or NO_SOURCE
     question = Question(fields.id or origin, source, messages, media, fields.answer, fields.extra, origin)
+    question = replace(question, is_plain_prompt=has_prompt and fields.is_plain_prompt)
     return question, (source, fields.turns, fields.media, fields.answer)

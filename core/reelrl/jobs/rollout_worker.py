@@ -50,6 +50,7 @@ class RolloutWorker:
         )
         self._val_params = SamplingParams(val.max_new_tokens or rollout.max_new_tokens, 0, val.temperature, val.top_p)
         self.encoder = Encoder(family, inputs.data.tools, settings)
+        self.encoder.keeps_media = inputs.data.scorer.needs_media
         inputs.data.scorer.set_run(settings)  # `train.data_epochs` has been turned into steps by now
         inputs.resources.callback(self.encoder.loader.close)
         if inputs.job != "train":  # whose preflight has tried each source, while a mistake still costs only seconds

@@ -136,7 +136,7 @@ def _convention(named: list[Parameter], takes_any: bool, reward_type: Any) -> Co
     marks = {_REPLY_PARAMETERS[name]: name for name in required if name in _REPLY_PARAMETERS}
     if len(marks) > 1:
         raise TypeError(f"it needs {' and '.join(f'{name} of {c.value}' for c, name in marks.items())}; keep one")
-    fits_easyr1 = unknown == [p.name for p in named[:1]] != [] and not {*required} & {*VERL_KEYWORDS}
+    fits_easyr1 = bool(unknown) and named[0].name == unknown[0] and not {*required} & {*VERL_KEYWORDS}
     if fits_easyr1 and reward_type is not None:
         if Convention.TRL in marks and takes_any:
             raise TypeError(

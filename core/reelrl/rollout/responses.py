@@ -22,6 +22,7 @@ def make_response(
         for message in messages
         if isinstance(message, Observation)
     ]
+    returned = [medium for reply in replies[1:] for medium in reply.seen]
     ids = [token for span in episode.spans[1:] for token in span.tokens]
     return Response(
         last.text,
@@ -32,4 +33,5 @@ def make_response(
         turns=tuple(Turn(reply.text, observation) for reply, observation in zip_longest(replies, observations)),
         episode=episode,
         media=prompt.span.media.descriptions if prompt.span.media else (),
+        pixels=(*prompt.seen, *map(family.as_seen, returned)) if encoder.keeps_media else (),
     )
