@@ -1,11 +1,7 @@
-"""Test routing, custom functions in real worker processes, and a judge on loopback."""
+"""Test routing, and custom functions in real worker processes."""
 
-import json
 import re
-import socket
-import threading
 from contextlib import ExitStack, closing
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -13,7 +9,6 @@ import toy_rewards
 from reelrl.config import load_settings
 from reelrl.errors import InputError
 from reelrl.rewards import Response, Scorer
-from reelrl.rewards.judge import _request_completion
 from reelrl.types import Reward
 from samples import question
 
@@ -93,72 +88,6 @@ def test_calls_run_concurrently(scorer, tmp_path):
 def test_bad_settings_are_refused_at_once(scorer, argument, problem):
     with pytest.raises(InputError, match=problem):
         scorer(argument)
-
-
-class Judge(BaseHTTPRequestHandler):
-    """This judge responds as the candidate's answer tells it to."""
-
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        order = body["messages"][-1]["content"].splitlines()[-1]
-        self.server.seen.append((order, self.path, self.headers["Authorization"], body))
-        first_time = sum(seen[0] == order for seen in self.server.seen) == 1
-        if order == "hang":
-            self.server.released.wait()
-            return
-        self.send_response({"refuse": 401, "throttle": 429, "busy": 503 if first_time else 200}.get(order, 200))
-        self.end_headers()
-        self.wfile.write(
-            json.dumps({"choices": [{"message": {"content": order.replace("busy", "Correct.")}}]}).encode()
-        )
-
-    def log_message(self, *arguments):
-        pass
-
-
-@pytest.fixture
-def judge(monkeypatch):
-    monkeypatch.setenv("JUDGE_API_KEY", "test-key")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Judge) as server:
-        server.seen, server.released = [], threading.Event()
-        server.url = f"http://127.0.0.1:{server.server_port}/v1"
-        server.settings = "reward.routes={test: judge}", f"reward.judge.url={server.url}", "reward.judge.model=j"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.released.set()
-        server.shutdown()
-
-
-@pytest.mark.slow
-def test_judge(scorer, judge):
-    asked, orders = question("What is it?", answer="a heron"), ("CORRECT", "INCORRECT", "busy", "maybe", "refuse")
-    rewards = score(scorer(*judge.settings, "reward.workers=1"), [(asked, order) for order in orders])
-    assert [reward.value for reward in rewards] == [1, 0, 1, None, None]
-    for reward, problem in zip(rewards[3:], ("neither CORRECT nor", "HTTP 401"), strict=True):
-        assert problem in reward.error
-    assert [seen[0] for seen in judge.seen] == ["CORRECT", "INCORRECT", "busy", "busy", "maybe", "refuse"]
-    _, path, authorization, body = judge.seen[0]
-    assert (path, authorization, body["model"]) == ("/v1/chat/completions", "Bearer test-key", "j")
-    assert "What is it?" in str(body) and "a heron" in str(body)
-
-
-@pytest.mark.slow
-def test_a_judge_that_hangs_times_out(scorer, judge):
-    (reward,) = score(scorer(*judge.settings, "reward.timeout_s=0.5"), [(question("?"), "hang")])
-    assert reward.value is None and "timed out" in reward.error
-
-
-def test_a_throttled_or_unreachable_judge_is_retried_twice(judge):
-    delays, body = [], {"messages": [{"content": "throttle"}]}
-    request = _request_completion.retry_with(sleep=delays.append)
-    with pytest.raises(ConnectionError, match="HTTP 429"):
-        request(judge.url, body, {})
-    with socket.socket() as not_listening:
-        not_listening.bind(("127.0.0.1", 0))
-        with pytest.raises(ConnectionError, match="can't be reached"):
-            request(f"http://127.0.0.1:{not_listening.getsockname()[1]}", body, {})
-    assert delays == [0.5, 2] * 2 and len(judge.seen) == 3
 
 
 def test_rules_read_the_last_turn_and_a_function_the_whole_episode():

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
@@ -21,10 +21,12 @@ from reelrl.data.tables.opening import open_table
 from reelrl.data.values import parse_structured
 from reelrl.errors import InputError, suggest
 from reelrl.media import load_media
+from reelrl.models.source import find_model
 from reelrl.rewards import Response, Scorer, Turn
 from reelrl.rewards.pixels import within_budget
 from reelrl.types import Episode, MediaKind, MediaRef, Medium, Question, Reward, StopReason, ToolCall
 
+Describe = Callable[[Medium], dict[str, Any]]
 GROUPS = 32  # questions whose rows, and media, are held at one time
 log = logging.getLogger(__name__)
 
@@ -55,8 +57,10 @@ def score_file(path: str, replies: ReplyFormat, settings: Settings) -> Iterator[
         scorer.set_run(settings)
         if scorer.counts_tokens and not replies.tokens_column:
             log.warning("each word and each mark counts as one token; for a model's own, name a column with --tokens")
+        describe = _describer(settings, scorer)
         for file in find_files(path, None, ""):
-            groups = (list(rows) for _, rows in groupby(_read_rows(file, replies, settings, scorer), lambda r: r.asked))
+            read = _read_rows(file, replies, settings, scorer, describe)
+            groups = (list(rows) for _, rows in groupby(read, lambda row: row.asked))
             while batch := list(islice(groups, GROUPS)):
                 cases = [[row.case for row in rows if not isinstance(row.case, str)] for rows in batch]
                 rewards = iter(scorer.score_groups(list(filter(None, cases))))
@@ -64,7 +68,21 @@ def score_file(path: str, replies: ReplyFormat, settings: Settings) -> Iterator[
                     yield row.origin, Reward(error=row.case) if isinstance(row.case, str) else next(rewards)
 
 
-def _read_rows(file: Path, replies: ReplyFormat, settings: Settings, scorer: Scorer) -> Iterator[_Row]:
+def _describer(settings: Settings, scorer: Scorer) -> Describe | None:
+    """Return the function that describes a medium, as `model.path` sees it if that is set. None leaves media unread."""
+    if not scorer.needs_geometry(knows_model=bool(settings.model.path)):
+        return Medium.describe if scorer.needs_media else None
+    if not settings.model.path:
+        return Medium.describe
+    source = find_model(settings.model, weights=False)
+    from reelrl.models.families import load_family
+
+    return load_family(source).describe
+
+
+def _read_rows(
+    file: Path, replies: ReplyFormat, settings: Settings, scorer: Scorer, describe: Describe | None
+) -> Iterator[_Row]:
     data = settings.data
     table = open_table(file, data, Columns(data.columns).role_of)
     own = [name for name in (replies.column, replies.stop_reason_column, replies.tokens_column) if name]
@@ -72,9 +90,9 @@ def _read_rows(file: Path, replies: ReplyFormat, settings: Settings, scorer: Sco
         if normalize_name(name) not in map(normalize_name, table.columns):
             raise InputError(f"{file} has no column {name}; {suggest(name, table.columns)}")
     columns, root = Columns(data.columns, table.columns), Path(data.media_root or file.parent).expanduser()
-    locate = Locator(root, (), data.allow_urls) if scorer.needs_media else None
+    locate = Locator(root, (), data.allow_urls) if describe else None
     others = [c for c in table.columns if not columns.role_of(c) and normalize_name(c) not in map(normalize_name, own)]
-    last_asked, pixels = None, tuple[Medium, ...]()
+    last_asked, pixels, descriptions = None, tuple[Medium, ...](), tuple[dict[str, Any], ...]()
     for number, record in (row for group in table.groups for row in table.read(group, group.rows, None)):
         origin, values = f"{file} row {number}", dict(record.values or {})
         try:
@@ -84,14 +102,16 @@ def _read_rows(file: Path, replies: ReplyFormat, settings: Settings, scorer: Sco
             question, asked = _read_question(values, columns, origin, locate)
             if response.turns:  # a reply in messages makes the row a conversation
                 question = replace(question, is_plain_prompt=False)
-            if locate and asked != last_asked:
-                pixels = within_budget(load_media(question, data))
+            if describe and asked != last_asked:
+                media = load_media(question, data)
+                pixels, descriptions = within_budget(media if scorer.needs_media else ()), tuple(map(describe, media))
         except InputError as error:
             yield _Row(origin, str(error).removeprefix(f"{origin}: "), last_asked)  # it does not split a group
             continue
+        scorer.check_verl_source(question.source)
         if last_asked is None:
             scorer.check_columns([*others, *question.extra, "data_source"])
-        yield _Row(origin, (question, replace(response, pixels=pixels)), last_asked := asked)
+        yield _Row(origin, (question, replace(response, media=descriptions, pixels=pixels)), last_asked := asked)
 
 
 def _take_response(values: dict[str, Any], replies: ReplyFormat) -> Response:

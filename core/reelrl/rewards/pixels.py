@@ -9,4 +9,9 @@ from reelrl.types import Medium
 
 def within_budget(media: Iterable[Medium]) -> tuple[Medium, ...]:
     """Return the media with each frame scaled down to its pixel budget."""
-    return tuple(replace(m, frames=tuple(shrink(f, m.max_pixels) for f in m.frames), original=None) for m in media)
+    return tuple(map(_shrunk, media))
+
+
+def _shrunk(medium: Medium) -> Medium:
+    frames = tuple(shrink(frame, medium.max_pixels) for frame in medium.frames)
+    return replace(medium, frames=frames, original=None, original_size=tuple(medium.describe()["original_size"]))

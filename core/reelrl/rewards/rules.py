@@ -10,8 +10,8 @@ from reelrl.rewards.values import Equivalent, Value, is_only_values, same_values
 from reelrl.rewards.video_r1 import SCORES, problem_type
 from reelrl.types import Question
 
-_TIME = r"\d{1,9}(?::\d\d){0,2}(?:\.\d+)?"
-_SPAN = re.compile(rf"[\[(]?(?:from )?({_TIME}) ?(s|sec|seconds)? ?(?:-|,|to) ?({_TIME}) ?(s|sec|seconds)?[\])]?")
+TIME = r"\d{1,9}(?::\d\d){0,2}(?:\.\d+)?"
+_SPAN = re.compile(rf"[\[(]?(?:from )?({TIME}) ?(s|sec|seconds)? ?(?:-|,|to) ?({TIME}) ?(s|sec|seconds)?[\])]?")
 _FORMAT = re.compile(r"\s*(?:<think>)?(?P<thought>.*?)</think>\s*<answer>(?P<answer>.*?)</answer>\s*", re.S)
 # A date, a phone number or a code such as 3-1 is text, though it could be read as arithmetic.
 _CODE = re.compile(r"\d+(?:[-.:/ ]\d+)+|[A-Za-z\d-]*[A-Z][A-Za-z\d-]*")
@@ -86,8 +86,12 @@ class TemporalIouRule(Rule):
 
 
 def _times(text: str) -> list[float]:
-    stamps = (stamp.split(":")[::-1] for stamp in re.findall(_TIME, text))
-    return [sum(float(part) * 60**place for place, part in enumerate(parts)) for parts in stamps]
+    return [seconds(stamp) for stamp in re.findall(TIME, text)]
+
+
+def seconds(stamp: str) -> float:
+    """Return the value of a time that is written in seconds or as [h:]mm:ss."""
+    return sum(float(part) * 60**place for place, part in enumerate(stamp.split(":")[::-1]))
 
 
 class VideoR1Rule(Rule):

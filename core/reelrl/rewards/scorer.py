@@ -10,17 +10,20 @@ from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from reelrl.errors import InputError, suggest
 from reelrl.rewards.arguments import RewardInput
 from reelrl.rewards.calling import inspect_function
 from reelrl.rewards.custom import BatchScores, Case, CustomRewards, function_sources
 from reelrl.rewards.extraction import NoAnswer, Response, find_answers
-from reelrl.rewards.judge import judge
+from reelrl.rewards.grounding import GROUNDING_RULES, grounding_rule
+from reelrl.rewards.judge import JudgePrompt, ask_judge
+from reelrl.rewards.overlap import thresholded
 from reelrl.rewards.rule import accepted_answers, has_truth
 from reelrl.rewards.rules import RULES, format_reward, infer_rule, written_span
 from reelrl.rewards.values import math_verify_equal
+from reelrl.rewards.verl_scorers import check_truth, scorer_for, verl_score, winning_reply
 from reelrl.rewards.video_r1 import problem_type
 from reelrl.types import Medium, Question, Reward
 from reelrl.workers import CallFailed, OutOfTime, WorkerPool, describe
@@ -28,7 +31,7 @@ from reelrl.workers import CallFailed, OutOfTime, WorkerPool, describe
 if TYPE_CHECKING:  # every reward worker imports this package, and starts much sooner without the settings
     from reelrl.config.schema import RewardSettings, Settings
 
-NAMES = (*RULES, "format", "judge", "function", "auto")
+NAMES = (*RULES, *GROUNDING_RULES, "format", "judge", "verl", "function", "auto")
 MAX_ANSWERS = 20  # a reply that words its answer in more ways than this is a list
 MAX_RECORDED = 500  # characters of an answer
 _REPLY_FORMS = (
@@ -45,13 +48,14 @@ log = logging.getLogger(__name__)
 class Scorer:
     """A Scorer computes rewards concurrently.
 
-    Custom functions, the judge and math-verify run in worker processes under a timeout. A failure becomes a Reward with
-    an `error`, and never a score of zero.
+    Custom functions, the judge, verl's scorers and math-verify run in worker processes under a timeout. A failure
+    becomes a Reward with an `error`, and never a score of zero.
     """
 
     def __init__(self, settings: RewardSettings) -> None:
         _check_routes(settings)
-        self._settings = settings
+        self._settings, self._names = settings, {name for route in settings.routes.values() for name in route}
+        self._judge_prompt = JudgePrompt(settings.judge)
         self._pool = WorkerPool(settings.workers, [(inspect_function, source) for source in function_sources(settings)])
         self._equivalent = lru_cache(10_000)(self._ask_math_verify)
         self._threads = ThreadPoolExecutor(settings.workers)
@@ -63,7 +67,7 @@ class Scorer:
         except BaseException:
             self.close()
             raise
-        self.function_digest = self._custom.digest
+        self.function_digest = self._custom.digest + self._judge_prompt.digest
 
     def set_run(self, settings: Settings) -> None:
         """Take the longest reply, for the length penalty, and the number of optimizer steps, for TRL's functions."""
@@ -89,8 +93,15 @@ class Scorer:
     @property
     def needs_media(self) -> bool:
         """Return whether a reward reads `Response.pixels`."""
-        has_judge = any("judge" in route for route in self._settings.routes.values())
-        return (has_judge and self._settings.judge.media) or self._custom.asks_for("media", "image", "images")
+        judge_sees_media = "judge" in self._names and self._settings.judge.media
+        return judge_sees_media or self._custom.asks_for("media", "image", "images")
+
+    def needs_geometry(self, knows_model: bool) -> bool:
+        """Return whether a score depends on `Response.media`. Boxes that are in the ground truth's unit do not."""
+        units = self._settings.grounding
+        converts = knows_model or units.reply_unit != "auto" or units.truth_unit == "stored_pixels"
+        has_boxes = bool(self._names & GROUNDING_RULES.keys() - {"multi_span_iou"})
+        return (has_boxes and converts) or "point_accuracy" in self._names or self._custom.asks_for("media_info")
 
     @property
     def counts_tokens(self) -> bool:
@@ -103,10 +114,17 @@ class Scorer:
         self._pool.close()
 
     def check_sources(self, sources: Collection[str]) -> None:
-        """Warn about routes that match no data source, since a typo would leave a source on the default reward."""
+        """Refuse the sources that go to a verl scorer that is missing, and warn about routes that match no source."""
+        for source in sorted(sources):
+            self.check_verl_source(source)
         for pattern in self._settings.routes:
             if not any(source == pattern or fnmatchcase(source, pattern) for source in sources):
                 log.warning(f"reward.routes has {pattern}, which matches no data_source; {suggest(pattern, sources)}")
+
+    def check_verl_source(self, source: str) -> None:
+        """Raise InputError if the source is routed to `verl`, and its scorer is not available."""
+        if "verl" in self._named_route(source):
+            scorer_for(source)
 
     def check(self, question: Question) -> None:
         """Raise InputError if the question's rules can't use its ground truth."""
@@ -115,6 +133,12 @@ class Scorer:
             for name in self._route(question):
                 if name in RULES:
                     RULES[name](question, self._equivalent)
+                elif name in GROUNDING_RULES:
+                    grounding_rule(name, question, (), self._settings.grounding)
+                elif name == "verl":
+                    check_truth(question.source, question.answer)
+                elif name == "judge":
+                    self._judge_prompt.text(question, Response(""), "")
         except (ValueError, TypeError) as error:
             remedy = "set reward.routes" if has_truth(question.answer) else "name its column in data.columns.answer"
             raise InputError(f"{question.origin}: {error}; correct the row, or {remedy}") from error
@@ -126,6 +150,9 @@ class Scorer:
 
     def problem_with_truth(self, question: Question, pixels: tuple[Medium, ...] = ()) -> str | None:
         """Score the ground truth as a reply, and say what is wrong if that does not win. No judge is asked."""
+        media = tuple(medium.describe() for medium in pixels)
+        if grounded := [name for name in self._named_route(question.source) if name in GROUNDING_RULES]:
+            return self._problem_with_coordinates(grounded, question, media)
         try:
             route, truth = self._route(question), accepted_answers(question.answer)
             if "judge" in route or list(route) == ["format"] or ("function" in route and self.compares_samples):
@@ -135,16 +162,28 @@ class Scorer:
             return None
         has_unknown_maximum = "function" in route or problem_type(question.extra) == "free-form"  # ROUGE-2 of one word
         # The user's function may want any one of the usual ways to mark an answer.
-        for form in _REPLY_FORMS if "function" in route else ["<answer>{}</answer>"]:
-            group = [(question, Response(form.format(answer), pixels=pixels))]
+        replies = [form.format(answer) for form in (_REPLY_FORMS if "function" in route else ["<answer>{}</answer>"])]
+        for reply in [winning_reply(question.source, question.answer)] if "verl" in route else replies:
+            group = [(question, Response(reply, media=media, pixels=pixels))]
             if (reward := self._score(group, 0, self._call_batches(group))).error:
                 return f"a reward that fails on the ground truth ({reward.error:.200}); try it with `reelrl score`"
             if (reward.accuracy or 0) > (0 if has_unknown_maximum else 0.999):
                 break
         else:
             return "a ground truth that does not win when it is the reply; correct the row, or set reward.routes"
-        if written_span(question.answer) and "temporal_iou" not in route and "function" not in route:
+        if written_span(question.answer) and not route.keys() & {"temporal_iou", "function", "verl"}:
             return "a ground truth like a time span, which is matched exactly; for overlap, route it to temporal_iou"
+        return None
+
+    def _problem_with_coordinates(
+        self, names: list[str], question: Question, media: tuple[dict[str, Any], ...]
+    ) -> str | None:
+        """Say whether the ground truth is off its image. `check` has found all that can be seen without the image."""
+        try:
+            for name in names:
+                grounding_rule(name, question, media, self._settings.grounding)
+        except ValueError:
+            return "a ground truth that lies outside its image; correct the row, or set reward.grounding.truth_unit"
         return None
 
     def score(self, cases: Iterable[Case]) -> list[Reward]:
@@ -166,10 +205,12 @@ class Scorer:
         return await asyncio.gather(*(run(self._threads, self._score, group, n, batches) for n in range(len(group))))
 
     def _route(self, question: Question) -> dict[str, float]:
+        return {infer_rule(question) if n == "auto" else n: w for n, w in self._named_route(question.source).items()}
+
+    def _named_route(self, source: str) -> dict[str, float]:
         routes, default = self._settings.routes, "function" if self._settings.all_functions else "auto"
-        matches = (route for pattern, route in routes.items() if fnmatchcase(question.source, pattern))
-        route = routes.get(question.source) or next(matches, {default: 1.0})
-        return {infer_rule(question) if n == "auto" else n: w for n, w in route.items()}
+        matches = (route for pattern, route in routes.items() if fnmatchcase(source, pattern))
+        return routes.get(source) or next(matches, {default: 1.0})
 
     def _call_batches(self, group: Sequence[Case]) -> BatchScores:
         try:
@@ -187,6 +228,8 @@ class Scorer:
             for name in route:
                 if name == "function":
                     parts |= self._custom.parts(group, index, batches)
+                elif name == "verl":
+                    parts |= self._verl_parts(question, response)
                 elif name == "format":
                     parts[name] = format_reward(response.text)
                 else:
@@ -222,23 +265,34 @@ class Scorer:
 
     def _score_answer(self, name: str, question: Question, response: Response) -> tuple[float, str]:
         """Find the final answer and score it. A reply that offers answers of different worth gets 0."""
-        if name == "judge":
+        settings = self._settings
+        if name in GROUNDING_RULES:
+            score, answer = grounding_rule(name, question, response.media, settings.grounding).score(response)
+            scores, answers = {score}, [answer]
+        elif name == "judge":
             answers = find_answers(response)
-            case = (self._settings.judge, question.text, "\n".join(answers), question.answer)
-            scores = {self._pool.call(judge, case, self._settings.timeout_s)}
+            messages = self._judge_prompt.messages(question, response, "\n".join(answers))
+            scores = {self._pool.call(ask_judge, (settings.judge, messages, settings.timeout_s), settings.timeout_s)}
         else:
             rule = RULES[name](question, self._equivalent)
             answers = find_answers(response, rule.has_value)
             scores = {rule.score(answer) for answer in answers} if len(answers) <= MAX_ANSWERS else {0.0}
+            if name == "temporal_iou":
+                scores = {thresholded(score, settings.grounding.iou_threshold) for score in scores}
         return scores.pop() if len(scores) == 1 else 0.0, " | ".join(answers)[:MAX_RECORDED]
+
+    def _verl_parts(self, question: Question, response: Response) -> dict[str, float]:
+        case = (question.source, RewardInput(question, response).solution_str, question.answer)
+        scores = self._pool.call(verl_score, case, self._settings.timeout_s)
+        return {"verl": scores.pop("score")} | {f"verl/{key}": value for key, value in scores.items()}
 
     def _ask_math_verify(self, truth: str, answer: str) -> bool:
         return bool(self._pool.call(math_verify_equal, (truth, answer), self._settings.timeout_s))
 
 
 def _accuracy(route: dict[str, float], parts: dict[str, float]) -> float:
-    """Return the mean of the route's parts other than `format`."""
-    graded = [name for name in route if name != "format"] or ["format"]
+    """Return the mean of the route's parts other than `format`. Of verl's score, only the answer's part counts."""
+    graded = ["verl/acc" if name == "verl" else name for name in route if name != "format"] or ["format"]
     return sum(parts[name] for name in graded) / len(graded)
 
 

@@ -84,6 +84,7 @@ class ServedEpisode:
         except ReelError as error:
             raise _redacted_error("the question can't be read", error) from None
         self._media = list(media) if dataset.scorer.needs_media else []
+        self._descriptions = tuple(medium.describe() | {"view_size": list(_view_size(medium))} for medium in media)
         images = [medium for medium in media if medium.kind == "image" and dataset.toolbox.tools]
         self._context = ToolContext(question, images, _view_size)
         parts: list[str | Medium] = []
@@ -111,6 +112,7 @@ class ServedEpisode:
             transcript="\n".join(self._transcript),
             turns=(*self._turns, Turn(text)),
             episode=Episode((), stop_reason=StopReason.TURNS if calls else StopReason.END, calls=tuple(self._calls)),
+            media=self._descriptions,
             pixels=within_budget(self._media),
         )
         try:
