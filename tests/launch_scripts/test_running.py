@@ -1,5 +1,6 @@
 """With --run, bash runs a script up to the trainer's command, and the stand-ins start nothing."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -72,6 +73,15 @@ def test_what_surrounds_the_command_does_no_harm():
     assert command.words == ["a.b=1"] and Path("train.log").read_text() == "an earlier run"
     assert {str(path) for path in Path().rglob("*")} == {"run.sh", "train.log", "old", "old/model", "prepare.py"}
     assert "skipped: pkill, sleep, rm, curl, python prepare.py" in command.notes[1] and "SECRET" not in command.notes[1]
+
+
+def test_nothing_after_the_command_runs_in_another_process_group_either():
+    os.mkfifo("alive")
+    reader = os.open("alive", os.O_RDONLY | os.O_NONBLOCK)
+    assert ran(f"timeout 99 bash -c '{START} a.b=1; echo after' > alive").words == ["a.b=1"]
+    os.set_blocking(reader, True)
+    with open(reader, "rb") as output:
+        assert output.read() == b""  # which returns once all its writers have ended
 
 
 def test_probes_see_a_machine_with_nvidias_gpus_and_no_output_is_made_up():

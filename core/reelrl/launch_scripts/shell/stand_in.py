@@ -6,14 +6,16 @@ It is started as `stand_in.py LOG SOCKET TRAINER_PATTERN NAME ARGUMENT...`, and 
 import json
 import os
 import re
+import signal
 import sys
 from pathlib import Path
 
 _PYTHONS = ("python", "python3", *(f"python3.{minor}" for minor in range(8, 16)))
 _LAUNCHERS = (*_PYTHONS, "ray", "uv", "torchrun", "srun", "conda")
 _INSTALLERS = ("pip", "pip3", "mamba", "micromamba", "module", "apt", "apt-get")
-_NETWORK = ("curl", "wget", "hf", "huggingface-cli", "wandb", "ssh", "scp", "rsync", "docker", "sbatch")
-NAMES = (*_LAUNCHERS, *_INSTALLERS, *_NETWORK, "rm", "pkill", "killall", "sudo", "sleep")
+_NETWORK = ("curl", "wget", "hf", "huggingface-cli", "wandb", "scp", "rsync")
+_ELSEWHERE = ("ssh", "docker", "kubectl", "sbatch", "tmux", "screen", "sudo")  # these run commands past the stand-ins
+NAMES = (*_LAUNCHERS, *_INSTALLERS, *_NETWORK, *_ELSEWHERE, "rm", "pkill", "killall", "sleep")
 # This is printed in place of a result. It is no valid number or name, so bash can't silently compute with it.
 PLACEHOLDER = "@not-run@"
 # Scripts import these to find out whether the machine has other accelerators than NVIDIA's.
@@ -34,7 +36,7 @@ def main(log: str, socket: str, trainer_pattern: str, path: str, *arguments: str
     if start is not None:
         os.write(int(socket), b"!")
         os.read(int(socket), 1)  # wait to be killed, so that nothing after the trainer's command runs
-        return 1
+        os.killpg(0, signal.SIGKILL)  # `timeout` and `setsid` start a process group of their own, which is still there
     code = arguments[arguments.index("-c") + 1] if "-c" in arguments[:-1] else None
     if code and _OTHER_ACCELERATORS.search(code):
         return 1
