@@ -129,6 +129,15 @@ def test_the_config_that_a_run_saved_as_json(project):
             {"data.train": ["/rows/a.jsonl"], "data.val": ["team/other@train"]},
         ),
         (["data.filter_overlong_prompts=false"], {"rollout.overlong": "truncate_right"}),
+        (["data.override_chat_template=chat.jinja"], {"model.chat_template": "chat.jinja"}),
+        (
+            ["data.image_dir=/media", "data.image_key=photo", "data.max_pixels=null"],
+            {"data.media_root": "/media", "data.columns.images": "photo", "data.image.max_pixels": 12845056},
+        ),
+        (["worker.reward.skip_special_tokens=false"], {"reward.special_tokens": True}),
+        (["worker.rollout.val_override_config.max_tokens=9"], {"eval.max_new_tokens": 9}),
+        ([f"{A}.optim.lr_scheduler_type=cosine", f"{A}.optim.min_lr_ratio=0.1"], {"train.min_lr_ratio": 0.1}),
+        (["trainer.experiment_name=null"], {"run.experiment": "demo"}),
         (["worker.reward.reward_function=mine.py"], {"reward.function": "mine.py:main"}),
         (
             ["algorithm.adv_estimator=gae", "worker.critic.model.model_path=team/small", "trainer.critic_warmup=3"],

@@ -83,9 +83,9 @@ def _convert(entrypoint: Entrypoint, file: str, more: list[str], run: bool, drop
         refusal += "add --run to let bash work out the values that depend on running it, or "
     refusal += "change each by a key=value after the file's name, or leave it out with --drop KEY"
     if as_json:
-        result = {"settings": settings_of(translation), "ignored": translation.ignored, "unsupported": unsupported}
-        result |= {"dropped": translation.dropped} if translation.dropped else {}
-        print_json(result | ({"error": refusal} if unsupported else {}))
+        keys = {"ignored": translation.ignored, "unsupported": unsupported}
+        if_any = {"dropped": translation.dropped, "error": refusal if unsupported else None}
+        print_json({"settings": settings_of(translation), **keys, **{k: v for k, v in if_any.items() if v}})
     for key, reason in unsupported.items():
         note(f"unsupported: {key}: {reason}")
     if unsupported:

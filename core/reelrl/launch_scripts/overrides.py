@@ -60,7 +60,7 @@ def _flat(key: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _value(key: str, text: str) -> Any:
     if not text.startswith(("[", "{")):
-        return read_scalar(text)
+        return _scalar(text)
     tokens = [token.strip() for token in reversed(_TOKEN.findall(text))]
     with suppress(IndexError, ValueError):
         value = _nested(tokens, 0)
@@ -71,7 +71,7 @@ def _value(key: str, text: str) -> Any:
 
 def _nested(tokens: list[str], depth: int) -> Any:
     if (opening := tokens.pop()) not in ("[", "{"):
-        return read_scalar(opening + tokens.pop() if opening.endswith(":") else opening)
+        return _scalar(opening + tokens.pop() if opening.endswith(":") else opening)
     if depth > MAX_NESTING:
         raise ValueError
     pairs = []
@@ -83,8 +83,7 @@ def _nested(tokens: list[str], depth: int) -> Any:
     return dict(pairs) if opening == "{" else [value for _, value in pairs]
 
 
-def read_scalar(text: str) -> Any:
-    """Return the number, boolean, null or text that a value spells."""
+def _scalar(text: str) -> Any:
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         return text[1:-1]
     if re.fullmatch(r"[+-]?(0|[1-9][\d_]{0,30})", text):

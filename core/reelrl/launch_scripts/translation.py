@@ -60,7 +60,7 @@ class Translation:
         elif wanted is str and type(value) in (int, float):
             return str(value)
         else:
-            self.refuse(key, f"give {_KINDS[wanted]}")
+            self.refuse(key, f"give {_KINDS[wanted]}" + ", without quotes" * isinstance(value, str))
         return default
 
     def choose(self, key: str, default: Any, choices: Mapping[Any, Any]) -> Any:
@@ -75,7 +75,7 @@ class Translation:
         if isinstance(value := self.given.get(key), str) and (why := unknown_reason(value)):
             self.given[key] = UNKNOWN.sub("unknown", value)
             self.notes.append(f"{key} is written as {self.given[key]}, since {why}; give each run a name of its own")
-        return self.get(key, default, str)
+        return self.get(key, default, str) or default
 
     def get_section(self, section: str) -> dict[str, Any]:
         """Return the keys under a free-form section, such as a function's keyword arguments, as nested dicts."""

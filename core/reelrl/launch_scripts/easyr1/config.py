@@ -6,7 +6,7 @@ from typing import Any
 
 from reelrl.config.yaml_text import parse_yaml
 from reelrl.errors import InputError
-from reelrl.launch_scripts.overrides import read_overrides, read_scalar
+from reelrl.launch_scripts.overrides import read_overrides
 from reelrl.launch_scripts.shell.command import Command
 from reelrl.launch_scripts.shell.words import unknown_reason
 
@@ -51,4 +51,4 @@ def _with_exponents(value: Any) -> Any:
         return {key: _with_exponents(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_with_exponents(item) for item in value]
-    return number if isinstance(value, str) and isinstance(number := read_scalar(value), float) else value
+    return float(value) if isinstance(value, str) and re.fullmatch(r"[+-]?\d+(\.\d*)?[eE][+-]?\d+", value) else value

@@ -97,7 +97,7 @@ def _prompts(translation: Translation) -> None:
     rules.lengths(translation)
     skips = translation.get("data.filter_overlong_prompts", True)
     translation.set("rollout.overlong", "skip" if skips else "truncate_right")
-    for key, setting in ((FORMAT_PROMPT, "data.format_prompt"), ("data.override_chat_template", "data.chat_template")):
+    for key, setting in ((FORMAT_PROMPT, "data.format_prompt"), ("data.override_chat_template", "model.chat_template")):
         translation.set_if(setting, translation.located(translation.get(key, None, str)))
     # Where a bound is null, that of Qwen's processor applies.
     for key, default, unbounded in (("min_pixels", 512**2, 56**2), ("max_pixels", 2048**2, rules.IMAGE_TOKENS * 28**2)):

@@ -46,7 +46,7 @@
   remedy: code that is written for verl does not run here; drop the key if the run can do without it
 - keys: "*.custom_chat_template"
   values: [null]
-  remedy: save the template in a file, drop the key, and set data.chat_template in the result
+  remedy: save the template in a file, drop the key, and set model.chat_template in the result
 - keys: data.mm_processor_kwargs*
   values: [null, {}]
   remedy: remove it, and set data.image.* and data.video.* in the result
