@@ -43,7 +43,7 @@ def make_policy(model_folder):
         path = name if "/" in str(name) else model_folder(name)
         settings = load_settings([f"model.path={path}", "model.device=cpu", *SMALL_MEDIA, *arguments])
         source = find_model(settings.model)
-        return Policy(source, load_family(source), settings), settings
+        return Policy(source, load_family(source, settings.data.chat_template_kwargs), settings), settings
 
     return make
 
@@ -82,6 +82,22 @@ def hub(tmp_path, monkeypatch):
             monkeypatch.setenv(key, str(value))
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def hub_here(hub, tmp_path, monkeypatch):
+    """The mock Hub, for a client that this process has imported already, and so has read its variables."""
+    from huggingface_hub import close_session, constants
+
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    close_session()
+    return hub
 
 
 @pytest.fixture

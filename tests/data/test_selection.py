@@ -2,9 +2,11 @@
 
 import json
 from collections import Counter
+from itertools import chain
 
 import pytest
 
+from cluster import on_ranks, train_rank
 from reelrl.checks.inspection import Inspection
 from reelrl.config import load_settings
 from reelrl.data.dataset import Dataset
@@ -12,7 +14,9 @@ from reelrl.data.import_sources import open_sources
 from reelrl.data.importing import Import
 from reelrl.data.stream import Stream
 from reelrl.errors import InputError
+from reelrl.jobs import launch
 from reelrl.types import no_progress
+from runs import distance, lines, train, weights
 from samples import encoded, noise, row, write_rows
 
 SOURCES = "bbabbbabab" * 4  # 12 rows of a, and 28 of b
@@ -138,3 +142,43 @@ def test_the_system_prompt_comes_before_a_rows_own(tmp_path):
         "Put <answer> tags, {not} <image>.\n\nYou are a cook.",
         "Why?",
     ]
+
+
+def test_a_hub_name_gives_the_split_after_its_at_sign(hub_here, tmp_path):
+    def shard(first):
+        rows = [{"problem": f"Why {i}?", "answer": "a", "id": i} for i in range(first, first + 4)]
+        return write_rows(tmp_path / "shard.parquet", rows).read_bytes()
+
+    names = ("train-00000-of-00002", "train-00001-of-00002", "validation-00000-of-00001", "test-00000-of-00001")
+    hub_here.commit("dataset", "team/geo3k", {f"data/{name}.parquet": shard(4 * i) for i, name in enumerate(names)})
+    arguments = "data.train=team/geo3k@train", "data.val=team/geo3k@test"
+    assert [ids(opened(split, *arguments)) for split in ("train", "val")] == [[*range(8)], [*range(12, 16)]]
+    assert not any("validation" in path for path in hub_here.downloads())
+    assert ids(opened("train", "data.train=team/geo3k@test")) == [*range(12, 16)]
+    held_out = opened("val", arguments[0], "data.val_fraction=0.25")
+    assert len(held_out) == 2 and set(ids(held_out)) < set(range(8))
+    with pytest.raises(InputError, match="team/geo3k has no dev files"):
+        opened("val", "data.val=team/geo3k@dev")
+
+
+@pytest.mark.slow
+def test_two_ranks_a_resumed_run_and_eval_hold_out_the_same_rows(run_arguments, tmp_path):
+    def asked(name, split):
+        files = sorted((tmp_path / name / "trajectories").glob(f"{split}*"))
+        return [[line["id"] for line in lines(path)] for path in files]
+
+    given = "data.val_fraction=0.25", "data.shuffle=false", "train.steps=3", "train.save_freq=1"
+    train(run_arguments("whole", *given))
+    train(run_arguments("resumed", *given, "train.stop_step=2"))
+    train(run_arguments("resumed", *given))
+    on_ranks(2, train_rank, run_arguments("ranks", *given))
+    held_out = asked("whole", "val")[0]
+    others = [f"q{i}" for i in range(12) if f"q{i}" not in held_out]
+    assert len(held_out) == 3
+    for name in ("whole", "resumed", "ranks"):
+        assert [*chain(*asked(name, "train"))] == (others * 2)[:12] and asked(name, "val")[-1] == held_out
+    assert distance(weights(tmp_path / "resumed"), weights(tmp_path / "whole")) == 0
+    _, path = launch.evaluate(load_settings([str(tmp_path / "whole")]))
+    assert [line["id"] for line in lines(path)] == held_out
+    with pytest.raises(InputError, match=r"different experiment: data\.val_fraction"):
+        train(run_arguments("whole", *given, "data.val_fraction=0.5"))

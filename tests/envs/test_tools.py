@@ -162,6 +162,45 @@ def test_a_clip_stays_within_the_video_and_the_rows_span(uneven):
     assert late.calls[0].error == "the video ends at 4 s" and clamped.observation.media[0].timestamps == (2, 3, 4)
 
 
+def test_times_from_a_cut_are_the_same_in_the_prompt_and_in_a_clip(uneven):
+    from_cut = "data.video.timestamps=from_cut"
+    part = question("<video>", videos=[{"video": str(uneven), "video_start": 3, "video_end": 6}])
+    (shown,) = load_media(part, load_settings([from_cut]).data)
+    assert shown.timestamps == (0, 1, 2, 3) and shown.describe()["time_offset"] == 3
+    calls = [hermes("crop_video", start_time=a, end_time=b) for a, b in ((1, 2), (0, 99), (3, 4), (8, 9))]
+    inner, whole, late = results(calls[:3], from_cut, asked=part)
+    (clip,) = inner.observation.media
+    assert clip.timestamps == (1, 2) and list(map(time_shown, clip.frames)) == pytest.approx([4, 5], abs=0.15)
+    assert whole.observation.media == [replace(shown, taken_from=0)] and late.calls[0].error == "the video ends at 3 s"
+    open_ended = question("<video>", videos=[{"video": str(uneven), "video_start": 3}])
+    assert results(calls[3:], from_cut, asked=open_ended)[0].calls[0].error == "the video ends at 7 s"
+    between = question("<video>", videos=[{"video": str(uneven), "video_start": 3.2, "video_end": 3.4}])
+    assert load_media(between, load_settings([from_cut]).data)[0].timestamps == (0,)
+
+
+@pytest.mark.slow
+def test_tools_share_an_episodes_state_whichever_worker_runs_them():
+    tools = "tools.use=[toy_tools:note, toy_tools:recall, toy_tools:misbehave]"
+    settings = load_settings(["rollout.max_turns=9", "tools.workers=2", tools])
+    first, second = (ToolContext(ASKED, [], None) for _ in range(2))
+    with open_tools(settings) as opened:
+        toolbox = Toolbox(opened, "", settings)
+
+        def run(context, name, **arguments):
+            return toolbox.run(context, toolbox.format.find(hermes(name, **arguments)), 0).observation.parts[1]
+
+        assert list(opened[0].parameters["properties"]) == ["state"]
+        assert [run(first, "note", state="a"), run(second, "note", state="x")] == ["1", "1"]
+        for name, arguments in (
+            ("note", {"state": "raise"}),
+            ("note", {"state": "lock"}),
+            ("misbehave", {"how": "die"}),
+        ):
+            assert run(first, name, **arguments).startswith("Error")
+        assert run(first, "note", state="b") == "2"
+        assert [run(first, "recall"), run(second, "recall")] == ["a b", "x"]
+
+
 def test_a_clip_from_a_list_of_frames(uneven):
     asked = question("<video>", videos=[uneven])
     frames = replace(asked.media[0], source=tuple(map(encoded, clock_frames([i / 2 for i in range(10)]))))

@@ -2,16 +2,17 @@
 
 import json
 import shutil
+from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from huggingface_hub import close_session, constants
 
 import tiny
 from reelrl.checks.inspection import Inspection
 from reelrl.config import load_settings
+from reelrl.envs.base import Observation
 from reelrl.envs.tools import open_tools
 from reelrl.errors import InputError, Unusable
 from reelrl.models.families import load_family
@@ -19,6 +20,7 @@ from reelrl.models.families.qwen import Qwen3VL
 from reelrl.models.families.text import TextOnly
 from reelrl.models.source import ModelSource, find_model
 from reelrl.rollout.encoding import Encoder
+from reelrl.types import Span
 from samples import load_media, noise, question
 from tables import read, save
 
@@ -221,17 +223,59 @@ def test_a_template_is_found_wherever_it_was_saved_and_is_saved_again(model_fold
     assert found == [plain, "TOOLS1" * (not place.endswith("json")) + with_tools] == prompts(saved)[0]
 
 
-def test_named_templates_are_fetched_and_have_a_digest_of_their_own(model_folder, tmp_path, hub, monkeypatch):
-    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
-    close_session()
+def test_named_templates_are_fetched_and_have_a_digest_of_their_own(model_folder, hub_here):
     files = {path.name: path.read_bytes() for path in model_folder("llama").iterdir()}
-    hub.commit("model", "o/m", files | {"additional_chat_templates/tool_use.jinja": b"T", "onnx/config.json": b"{}"})
+    hub_here.commit(
+        "model", "o/m", files | {"additional_chat_templates/tool_use.jinja": b"T", "onnx/config.json": b"{}"}
+    )
     source = find_model(load_settings(["model.path=o/m", "model.revision=main"]).model)
     assert load_family(source).template.source(with_tools=True) == "T" and not (source.folder / "onnx").exists()
     without = ModelSource("llama", model_folder("llama")).digests
     assert source.digests.keys() - without.keys() == {"model.chat_templates"} and source.digest == without["model"]
+
+
+def loaded(folder, *arguments):
+    settings = load_settings([f"model.path={folder}", *arguments])
+    return load_family(find_model(settings.model), settings.data.chat_template_kwargs), settings
+
+
+def test_template_variables_reach_prompts_observations_and_taught_turns(model_folder, tmp_path):
+    family, settings = loaded(model_folder("qwen3_5"), "data.chat_template_kwargs.enable_thinking=true")
+    encoder, asked = Encoder(family, [], settings), question("Why?")
+    prompt = family.encode(asked, [])
+    written = family.tokenizer.apply_chat_template(asked.conversation, add_generation_prompt=True, enable_thinking=True)
+    assert list(prompt.tokens) == written["input_ids"]
+    observed = encoder.encode_observation(asked, Observation(("Seen.",)), Span(prompt, (70,)), 8).span
+    for span in (prompt, observed):
+        assert family.tokenizer.decode(span.tokens).endswith("assistant\n<think>\n")
+    assert family.template.render(replace(asked, thinking=False)).endswith("</think>\n\n")  # the row's own wins
+
+    family, settings = loaded(model_folder("qwen3_5"), "data.chat_template_kwargs.enable_thinking=false")
+    (reasoned,) = read(save(tmp_path / "rows.jsonl", [{"messages": [ASK, THINKING]}]))
+    with pytest.raises(Unusable, match="enable_thinking is false"):
+        Encoder(family, [], settings).taught_turns(reasoned, [])
+
+
+def test_a_template_file_replaces_the_models_and_changes_its_digest(model_folder, tmp_path, caplog):
+    own = f"model.chat_template={PUBLISHED / 'gptoss.jinja'}"
+    family, settings = loaded(model_folder("llama"), own, "data.chat_template_kwargs={reasoning_effort: low, typo: 1}")
+    assert "Reasoning: low" in family.template.render(question("Why?"))
+    assert "data.chat_template_kwargs.typo has no effect" in caplog.text and "reasoning_effort" not in caplog.text
+    assert find_model(settings.model).digest != ModelSource("llama", model_folder("llama")).digest
+
+
+@pytest.mark.parametrize(
+    ("text", "setting", "message"),
+    [
+        (None, "train.seed=0", "model.chat_template: .*t.jinja can't be read"),
+        ("{% if %}", "train.seed=0", "with this model.chat_template, the chat template fails"),
+        ("", "train.seed=0", "leaves out the user's message"),
+        (CHATML, "data.chat_template_kwargs.tokenize=true", "tokenize is not a variable that can be set"),
+        (CHATML, "data.chat_template_kwargs.enable_thinking=never", "must be true or false"),
+    ],
+)
+def test_a_template_that_cant_be_used_is_refused_when_it_loads(model_folder, tmp_path, text, setting, message):
+    if text is not None:
+        (tmp_path / "t.jinja").write_text(text)
+    with pytest.raises(InputError, match=message):
+        loaded(model_folder("llama"), f"model.chat_template={tmp_path / 't.jinja'}", setting)

@@ -2,6 +2,7 @@
 
 import os
 import random
+import threading
 import time
 from pathlib import Path
 
@@ -15,6 +16,22 @@ def rotate(angle: int, images, label: str = ""):
 
 async def echo(text: str, loud: bool = False, extra_info=None):
     return {"text": text, "loud": loud, "extra": extra_info}
+
+
+class Notebook(list):
+    pass
+
+
+def note(state: str, episode_state):
+    """Write a word down. The model fills in `state`, which is an ordinary parameter."""
+    notes = episode_state.setdefault("notes", Notebook())
+    notes.append(threading.Lock() if state == "lock" else state)
+    assert state != "raise"
+    return len(notes)
+
+
+def recall(episode_state):
+    return " ".join(episode_state["notes"])
 
 
 def flicker():

@@ -16,6 +16,7 @@ from reelrl.config.schema import LoraSettings
 from reelrl.errors import InputError, brief, count
 from reelrl.models.adapter_files import KEY, WEIGHTS, StoredAdapter, find_adapter
 
+PEFT_PREFIX = "base_model.model."  # of each name in an adapter's file
 _KINDS: dict[tuple[type, ...], str] = {
     (torch.nn.Embedding,): "embeddings",
     (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d): "convolutions",
@@ -70,7 +71,7 @@ class Adapters:
         if not with_weights:
             return
         try:
-            loaded = set_peft_model_state_dict(wrapped, load_file(stored.folder / WEIGHTS))
+            loaded = set_peft_model_state_dict(wrapped, self._renamed(load_file(stored.folder / WEIGHTS)))
         except SafetensorError as error:
             raise InputError(f"{KEY}: {stored.folder / WEIGHTS} is damaged ({brief(error)}); copy it again") from error
         except RuntimeError as error:  # torch lists each weight of another shape on a line of its own
@@ -79,6 +80,13 @@ class Adapters:
             raise misfit(f"the model has no place for {name}")
         for name in (name for name in loaded.missing_keys if ".lora_" in name):
             raise misfit(f"it lacks {name}")
+
+    def _renamed(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Rename the layers that transformers 4 kept outside the base model, as Qwen's tower. peft does the rest."""
+        layers, base = self._layers(), self._model.base_model_prefix
+        paths = {key: key.removeprefix(PEFT_PREFIX) for key in tensors}
+        moved = {key for key, path in paths.items() if f"{base}.{path.partition('.lora_')[0]}" in layers}
+        return {f"{PEFT_PREFIX}{base}.{paths[key]}" if key in moved else key: value for key, value in tensors.items()}
 
     def _layers(self) -> dict[str, Any]:
         """Return the layers that have an adapter, by their paths."""

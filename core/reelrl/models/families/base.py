@@ -179,9 +179,9 @@ class Family:
         return within(medium.frames[0].size, medium.max_pixels)
 
     @property
-    def box_unit(self) -> str:
-        """Return the unit in which the model writes coordinates. By default that is the original's pixels."""
-        return _BOX_UNITS.get(self.config.model_type, "pixels")
+    def box_unit(self) -> str | None:
+        """Return the unit in which the model writes coordinates, or None if it has no convention."""
+        return _BOX_UNITS.get(self.config.model_type)
 
     def describe(self, medium: Medium) -> dict[str, Any]:
         """Describe a medium, with the size at which the model gets it and the unit in which it writes coordinates."""
