@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from recording_rewards import recorded
+from reelrl.checks.inspection import Inspection
 from reelrl.config import load_settings
 from reelrl.envs.openenv.served_dataset import ServedDataset, ServedEpisode
 from reelrl.errors import InputError
@@ -123,3 +124,24 @@ def test_a_served_episode_tells_the_reward_the_same(tmp_path):
     (given,) = recorded(tmp_path)
     assert (given["stop_reason"], len(given["turns"]), len(given["media"])) == ("turns", 3, 3)
     assert [call.turn for call in given["tool_calls"]] == [0, 1]
+
+
+@pytest.mark.slow
+def test_data_check_tries_a_batch_function_on_each_truth_and_reports_a_wrong_one_once(tmp_path):
+    rows = [row("<image>What?", [noise(width, 64)], answer="64") for width in (64, 32)]
+    path, mine = write_rows(tmp_path / "rows.parquet", rows), tmp_path / "mine.py"
+    mine.write_text(
+        "def width(completions, solution, image): return [str(image[0].width) == solution[0]]\n"
+        "def scalar(reward_inputs): return 1\n"
+        "def typo(completions, levle): return [1]\n"
+    )
+
+    def check(name):
+        settings = load_settings([f"reward.function={mine}:{name}", "reward.overlong.buffer_tokens=4"])
+        return Inspection(str(path), settings).check()
+
+    found = check("width")
+    assert not found.problems and len(found.notes) == 1 and "does not win" in str(found.notes)
+    for name, problem in (("scalar", "mine.py:2 returned 1"), ("typo", "mine.py:3 takes the column levle")):
+        with pytest.raises(InputError, match=problem):
+            check(name)

@@ -22,6 +22,10 @@ def _values(key):
     url = f"https://ann:{MARK}@host.invalid/a?sig={new_secret()}"
     if key.endswith("_env"):
         return [new_secret()]
+    if key.endswith(".function"):  # a run would import it, and `reward.function` excludes `reward.functions`
+        return []
+    if key == "reward.functions":
+        return [json.dumps([{"function": url, "kwargs": {"url": url, "api_key": MARK}}])]
     if isinstance(FIELDS[key].default, dict):
         return [json.dumps({"url": url, "login": {"password": MARK, "keys": [f"--token {MARK}"]}})]
     if isinstance(FIELDS[key].default, list):

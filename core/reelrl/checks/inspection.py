@@ -25,6 +25,7 @@ from reelrl.media import load_media
 from reelrl.media.recovery import Recovery
 from reelrl.models.source import find_model
 from reelrl.rewards import Scorer
+from reelrl.rewards.pixels import within_budget
 from reelrl.threads import in_threads
 from reelrl.types import Medium, Question, ShowProgress, no_progress
 
@@ -99,6 +100,7 @@ class Inspection:
         found, encoder = Findings(rows=len(self._selected or range(self._row_count))), self._encoder
         lengths: list[int] = []
         with closing(Scorer(self._settings.reward)) as scorer:
+            scorer.set_run(self._settings)
             scorer.check_sources(self._dataset.rows_by_source)
             loaded = in_threads(lambda r: (r, self._load(r, scorer)), self._rows(), workers, "rows", show, found.rows)
             for row, outcome in loaded:
@@ -116,6 +118,7 @@ class Inspection:
                     found.columns[_columns_used(row)] += 1
                 except InputError as error:
                     found.problems.append({"row": row.index, "message": str(error)})
+            scorer.check_columns()
         if encoder and lengths:
             context, room = encoder.guard.limit.context, self._settings.rollout.max_new_tokens
             percentiles = np.percentile(lengths, PERCENTILES, method="inverted_cdf").tolist()
@@ -150,13 +153,11 @@ class Inspection:
                         and (problem := self._video_problem(ref.source))
                     ):
                         raise InputError(f"{question.origin}: {problem}")
-                media = load_media(question, self._settings.data)
-                lacks_truth = question.answer in (None, question.reply and question.reply.text)
-                truth_note = None if lacks_truth else scorer.problem_with_truth(question)
-                loaded.append((question, media if self._encoder else [], truth_note))
+                loaded.append((question, load_media(question, self._settings.data)))
         except InputError as error:
             return InputError(str(error))  # without the frames of its traceback, which hold pixels
-        return loaded
+        # An error from here on is the reward function's, and not the row's.
+        return [(q, media if self._encoder else [], _truth_note(q, media, scorer)) for q, media in loaded]
 
     def _video_problem(self, path: Path) -> str | None:
         """Decode a whole video once, since sampling a few frames might miss damage, and return its problem."""
@@ -210,6 +211,12 @@ class Inspection:
             shown["taught"] = [{"text": turn.text.rstrip(), "enable_thinking": turn.context.thinking} for turn in turns]
             shown["notes"] += refusals
         return shown
+
+
+def _truth_note(question: Question, media: list[Medium], scorer: Scorer) -> str | None:
+    if question.answer in (None, question.reply and question.reply.text):
+        return None
+    return scorer.problem_with_truth(question, within_budget(media if scorer.needs_media else ()))
 
 
 def _count(found: Findings, question: Question, row: int) -> None:

@@ -41,7 +41,7 @@ class ServedDataset:
 
     def __init__(self, stack: ExitStack, settings: Settings) -> None:
         self.settings = settings
-        splits: list[Split] = ["val"] if settings.data.val else []
+        splits: list[Split] = ["val"] if settings.data.has_val else []
         splits += ["train"] if settings.data.train or not splits else []
         self.splits: dict[str, Dataset] = {split: Dataset(settings.data, split) for split in sorted(splits)}
         self.scorer = stack.enter_context(closing(Scorer(settings.reward)))
