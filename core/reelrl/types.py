@@ -92,7 +92,12 @@ class Medium:
     def describe(self) -> dict[str, Any]:
         """Return what a trajectory records of the medium."""
         width, height = self.frames[0].size
-        found = {"kind": self.kind, "width": width, "height": height, "timestamps": list(self.timestamps)}
+        found: dict[str, Any] = {
+            "kind": self.kind,
+            "width": width,
+            "height": height,
+            "timestamps": list(self.timestamps),
+        }
         original_size = self.original_size or (self.original or self.frames[0]).size
         found |= {"original_size": list(original_size), "coverage": list(self.coverage)}
         found |= {"time_offset": self.time_offset}

@@ -21,9 +21,10 @@ from multiprocessing.connection import Connection
 from queue import LifoQueue
 from time import monotonic
 from typing import Any
+from weakref import WeakSet
 
 from reelrl.errors import brief
-from reelrl.user_code import describe_failure, import_function, passed  # noqa: F401
+from reelrl.user_code import describe_failure, passed
 
 START_TIMEOUT_S = 300.0  # for imports, which do not count against a call's time
 ORPHAN_GRACE_S = 5.0
@@ -120,6 +121,7 @@ class WorkerPool:
         self._idle: LifoQueue[_Worker | None] = LifoQueue()
         for _ in range(size):
             self._idle.put(None)
+        _pools.add(self)
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], timeout_s: float) -> Any:
         """Run the function in an idle worker, and return its result or raise CallFailed."""
@@ -148,6 +150,17 @@ class WorkerPool:
         self._closed = True
         for worker in list(self._running):
             worker.stop()
+
+
+_pools: WeakSet[WorkerPool] = WeakSet()
+
+
+def stop_idle_workers() -> None:
+    """End the processes that wait in any pool, such as the video decoders'. A later call starts new ones."""
+    for pool in list(_pools):
+        with pool._idle.mutex:
+            for worker in filter(None, pool._idle.queue):
+                worker.stop()
 
 
 class _Heartbeat:
@@ -191,7 +204,7 @@ _runner = asyncio.Runner()
 def run_async(result: Any) -> Any:
     """Return a function's result, awaited if it is a coroutine.
 
-    One event loop serves a worker for its whole life, because a client keeps its connections on the loop that made them.
+    One event loop serves a worker for its whole life, since a client keeps its connections on the loop that made them.
     """
     return _runner.run(result) if inspect.iscoroutine(result) else result
 

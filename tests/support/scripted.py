@@ -6,7 +6,7 @@ from dataclasses import replace
 from reelrl.engines.base import SamplingParams
 from reelrl.engines.embedded import EmbeddedEngine
 from reelrl.engines.limits import RULES, Limit
-from reelrl.envs.dataset import DatasetEnv
+from reelrl.envs.function import FunctionEnv
 from reelrl.envs.tools import open_tools
 from reelrl.event_loop import EventLoop
 from reelrl.rewards import Scorer
@@ -59,7 +59,7 @@ def run_group(policy, settings, question, engine=None, samples=1, params=None, r
 
 
 def run_questions(policy, settings, questions, engine=None, samples=1, params=None, rule=None, wrap_env=None):
-    """Like `run_group`, for several questions at once. `wrap_env` takes the DatasetEnv, and returns the Env to use."""
+    """Like `run_group`, for several questions at once. `wrap_env` takes the FunctionEnv, and returns the Env to use."""
     family, params = policy.family, params or SamplingParams(settings.rollout.max_new_tokens)
     with ExitStack() as stack:
         loop, encoder = EventLoop(stack), Encoder(family, stack.enter_context(open_tools(settings)), settings)
@@ -72,7 +72,7 @@ def run_questions(policy, settings, questions, engine=None, samples=1, params=No
         scorer = stack.enter_context(closing(Scorer(settings.reward)))
         scorer.set_run(settings)
         encoder.keeps_media = scorer.needs_media
-        env = DatasetEnv(stack, encoder.toolbox, scorer, family.view_size)
+        env = FunctionEnv(stack, settings, encoder.toolbox, scorer, family.view_size)
         params = replace(params, stop_text=encoder.toolbox.stop_text)
         shared = SessionContext(engine, encoder, loop, params, settings.rollout.max_turns)
         seeds = [range(number * samples, (number + 1) * samples) for number in range(len(questions))]

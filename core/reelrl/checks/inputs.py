@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from reelrl.algo.plugins import Plugin
 from reelrl.config import Settings
+from reelrl.config.functions import CORRECTABLE
 from reelrl.data.dataset import Dataset
 from reelrl.data.manifest import Split
 from reelrl.data.stream import DataSampler, Stream
@@ -56,6 +57,8 @@ class Inputs:
     model: ModelSource
     resources: ExitStack  # closed when the job ends
     plugins: dict[str, Plugin] = field(default_factory=dict)  # by the setting that names each
+    # Of the users' functions' source as it was loaded, since a file may be edited while the run goes on.
+    source_digests: dict[str, str] = field(default_factory=dict)
 
     @property
     def val(self) -> Dataset | list[Question] | None:
@@ -74,6 +77,7 @@ class Inputs:
         digests = {f"data.{split}": data.digest for split, data in self.data.sets.items()}
         if self.data.environment:
             digests["env"] = self.data.environment.digest
+        digests |= {key: digest for key, digest in self.source_digests.items() if key not in CORRECTABLE}
         return self.model.digests | digests | {key: plugin.digest for key, plugin in self.plugins.items()}
 
     @cached_property

@@ -8,6 +8,7 @@ from functools import cache, partial
 from reelrl.algo.plugins import load_plugins
 from reelrl.checks.inputs import Inputs, Job, JobData
 from reelrl.config import Settings
+from reelrl.config.functions import named_functions
 from reelrl.config.schema import CriticSettings, RewardSettings
 from reelrl.config.schema.objective import GROUP_RELATIVE
 from reelrl.data.data_warnings import log_data_warnings
@@ -15,13 +16,26 @@ from reelrl.data.dataset import Dataset
 from reelrl.data.manifest import Split
 from reelrl.data.stream import Stream
 from reelrl.data.turns import assistant_turns
+from reelrl.envs.function import load_env
 from reelrl.envs.openenv.connection import OpenEnvServer
 from reelrl.envs.tools import open_tools
 from reelrl.errors import InputError, count
+from reelrl.files import joint_digest
 from reelrl.models.source import find_model
 from reelrl.rewards import Scorer
+from reelrl.runs.checkpoint import newest_checkpoint
+from reelrl.runs.folder import RunFolder
 from reelrl.types import Question
+from reelrl.user_code import function_digest
+from reelrl.user_code.passed import is_missing
 
+_KEYWORDS = {  # how the Python API takes each function
+    "objective.advantage": "advantage=...",
+    "objective.loss": "loss=...",
+    "env.function": "env=...",
+    "reward.function": "reward=...",
+    "tools.use": "{'tools.use': [...]}",
+}
 log = logging.getLogger(__name__)
 
 
@@ -36,7 +50,18 @@ def checked_inputs(settings: Settings, job: Job) -> Iterator[Inputs]:
         for split, dataset in data.sets.items():
             if (checked := data.checked[split]) < len(dataset):
                 log.info(f"checked {checked:,} of {len(dataset):,} {split} rows; the rest are checked when drawn")
-        yield Inputs(job, settings if job == "eval" else with_steps(settings, data), data, model, stack, plugins)
+        settings = settings if job == "eval" else with_steps(settings, data)
+        yield Inputs(job, settings, data, model, stack, plugins, _source_digests(settings, data))
+
+
+def _source_digests(settings: Settings, data: JobData) -> dict[str, str]:
+    """Hash the environment, the rewards and the tools, of those that the job has loaded."""
+    digests = {"env.function": function_digest(settings.env.function)} if settings.env.function else {}
+    if data.scorer.function_digest:
+        digests["reward.function"] = data.scorer.function_digest
+    if data.tools and (tools := named_functions(settings).get("tools.use")):
+        digests["tools.use"] = joint_digest(map(function_digest, tools)) if tools[1:] else function_digest(tools[0])
+    return digests
 
 
 def with_steps(settings: Settings, data: JobData) -> Settings:
@@ -55,13 +80,13 @@ def with_steps(settings: Settings, data: JobData) -> Settings:
 
 def check_settings(settings: Settings, job: Job) -> None:
     """Raise an error for settings that can't work in this job, and warn of those that have no effect."""
+    _check_functions(settings, job)
+    if (settings.eval.max_turns or 1) > 1 and settings.rollout.max_turns == 1:
+        raise InputError("eval.max_turns is above 1, and rollout.max_turns=1 turns further turns off; raise that too")
     if job == "train" and settings.rollout.samples < 2 and settings.objective.advantage in GROUP_RELATIVE:
         raise InputError("rollout.samples is 1, and advantages compare the samples of a group; set it to 2 or more")
-    filters_ties = settings.train.refill_rounds and (settings.train.filter_low, settings.train.filter_high) == (
-        None,
-        None,
-    )
-    if job == "train" and settings.rollout.samples == 1 and filters_ties:
+    filters_ties = settings.train.filter_low is None and settings.train.filter_high is None
+    if job == "train" and settings.rollout.samples == 1 and settings.train.refill_rounds and filters_ties:
         raise InputError("a group of one has zero variance, so all would be replaced; set train.refill_rounds=0")
     if job == "train" and settings.objective.advantage != "ppo" and settings.critic != CriticSettings():
         log.warning("the critic's settings are not used, because objective.advantage is not ppo")
@@ -81,6 +106,27 @@ def check_settings(settings: Settings, job: Job) -> None:
                 f"compress.anchor.cadence is over the run's {count(updates, 'optimizer step')}, "
                 "so the anchor never runs"
             )
+
+
+def _check_functions(settings: Settings, job: Job) -> None:
+    """Refuse the functions of an earlier call of the Python API that this job needs, and load the environment."""
+    missing = {
+        key: spec
+        for key, specs in named_functions(settings).items()
+        for spec in specs
+        if is_missing(spec) and (job == "train" or not key.startswith("objective."))
+    }
+    if missing:
+        call, folder = "evaluate" if job == "eval" else job, str(settings.run.folder)
+        keywords = ", ".join(_KEYWORDS[key] for key in sorted(missing, key=lambda key: key != "tools.use"))
+        branch = job == "train" and newest_checkpoint(RunFolder(settings.run.folder).checkpoints)
+        raise InputError(
+            f"{', '.join(f'{key} = {spec}' for key, spec in missing.items())} came from Python, and a run never stores "
+            f"a function; call reelrl.{call}({folder!r}, {keywords}), or move each to a file and give "
+            + " ".join(f"{key}=FILE.py:NAME" for key in missing)
+            + (f" run.branch_from={branch.path} run.dir=NEW_FOLDER" if branch else "")
+        )
+    load_env(settings.env)
 
 
 def open_data(stack: ExitStack, settings: Settings, job: Job) -> JobData:
@@ -115,6 +161,8 @@ def _check_question(
         assistant_turns(question, settings.sft.reply)
     elif question.reply and str(question.answer) not in question.reply.text:
         _warn_once("some rows end in an assistant turn, which only SFT uses; RL asks the question before it")
+    if settings.env.function and not (settings.reward.routes or settings.reward.all_functions):
+        return  # the environment may give its own reward, and need no ground truth
     if job != "sft" or (split == "val" and question.answer is not None):
         scorer.check(question)
 

@@ -24,9 +24,14 @@ def print_json(content: dict[str, Any]) -> None:
 
 
 def prepare_libraries() -> None:
+    """Prepare the libraries for a command that loads a model."""
+    prepare_torch()
+    quiet_libraries()
+
+
+def prepare_torch() -> None:
     """Check that the train extra is installed, and set the variables that torch reads on import."""
     require_extra("train", "a model", *TRAIN_EXTRA)
-    quiet_libraries()
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # default: 1,024 kernels of 1 MB each
         os.environ.setdefault(cache, "128")
     if Path("/sys/kernel/mm/transparent_hugepage").is_dir():

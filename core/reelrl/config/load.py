@@ -43,10 +43,26 @@ def load_settings(arguments: Sequence[str] = (), *, allow_masks: bool = False) -
 
     `allow_masks` is for a command that uses none of the secrets that a run's `config.yaml` lacks.
     """
-    files = [argument for argument in arguments if "=" not in argument or _is_file(argument)]
-    layers = [(name, _read_file(_settings_file(name), name)) for name in files]
-    overrides = [_read_argument(argument) for argument in arguments if argument not in files]
-    layers += [(_COMMAND_LINE, list(_flatten(override, _COMMAND_LINE))) for override in overrides]
+    files = [argument for argument in arguments if _names_file(argument)]
+    overrides = [argument for argument in arguments if argument not in files]
+    return _combine([*files, *overrides], _COMMAND_LINE, allow_masks)
+
+
+def load_layers(layers: Sequence[str | dict[str, Any]]) -> Settings:
+    """Load the settings from the Python API's layers: YAML files, `key=value` and dicts, in the order given."""
+    return _combine(layers, "the call's arguments", allow_masks=False)
+
+
+def _combine(arguments: Sequence[str | dict[str, Any]], given_in: str, allow_masks: bool) -> Settings:
+    """Apply the layers in order. `given_in` is what messages call the place of those that are not files."""
+    files, layers = list[str](), []
+    for argument in arguments:
+        if isinstance(argument, str) and _names_file(argument):
+            files.append(argument)
+            layers.append((argument, _read_file(_settings_file(argument), argument)))
+        else:
+            overrides = _read_argument(argument) if isinstance(argument, str) else argument
+            layers.append((given_in, list(_flatten(overrides, given_in))))
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
     for origin, layer in layers:
@@ -60,6 +76,11 @@ def load_settings(arguments: Sequence[str] = (), *, allow_masks: bool = False) -
     for name in files:
         settings = follow_moved_run(settings, _settings_file(name), [key for key in origins if origins[key] != name])
     return settings
+
+
+def _names_file(argument: str) -> bool:
+    """Return whether an argument is a YAML file or a run's folder, whose name may hold `=` too."""
+    return "=" not in argument or _is_file(argument) or _is_file(f"{argument}/config.yaml")
 
 
 def _read_file(path: Path, origin: str) -> list[tuple[str, Any]]:
@@ -119,9 +140,9 @@ def flat_settings(settings: Settings) -> dict[str, Any]:
     return dict(_flatten(masked_settings(settings), "the settings"))
 
 
-def settings_in(path: Path) -> list[str]:
-    """Return the dotted keys that a YAML file sets."""
-    return [key for key, _ in _flatten(read_yaml(path), str(path))]
+def settings_in(path: Path) -> dict[str, Any]:
+    """Return what a YAML file sets, by dotted key, before it is validated."""
+    return dict(_flatten(read_yaml(path), str(path)))
 
 
 def _settings_file(argument: str) -> Path:
@@ -225,8 +246,8 @@ def _nearest(key: str) -> str:
         otherwise = f"docs/settings.md lists those of {section}"
     else:
         otherwise = (
-            f"a setting starts with one of {', '.join(sections)}. `reelrl from-verl` translates verl's keys, "
-            "and docs/coming-from.md has TRL's and EasyR1's"
+            f"a setting starts with one of {', '.join(sections)}. `reelrl from-verl` translates verl's keys "
+            "and `reelrl from-easyr1` EasyR1's; docs/coming-from.md has TRL's"
         )
     return suggest(key, FIELDS if "." in key else sections, otherwise)
 

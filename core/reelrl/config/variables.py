@@ -15,7 +15,7 @@ EXPANDED = (
     "data.val",
     "data.media_root",
     "data.format_prompt",
-    "data.chat_template",
+    "model.chat_template",
     "model.lora.adapter",
     "reward.function",
     "reward.functions",

@@ -1,5 +1,6 @@
 """Initialise torch.distributed, and shut it down however the run ends."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from reelrl.distributed.watchdog import JOIN_S, LOST, Watchdog
 from reelrl.errors import InputError, ReelError, brief
 
 COLLECTIVE_TIMEOUT = timedelta(hours=12)  # a rank may wait that long for another's sampling; deaths are the watchdog's
+_jobs = itertools.count()  # a script may run several jobs, and torchrun's store keeps the keys of the earlier ones
 
 
 @contextmanager
@@ -27,6 +29,8 @@ def init_distributed(launch: Launch, settings: ParallelSettings, on_gpu: bool) -
             found = torch.cuda.device_count()
             raise InputError(f"{launch.local_size} ranks were started on a node with {found} GPUs; start one for each")
         torch.cuda.set_device(launch.local_rank)
+    if dist.is_initialized():
+        raise InputError("torch.distributed is already initialised; call destroy_process_group before reelrl starts")
     try:
         store, _, _ = next(
             dist.rendezvous(settings.rendezvous, launch.rank, launch.size, timeout=timedelta(seconds=JOIN_S))
@@ -35,7 +39,7 @@ def init_distributed(launch: Launch, settings: ParallelSettings, on_gpu: bool) -
         raise ReelError(
             f"the ranks could not connect ({brief(error)}); check MASTER_ADDR, MASTER_PORT and NNODES"
         ) from error
-    store = dist.PrefixStore(f"reelrl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = dist.PrefixStore(f"reelrl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_jobs)}", store)
     on_abort: list[Callable[[str], None]] = []
     watchdog = Watchdog(store.clone(), launch.rank, launch.size, settings.silence_s, on_abort)
     try:

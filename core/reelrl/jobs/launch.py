@@ -7,6 +7,7 @@ from pathlib import Path
 
 from reelrl.checks.inputs import Inputs, Job
 from reelrl.config import Settings
+from reelrl.config.functions import CORRECTABLE, named_functions
 from reelrl.distributed.ranks import Ranks
 from reelrl.errors import InputError
 from reelrl.files import joint_digest, write_text
@@ -18,8 +19,8 @@ from reelrl.runs.folder import Metrics, RunFolder, has_trained
 from reelrl.runs.mirror import Mirror
 from reelrl.runs.uploads import start_uploaders
 from reelrl.types import ShowProgress, no_progress
+from reelrl.user_code import is_from_python
 
-REWARD = "reward.function"
 log = logging.getLogger(__name__)
 
 
@@ -57,14 +58,15 @@ def _begin(stack: ExitStack, folder: RunFolder, inputs: Inputs, start: Start, ra
     # The record comes second: it must not vouch for the lines of an earlier experiment.
     if earlier := folder.record():
         folder.rewind(start.progress.step if start.keeps_history else -1)
-    reward = {REWARD: inputs.data.scorer.function_digest} if settings.reward.function else {}
     uploaders = stack.enter_context(ExitStack())  # they end last, and so see the final status
-    stack.enter_context(folder.running(inputs.job, settings, inputs.digests | reward))
+    stack.enter_context(folder.running(inputs.job, settings, inputs.digests | inputs.source_digests))
     start_uploaders(uploaders, folder, settings)
     ranks.on_abort.append(lambda reason: folder.set_status("failed", reason))
-    # Not refused: a run that stopped on a failing reward has to be able to go on with a corrected one.
-    if earlier and start.progress.step and earlier["digests"].get(REWARD) != reward.get(REWARD):
-        log.warning(f"the file of {settings.reward.function} has changed since step {start.progress.step}")
+    for key in CORRECTABLE if earlier and start.progress.step else ():
+        if (digest := inputs.source_digests.get(key)) and earlier and earlier["digests"].get(key, digest) != digest:
+            specs = named_functions(settings).get(key, ["reward.judge.prompt"])
+            changed = f"the {'code' if is_from_python(specs[0]) else 'file'} of {' or '.join(specs)}"
+            log.warning(f"{changed} has changed since step {start.progress.step}")
 
 
 def evaluate(settings: Settings, show: ShowProgress = no_progress) -> tuple[Metrics, Path]:
@@ -77,6 +79,9 @@ def evaluate(settings: Settings, show: ShowProgress = no_progress) -> tuple[Metr
         trained = {key: checkpoint.settings["model"][key] for key in ("freeze_vision", "trainable", "lora")}
         model = settings.model.model_dump() | trained
         model["path"] = model["path"] or checkpoint.settings["model"]["path"]
+        model["chat_template"] = model["chat_template"] or checkpoint.settings["model"].get("chat_template")
+        if adapter := settings.model.lora.adapter:  # it may have moved
+            model["lora"] = model["lora"] | {"adapter": adapter}
         settings = Settings.model_validate(settings.model_dump() | {"model": model})
     with start_ranks(settings, "eval") as (inputs, ranks):
         if checkpoint:

@@ -10,9 +10,11 @@ from typing import Any
 from reelrl.checks.inputs import Inputs, Job
 from reelrl.checks.startup import checked_inputs
 from reelrl.config import Settings, experiment_changes
+from reelrl.config.functions import named_functions
 from reelrl.distributed.layout import Launch
 from reelrl.distributed.ranks import Ranks
 from reelrl.errors import InputError
+from reelrl.user_code import is_from_python
 
 _PACE = ("steps", "save_freq", "test_freq", "shared_prefix")  # may change on resume, and not between ranks
 log = logging.getLogger(__name__)
@@ -41,7 +43,10 @@ def _connected(launch: Launch, settings: Settings) -> AbstractContextManager[Ran
 
 
 def _compare(inputs: Inputs, first: dict[str, Any], digests: dict[str, str], rank: int) -> None:
-    changes = experiment_changes(first, inputs.settings) + [k for k in digests if inputs.digests.get(k) != digests[k]]
+    # The hash of a function from Python covers the values that it uses, and its rank may be one of them.
+    passed = {key for key, specs in named_functions(inputs.settings).items() if is_from_python(specs[0])}
+    changes = experiment_changes(first, inputs.settings)
+    changes += [key for key in digests if key not in passed and inputs.digests.get(key) != digests[key]]
     changes += [f"train.{key}" for key in _PACE if first["train"][key] != getattr(inputs.settings.train, key)]
     if changes:
         raise InputError(f"rank {rank} differs from rank 0 in {', '.join(changes)}; give all the same")

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from reelrl.checks.inputs import Inputs
-from reelrl.config import experiment_changes
+from reelrl.config import Settings, experiment_changes
+from reelrl.config.functions import named_functions
 from reelrl.errors import InputError
 from reelrl.runs.checkpoint import Checkpoint, Progress, newest_checkpoint
 from reelrl.runs.folder import VALIDATED, RunFolder, has_trained
+from reelrl.user_code import is_from_python
 
 _ORDER_SETTINGS = ("data.weights", "data.shuffle", "data.val_fraction", "data.max_train_rows", "train.seed")
 
@@ -30,10 +32,11 @@ def find_start(folder: RunFolder, inputs: Inputs) -> Start:
         changes = [f"it is a run of `reelrl {record['job']}`"]
     if record and changes and (own or any(map(has_trained, folder.metrics()))):
         branch = f", with run.branch_from={own.path} to go on from its checkpoint" if own else ""
+        specs = [spec for own in named_functions(Settings.model_validate(record["settings"])).values() for spec in own]
+        resume = f"resume it under its own settings with `reelrl {record['job']} {folder.path}`, "
         raise InputError(
             f"{folder.path} holds a different experiment: {', '.join(changes)}; "
-            f"undo that, resume it under its own settings with `reelrl {record['job']} {folder.path}`, "
-            f"or set another run.dir{branch}"
+            f"undo that, {'' if any(map(is_from_python, specs)) else resume}or set another run.dir{branch}"
         )
     if own:
         return Start(own.progress, own)

@@ -15,7 +15,7 @@ from reelrl.engines.embedded import EmbeddedEngine
 from reelrl.engines.servers.engine import ServerEngine
 from reelrl.engines.servers.pool import ServerPool
 from reelrl.envs.base import Env
-from reelrl.envs.dataset import DatasetEnv
+from reelrl.envs.function import FunctionEnv
 from reelrl.envs.openenv.env import OpenEnv
 from reelrl.errors import count
 from reelrl.event_loop import EventLoop
@@ -89,7 +89,8 @@ class RolloutWorker:
         data, family = self._inputs.data, self._inputs.family
         if data.environment:
             return OpenEnv(data.environment, family.escape_special_tokens, self.ranks.size)
-        return DatasetEnv(self._inputs.resources, self.encoder.toolbox, data.scorer, family.view_size)
+        resources, settings = self._inputs.resources, self._inputs.settings
+        return FunctionEnv(resources, settings, self.encoder.toolbox, data.scorer, family.view_size)
 
     @contextmanager
     def _offloaded(self) -> Iterator[None]:

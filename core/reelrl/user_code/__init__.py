@@ -1,7 +1,7 @@
 """Load the user's functions, say where they fail, and hash their source.
 
-A setting names a function as `file.py:name` or `module:name`. One that was passed to the Python API is named
-`<python>:name`, and can be loaded only while that call runs, in its process and in its workers.
+A setting names a function as `file.py:name` or `module:name`. One that was passed to the Python API has a name
+such as `<python reward>:exact`, and can be loaded only while that call runs, in its process and in its workers.
 """
 
 from reelrl.user_code.loading import defined_at, describe_failure, function_digest, import_function, load_function

@@ -4,6 +4,7 @@ The hash covers its bytecode, and the values and functions that it uses. Unlike 
 has been run again, or in a new kernel.
 """
 
+import copyreg
 import dis
 import hashlib
 import inspect
@@ -50,8 +51,7 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, set | frozenset):  # whose order differs between processes
         return sorted(map(fingerprint, value))
     if isinstance(value, CodeType):
-        instructions = [(each.opname, each.argval) for each in dis.get_instructions(value)]
-        return [value.co_varnames, value.co_argcount, instructions]
+        return [value.co_code, value.co_exceptiontable, value.co_consts, value.co_names, value.co_argcount]
     if isinstance(value, ModuleType):
         files = source_files(f"{value.__name__}:") if value.__name__ != "__main__" else []
         return [value.__name__, *map(file_digest, files)]
@@ -76,7 +76,7 @@ def _state(value: Any) -> list[Any]:
     library = type(value).__module__.partition(".")[0]
     if library in sys.stdlib_module_names or library == "reelrl" or _is_users_class(type(value)):
         with suppress(Exception):  # a lock or an open file has no content to compare
-            reduced = value.__reduce_ex__(4)
+            reduced = reduce(value) if (reduce := copyreg.dispatch_table.get(type(value))) else value.__reduce_ex__(4)
             return [list(part) if isinstance(part, Iterator) else part for part in reduced]
     return []
 

@@ -14,16 +14,15 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from reelrl.errors import InputError, brief
-from reelrl.files import file_digest, joint_digest
 from reelrl.user_code.passed import find_passed, is_from_python
-from reelrl.user_code.sources import is_users, source_files
+from reelrl.user_code.sources import files_digest, is_users, source_files
 
 _PACKAGE = str(Path(__file__).parents[1])
 _loaded_files: dict[str, tuple[Path, bytes]] = {}  # the file and its content, by the name in `sys.modules`
 
 
 def import_function(spec: str) -> Callable[..., Any]:
-    """Return the function that `file.py:name`, `module:name` or `<python>:name` stands for.
+    """Return the function that `file.py:name`, `module:name` or a name from the Python API stands for.
 
     This adds the file's folder, or the current folder, to `sys.path`.
     """
@@ -107,11 +106,10 @@ def function_digest(spec: str) -> str:
     """
     if is_from_python(spec):
         return find_passed(spec).digest
-    files, code = source_files(spec), _code(import_function(spec))
-    if not files and code and Path(code.co_filename).is_file():  # an installed package's
+    files = source_files(spec)
+    if not files and (code := _code(import_function(spec))) and Path(code.co_filename).is_file():  # it is installed
         files = [Path(code.co_filename)]
-    digests = [file_digest(path) for path in files]
-    return digests[0] if len(digests) == 1 else joint_digest(digests)
+    return files_digest(files)
 
 
 def defined_at(function: Callable[..., Any]) -> str:

@@ -12,8 +12,6 @@ from typing import Any
 from reelrl.errors import InputError
 from reelrl.user_code.fingerprint import fingerprint
 
-PYTHON = "<python>:"
-
 
 @dataclass(frozen=True)
 class PassedFunction:
@@ -31,9 +29,19 @@ _earlier_digests: dict[str, str] = {}
 ask_trainer: Callable[[str], tuple[bytes, str] | None] | None = None  # set in a worker process
 
 
+def python_spec(role: str, name: str) -> str:
+    """Return the setting's value for a function from the Python API, such as `<python reward>:exact`."""
+    return f"<python {role}>:{name}"
+
+
 def is_from_python(spec: str) -> bool:
     """Return whether a setting's value names a function that was passed to the Python API."""
-    return spec.startswith(PYTHON)
+    return spec.startswith("<python ")
+
+
+def is_missing(spec: str) -> bool:
+    """Return whether a setting names a function from an earlier call of the Python API."""
+    return is_from_python(spec) and spec not in _functions
 
 
 @contextmanager
@@ -58,9 +66,9 @@ def for_worker(spec: str) -> tuple[bytes, str] | None:
 
 
 def find_passed(spec: str) -> PassedFunction:
-    """Return the function that `<python>:name` stands for."""
+    """Return the function that such a value stands for."""
     if spec not in _functions and ask_trainer and (sent := ask_trainer(spec)):
         _functions[spec] = PassedFunction(pickle.loads(sent[0]), sent[1])
     if spec not in _functions:
-        raise InputError(f"{spec} was passed to the Python API by an earlier call, and is not stored; pass it again")
+        raise InputError(f"{spec} came from Python, and a run never stores a function; pass it again, or name its file")
     return _functions[spec]

@@ -7,6 +7,9 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
+from types import ModuleType
+
+from reelrl.files import file_digest, joint_digest
 
 _INSTALLED = (
     Path(__file__).resolve().parents[1],
@@ -22,6 +25,14 @@ def is_users(path: str | Path) -> bool:
     return not any(map(path.is_relative_to, _INSTALLED)) and not {"site-packages", "dist-packages"} & set(path.parts)
 
 
+def is_importable(module: ModuleType) -> bool:
+    """Return whether another process with this `sys.path` would find the module by its name."""
+    file = getattr(module, "__file__", None)
+    if not file or not is_users(file) or module.__name__.startswith("reelrl"):
+        return True
+    return Path(file).resolve() in map(Path.resolve, _find_module(module.__name__, [Path(entry) for entry in sys.path]))
+
+
 def source_files(spec: str, folder: Path | None = None) -> list[Path]:
     """Return the file that `spec` names, and then the user's own modules that it imports, directly or not.
 
@@ -30,12 +41,18 @@ def source_files(spec: str, folder: Path | None = None) -> list[Path]:
     location, folder = spec.rpartition(":")[0], folder or Path.cwd()
     roots = [folder / entry for entry in sys.path if is_users(folder / entry)]
     if not location.endswith(".py"):
-        return with_imports(_find_module(location, [folder, *roots])[::-1], [folder, *roots])
+        return _with_imports(_find_module(location, [folder, *roots])[::-1], [folder, *roots])
     path = folder / Path(location).expanduser()
-    return with_imports([path], [path.parent, folder, *roots]) if path.is_file() else []
+    return _with_imports([path], [path.parent, folder, *roots]) if path.is_file() else []
 
 
-def with_imports(files: Sequence[Path], roots: Sequence[Path]) -> list[Path]:
+def files_digest(files: Sequence[Path]) -> str:
+    """Return one hash of the files' contents. That of a single file is its SHA-256."""
+    digests = [file_digest(path) for path in files]
+    return digests[0] if len(digests) == 1 else joint_digest(digests)
+
+
+def _with_imports(files: Sequence[Path], roots: Sequence[Path]) -> list[Path]:
     """Return the files, followed by those under `roots` that they import anywhere, also inside a function."""
     found = [path.resolve() for path in files]
     for path in found:  # which grows

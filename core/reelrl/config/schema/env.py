@@ -49,7 +49,7 @@ class EnvSettings(Section):
     invalid_reward: float = 0.0
     """The reward of a step whose action is not valid."""
     timeout_s: Annotated[PositiveFloat, OPERATIONAL] = 60
-    """The time limit for one `reset` or `step`."""
+    """The time limit for one `reset` or `step`, or for what `env.function` awaits between its session's calls."""
     wait_s: Annotated[PositiveFloat, OPERATIONAL] = 300
     """The time limit for the server to come back, or to accept another session."""
     replays: Annotated[NonNegativeInt, OPERATIONAL] = 2

@@ -1,0 +1,160 @@
+"""An environment is an async function of a question and an EnvSession. The built-in one is `dataset_env`."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+from PIL.Image import Image
+
+from reelrl.config import Settings
+from reelrl.envs import base
+from reelrl.envs.base import ChatMessage, ContextOverflow, Observation, Reply
+from reelrl.envs.tools import Toolbox, ToolContext
+from reelrl.media.colour import to_rgb
+from reelrl.media.geometry import Size
+from reelrl.media.load import image_medium
+from reelrl.rewards import Scorer
+from reelrl.types import Episode, Medium, Question, Reward, StopReason, derive_seed
+
+
+async def dataset_env(question: Question, session: "EnvSession") -> None:
+    """Ask the question, and run the model's tool calls until it makes none. The configured reward scores it."""
+    reply: Reply | None = await session.start(question)
+    while reply and (results := await session.call_tools()):
+        reply = await session.respond(*results)
+
+
+class Misuse(Exception):
+    """An environment called its session in the wrong order, or with a wrong value."""
+
+
+@dataclass(frozen=True)
+class Services:
+    """Services holds what the sessions of a run share."""
+
+    settings: Settings
+    toolbox: Toolbox
+    scorer: Scorer
+    view_size: Callable[[Medium], Size]
+    tool_threads: Executor
+
+
+class EnvSession:
+    """An EnvSession is an environment's side of one episode. Await its calls one at a time."""
+
+    sample: int
+    """The episode's number in its group, from 0."""
+    step: int | None
+    """The training step, from 1, or None in validation."""
+    seed: int
+    """A 32-bit seed that depends only on the run's seed, the step, the question's id and the sample's number."""
+    group_seed: int
+    """A seed like that, which all samples of the question share."""
+
+    def __init__(
+        self, question: Question, tokens: base.Session, services: Services, guard: Callable[[], Iterator[None]]
+    ) -> None:
+        self.sample, self.step = tokens.sample, tokens.step
+        self.seed = derive_seed(tokens.seed, "env") % 2**32
+        self.group_seed = derive_seed(services.settings.train.seed, tokens.step or "val", question.id, "env") % 2**32
+        self._tokens, self._services, self._guard = tokens, services, contextmanager(guard)
+        self._messages: list[ChatMessage] = []  # up to the last reply
+        self._tool_context: ToolContext | None = None
+        self._is_over = False
+
+    @property
+    def is_validation(self) -> bool:
+        """Return whether this episode belongs to a validation, or to `reelrl eval`."""
+        return self.step is None
+
+    @property
+    def question(self) -> Question | None:
+        """Return the question that the episode has started with, or None before it has."""
+        return self._tool_context.question if self._tool_context else None
+
+    @property
+    def episode(self) -> Episode:
+        """Return the episode so far, without a reward."""
+        return self._tokens.episode_so_far()
+
+    async def start(self, question: Question) -> Reply:
+        """Show the model the question, which may be a changed copy of the row's, and return its first reply."""
+        if self._tool_context:
+            raise Misuse("an episode starts only once; go on with session.respond")
+        if not isinstance(question, Question) or not question.messages:
+            raise Misuse(f"session.start takes the question, or a changed copy of it, and got {question!r:.60}")
+        with self._guard():
+            self._tokens.reset(question)
+            reply = await self._tokens.chat(question.messages)
+        self._messages = [*question.messages, reply]
+        self._tool_context = ToolContext(question, reply.seen, self._services.view_size)
+        return reply
+
+    async def respond(self, *parts: str | Image | Medium) -> Reply | None:
+        """Answer the last reply with text and images, and return the next one.
+
+        Return None if the model has used its turns or its context. The episode's stop reason then says which.
+        """
+        context, last = self._started("respond")
+        if not parts:
+            raise Misuse("session.respond got nothing to say; give it text or images")
+        observation = Observation(tuple(map(self._as_part, parts)))
+        if last.is_last_turn:
+            self._tokens.record(StopReason.TURNS)
+        if last.is_last_turn or self._is_over:
+            return None
+        with self._guard():
+            try:
+                reply = await self._tokens.chat([*self._messages, observation])
+            except ContextOverflow:
+                self._is_over = True
+                return None
+        self._messages += [observation, reply]
+        context.add_returned(reply.seen)
+        return reply
+
+    async def call_tools(self) -> tuple[str | Medium, ...]:
+        """Run the last reply's calls of the tools in `tools.use`, and return their results, to pass to `respond`.
+
+        Return nothing if the reply made no call or was cut, or if no turn is left in which to read the results.
+        """
+        (context, reply), toolbox = self._started("call_tools"), self._services.toolbox
+        may_call = toolbox.for_question(context.question) and not reply.is_truncated and not self._is_over
+        if not may_call or not (calls := toolbox.format.find(reply.raw_text)):
+            return ()
+        if reply.is_last_turn:
+            self._tokens.record(StopReason.TURNS)
+            return ()
+        with self._guard():
+            result = await asyncio.wrap_future(
+                self._services.tool_threads.submit(toolbox.run, context, calls, reply.turn)
+            )
+        self._tokens.record(*result.calls, *result.events)
+        return result.observation.parts
+
+    async def score(self) -> Reward:
+        """Score the episode so far with the configured reward. A failure is a Reward with an `error`.
+
+        A reward that takes a batch or the group gets this episode alone. To score the group together, return None.
+        """
+        context, reply = self._started("score")
+        # While the model may still reply, the engine has to wait for this episode, or the run would not repeat.
+        with self._guard(), self._tokens.not_generating() if reply.is_last_turn or self._is_over else nullcontext():
+            (reward,) = await self._services.scorer.score_group(context.question, [self._tokens.response()])
+        return reward
+
+    def _started(self, call: str) -> tuple[ToolContext, Reply]:
+        """Return the conversation's media and its last reply."""
+        if not self._tool_context or not isinstance(reply := self._messages[-1], Reply):
+            raise Misuse(f"session.{call} needs a reply; first await session.start(question)")
+        return self._tool_context, reply
+
+    def _as_part(self, part: object) -> str | Medium:
+        if isinstance(part, str | Medium):
+            return part
+        if not isinstance(part, Image) or not (part.width and part.height):
+            raise Misuse(f"session.respond takes text and PIL images with pixels, and got {part!r:.60}")
+        limits = self._services.settings.data.image
+        return image_medium(to_rgb(part).copy(), limits.min_pixels, limits.max_pixels)  # a game may draw on it again

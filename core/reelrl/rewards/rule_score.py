@@ -1,0 +1,28 @@
+"""Let a user's reward function call a built-in rule."""
+
+from functools import cache
+from typing import Any
+
+from reelrl.config.schema import RewardSettings
+from reelrl.rewards.extraction import Response
+from reelrl.rewards.scorer import Scorer
+from reelrl.types import Message, Question
+
+
+def rule_score(
+    reply: str, ground_truth: Any, extra_info: dict[str, Any] | None = None, *, rule: str = "auto", question: str = ""
+) -> float:
+    """Score a reply's text with a built-in rule, named as in `reward.routes`, or raise ValueError if that can't.
+
+    `choice` reads the options from `extra_info`, or else from the `question`'s text.
+    """
+    asked = Question("", "", (Message("user", (question,)),), (), ground_truth, extra_info or {}, "rule_score")
+    (reward,) = _scorer(rule).score([(asked, Response(reply))])
+    if reward.value is None:
+        raise ValueError(reward.error)
+    return reward.value
+
+
+@cache
+def _scorer(rule: str) -> Scorer:
+    return Scorer(RewardSettings(routes={"*": {rule: 1.0}}, workers=1))
