@@ -10,6 +10,7 @@ from typing import Any
 from reelrl.config.masked import masked_content
 from reelrl.errors import InputError
 from reelrl.evidence.criteria import Criteria
+from reelrl.evidence.plugins import copy_outside_functions, rename_functions
 from reelrl.evidence.recorded import Arm, RecordedRun
 from reelrl.evidence.report import report
 from reelrl.evidence.verdict import judge
@@ -50,10 +51,11 @@ def _write_bundle(arms: Sequence[Arm], criteria: Criteria, out: Path, checkpoint
         for run in runs:
             for step in checkpoints:
                 _add_checkpoint(run, step, scratch / "runs" / run.name / "checkpoints")
+            renamed = copy_outside_functions(run.settings, root, scratch, out.name)
             for path in _bundled_files(run, bool(checkpoints)):
                 write_text(
                     scratch / "runs" / run.name / path.relative_to(run.path),
-                    _make_relative(masked_content(path).decode(), root),
+                    _make_relative(rename_functions(masked_content(path).decode(), renamed), root),
                 )
         files = sorted(path for path in scratch.rglob("*") if path.is_file())
         artifacts = [_artifact(f"{out.name}/{path.relative_to(scratch)}", file_digest(path), PRESENT) for path in files]

@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from reelrl.config import load_settings
+from reelrl.config.functions import named_functions
 from reelrl.data.inventory import check_data
 from reelrl.errors import InputError, ReelError, suggest
 from reelrl.evidence.audit import Audit
 from reelrl.evidence.bundle import INDEX
 from reelrl.evidence.comparison import Comparison, compare
+from reelrl.evidence.plugins import function_overrides
 from reelrl.evidence.recorded import RecordedRun
 from reelrl.files import file_digest, folder_contents, joint_digest, read_json, write_json
 from reelrl.masking import mask_options
@@ -24,6 +26,7 @@ from reelrl.release.fetch import fetch
 from reelrl.release.listing import LISTING
 from reelrl.release.unpack import unpack
 from reelrl.types import ShowProgress
+from reelrl.user_code import is_from_python
 
 STATE, CONVERTER = ".reproduce.json", "tools/convert_video_metadata.py"
 log = logging.getLogger(__name__)
@@ -82,7 +85,13 @@ class Reproduction:
         for word in (word for word in settings if "=" not in word):
             raise InputError(f"{word} is not key=value; to choose a run, give --run {word}")
         for name in chosen or self.recorded:
-            load_settings([str(self.recorded[name].path / "config.yaml"), *settings])
+            used = load_settings([str(self.recorded[name].path / "config.yaml"), *settings])
+            for key, spec in ((key, spec) for key, specs in named_functions(used).items() for spec in specs):
+                if is_from_python(spec):
+                    raise InputError(
+                        f"{name} has {key} = {spec}, which came from Python and is not in the release; "
+                        f"give {key}=FILE.py:NAME, or leave the run out with --run"
+                    )
         restores = [] if own_python else sorted(self.work.glob("environments/*/restore.sh"))
         self._python = str(self.work / ".venv/bin/python") if restores else sys.executable
         steps = [ReproductionStep("apply the fixes", [sys.executable, PATCHER], once=False)]
@@ -113,14 +122,15 @@ class Reproduction:
 
     def _command(self, name: str, overrides: list[str], preflight: bool = False) -> list[str]:
         record = self.recorded[name].record
+        overrides = [*function_overrides(self.recorded[name].settings), *overrides]
         if launch := record.get("launch"):
             return ["env", *launch, *overrides, *(["--preflight", "--warn"] if preflight else [])]
-        if record.get("command", [""] * 2)[1:2] != ["train"] or record.get("machine", {}).get("ranks", 1) > 1:
+        if record.get("job") != "train" or record.get("machine", {}).get("ranks", 1) > 1:
             raise InputError(f"{name} was not started by a launch command or `reelrl train`; leave it out with --run")
         job = ["preflight", "--warn"] if preflight else ["train"]
         words = [word for word in record["command"][2:] if word != "--json"]
-        # The author may have resumed with `reelrl train RUN`, and a release does not carry that folder.
-        if not all("=" in word or (self.work / word).exists() for word in words):
+        # The author may have called `reelrl.train`, or resumed with `reelrl train RUN`, whose folder a release lacks.
+        if record["command"][1:2] != ["train"] or not all("=" in word or (self.work / word).exists() for word in words):
             words = [str((self.recorded[name].path / "config.yaml").relative_to(self.work))]
         return [self._python, "-m", "reelrl", *job, *words, *overrides]
 

@@ -8,6 +8,7 @@ from reelrl.errors import InputError
 from reelrl.release import apply_fixes
 from reelrl.release.leaks import absolute_paths, find_secret
 from reelrl.release.listing import CARD, DOCUMENTS, MANIFESTS, Listing, ReleaseEntry
+from reelrl.release.plugins import missing_plugin_files
 from reelrl.release.records import mask_records
 from reelrl.release.selection import SelectData
 from reelrl.release.spec import SPEC, ReleaseSpec
@@ -89,6 +90,10 @@ def choose_contents(
             del files[path]
     if not contents.source:
         raise InputError(f"{work} has no source files to pack; give the trainer's folder, unpacked")
+    for path, file in missing_plugin_files(contents.files, work, tree, spec).items():
+        # Source that git ignores is not in the tree of a --ref, and `_check` takes what lies outside that for a link.
+        is_loose = matches(path, not_source) or not file.is_relative_to(tree.resolve())
+        (contents.loose if is_loose else contents.source)[path] = file
     copies, secrets = mask_records(contents.files, scratch)
     _check(contents, tree, spec, copies, secrets)
     for files in (contents.source, contents.loose):
