@@ -117,7 +117,7 @@
   remedy: it may change the model, which is built from its own folder here; drop the key if it does not
 - keys: "*.megatron.use_dist_checkpointing"
   values: [false]
-  remedy: the weights come from model.path; merge Megatron's checkpoint into a model, and start from that
+  remedy: the weights come from model.path; drop the key if Megatron's checkpoint holds the same ones
 
 # These change nothing that is learnt.
 - keys: "*.fsdp_config.turbo_config.*"
