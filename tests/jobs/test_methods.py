@@ -16,6 +16,7 @@ from reelrl.jobs.loop import train_step
 from reelrl.jobs.rank_setup import start_ranks
 from reelrl.jobs.rl import RLAlgorithm
 from reelrl.jobs.rollout_worker import RolloutWorker
+from reelrl.jobs.smoke import smoke
 from reelrl.types import Episode, Group, Reward, StopReason
 from runs import assert_same_metrics, lines, outcome, train
 
@@ -161,3 +162,8 @@ def test_refills_replace_groups_whose_mean_is_out_of_bounds(run_arguments, tmp_p
     assert 0 < line["groups/filtered"] == line["groups/sampled"] - 4
     with pytest.raises(InputError, match=r"train\.filter_part: .* has no part 'right'; name one of function"):
         train(run_arguments("other", *settings, "train.filter_part=right"))
+
+
+def test_the_smoke_test_can_make_up_groups_for_gdpo(run_arguments):
+    settings = objective("advantage=gdpo advantage_kwargs.parts=[function,accuracy] bypass_mode=true")
+    assert [check.failed for check in smoke(load_settings(run_arguments("run", *settings)))] == [False] * 3
