@@ -45,6 +45,10 @@ def test_a_9b_model_and_its_reference_fit_8_gpus(tmp_path, name, tokens):
         pytest.param(
             "objective.advantage=ppo model.offload_optimizer=true objective.entropy_coef=1", marks=pytest.mark.slow
         ),
+        pytest.param(
+            "objective.loss=gmpo objective.kl_reward_coef=1 objective.importance_cap=2 objective.rejection.token_k1=2",
+            marks=pytest.mark.slow,
+        ),
         pytest.param("model.lora.rank=2 objective.kl_coef=1 compress.activations.method=mask", marks=pytest.mark.slow),
         pytest.param("objective.kl_coef=1 model.offload_reference=true parallel.replicas=8", marks=pytest.mark.slow),
         pytest.param(

@@ -153,6 +153,14 @@ def test_a_run_on_two_ranks_resumes_bit_for_bit(run_arguments, tmp_path):
     assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
 
 
+def test_kl_in_the_reward_leaves_nothing_behind_while_only_the_critic_learns(run_arguments, tmp_path):
+    settings = objective("advantage=ppo kl_reward_coef=0.1")
+    settings += ["critic.warmup_steps=1", "compress.activations.method=powersgd"]
+    for folder, steps in (("unbroken", 2), ("run", 1), ("run", 2)):
+        train(run_arguments(folder, *settings, f"train.steps={steps}"))
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+
+
 def test_refills_replace_groups_whose_mean_is_out_of_bounds(run_arguments, tmp_path):
     settings = ["reward.function=toy_rewards:flat_on_text", "train.refill_rounds=5", "train.steps=1"]
     (line,) = train(run_arguments("run", *settings, "train.filter_part=function", "train.filter_high=0.5"))
@@ -166,4 +174,4 @@ def test_refills_replace_groups_whose_mean_is_out_of_bounds(run_arguments, tmp_p
 
 def test_the_smoke_test_can_make_up_groups_for_gdpo(run_arguments):
     settings = objective("advantage=gdpo advantage_kwargs.parts=[function,accuracy] bypass_mode=true")
-    assert [check.failed for check in smoke(load_settings(run_arguments("run", *settings)))] == [False] * 3
+    assert [check.error for check in smoke(load_settings(run_arguments("run", *settings)))] == [None] * 3

@@ -15,7 +15,7 @@ from reelrl.config.schema.base import Fraction, Names
 from reelrl.errors import InputError
 from reelrl.types import Episode, Group
 
-TokenValues = NDArray[np.floating]  # one number for each token that an episode sampled, over all of its turns
+TokenValues = NDArray[np.float64]  # one number for each token that an episode sampled, over all of its turns
 Advantage = float | TokenValues
 EPSILON = 1e-6
 

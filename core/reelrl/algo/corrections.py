@@ -64,8 +64,8 @@ def correction_metrics(
 ) -> dict[str, Tensor]:
     """Return the metrics of each token. `weights` are from before their normalisation."""
     metrics = {"correction/kl": _divergence(log_ratio, "k3")}
-    if weights is not None:
-        metrics |= {"correction/weight": weights, _SQUARES: weights.square(), "correction/capped": weights == cap}
+    if weights is not None and cap:
+        metrics |= {"correction/weight": weights, _SQUARES: weights.square(), "correction/capped": weights.eq(cap)}
     return metrics | ({} if kept is None else {"correction/rejected": ~kept})
 
 

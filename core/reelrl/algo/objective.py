@@ -1,5 +1,6 @@
 """Put the whole loss together: the policy loss, the corrections for the sampler, the KL term and the entropy bonus."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from torch import Tensor
@@ -36,7 +37,7 @@ def whole_loss(policy_loss: LossFn, settings: ObjectiveSettings, mean_weight: fl
 
 def _corrected(
     policy_loss: LossFn, logprobs: Tensor, inputs: LossInputs, settings: ObjectiveSettings, mean_weight: float
-) -> tuple[Tensor, dict[str, Tensor], Tensor | None]:
+) -> tuple[Tensor, Mapping[str, Tensor], Tensor | None]:
     """Return the policy loss after its importance weights and rejection, its metrics, and the rejection's mask."""
     log_ratio = (logprobs.detach() if settings.bypass_mode else inputs.old_logprobs) - inputs.rollout_logprobs
     weights = importance_weights(log_ratio, inputs, settings) if settings.importance_cap else None

@@ -107,6 +107,8 @@ class RLAlgorithm:
             mini_batches, means, critic_metrics = self._critic.update(mini_batches, groups, step, penalties)
             metrics |= critic_metrics
             if metrics["critic/warming_up"]:
+                if objective.kl_reward_coef:  # the policy's passes have begun a step, whose counts must not carry over
+                    self.trainer.hooks.end_step()
                 return TrainingBatch([], 0, 0.0, means, metrics)
         if not objective.kl_reward_coef:
             mini_batches = self._add_logprobs(mini_batches, step)
