@@ -20,6 +20,7 @@ from releases import write_tree
 CELL = """
 import dataclasses, functools, re, threading
 import numpy as np
+from random import choice, random
 
 @dataclasses.dataclass
 class Options:
@@ -34,6 +35,7 @@ def helper(x): return x + 1 if x else helper(1)
 
 def make(scale):
     def inner(text, power, shift=7):
+        choice([random()])
         with LOCK:
             hits = sum(word in WORDS and word not in {"x", "y", "z"} for word in PATTERN.split(text, start=1))
         return OPTIONS.clip(helper(hits) * scale * WEIGHTS["acc"]) ** power + shift + np.sum(TABLE)

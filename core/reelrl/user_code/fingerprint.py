@@ -9,6 +9,7 @@ import dis
 import hashlib
 import inspect
 import math
+import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -73,6 +74,8 @@ def _state(value: Any) -> list[Any]:
     if all(hasattr(type(value), name) for name in ("shape", "reshape", "tolist")):
         stride = max(1, math.prod(value.shape) // ARRAY_SAMPLE)
         return [tuple(value.shape), value.reshape(-1)[::stride].tolist()]
+    if isinstance(value, random.Random):  # `from random import choice` binds one that each process seeds anew
+        return []
     library = type(value).__module__.partition(".")[0]
     if library in sys.stdlib_module_names or library == "reelrl" or _is_users_class(type(value)):
         with suppress(Exception):  # a lock or an open file has no content to compare

@@ -63,15 +63,19 @@ def forgetting_imports() -> Iterator[None]:
         yield
     finally:
         added = [folder for folder in sys.path if folder not in folders and is_users(folder)]
-        for name in sys.modules.keys() - modules:
-            file = inspect.getattr_static(sys.modules[name], "__file__", None)
-            if name in _loaded_files or (isinstance(file, str) and is_users(file) and _is_under(file, [*added, ""])):
+        new = sys.modules.keys() - modules
+        own = {name for name in new if name in _loaded_files or _lies_in(name, [*added, Path.cwd()])}
+        for name in new:
+            if name.partition(".")[0] in own or name in own:
                 del sys.modules[name]
         sys.path[:] = [folder for folder in sys.path if folder not in added]
 
 
-def _is_under(file: str, folders: Sequence[str]) -> bool:
-    return any(Path(file).is_relative_to(Path(folder).absolute()) for folder in folders)
+def _lies_in(module: str, folders: Sequence[str | Path]) -> bool:
+    """Return whether an imported module or package is directly in one of the folders."""
+    spec = None if "." in module else getattr(sys.modules[module], "__spec__", None)
+    places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
+    return any(Path(place).parent in map(Path, folders) and is_users(place) for place in places)
 
 
 def load_function(
