@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from reelrl.errors import InputError, ReelError
     from reelrl.media.edits import shuffle_frames
     from reelrl.rewards import Sample, Turn
+    from reelrl.rewards.grounding import box_iou, multi_box_iou, multi_span_iou, point_accuracy, track_iou
     from reelrl.rewards.rule_score import rule_score
     from reelrl.types import Episode, Group, Medium, Message, Question, Reward, StopReason, ToolCall
 
@@ -38,12 +39,17 @@ __all__ = [
     "ToolCall",
     "Turn",
     "advantages",
+    "box_iou",
     "dataset_env",
     "evaluate",
     "losses",
+    "multi_box_iou",
+    "multi_span_iou",
+    "point_accuracy",
     "rule_score",
     "sft",
     "shuffle_frames",
+    "track_iou",
     "train",
 ]
 _MODULES = {
@@ -54,6 +60,7 @@ _MODULES = {
     "errors": ("InputError", "ReelError"),
     "media.edits": ("shuffle_frames",),
     "rewards": ("Sample", "Turn"),
+    "rewards.grounding": ("box_iou", "multi_box_iou", "multi_span_iou", "point_accuracy", "track_iou"),
     "rewards.rule_score": ("rule_score",),
     "types": ("Episode", "Group", "Medium", "Message", "Question", "Reward", "StopReason", "ToolCall"),
 }

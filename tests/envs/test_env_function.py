@@ -12,6 +12,7 @@ from reelrl.config import load_settings
 from reelrl.engines.base import EngineLost
 from reelrl.errors import InputError
 from reelrl.user_code.passed import providing, python_spec
+from releases import reelrl_in_process
 from runs import outcome, train
 from samples import noise
 from scripted import ScriptedEngine, run_group
@@ -183,6 +184,7 @@ def test_settings_that_cannot_work_are_refused(tmp_path):
             load_settings(arguments)
     with pytest.raises(InputError, match=r"eval\.max_turns is above 1"):
         train(["eval.max_turns=2", f"run.dir={tmp_path}"])
+    assert "can't run env.function" in reelrl_in_process("serve-env", "env.function=a.py:f", "--port=0", code=2)
 
 
 @pytest.mark.slow

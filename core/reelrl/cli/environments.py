@@ -24,8 +24,11 @@ def serve_env(
     from reelrl.cli.display import progress
     from reelrl.config import load_settings
     from reelrl.envs.openenv.serving import serve, write_package
+    from reelrl.errors import InputError
 
     settings = load_settings(arguments or [])
+    if settings.env.function:
+        raise InputError("serve-env serves the built-in environment, and can't run env.function; unset that")
     with progress(), suppress(KeyboardInterrupt):
         if package:
             write_package(settings, port, package)
