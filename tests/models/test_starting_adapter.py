@@ -13,11 +13,13 @@ from cluster import on_ranks, train_rank
 from mock_servers import MockSglang
 from oracle import encode, episode, random_replies, trainer_logprobs
 from reelrl.config import load_settings
+from reelrl.distributed.layout import Launch
+from reelrl.dry_run.step import DryRunPlan, dry_run
 from reelrl.errors import InputError
 from reelrl.jobs import launch
 from reelrl.jobs.export import export
 from reelrl.models.adapter_files import CONFIG, WEIGHTS
-from reelrl.models.source import find_model
+from reelrl.models.source import ModelSource, find_model
 from runs import distance, lines, outcome, train, weights
 from samples import row, write_rows
 
@@ -161,6 +163,15 @@ def test_a_run_goes_on_from_the_adapter_resumes_and_is_exported(
     _, exported = launch.evaluate(load_settings(run_arguments("eval", given[1], f"model.path={tmp_path / 'export'}")))
     for first, second in zip(lines(own), lines(exported), strict=True):
         assert first["episodes"][0]["logprobs"] == pytest.approx(second["episodes"][0]["logprobs"], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_dry_run_needs_only_the_adapters_configuration(model_folder, adapter):
+    stored = adapter("qwen3_5")
+    (stored / WEIGHTS).unlink()
+    settings = load_settings([f"model.lora.adapter={stored}", "objective.kl_coef=1", "data.video.max_pixels=16384"])
+    source = ModelSource("qwen3_5", model_folder("qwen3_5"))
+    assert dry_run(DryRunPlan(settings, source, Launch(0, 8, 0, 8), 300, 100)).syncs == {}
 
 
 @pytest.mark.slow
