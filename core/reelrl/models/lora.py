@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from reelrl.config.schema import LoraSettings
@@ -82,11 +84,14 @@ class Adapters:
             raise misfit(f"it lacks {name}")
 
     def _renamed(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Rename the layers that transformers 4 kept outside the base model, as Qwen's tower. peft does the rest."""
-        layers, base = self._layers(), self._model.base_model_prefix
-        paths = {key: key.removeprefix(PEFT_PREFIX) for key in tensors}
-        moved = {key for key, path in paths.items() if f"{base}.{path.partition('.lora_')[0]}" in layers}
-        return {f"{PEFT_PREFIX}{base}.{paths[key]}" if key in moved else key: value for key, value in tensors.items()}
+        """Give the layers of an adapter from transformers 4 the names that they have now. peft misses Qwen2.5-VL's."""
+        renamings = [each for each in get_model_conversion_mapping(self._model) if isinstance(each, WeightRenaming)]
+        layers, renamed = self._layers(), {}
+        for key, tensor in tensors.items():
+            name = key.removeprefix(PEFT_PREFIX)
+            is_current = name.partition(".lora_")[0] in layers
+            renamed[PEFT_PREFIX + (name if is_current else rename_source_key(name, renamings, [])[0])] = tensor
+        return renamed
 
     def _layers(self) -> dict[str, Any]:
         """Return the layers that have an adapter, by their paths."""
