@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
+from cluster import on_ranks, train_rank
 from recording_rewards import recorded
 from reelrl.checks.inspection import Inspection
 from reelrl.config import load_settings
@@ -13,7 +14,7 @@ from reelrl.envs.openenv.served_dataset import ServedDataset, ServedEpisode
 from reelrl.errors import InputError
 from reelrl.rewards import Turn
 from reelrl.types import Completion, Span, StopReason
-from runs import lines, outcome, train
+from runs import assert_same_metrics, lines, outcome, train
 from samples import noise, noise_video, question, row, write_rows
 from scripted import run_group, run_questions
 from tiny import CALLS
@@ -145,3 +146,12 @@ def test_data_check_tries_a_batch_function_on_each_truth_and_reports_a_wrong_one
     for name, problem in (("scalar", "mine.py:2 returned 1"), ("typo", "mine.py:3 takes the column levle")):
         with pytest.raises(InputError, match=problem):
             check(name)
+
+
+@pytest.mark.slow
+def test_two_ranks_give_a_batch_function_the_same_batches_as_one(run_arguments, tmp_path):
+    settings = [*recording("trl", tmp_path), "train.steps=1"]
+    history = on_ranks(2, train_rank, run_arguments("two", *settings), "train")[0]
+    assert_same_metrics(history, train(run_arguments("one", *settings)))
+    batches = sorted(call["completion_ids"] for call in recorded(tmp_path))
+    assert batches[::2] == batches[1::2] and list(map(len, batches)) == [4] * 8

@@ -44,7 +44,7 @@ def _load(spec: str, kwargs_json: str) -> tuple[Callable[..., Any], dict[str, An
     try:
         return function, kwargs, read_signature(function, kwargs, _reward_type(spec, function))
     except TypeError as error:
-        raise BadSignature(f"{defined_at(function)}: {error}. A reward function takes {EXPECTED}") from error
+        raise BadSignature(f"{defined_at(function)}: {error} (a reward takes {EXPECTED})") from error
 
 
 class BadSignature(Exception):

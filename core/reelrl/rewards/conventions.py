@@ -118,7 +118,7 @@ def read_signature(function: Callable[..., Any], kwargs: Mapping[str, Any], rewa
     others = [p for name, p in rest.items() if name not in keywords]
     required = tuple(p.name for p in others if p.default is p.empty)
     if required and convention is not Convention.TRL:
-        raise TypeError(f"missing a required argument: {required[0]!r}; give it in reward.kwargs")
+        raise TypeError(f"missing a required argument: {', '.join(map(repr, required))}; set each in reward.kwargs")
     signature.bind(*range(by_position), **dict.fromkeys([*keywords, *required, *kwargs]))
     if convention is not Convention.TRL:
         return Signature(convention, tuple(keywords), kept_defaults)

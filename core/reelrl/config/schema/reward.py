@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from reelrl.config.schema.base import OPERATIONAL, Fraction, Section
+from reelrl.config.schema.base import OPERATIONAL, Fraction, Section, split_at_commas
 
 Route = Annotated[
     dict[str, float],
@@ -85,7 +85,7 @@ class RewardSettings(Section):
     """[Your reward](rewards.md#your-own-function), as `module:name` or `file.py:name`. It scores unrouted sources."""
     kwargs: dict[str, JsonValue] = {}
     """Keyword arguments for `reward.function`."""
-    functions: list[FunctionEntry] = []
+    functions: Annotated[list[FunctionEntry], BeforeValidator(split_at_commas)] = []
     """Several functions to sum, in place of `reward.function`. Each is a name, or `{function, weight, kwargs}`."""
     special_tokens: bool | None = None
     """Whether your function's text keeps the special tokens. By default it does only in DeepEyes' convention."""
