@@ -81,9 +81,9 @@ def test_the_settings_fill_parameters_and_a_misspelt_one_is_refused():
         signature_of("reward_inputs, format_weight=0.1", format_wieght=1)
 
 
-def test_only_a_parameter_without_a_default_of_its_own_asks_for_the_episode():
+def test_only_a_parameter_without_a_default_asks_for_the_episode():
     found = signature_of("solution_str, stop_reason, tool_calls=None, turns=3")
-    assert (found.keywords, found.kept_defaults) == (("solution_str", "tool_calls", "stop_reason"), ("turns",))
+    assert (found.keywords, found.kept_defaults) == (("solution_str", "stop_reason"), ("tool_calls", "turns"))
 
 
 @pytest.fixture
@@ -123,9 +123,12 @@ def test_easyr1_gets_the_group_as_a_batch_with_the_settings_options(scorer):
 
 @pytest.mark.slow
 def test_reward_type_is_that_of_the_file_that_is_named(scorer, tmp_path):
-    (tmp_path / "helper.py").write_text("def f(inputs): return {'overall': len(inputs['response'])}")
+    (tmp_path / "helper.py").write_text(
+        "def f(x): return dict(overall=len(x['response']), accuracy=-1, accuracy_normalized=0)"
+    )
     made = scorer("from helper import f\nREWARD_TYPE = 'sequential'")
-    assert [reward.value for reward in score(made, question("?"), "a", "bb")] == [1, 2] and not made.needs_group
+    rewards = score(made, question("?"), "a", "bb")
+    assert [(reward.value, reward.accuracy) for reward in rewards] == [(1, 0), (2, 0)] and not made.needs_group
 
 
 @pytest.mark.slow

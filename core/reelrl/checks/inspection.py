@@ -216,7 +216,7 @@ class Inspection:
 def _truth_note(question: Question, media: list[Medium], scorer: Scorer) -> str | None:
     if question.answer in (None, question.reply and question.reply.text):
         return None
-    return scorer.problem_with_truth(question, within_budget(media if scorer.needs_media else ()))
+    return scorer.problem_with_truth(question, within_budget(media) if scorer.needs_media else tuple(media))
 
 
 def _count(found: Findings, question: Question, row: int) -> None:

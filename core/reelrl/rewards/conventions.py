@@ -38,15 +38,26 @@ class Convention(Enum):
         return self in (Convention.VERL_BATCH, Convention.EASYR1_BATCH, Convention.TRL)
 
     @property
+    def is_easyr1(self) -> bool:
+        return self in (Convention.EASYR1, Convention.EASYR1_BATCH)
+
+    @property
     def score_key(self) -> str:
         """Return the key under which a dict that the function returns holds the reward."""
-        return "overall" if self in (Convention.EASYR1, Convention.EASYR1_BATCH) else "score"
+        return "overall" if self.is_easyr1 else "score"
+
+    @property
+    def accuracy_keys(self) -> tuple[str, ...]:
+        """Return the keys that may hold the accuracy, best first. EasyR1's DAPO reward has an `accuracy` of ±1."""
+        return ("accuracy_normalized", "acc", "accuracy") if self.is_easyr1 else ("acc", "accuracy")
 
     @property
     def result(self) -> str:
         """Describe what the function has to return."""
-        one = "a dict with a numeric `overall`" if self.score_key == "overall" else "a number"
-        one += " or None" if self is Convention.TRL else " or a dict with a numeric score" * (self.score_key == "score")
+        if self is Convention.TRL:
+            one = "a number or None"
+        else:
+            one = "a dict with a numeric `overall`" if self.is_easyr1 else "a number or a dict with a numeric score"
         return f"a list that has {one} for each reply" if self.is_batch else one
 
 
@@ -111,8 +122,8 @@ def read_signature(function: Callable[..., Any], kwargs: Mapping[str, Any], rewa
     by_position = _POSITIONAL_COUNT.get(convention, 0)
     rest = {p.name: p for p in named[by_position:]}
     keywords = [name for name in _KEYWORDS.get(convention, ()) if name in rest or (takes_any and not by_position)]
-    # An option such as `turns=3` was never a request for the episode's turns.
-    asked = [name for name in EPISODE_KEYWORDS if name in rest and _is_request(rest[name])]
+    # A parameter with a default, such as `turns=3`, is the function's own option, as it was before these existed.
+    asked = [name for name in EPISODE_KEYWORDS if name in rest and rest[name].default is Parameter.empty]
     kept_defaults = tuple(name for name in EPISODE_KEYWORDS if name in rest and name not in asked)
     keywords += asked
     others = [p for name, p in rest.items() if name not in keywords]
@@ -149,8 +160,11 @@ def _convention(named: list[Parameter], takes_any: bool, reward_type: Any) -> Co
     if marks:
         return next(iter(marks))
     names = [p.name for p in named]
-    if optional := [c for name, c in _REPLY_PARAMETERS.items() if name in names and name != "prompts"]:
-        return optional[0]
+    # Some of TRL's functions give every parameter a default. One that names verl's keywords too stays verl's.
+    if {*names} & {"completions", "completion_ids"} and not {*names} & {"solution_str", "data_source", "extra_info"}:
+        return Convention.TRL
+    if "solution_strs" in names and not takes_any and not {*names} & {*VERL_KEYWORDS}:
+        return Convention.VERL_BATCH
     if unknown and names[:2] == [unknown[0], "ground_truth"]:
         return Convention.POSITIONAL
     return _undeclared_easyr1(named[0]) if fits_easyr1 else Convention.VERL
@@ -168,10 +182,6 @@ def _undeclared_easyr1(parameter: Parameter) -> Convention:
         f"missing a required argument: {parameter.name!r}; name it solution_str for the reply's text, or give it in "
         "reward.kwargs; for EasyR1's input, set REWARD_TYPE in the file to 'batch' or 'sequential'"
     )
-
-
-def _is_request(parameter: Parameter) -> bool:
-    return parameter.default is parameter.empty or parameter.default is None
 
 
 def _annotation(parameter: Parameter) -> str:

@@ -64,7 +64,7 @@ class CustomRewards:
             raise InputError(f"{label} can't be used: {info}")
         function = _Function(label, source, weight, info)
         for name in info.signature.kept_defaults:
-            log.warning(f"{info.location}: {name} keeps its default; to get the episode's {name}, make that None")
+            log.warning(f"{info.location}: {name} keeps its default; to get the episode's {name}, remove the default")
         if info.signature.convention is not Convention.VERL:
             special = ", and its text keeps the special tokens" * self._keeps_special_tokens(function)
             log.info(f"{source[0]} is called in {info.signature.convention.value}{special}")
@@ -82,7 +82,7 @@ class CustomRewards:
     @property
     def counts_tokens(self) -> bool:
         """Return whether a function is given the replies' tokens, or their number."""
-        is_easyr1 = any(function.signature.convention.score_key == "overall" for function in self._functions)
+        is_easyr1 = any(function.signature.convention.is_easyr1 for function in self._functions)
         return is_easyr1 or self.asks_for("response_length", "completion_ids", "group")
 
     def set_columns(self, columns: frozenset[str]) -> None:
@@ -126,7 +126,11 @@ class CustomRewards:
     def accuracy(self, parts: dict[str, float]) -> float | None:
         """Return a function's `acc` or `accuracy`, or else the score of one of several that has that in its name."""
         prefixes = [f"function/{self._name(number)}" for number in range(len(self._settings.functions))]
-        keys = [f"{prefix}/{key}" for prefix in prefixes or ["function"] for key in ("acc", "accuracy")]
+        keys = [
+            f"{prefix}/{key}"
+            for prefix, function in zip(prefixes or ["function"], self._functions, strict=False)
+            for key in function.signature.convention.accuracy_keys
+        ]
         keys += [prefix for prefix in prefixes if "accuracy" in prefix]
         return next((parts[key] for key in keys if key in parts), None)
 
