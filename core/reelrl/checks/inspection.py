@@ -1,7 +1,7 @@
 """`data check` and `data show` read, decode and encode rows as training would, without loading any weights."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -86,12 +86,12 @@ class Inspection:
         """Yield the split's rows in order, or only the one with this index."""
         for shard in self._dataset.shards:
             for group in shard.table.groups:
-                rows = group.rows if only is None else [n for n in [only - shard.first_row] if n in group.rows]
-                if (
-                    rows := rows
-                    if self._selected is None
-                    else {n for n in rows if shard.first_row + n in self._selected}
-                ):
+                rows: Collection[int] = group.rows
+                if only is not None:
+                    rows = [n for n in [only - shard.first_row] if n in rows]
+                if self._selected is not None:
+                    rows = {n for n in rows if shard.first_row + n in self._selected}
+                if rows:
                     records = shard.records(group, rows)
                     yield from (_Row(shard.first_row + number, shard, number, record) for number, record in records)
 
