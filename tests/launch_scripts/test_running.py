@@ -80,7 +80,7 @@ def test_nothing_after_the_command_runs_in_another_process_group_either():
     reader = os.open("alive", os.O_RDONLY | os.O_NONBLOCK)
     assert ran(f"timeout 99 bash -c '{START} a.b=1; echo after' > alive").words == ["a.b=1"]
     os.set_blocking(reader, True)
-    with open(reader, "rb") as output:
+    with os.fdopen(reader, "rb") as output:
         assert output.read() == b""  # which returns once all its writers have ended
 
 

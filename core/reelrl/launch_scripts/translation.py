@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,11 @@ from reelrl.launch_scripts.shell.words import UNKNOWN, unknown_reason
 
 Renames = Mapping[str, tuple[str, Any]]  # for each key: our setting, and the other trainer's default
 _KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text", list: "a list"}
+
+
+@cache
+def _read_table(path: Path) -> list[dict[str, Any]]:
+    return list(yaml.safe_load(path.read_bytes()))
 
 
 @dataclass
@@ -149,7 +155,7 @@ class Translation:
         An entry of the table gives the `reason` why its keys have no effect, or the `values` at which they have none
         and a `remedy`. The first entry that matches counts, and a key that matches none is unsupported.
         """
-        table = yaml.safe_load(untranslated.read_bytes())
+        table = _read_table(untranslated)
         for key in self.open_keys:
             matches = (entry for entry in table if any(fnmatchcase(key, own) for own in entry["keys"].split()))
             if self._likely_intended(key) or not (entry := next(matches, None)):
