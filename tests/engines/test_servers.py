@@ -188,6 +188,13 @@ def test_importance_weights_follow_the_gap_up_to_their_cap(given, server, tmp_pa
 
 
 @pytest.mark.slow
+def test_greedy_baselines_are_checked_at_their_own_temperature(given, server):
+    line = train(given([server], "train.steps=1", "objective.advantage=remax", "rollout.temperature=0.7"))[-1]
+    assert line["logprob_gap/text"] < 1e-3 and line["grad_norm"] > 0
+    assert {body["sampling_params"]["temperature"] for body in server.bodies("/generate")} == {0, 0.7}
+
+
+@pytest.mark.slow
 def test_the_guard_takes_the_servers_limit(given, model_folder, tmp_path):
     with MockSglang(model_folder("llama"), context=40) as server:
         train(given([server], "train.steps=1", "rollout.max_new_tokens=30", "rollout.min_room=1"))

@@ -44,9 +44,10 @@ def check_error_rate(rewards: Sequence[tuple[Question, Reward]], limit: float, t
     failed, total = [(question, reward) for question, reward in rewards if reward.error], total or len(rewards)
     if len(failed) > limit * total:
         question, reward = failed[0]
+        is_environment = question.source == SOURCE or str(reward.error).startswith("env.function")
         raise ReelError(
             f"{len(failed)} of {total} rewards failed, first for {question.origin} ({reward.error}); "
-            f"fix the {'environment' if question.source == SOURCE else 'reward'}, or raise reward.max_error_rate"
+            f"fix the {'environment' if is_environment else 'reward'}, or raise reward.max_error_rate"
         )
 
 
@@ -89,6 +90,7 @@ class Incidents:
                 self.counts.update(_EPISODE_METRICS.get(event.action, "env/replayed") for event in episode.events)
                 if ending := _ENDINGS.get(episode.stop_reason):
                     self.counts[ending] += 1
+                    self.has_environment |= ending.startswith("env/")
                     self.lines += [f"{group.question.origin}: {episode.reward.error}"] * ending.startswith("env/")
         return self
 

@@ -46,7 +46,7 @@ class ServerEngine:
         self.pool, self._ranks, self._stop_ids, self._offload_trainer = pool, ranks, stop_ids, offload_trainer
         self.weight_sync = WeightSync(pool, ranks, settings)
         self.sync_seconds = 0.0
-        self._served: dict[tuple[Server, Span], ServedReplies] = {}
+        self._served: dict[tuple[Server, Span, float], ServedReplies] = {}
         self._awake, self._version, self._group_size = ExitStack(), 0, settings.rollout.samples
         self._reset()
 
@@ -131,7 +131,8 @@ class ServerEngine:
         completions = [self._completion(context, response) for response in responses]
         if not context.parent:
             self._server_of |= {completion.span: server for completion in completions}
-        served = self._served.setdefault((server, context), ServedReplies(server, [], params.temperature))
+        key = server, context, params.temperature  # ReMax also decodes the same prompts greedily
+        served = self._served.setdefault(key, ServedReplies(server, [], params.temperature))
         served.completions.extend(completions)
         return completions
 
