@@ -1,6 +1,7 @@
 """File order, a validation split cut from the training rows, limits on the rows, and a system prompt."""
 
 import json
+import re
 from collections import Counter
 from itertools import chain
 
@@ -14,6 +15,9 @@ from reelrl.data.import_sources import open_sources
 from reelrl.data.importing import Import
 from reelrl.data.stream import Stream
 from reelrl.errors import InputError
+from reelrl.evidence.bundle import write_bundle
+from reelrl.evidence.criteria import Criteria
+from reelrl.evidence.recorded import read_arms
 from reelrl.jobs import launch
 from reelrl.types import no_progress
 from runs import distance, lines, train, weights
@@ -124,7 +128,13 @@ def test_check_show_and_import_hold_out_the_same_rows(tmp_path):
         inspection.show(min(set(range(40)) - set(held_out)))
 
     out = tmp_path / "imported"
-    Import(open_sources(path, None, settings.data, out, "*", None, no_progress), settings.data, out, 10**6, False).run()
+
+    def run_import(data):
+        Import(open_sources(path, None, data, out, "*", None, no_progress), data, out, 10**6).run()
+
+    run_import(settings.data)
+    with pytest.raises(InputError, match="an import of other rows or settings"):
+        run_import(settings.data.model_copy(update={"system_prompt": "Be long."}))
     train, val = (opened(split, f"data.{split}={out}", "data.system_prompt=Be brief.") for split in ("train", "val"))
     assert sorted(ids(val)) == held_out and sorted(ids(train) + held_out) == list(range(40))
     assert {question.messages[0].text for question in train} == {"Be brief."}  # and not twice
@@ -180,5 +190,7 @@ def test_two_ranks_a_resumed_run_and_eval_hold_out_the_same_rows(run_arguments, 
     assert distance(weights(tmp_path / "resumed"), weights(tmp_path / "whole")) == 0
     _, path = launch.evaluate(load_settings([str(tmp_path / "whole")]))
     assert [line["id"] for line in lines(path)] == held_out
+    index = write_bundle(read_arms([tmp_path / "whole"]), Criteria(), tmp_path / "evidence")
+    assert any(re.fullmatch(r"data\.val: .*rows\.parquet", entry["name"]) for entry in index["artifacts"])
     with pytest.raises(InputError, match=r"different experiment: data\.val_fraction"):
         train(run_arguments("whole", *given, "data.val_fraction=0.5"))

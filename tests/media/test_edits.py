@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from PIL import Image
 
+from cluster import on_ranks, train_rank
 from reelrl.config import load_settings
 from reelrl.errors import ReelError, Unusable
 from reelrl.jobs.placement import _cost_of_moving
@@ -14,6 +15,7 @@ from reelrl.media.load import load_clip
 from reelrl.models.families import load_family
 from reelrl.models.source import ModelSource
 from reelrl.types import Reward
+from runs import assert_same_metrics, distance, train, weights
 from samples import clock_frames, encoded, load_medium, noise, question, time_shown, write_video
 from scripted import run_questions
 
@@ -84,6 +86,21 @@ def test_episodes_with_the_same_edit_share_a_prompt_and_stay_on_their_rank(make_
     assert calls == (["video", "image"] if edited else [])
     assert len({episode.spans[0] for episode in group.episodes}) == 1 + bool(edited)
     assert (_cost_of_moving(group) == float("inf")) == bool(edited)
+
+
+async def shuffle_every_other(question, session):
+    await session.start(question.edit_media(shuffle_frames, session.group_seed) if session.sample % 2 else question)
+    return await session.score()
+
+
+@pytest.mark.slow
+def test_two_ranks_train_on_edited_media_as_one_does(run_arguments, tmp_path):
+    given = f"env.function={__file__}:shuffle_every_other", "train.prompts_per_step=6", "train.steps=1"
+    one = train(run_arguments("one", *given))
+    assert_same_metrics(on_ranks(2, train_rank, run_arguments("two", *given))[0], one)
+    train(run_arguments("plain", *given[1:]))
+    first, second, plain = (weights(tmp_path / name) for name in ("one", "two", "plain"))
+    assert distance(first, second) < 0.01 * distance(first, plain)
 
 
 def test_a_description_has_the_sources_size_whatever_it_was_decoded_to(video, tmp_path):

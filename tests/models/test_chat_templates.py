@@ -15,12 +15,14 @@ from reelrl.config import load_settings
 from reelrl.envs.base import Observation
 from reelrl.envs.tools import open_tools
 from reelrl.errors import InputError, Unusable
+from reelrl.jobs.export import export
 from reelrl.models.families import load_family
 from reelrl.models.families.qwen import Qwen3VL
 from reelrl.models.families.text import TextOnly
 from reelrl.models.source import ModelSource, find_model
 from reelrl.rollout.encoding import Encoder
 from reelrl.types import Span
+from runs import train
 from samples import load_media, noise, question
 from tables import read, save
 
@@ -279,3 +281,17 @@ def test_a_template_that_cant_be_used_is_refused_when_it_loads(model_folder, tmp
         (tmp_path / "t.jinja").write_text(text)
     with pytest.raises(InputError, match=message):
         loaded(model_folder("llama"), f"model.chat_template={tmp_path / 't.jinja'}", setting)
+
+
+@pytest.mark.slow
+def test_an_export_has_the_template_that_it_was_trained_with(run_arguments, tmp_path):
+    (path := tmp_path / "t.jinja").write_text(text := "{{ opening + ':' }}" + CHATML)
+    given = f"model.chat_template={path}", "data.chat_template_kwargs.opening=Hello", "train.prompts_per_step=1"
+    train(
+        run_arguments(
+            "run", f"data.train={save(tmp_path / 'a.jsonl', [{'messages': [ASK, PLAIN]}])}", *given, model="llama"
+        ),
+        "sft",
+    )
+    export(tmp_path / "run", tmp_path / "export", None, None, 10**9)
+    assert (tmp_path / "export/chat_template.jinja").read_text() == text

@@ -79,6 +79,7 @@ class Import:
         """Run or resume the import, and return its report, which is also saved beside the manifest."""
         check_target(self.out)
         reader_settings = self.settings.model_dump_json(include={"columns", "encoding", "decimal_mark", "split_pairs"})
+        reader_settings += self.settings.system_prompt or ""
         input_digest = joint_digest(
             [reader_settings, str(self.shard_bytes), *(f"{s} {d.digest}" for s, d in self.datasets.items())]
         )
