@@ -1,5 +1,6 @@
 """The Python API in a real IPython kernel, whose event loop is running and whose functions have no file."""
 
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -75,4 +76,4 @@ def test_an_interrupted_run_resumes_from_the_same_cell_in_a_new_kernel(run_argum
         assert "has changed" not in (tmp_path / "run/train.log").read_text()
         assert "the content of objective.advantage" in run(f"WEIGHT = 1.0\n{cell}")
         failure = run(f"def variety(text):\n    return 1 / 0\ntrain(*{run_arguments('failing')})")
-        assert failure.startswith("ReelError: ") and "ZeroDivisionError: division by zero, at " in failure
+        assert failure.startswith("ReelError: ") and re.search(r"ZeroDivisionError: .*, at /\S+\.py:2\)", failure)

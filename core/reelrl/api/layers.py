@@ -1,10 +1,13 @@
 """Turn the Python API's arguments into settings, in which each function has a name."""
 
+import io
+import marshal
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -82,6 +85,15 @@ def _name(function: Callable[..., Any]) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
+class _Pickler(cloudpickle.Pickler):
+    """This keeps the name of a function's file, which cloudpickle drops and error messages need."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def _pickle(function: Callable[..., Any], role: str) -> bytes:
     """Pickle a function for the workers. cloudpickle sends a module's function by name, if they can import that."""
     module = sys.modules.get(getattr(getattr(function, "func", function), "__module__", ""))
@@ -89,7 +101,8 @@ def _pickle(function: Callable[..., Any], role: str) -> bytes:
     try:
         if by_value:
             cloudpickle.register_pickle_by_value(module)
-        return bytes(cloudpickle.dumps(function))
+        _Pickler(buffer := io.BytesIO()).dump(function)
+        return buffer.getvalue()
     except Exception as error:  # an object's own `__reduce__` may raise anything
         raise InputError(
             f"the {role} at {defined_at(function)} can't be sent to a worker process ({brief(error)}); "

@@ -36,6 +36,7 @@ _KEYWORDS = {  # how the Python API takes each function
     "reward.function": "reward=...",
     "tools.use": "{'tools.use': [...]}",
 }
+_LISTS = ("reward.functions", "tools.use")
 log = logging.getLogger(__name__)
 
 
@@ -120,10 +121,13 @@ def _check_functions(settings: Settings, job: Job) -> None:
         call, folder = "evaluate" if job == "eval" else job, str(settings.run.folder)
         keywords = ", ".join(_KEYWORDS[key] for key in sorted(missing, key=lambda key: key != "tools.use"))
         branch = job == "train" and newest_checkpoint(RunFolder(settings.run.folder).checkpoints)
+        keys = [
+            "reward.functions" if key == "reward.function" and settings.reward.functions else key for key in missing
+        ]
         raise InputError(
-            f"{', '.join(f'{key} = {spec}' for key, spec in missing.items())} came from Python, and a run never stores "
+            f"{' and '.join(missing.values())} came from Python, and a run never stores "
             f"a function; call reelrl.{call}({folder!r}, {keywords}), or move each to a file and give "
-            + " ".join(f"{key}=FILE.py:NAME" for key in missing)
+            + " ".join(f"{key}=[FILE.py:NAME,...]" if key in _LISTS else f"{key}=FILE.py:NAME" for key in keys)
             + (f" run.branch_from={branch.path} run.dir=NEW_FOLDER" if branch else "")
         )
     load_env(settings.env)

@@ -13,7 +13,7 @@ from reelrl.config.schema.env import EnvSettings
 from reelrl.config.schema.evaluation import EvalSettings
 from reelrl.config.schema.model import LoraSettings, ModelSettings
 from reelrl.config.schema.objective import Aggregation, CriticSettings, ObjectiveSettings
-from reelrl.config.schema.reward import JudgeSettings, RewardSettings
+from reelrl.config.schema.reward import GroundingSettings, JudgeSettings, RewardSettings
 from reelrl.config.schema.rollout import RolloutSettings, ServerSettings
 from reelrl.config.schema.run import MirrorSettings, RunSettings, SkippableCheck
 from reelrl.config.schema.settings import Settings
@@ -32,6 +32,7 @@ __all__ = [
     "EnvSettings",
     "EvalSettings",
     "GradientSettings",
+    "GroundingSettings",
     "ImageSettings",
     "JudgeSettings",
     "LoraSettings",
