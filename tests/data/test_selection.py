@@ -114,6 +114,7 @@ def test_a_split_that_cant_be_made_is_refused(files, arguments, message):
         opened("val", files, *arguments)
 
 
+@pytest.mark.slow
 def test_check_show_and_import_hold_out_the_same_rows(tmp_path):
     rows = [row(f"Question {i}", source=source, id=str(i)) for i, source in enumerate(SOURCES)]
     path = str(write_rows(tmp_path / "rows.parquet", rows, row_group_size=7))

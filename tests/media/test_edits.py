@@ -64,6 +64,7 @@ def test_a_faulty_edit_stops_the_run_with_its_line(video, edit, message):
     assert not isinstance(raised.value, Unusable)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edited", [(), (0, 1), (2, 3)])
 def test_episodes_with_the_same_edit_share_a_prompt_and_stay_on_their_rank(make_policy, video, edited):
     calls = []

@@ -76,6 +76,7 @@ def test_the_policy_is_pefts_and_the_reference_is_the_base_model(
     assert len(made[0].trainable_weights()) == len(load_file(stored / WEIGHTS))
 
 
+@pytest.mark.slow
 def test_a_frozen_towers_adapters_do_not_train_and_do_not_spoil_its_cache(make_policy, adapter, questions):
     first, second = (make_policy("qwen3_vl", f"model.lora.adapter={adapter('qwen3_vl')}") for _ in range(2))
     assert first[0].trainable_weights() and not any("visual" in name for name in first[0].trainable_weights())
@@ -126,6 +127,7 @@ def test_an_adapter_that_cant_be_used_is_refused(make_policy, adapter, damage, m
         make_policy("llama", f"model.lora.adapter={stored}")
 
 
+@pytest.mark.slow
 def test_an_adapter_on_the_hub_has_the_digest_of_its_folder(model_folder, adapter, hub_here):
     def digest(*arguments):
         return find_model(load_settings([f"model.path={model_folder('llama')}", *arguments]).model).digest
