@@ -129,6 +129,19 @@ def test_a_merge_by_hand_is_not_signed(release, keys, tmp_path):
     assert "changed: commands/launch.sh" in verify(release, keys[1], code=1)
 
 
+def test_an_unsigned_record_of_skipped_files_hides_no_code(release, keys):
+    sign(release, keys[0])
+
+    def withhold(path):
+        (release / path).unlink()
+        write_tree(release, {".fetch/record.json": json.dumps({"format": 1, "left_out": ["TRANSFER.md", path]})})
+
+    withhold("TRANSFER.md")
+    assert "TRANSFER.md" in verify(release, keys[1])
+    withhold("tools/apply_fixes.py")
+    assert checked(release).ok and "missing: tools/apply_fixes.py" in verify(release, keys[1], code=1)
+
+
 def test_a_series_that_does_not_apply_stops_its_author(release, tmp_path):
     add_fix(tmp_path, "v1", 2, release / "fixes")
     before = snapshot(release)

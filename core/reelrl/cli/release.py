@@ -77,6 +77,8 @@ def verify(
             f"Pinned or skipped files not here: {len(report.not_fetched):,}. That is not an error; "
             f"`reelrl release fetch --out {folder}` downloads them."
         )
+    for line in listed("These signed files are absent, and were not checked:", report.not_fetched) if key else []:
+        echo(line)
     if report.signature_problems:
         raise ReelError(f"{folder} is not proved to come from the owner of {key}; {report.remedy()}")
     if not report.ok:

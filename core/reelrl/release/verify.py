@@ -22,6 +22,7 @@ FETCHED = ".fetch/record.json"
 _SIGNATURES = (".sig", ".asc", ".minisig", ".sigstore", ".sigstore.json", ".gpg", ".sign")
 UNSIGNED = " is not covered by it"
 HUB_FILE = ".gitattributes"  # the Hub writes its own, which may stand where the source has one
+_CODE = (CORE, "commands/", "fixes/", "tools/")
 _USERS_FOLDERS = ("data/local", "runs")
 
 # A DataCheck takes the root, the digest of each file in the release, and the paths that can't be read. It yields a
@@ -123,7 +124,7 @@ def verify(
         problems |= compare(
             root, [file for file in expected.values() if file.path not in problems and still_hash(file)]
         )
-    optional = _optional_paths(root, manifests)
+    optional = _optional_paths(root, manifests, needs_code=bool(key))
     for path, problem in problems.items():
         if problem == MISSING and path in optional:
             report.not_fetched.append(path)
@@ -176,13 +177,17 @@ def fix_problems(root: Path) -> list[str]:
     return [f"{path.relative_to(root)}: it is not the version that its fix.json gives" for path in damaged]
 
 
-def _optional_paths(root: Path, manifests: Manifests) -> set[str]:
-    """Return the files that may be absent: those that are pinned elsewhere, and those that `fetch --skip` left out."""
+def _optional_paths(root: Path, manifests: Manifests, needs_code: bool) -> set[str]:
+    """Return the files that may be absent: those that are pinned elsewhere, and those that `fetch --skip` left out.
+
+    No signature covers the record of what was left out, so with `needs_code` it can't excuse a withheld fix or script.
+    """
     foreign = manifests.foreign.entries.values() if manifests.foreign else ()
     pinned = {entry.path for entry in manifests.listing.pinned} | {
         entry.path for entry in foreign if entry.is_elsewhere
     }
-    return pinned | set(read_json(root / FETCHED).get("left_out", ()) if (root / FETCHED).is_file() else ())
+    left_out = read_json(root / FETCHED).get("left_out", ()) if (root / FETCHED).is_file() else ()
+    return pinned | {path for path in left_out if not (needs_code and path.startswith(_CODE))}
 
 
 def _expect_fixes(root: Path, expected: dict[str, Expected], report: VerificationReport, trusts_merges: bool) -> None:
