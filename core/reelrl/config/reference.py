@@ -20,8 +20,8 @@ reelrl train commands/base.yaml mine.yaml train.lr=1e-5 'data.weights={{shapes/i
 ```
 
 - Dots are nesting: `train.lr: 1e-5` in a file is the same as `lr: 1e-5` under `train:`. JSON files work too.
-- Values are read as typed: the name `1.10` stays `1.10`, and the seed `010` is ten. Only in `env.reset` and
-  `env.val_reset`, which have no schema, does YAML decide what is a number or a boolean.
+- Values are read as typed: the name `1.10` stays `1.10`, and the seed `010` is ten. Only in `env.reset`,
+  `env.val_reset` and the `*kwargs`, which have no schema, does YAML decide what is a number or a boolean.
 - `null` or an empty value unsets a setting. One that can be `null` becomes `null`, and any other gets its default.
 - Later layers add to `data.weights` and `reward.routes`. An empty value removes one entry, and `{{}}` clears them all.
 - Relative paths start at the current folder. In a file, paths and the run's names may hold environment variables, as
