@@ -2,7 +2,9 @@
 
 import json
 import random
+import re
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -183,6 +185,22 @@ def test_a_track_is_compared_frame_by_frame(reply, truth, expected):
 )
 def test_time_spans_score_the_time_that_they_cover(reply, expected):
     assert multi_span_iou(reply, {"answer": "B", "glue": [[10, 20], [60, 70]]}) == pytest.approx(expected)
+
+
+def test_an_option_and_its_time_spans_are_scored_from_one_reply():
+    reply, truth = "<think>So.</think><answer>B</answer><glue>[(10, 15)]</glue>", {"answer": "B", "glue": [[10, 20]]}
+    assert reward_of(reply, truth, {"choice": 1, "multi_span_iou": 1}).parts == {"choice": 1, "multi_span_iou": 0.5}
+
+
+@pytest.mark.slow
+@pytest.mark.repository
+def test_the_documented_reward_function_gets_the_models_coordinates(make_policy, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/grounding.md").read_text()
+    (file := tmp_path / "mine.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    policy, settings = make_policy("qwen3_vl", f"reward.function={file}:compute_score", "rollout.max_new_tokens=40")
+    asked = question("<image>?", [marked((200, 100), BOX)], answer=BOX)
+    (episode,) = run_group(policy, settings, asked, ["[50, 200, 250, 600]"]).episodes
+    assert (episode.reward.value, episode.reward.accuracy) == pytest.approx((2, 1))
 
 
 def test_a_threshold_makes_each_overlap_right_or_wrong():

@@ -44,17 +44,18 @@ class JudgeUnavailable(ConnectionError):
 class JudgePrompt:
     """A JudgePrompt writes the messages that the judge gets, from `reward.judge.prompt` or the built-in template."""
 
-    def __init__(self, settings: "JudgeSettings") -> None:
-        self._settings, environment = settings, ImmutableSandboxedEnvironment(undefined=StrictUndefined)
+    def __init__(self, prompt: str | None) -> None:
+        self._is_built_in, environment = not prompt, ImmutableSandboxedEnvironment(undefined=StrictUndefined)
         try:
-            text = settings.prompt or PROMPT
+            text = prompt or PROMPT
             if "{{" not in text:
                 path = Path(text).expanduser()
                 text = path.read_text(encoding=text_encoding(path.read_bytes())).strip()
             self._template = environment.from_string(text)
         except (OSError, ValueError, TemplateError) as error:
+            reason = f"{prompt}: {error.strerror}" if isinstance(error, OSError) else brief(error)
             raise InputError(
-                f"reward.judge.prompt can't be used ({brief(error)}); give a Jinja template that has {{{{ answer }}}}, "
+                f"reward.judge.prompt can't be used ({reason}); give a Jinja template that has {{{{ answer }}}}, "
                 "or its file's path"
             ) from error
         used = meta.find_undeclared_variables(environment.parse(text))
@@ -62,7 +63,7 @@ class JudgePrompt:
             raise InputError(f"reward.judge.prompt has the unknown variable {unknown[0]}; use {', '.join(VARIABLES)}")
         if not used & {"answer", "response"}:
             raise InputError("reward.judge.prompt does not show the reply; add {{ answer }} or {{ response }} to it")
-        self.digest = joint_digest([text]) if settings.prompt else ""
+        self.digest = joint_digest([text]) if prompt else ""
 
     def text(self, question: Question, response: Response, answer: str) -> str:
         """Fill in the template, or raise ValueError if the row lacks something that it reads."""
@@ -72,12 +73,14 @@ class JudgePrompt:
         except (TemplateError, ArithmeticError) as error:
             raise ValueError(f"reward.judge.prompt fails on it ({brief(error)})") from error
 
-    def messages(self, question: Question, response: Response, answer: str) -> list[dict[str, Any]]:
-        """Return the request's messages. The question's media come before the text."""
+    def messages(
+        self, question: Question, response: Response, answer: str, media: Sequence[Medium]
+    ) -> list[dict[str, Any]]:
+        """Return the request's messages. Any media come before the text."""
         content: Any = self.text(question, response, answer)
-        if self._settings.media and (media := response.pixels[: len(question.media)]):
+        if media:
             content = [*_media_parts(media), {"type": "text", "text": content}]
-        system = [] if self._settings.prompt else [{"role": "system", "content": INSTRUCTION}]
+        system = [{"role": "system", "content": INSTRUCTION}] if self._is_built_in else []
         return [*system, {"role": "user", "content": content}]
 
 

@@ -55,7 +55,7 @@ class Scorer:
     def __init__(self, settings: RewardSettings) -> None:
         _check_routes(settings)
         self._settings, self._names = settings, {name for route in settings.routes.values() for name in route}
-        self._judge_prompt = JudgePrompt(settings.judge)
+        self._judge_prompt = JudgePrompt(settings.judge.prompt if "judge" in self._names else None)
         self._pool = WorkerPool(settings.workers, [(inspect_function, source) for source in function_sources(settings)])
         self._equivalent = lru_cache(10_000)(self._ask_math_verify)
         self._threads = ThreadPoolExecutor(settings.workers)
@@ -271,7 +271,8 @@ class Scorer:
             scores, answers = {score}, [answer]
         elif name == "judge":
             answers = find_answers(response)
-            messages = self._judge_prompt.messages(question, response, "\n".join(answers))
+            media = response.pixels[: len(question.media)] if settings.judge.media else ()
+            messages = self._judge_prompt.messages(question, response, "\n".join(answers), media)
             scores = {self._pool.call(ask_judge, (settings.judge, messages, settings.timeout_s), settings.timeout_s)}
         else:
             rule = RULES[name](question, self._equivalent)
