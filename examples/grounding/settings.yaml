@@ -16,14 +16,17 @@ reward:
 
 rollout:
   samples: 8
+  temperature: 1.3  # so that a group still tries the corner that the model thinks unlikely
   max_new_tokens: 20
 
 train:
-  steps: 60
+  steps: 40
   prompts_per_step: 8
   lr: 2e-4
   warmup_steps: 3
-  test_freq: 60
+  schedule: linear
+  test_freq: 40
+  save_freq: 40
 
 run:
   project: grounding

@@ -1,11 +1,12 @@
-# One pass over the training rows, which teaches the reply's form. Lay it over settings.yaml.
+# Two passes over the training rows, to lay over settings.yaml.
 model:
   path: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
 
 train:
-  steps: 20
+  steps: 40
   lr: 5e-4
   warmup_steps: 4
+  schedule: constant
   test_freq: 0
 
 run:
