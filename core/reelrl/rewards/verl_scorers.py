@@ -116,7 +116,9 @@ def winning_reply(source: str, truth: Any) -> str:
     """Return the ground truth as a reply in the form that the source's scorer reads."""
     if (scorer := scorer_for(source)) is search_r1:
         return "".join(f"<answer>{target}</answer>" for target in _targets(truth)[:1])
-    return {gsm8k: f"#### {truth}", math_dapo: f"Answer: {truth}"}.get(scorer, rf"\boxed{{{truth}}}")
+    if scorer is gsm8k:
+        return f"#### {truth}"
+    return f"Answer: {truth}" if scorer is math_dapo else rf"\boxed{{{truth}}}"
 
 
 def verl_score(source: str, reply: str, truth: Any) -> Scores:
