@@ -157,7 +157,7 @@ def _largest_groups(worker: RolloutWorker, groups: Sequence[Group], settings: Se
         tokens = 0
         for group in own[: math.ceil(train.mini_batch / worker.ranks.size)]:
             room = worker.encoder.guard.limit.room(group.prompt.end)
-            lengths = [min(room, rollout.max_new_tokens * rollout.max_turns)] * rollout.samples
+            lengths = [min(room, rollout.max_sampled_tokens)] * rollout.samples
             lengths[0] = room if rollout.context else lengths[0]
             parts = {name for episode in group.episodes for name in episode.reward.parts}
             scores = [float(not sample) for sample in range(len(lengths))]

@@ -68,6 +68,11 @@ class RolloutSettings(Section):
     repeatable: Annotated[bool, OPERATIONAL] = True
     """Make the embedded engine's results repeatable. `false` does not [wait for slow tools](tools.md#slow-tools)."""
 
+    @property
+    def max_sampled_tokens(self) -> int:
+        """Return the most tokens that an episode can sample, over all of its turns."""
+        return self.max_new_tokens * self.max_turns
+
     @model_validator(mode="after")
     def _lengths_are_ordered(self) -> Self:
         if self.min_new_tokens > self.max_new_tokens:

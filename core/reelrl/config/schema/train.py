@@ -77,6 +77,11 @@ class TrainSettings(Section):
         return min(self.mini_batch_prompts or self.prompts_per_step, self.prompts_per_step)
 
     @property
+    def optimizer_steps(self) -> int:
+        """Return the number of optimizer steps in the whole run."""
+        return self.steps * self.epochs_per_step * self.prompts_per_step // self.mini_batch
+
+    @property
     def filters_groups(self) -> bool:
         """Return whether refills judge a group by something other than the variance of its rewards."""
         return (self.filter_part, self.filter_low, self.filter_high) != (None, None, None)
