@@ -39,9 +39,13 @@ def test_where_the_command_is_silent_the_defaults_are_verls():
         ),
         (
             [*PENALTY, "reward.reward_manager.name=dapo"],
-            {"reward.overlong.buffer_tokens": 64, "reward.overlong.penalty": 0.5, "reward.overlong.max_tokens": 256},
+            {
+                "reward.overlong_buffer.len": 64,
+                "reward.overlong_buffer.penalty_factor": 0.5,
+                "reward.overlong_buffer.max_tokens": 256,
+            },
         ),
-        (PENALTY, {"reward.overlong.buffer_tokens": None}),  # verl's naive manager does not read it
+        (PENALTY, {"reward.overlong_buffer.len": None}),  # verl's naive manager does not read it
         ([f"{A}.optim.lr_warmup_steps_ratio=0.1"], {"train.warmup_ratio": 0.1}),
         (
             [f"{A}.optim.lr_warmup_steps_ratio=0.1", f"{A}.optim.lr_warmup_steps=3"],

@@ -94,7 +94,7 @@ def test_a_batch_is_one_group_in_sample_order_whenever_its_episodes_end(make_pol
 
 @pytest.mark.slow
 def test_a_run_with_a_batch_reward_follows_the_steps_and_resumes_bit_for_bit(run_arguments, tmp_path):
-    settings = [*recording("trl", tmp_path), "reward.overlong.buffer_tokens=4", "train.mini_batch_prompts=2"]
+    settings = [*recording("trl", tmp_path), "reward.overlong_buffer.len=4", "train.mini_batch_prompts=2"]
     history = train(run_arguments("whole", *settings, "reward.workers=2"))
     states = [call["trainer_state"] for call in recorded(tmp_path)]
     assert sorted((state.global_step, state.max_steps) for state in states) == [(0, 4)] * 4 + [(2, 4)] * 4
@@ -138,7 +138,7 @@ def test_data_check_tries_a_batch_function_on_each_truth_and_reports_a_wrong_one
     )
 
     def check(name):
-        settings = load_settings([f"reward.function={mine}:{name}", "reward.overlong.buffer_tokens=4"])
+        settings = load_settings([f"reward.function={mine}:{name}", "reward.overlong_buffer.len=4"])
         return Inspection(str(path), settings).check()
 
     found = check("width")

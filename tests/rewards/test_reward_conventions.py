@@ -299,13 +299,13 @@ def test_an_async_client_keeps_its_connection_between_calls(scorer):
 
 
 def test_the_length_penalty_grows_over_the_buffer_and_leaves_the_accuracy():
-    limits = ["rollout.max_new_tokens=10", "rollout.max_turns=2", "reward.overlong.penalty=0.5"]
-    settings = load_settings([*limits, "reward.overlong.buffer_tokens=8"])
+    limits = ["rollout.max_new_tokens=10", "rollout.max_turns=2", "reward.overlong_buffer.penalty_factor=0.5"]
+    settings = load_settings([*limits, "reward.overlong_buffer.len=8"])
     with closing(Scorer(settings.reward)) as made:
         made.set_run(settings)
         rewards = score(made, question("?"), *(Response("a", token_ids=(0,) * n) for n in (1, 12, 14, 20)))
     assert [reward.value for reward in rewards] == [1, 1, 0.875, 0.5]
     assert (rewards[3].accuracy, rewards[3].parts) == (1, {"exact": 1, "overlong": -0.5})
-    settings = load_settings([*limits, "reward.overlong.buffer_tokens=21"])
+    settings = load_settings([*limits, "reward.overlong_buffer.len=21"])
     with closing(Scorer(settings.reward)) as made, pytest.raises(InputError, match="more than the 20 tokens"):
         made.set_run(settings)

@@ -19,7 +19,7 @@ def episode(solution_str, extra_info, tool_calls, response_length, stop_reason, 
 
 
 def rank_in_group(solution_str, group, group_index):
-    assert group[group_index].solution_str == solution_str
+    assert group[group_index].text == solution_str
     return sum(other.response_length < group[group_index].response_length for other in group)
 
 

@@ -125,7 +125,7 @@ def _take_response(values: dict[str, Any], replies: ReplyFormat) -> Response:
     turns, calls = list[Turn](), list[ToolCall]()
     if isinstance(reply, list) and reply and isinstance(reply[-1], dict):
         messages = read_turns(reply)
-        reply, (turns, calls) = text_of(messages[-1]), _read_episode(messages)
+        reply, (turns, calls) = text_of(messages[-1]), _read_episode(messages, replies.starts_in_thinking)
     if reply is None or isinstance(reply, list | dict):
         raise InputError(f"{replies.column} is {reply!r:.40}; give one reply in each row, as text or as messages")
     stop_reason = next((reason for reason in StopReason if reason == stated_reason), StopReason.END)
@@ -139,13 +139,13 @@ def _take_response(values: dict[str, Any], replies: ReplyFormat) -> Response:
     )
 
 
-def _read_episode(messages: list[RawMessage]) -> tuple[list[Turn], list[ToolCall]]:
+def _read_episode(messages: list[RawMessage], starts_in_thinking: bool) -> tuple[list[Turn], list[ToolCall]]:
     """Return the assistant's turns, each with the text of the messages that answer it, and their tool calls."""
     turns, calls = list[Turn](), list[ToolCall]()
     for message in messages:
         if message.role == "assistant":
             calls += [ToolCall(len(turns), c.name, c.arguments) for c in message.with_parts(()).calls]
-            turns.append(Turn(text_of(message)))
+            turns.append(Turn(text_of(message), None, starts_in_thinking))
         elif turns:
             parts = [message.content] if isinstance(message.content, str) else message.content
             text = "".join(part.get("text") or "" if isinstance(part, dict) else str(part) for part in parts)

@@ -15,12 +15,12 @@ from reelrl.types import Episode, Medium, Question, StopReason, ToolCall
 
 @dataclass(frozen=True)
 class Sample:
-    """A Sample is one episode of a group. Its fields are what a reward gets under the keywords of the same names."""
+    """A Sample is one episode of a group. It has an Episode's fields, apart from the reward, and the turns."""
 
-    solution_str: str
+    text: str
     response_length: int
     stop_reason: StopReason
-    tool_calls: list[ToolCall]
+    calls: list[ToolCall]
     turns: list[Turn]
 
 
@@ -76,7 +76,9 @@ class RewardInput:
 
     @property
     def turns(self) -> list[Turn]:
-        return list(self.response.turns) or [Turn(self.response.text)]
+        response = self.response
+        *earlier, last = response.turns or [Turn(response.text)]
+        return [*earlier, Turn(last.reply, last.observation, response.starts_in_thinking, response.is_truncated)]
 
     @property
     def media(self) -> list[Medium]:

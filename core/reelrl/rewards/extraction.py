@@ -41,6 +41,8 @@ class Turn:
 
     reply: str
     observation: str | None = None
+    starts_in_thinking: bool = False  # the chat template had opened a think block
+    is_truncated: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,11 @@ class Response:
     token_ids: tuple[int, ...] | None = None  # of a recorded reply, if its file has them
     media: tuple[dict[str, Any], ...] = ()  # the descriptions of the prompt's media
     pixels: tuple[Medium, ...] = ()  # the prompt's media and then the observations', if `Scorer.needs_media`
+
+    @classmethod
+    def of(cls, reply: str | Turn) -> "Response":
+        """Return the response of a single turn. Plain text counts as a finished reply that opens its own thinking."""
+        return cls(reply) if isinstance(reply, str) else cls(reply.reply, reply.starts_in_thinking, reply.is_truncated)
 
 
 class NoAnswer(Exception):

@@ -4,20 +4,26 @@ from functools import cache
 from typing import Any
 
 from reelrl.config.schema import RewardSettings
-from reelrl.rewards.extraction import Response
+from reelrl.rewards.extraction import Response, Turn
 from reelrl.rewards.scorer import Scorer
 from reelrl.types import Message, Question
 
 
 def rule_score(
-    reply: str, ground_truth: Any, extra_info: dict[str, Any] | None = None, *, rule: str = "auto", question: str = ""
+    reply: str | Turn,
+    ground_truth: Any,
+    extra_info: dict[str, Any] | None = None,
+    *,
+    rule: str = "auto",
+    question: str = "",
 ) -> float:
-    """Score a reply's text with a built-in rule, named as in `reward.routes`, or raise ValueError if that can't.
+    """Score a reply with a built-in rule, named as in `reward.routes`, or raise ValueError if that can't.
 
+    Only a Turn tells whether the reply began inside a think block, or was cut off.
     `choice` reads the options from `extra_info`, or else from the `question`'s text.
     """
     asked = Question("", "", (Message("user", (question,)),), (), ground_truth, extra_info or {}, "rule_score")
-    (reward,) = _scorer(rule).score([(asked, Response(reply))])
+    (reward,) = _scorer(rule).score([(asked, Response.of(reply))])
     if reward.value is None:
         raise ValueError(reward.error)
     return reward.value

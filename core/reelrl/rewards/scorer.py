@@ -60,7 +60,7 @@ class Scorer:
         self._equivalent = lru_cache(10_000)(self._ask_math_verify)
         self._threads = ThreadPoolExecutor(settings.workers)
         self._first_timeout = threading.Lock()  # taken by the one timeout that is logged
-        self._max_tokens = settings.overlong.max_tokens
+        self._max_tokens = settings.overlong_buffer.max_tokens
         self._checked_columns: set[tuple[str, ...]] = set()  # of each row that `check` has seen
         try:
             self._custom = CustomRewards(settings, self._pool)
@@ -71,13 +71,13 @@ class Scorer:
 
     def set_run(self, settings: Settings) -> None:
         """Take the longest reply, for the length penalty, and the number of optimizer steps, for TRL's functions."""
-        train, overlong = settings.train, self._settings.overlong
+        train, overlong = settings.train, self._settings.overlong_buffer
         self._custom.max_steps = train.steps * train.epochs_per_step * train.prompts_per_step // train.mini_batch
         self._max_tokens = overlong.max_tokens or settings.rollout.max_new_tokens * settings.rollout.max_turns
-        if overlong.buffer_tokens > self._max_tokens:
+        if overlong.len > self._max_tokens:
             raise InputError(
-                f"reward.overlong.buffer_tokens is more than the {self._max_tokens} tokens of the longest reply; "
-                "lower it, or set reward.overlong.max_tokens"
+                f"reward.overlong_buffer.len is more than the {self._max_tokens} tokens of the longest reply; "
+                "lower it, or set reward.overlong_buffer.max_tokens"
             )
 
     @property
@@ -106,7 +106,7 @@ class Scorer:
     @property
     def counts_tokens(self) -> bool:
         """Return whether a reward is given the replies' tokens, or their number."""
-        return bool(self._settings.overlong.buffer_tokens) or self._custom.counts_tokens
+        return bool(self._settings.overlong_buffer.len) or self._custom.counts_tokens
 
     def close(self) -> None:
         """Cancel the pending calls, and stop the worker processes."""
@@ -248,7 +248,7 @@ class Scorer:
         if not (route := {name: weight for name, weight in route.items() if name in parts}):
             return Reward(error="function: returned None, and no other reward applies to this row")
         total, accuracy = sum(weight * parts[name] for name, weight in route.items()), self._custom.accuracy(parts)
-        if self._settings.overlong.buffer_tokens:
+        if self._settings.overlong_buffer.len:
             parts["overlong"] = self._length_penalty(RewardInput(question, response).response_length)
             total += parts["overlong"]
         low, high = self._settings.clamp or (-math.inf, math.inf)
@@ -258,10 +258,10 @@ class Scorer:
 
     def _length_penalty(self, tokens: int) -> float:
         """Return DAPO's soft overlong punishment (arXiv 2503.14476, eq. 13). As in verl, it grows past the limit."""
-        overlong = self._settings.overlong
+        overlong = self._settings.overlong_buffer
         assert self._max_tokens, "set_run has not been called"
-        excess = tokens - (self._max_tokens - overlong.buffer_tokens)
-        return min(0.0, -excess / overlong.buffer_tokens * overlong.penalty)
+        excess = tokens - (self._max_tokens - overlong.len)
+        return min(0.0, -excess / overlong.len * overlong.penalty_factor)
 
     def _score_answer(self, name: str, question: Question, response: Response) -> tuple[float, str]:
         """Find the final answer and score it. A reply that offers answers of different worth gets 0."""

@@ -54,12 +54,12 @@ class GroundingSettings(Section):
     """How near a point has to be to a true point, as a share of the image's diagonal."""
 
 
-class OverlongSettings(Section):
+class OverlongBufferSettings(Section):
     """These settings add DAPO's soft length penalty to the reward, as verl's `overlong_buffer` does."""
 
-    buffer_tokens: NonNegativeInt = 0
+    len: NonNegativeInt = 0
     """The penalty grows over this many tokens before `max_tokens`. 0 turns it off."""
-    penalty: NonNegativeFloat = 1.0
+    penalty_factor: NonNegativeFloat = 1.0
     """What an episode of `max_tokens` loses."""
     max_tokens: PositiveInt | None = None
     """The length that gets the whole penalty. By default it is `rollout.max_new_tokens` × `rollout.max_turns`."""
@@ -101,7 +101,7 @@ class RewardSettings(Section):
     """The run stops if more than this share of the rewards in a step or a validation fail."""
     judge: JudgeSettings = JudgeSettings()
     grounding: GroundingSettings = GroundingSettings()
-    overlong: OverlongSettings = OverlongSettings()
+    overlong_buffer: OverlongBufferSettings = OverlongBufferSettings()
 
     @property
     def all_functions(self) -> list[WeightedFunction]:

@@ -52,10 +52,10 @@ def _overlong_penalty(translation: Translation, section: str, limit: str) -> Non
     if not translation.get(f"{section}.enable", False):
         return
     for key, setting, kind in (
-        (f"{section}.len", "buffer_tokens", int),
-        (f"{section}.penalty_factor", "penalty", float),
+        (f"{section}.len", "len", int),
+        (f"{section}.penalty_factor", "penalty_factor", float),
         (limit, "max_tokens", int),
     ):
         if (value := translation.get(key, None, kind)) is None:
             translation.refuse(key, "the length penalty needs it; give a number")
-        translation.set(f"reward.overlong.{setting}", value)
+        translation.set(f"reward.overlong_buffer.{setting}", value)
