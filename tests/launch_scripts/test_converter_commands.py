@@ -51,3 +51,33 @@ def test_each_command_names_the_other_for_the_others_script(tmp_path):
     script.write_text("python3 -m verl.trainer.main worker.rollout.n=3 worker.reward.reward_function=r.py")
     assert "use `reelrl from-easyr1`" in reelrl_in_process("from-verl", script, "--run", code=2)
     assert "samples: 3" in reelrl_in_process("from-easyr1", script, "--run")
+
+
+@pytest.mark.parametrize("run", [[], ["--run"]])
+@pytest.mark.parametrize("ending", ['"$@"', ""])
+def test_a_word_that_the_script_does_not_read_is_refused(tmp_path, run, ending):
+    (script := tmp_path / "run.sh").write_text(f"# Not $2 or $3.\n{START} {R}.n=${{1:-2}} {ending}")
+    assert "samples: 7" in reelrl_in_process("from-verl", script, "7", *run)
+    refusal = reelrl_in_process("from-verl", script, "7", "data.seed", "5", *run, code=2)
+    assert "the argument 'data.seed' is not key=value" in refusal
+
+
+@pytest.mark.parametrize("gap", [" \\\n  # data.seed=1 \\\n", "\n"])
+def test_run_warns_of_arguments_after_the_end_of_the_command(tmp_path, gap):
+    (script := tmp_path / "run.sh").write_text(f"{START} {R}.n=3{gap}  data.seed=2")
+    output = reelrl_in_process("from-verl", script, "--run")
+    assert f"line {1 + gap.count(chr(10))} has an argument, and the command has ended" in output
+    script.write_text(f"{START} {R}.n=3 \\\n  data.seed=2")
+    assert "has ended" not in reelrl_in_process("from-verl", script, "--run")
+
+
+def test_an_unknown_advantage_or_loss_points_to_the_setting_for_ones_own(tmp_path):
+    loss = "actor_rollout_ref.actor.policy_loss.loss_mode=my_loss"
+    (script := tmp_path / "run.sh").write_text(f"{START} algorithm.adv_estimator=my_adv {loss}")
+    output = " ".join(reelrl_in_process("from-verl", script, code=2).split())
+    assert "objective.advantage=file.py:name" in output and "objective.loss=file.py:name" in output
+
+
+def test_the_note_on_the_embedded_engine_undoes_the_servers_size(tmp_path):
+    (script := tmp_path / "run.sh").write_text(f"{START} {R}.name=vllm")
+    assert "rollout.engine=embedded rollout.tensor_parallel=1" in reelrl_in_process("from-verl", script)

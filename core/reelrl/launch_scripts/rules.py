@@ -22,10 +22,9 @@ def lengths(translation: Translation) -> None:
 
 def server(translation: Translation, engine: str, tensor_parallel_key: str) -> None:
     """Translate the size of a vLLM or SGLang server."""
-    translation.set("rollout.tensor_parallel", translation.get(tensor_parallel_key, 2))
-    translation.notes.append(
-        f"{engine} runs in an environment of its own: set server.python, or rollout.engine=embedded"
-    )
+    translation.set("rollout.tensor_parallel", size := translation.get(tensor_parallel_key, 2))
+    embedded = "rollout.engine=embedded" + " rollout.tensor_parallel=1" * (size != 1)
+    translation.notes.append(f"{engine} runs in an environment of its own: set server.python, or {embedded}")
 
 
 def lora_targets(wanted: str | Sequence[str] | None, unwanted: str | Sequence[str] | None) -> str | None:

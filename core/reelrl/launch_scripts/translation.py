@@ -69,11 +69,17 @@ class Translation:
             self.refuse(key, f"give {_KINDS[wanted]}" + ", without quotes" * isinstance(value, str))
         return default
 
-    def choose(self, key: str, default: Any, choices: Mapping[Any, Any]) -> Any:
-        """Return our name for a key's value. A value outside `choices` marks the key as unsupported."""
+    def choose(self, key: str, default: Any, choices: Mapping[Any, Any], plugin: str = "") -> Any:
+        """Return our name for a key's value. A value outside `choices` marks the key as unsupported.
+
+        `plugin` is the setting, if there is one, that takes the user's own function in place of a choice.
+        """
         if (value := self.get(key, default, str)) in choices:
             return choices[value]
-        self.refuse(key, f"choose from {', '.join(str(choice) for choice in choices if choice)}")
+        own = f"; for one of your own, convert with the nearest of these, and train with {plugin}=file.py:name" * bool(
+            plugin
+        )
+        self.refuse(key, f"choose from {', '.join(str(choice) for choice in choices if choice)}{own}")
         return next(iter(choices.values()))
 
     def get_name(self, key: str, default: str | None) -> Any:

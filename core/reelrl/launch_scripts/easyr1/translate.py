@@ -133,8 +133,10 @@ def _rollout(translation: Translation) -> None:
 
 
 def _objective(translation: Translation) -> None:
-    rules.advantage(translation, translation.choose("algorithm.adv_estimator", "grpo", _ADVANTAGES))
-    translation.set("objective.loss", loss := translation.choose(f"{ACTOR}.loss_type", "default", _LOSSES))
+    advantage = translation.choose("algorithm.adv_estimator", "grpo", _ADVANTAGES, plugin="objective.advantage")
+    rules.advantage(translation, advantage)
+    loss = translation.choose(f"{ACTOR}.loss_type", "default", _LOSSES, plugin="objective.loss")
+    translation.set("objective.loss", loss)
     if loss == "sapo":
         positive, negative = (
             translation.get(f"{ACTOR}.tau_positive", 1.0),

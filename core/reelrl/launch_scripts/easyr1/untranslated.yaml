@@ -52,6 +52,8 @@
   reason: all randomness follows from train.seed
 - keys: "*.trust_remote_code"
   reason: a model's own code is never run, so it has to be one that transformers knows
+- keys: worker.reward.reward_type
+  reason: the reward function's signature says how it is called
 - keys: trainer.val_generations_to_log
   reason: each run records all its trajectories
 - keys: trainer.val_before_train

@@ -39,6 +39,12 @@ EASYR1 = Entrypoint("EasyR1", "verl.trainer.main", r"verl\.trainer\.main", r"[^\
 TRAINER_MODULE = r"(?:recipe|verl)\.[\w.]*(?:main|sft_trainer)\w*"
 
 
+def numbered_parameters(script: str) -> int:
+    """Return the highest N for which a script reads $N, outside its comment lines."""
+    code = re.sub(r"(?m)^\s*#.*", "", script)
+    return max((int(braced or bare) for braced, bare in re.findall(r"\$(?:\{(\d{1,3})|(\d))", code)), default=0)
+
+
 @dataclass
 class Command:
     """A Command holds the trainer's arguments, the folder that it starts in, and what the user should be told."""

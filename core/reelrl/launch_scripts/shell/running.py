@@ -20,7 +20,7 @@ from tempfile import TemporaryDirectory
 
 from reelrl.errors import InputError
 from reelrl.launch_scripts.shell import stand_in
-from reelrl.launch_scripts.shell.command import EASYR1, TRAINER_MODULE, VERL, Command, Entrypoint
+from reelrl.launch_scripts.shell.command import EASYR1, TRAINER_MODULE, VERL, Command, Entrypoint, numbered_parameters
 from reelrl.launch_scripts.shell.words import unknown
 
 TIME_LIMIT_S = 30
@@ -89,8 +89,8 @@ def run_script(text: str, file: Path | None, entrypoint: Entrypoint, parameters:
         f"the script reads ${name} before it sets its default, so it was run again with {name}={value}"
         for name, value in preset.items()
     ]
-    words = [word for word in words if word not in parameters]  # "$@" passes them on
-    return Command(words, Path(trainer.folder), notes)
+    used = parameters[: numbered_parameters(text)]  # "$@" passes these on too
+    return Command([word for word in words if word not in used], Path(trainer.folder), notes)
 
 
 def _late_default(text: str, ending: str) -> dict[str, str]:

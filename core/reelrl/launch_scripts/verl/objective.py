@@ -24,7 +24,7 @@ def objective(translation: Translation) -> None:
 
 
 def _advantage(translation: Translation) -> None:
-    name = translation.choose("algorithm.adv_estimator", "gae", _ADVANTAGES)
+    name = translation.choose("algorithm.adv_estimator", "gae", _ADVANTAGES, plugin="objective.advantage")
     if name == "grpo" and not translation.get("algorithm.norm_adv_by_std_in_grpo", True):
         name = "dr_grpo"
     rules.advantage(translation, name)
@@ -67,7 +67,8 @@ def _loss(translation: Translation) -> None:
         )
     else:
         translation.ignore(f"{_CORRECTION}.bypass_mode", "it is off")
-        translation.set("objective.loss", translation.choose(f"{ACTOR}.policy_loss.loss_mode", "vanilla", _LOSSES))
+        loss = translation.choose(f"{ACTOR}.policy_loss.loss_mode", "vanilla", _LOSSES, plugin="objective.loss")
+        translation.set("objective.loss", loss)
     for side in ("low", "high"):
         clip = translation.get(f"{ACTOR}.clip_ratio_{side}", 0.2, float)
         translation.set(f"objective.clip_{side}", translation.get(f"{ACTOR}.clip_ratio", 0.2) if clip is None else clip)
