@@ -89,6 +89,25 @@ def test_a_group_whose_greedy_reward_failed_has_no_advantages():
     assert remax(replace(group_of([0, 1]), greedy=Episode((), Reward(error="timed out")))) == [None, None]
 
 
+@pytest.mark.parametrize("lengths", [[1], [8], [9], [1, 1, 1], [3, 0, 16, 1, 17, 2], [5000, 3, 700]], ids=str)
+def test_episode_sums_and_their_gradients_are_those_of_each_episode_alone(lengths):
+    values, upstream = torch.randn(2, sum(lengths), generator=torch.Generator().manual_seed(0))
+    episode = torch.repeat_interleave(torch.tensor(lengths))
+    found = LossInputs(episode, values, values, values).episode_sum(values.requires_grad_())
+    (gradient,) = torch.autograd.grad(found, values, upstream)
+    for sums, terms in ((found, values), (gradient, upstream)):
+        expected = torch.stack([own.sum() for own in terms.double().split(lengths)])[episode]
+        torch.testing.assert_close(sums.double(), expected, rtol=0, atol=2e-5)
+    for own, sums in zip(values.split(lengths), found.split(lengths), strict=True):
+        assert sums.equal(LossInputs(torch.zeros(len(own)), own, own, own).episode_sum(own))
+
+
+def test_an_episodes_sum_is_untouched_by_huge_values_in_another():
+    values = torch.tensor([math.inf, 1e30, 1e-8, 1e-8, math.nan])
+    found = LossInputs(torch.tensor([0, 1, 2, 2, 3]), values, values, values).episode_sum(values)
+    assert found[1:4].tolist() == pytest.approx([1e30, 2e-8, 2e-8])
+
+
 def test_episode_means_allow_for_episodes_without_tokens():
     values = torch.tensor([1.0, 3.0, 7.0])
     assert LossInputs(torch.tensor([2, 2, 5]), values, values, values).episode_mean(values).tolist() == [2, 2, 7]

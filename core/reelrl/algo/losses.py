@@ -39,9 +39,20 @@ class LossInputs:
     def episode_sum(self, values: "Tensor") -> "Tensor":
         """Give each token the sum of `values` over its episode, without any rejected tokens."""
         values = values if self.kept is None else values * self.kept
-        # An episode may have no tokens, so its number can be L or more. Those that have some are numbered afresh.
-        place = (self.episode.diff(prepend=self.episode[:1]) != 0).cumsum(0)
-        return values.new_zeros(values.shape).index_add(0, place, values)[place]
+        # This scan is elementwise, and so is its gradient. A deterministic `index_add` on a GPU would take an episode's
+        # tokens one by one, and differences of a `cumsum` would carry one episode's rounding or overflow into the next.
+        masks = {1 << power: self._has_earlier(1 << power) for power in range((len(values) - 1).bit_length())}
+        for distance, has_earlier in masks.items():  # each token gets the sum up to itself
+            values = values + values.roll(distance).where(has_earlier, 0)
+        for distance, has_earlier in masks.items():  # and then that of its episode's last token
+            values = values.roll(-distance).where(has_earlier.roll(-distance), values)
+        return values
+
+    def _has_earlier(self, distance: int) -> "Tensor":
+        """Return whether the token that lies `distance` before each one is of the same episode."""
+        same = self.episode.roll(distance) == self.episode
+        same[:distance].zero_()
+        return same
 
     def episode_mean(self, values: "Tensor") -> "Tensor":
         """Give each token the mean of `values` over its episode, without any rejected tokens."""
@@ -109,9 +120,12 @@ def gmpo(logprobs: "Tensor", inputs: LossInputs) -> LossOutputs:
     return losses, {"clip_fraction": (bounded != log_ratio) & (sign != 0)}
 
 
-def gpg(logprobs: "Tensor", inputs: LossInputs) -> LossOutputs:
-    """Return the plain policy gradient's loss, -A log π, with no ratio and no clipping (arXiv 2504.02546)."""
+def policy_gradient(logprobs: "Tensor", inputs: LossInputs) -> LossOutputs:
+    """Return the plain policy gradient's loss, -A log π, with no ratio and no clipping."""
     return -inputs.advantages * logprobs, {}
+
+
+gpg = policy_gradient  # verl's name for it, after arXiv 2504.02546
 
 
 POLICY_LOSSES: dict[str, LossFn] = {

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reelrl.algo.losses import gpg
+from reelrl.algo.losses import policy_gradient
 from reelrl.batching.examples import Example
 from reelrl.batching.micro_batch import LogprobOptions, MiniBatch
 from reelrl.compress.activations import ActivationCompression
@@ -95,7 +95,7 @@ class CompressionHooks(TrainerHooks):
     def _replay(self, examples: Sequence[Example]) -> None:
         """Compute the anchor's gradient: -A log π with the main loss's weights, and no ratio or clip."""
         options = LogprobOptions(self._trainer.settings.rollout.temperature)
-        self._trainer.accumulate_gradients(self._trainer.pack(examples, options).micro_batches, gpg)
+        self._trainer.accumulate_gradients(self._trainer.pack(examples, options).micro_batches, policy_gradient)
 
     def _hooked(self, policy: Policy, *, compress: bool, observe: bool) -> AbstractContextManager[None]:
         if not self._activations:
