@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from reelrl.errors import ReelError
 
@@ -86,4 +86,6 @@ class Ranks:
 
     def run_on_rank0(self, work: Callable[[], _T]) -> _T:
         """Run work on rank 0 alone, such as writing, and return its result on all ranks."""
-        return self.run_and_gather(lambda: [] if self.rank else [work()])[0][0]
+        result = self.run_on_each(lambda: None if self.rank else work())
+        # A gather would pad every rank's slot to the size of this result.
+        return cast(_T, self.world.broadcast_object(result, 0) if self.size > 1 else result)
