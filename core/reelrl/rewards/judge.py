@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from email.utils import mktime_tz, parsedate_tz
@@ -29,6 +30,8 @@ INSTRUCTION = (
 )
 PROMPT = "Question:\n{{ question }}\n\nReference:\n{{ ground_truth }}\n\nCandidate:\n{{ answer }}"
 VARIABLES = ("question", "ground_truth", "answer", "response", "extra_info")
+_IN_SINGLE_BRACES = re.compile(rf"(?<![\w{{])\{{({'|'.join(VARIABLES)})\}}")  # and not LaTeX's \boxed{answer}
+_REMEDY = "give a Jinja template that has {{ answer }}, or its file's path"
 ATTEMPTS = 3  # where the server does not say when to try again
 _BACKOFF = wait_exponential(multiplier=0.5, exp_base=4, max=2)  # 0.5 s, then 2 s
 
@@ -46,18 +49,19 @@ class JudgePrompt:
 
     def __init__(self, prompt: str | None) -> None:
         self._is_built_in, environment = not prompt, ImmutableSandboxedEnvironment(undefined=StrictUndefined)
+        text = prompt or PROMPT
         try:
-            text = prompt or PROMPT
-            if "{{" not in text:
-                path = Path(text).expanduser()
-                text = path.read_text(encoding=text_encoding(path.read_bytes())).strip()
+            if os.path.isfile(path := os.path.expanduser(text)):
+                text = Path(path).read_text(encoding=text_encoding(Path(path).read_bytes())).strip()
+            elif "{" not in text:
+                raise InputError(f"reward.judge.prompt = {text!r:.200} is neither a file nor a template; {_REMEDY}")
+            if single := _IN_SINGLE_BRACES.search(text):
+                raise InputError(
+                    f"reward.judge.prompt has {single[0]} in single braces; it is Jinja, so write {{{{ {single[1]} }}}}"
+                )
             self._template = environment.from_string(text)
         except (OSError, ValueError, TemplateError) as error:
-            reason = f"{prompt}: {error.strerror}" if isinstance(error, OSError) else brief(error)
-            raise InputError(
-                f"reward.judge.prompt can't be used ({reason}); give a Jinja template that has {{{{ answer }}}}, "
-                "or its file's path"
-            ) from error
+            raise InputError(f"reward.judge.prompt can't be used ({brief(error)}); {_REMEDY}") from error
         used = meta.find_undeclared_variables(environment.parse(text))
         if unknown := sorted(used - {*VARIABLES}):
             raise InputError(f"reward.judge.prompt has the unknown variable {unknown[0]}; use {', '.join(VARIABLES)}")
