@@ -317,6 +317,24 @@ def test_score_takes_the_size_from_the_image_or_the_row_and_never_guesses_it(tmp
 
 
 @pytest.mark.slow
+def test_the_functions_follow_the_runs_settings_and_the_rows_fields(tmp_path):
+    (mine := tmp_path / "mine.py").write_text(
+        "from reelrl import box_iou\n"
+        "def f(solution_str, ground_truth, media_info):\n"
+        "    own = box_iou(solution_str, ground_truth, media_info, reply_unit='pixels')\n"
+        "    return {'score': box_iou(solution_str, ground_truth, media_info), 'own': own}\n"
+    )
+    marked((200, 100), BOX).save(tmp_path / "a.png")
+    marked((64, 64), BOX).save(tmp_path / "b.png")
+    row = {"question": "?", "answer": BOX, "reply": "[50, 200, 250, 600]"}
+    rows = [row | {"images": ["a.png"], "answer": [10, 20, 40, 40], "truth_format": "xywh"}]
+    rows += [row | {"images": ["b.png", "a.png"], "media_index": 1}, row | {"width": 200, "height": 100}]
+    settings = f"reward.function={mine}:f", "reward.routes={'*': {box_iou: 1, function: 1}}", "reward.workers=1"
+    found = score(tmp_path, rows, *settings, "reward.grounding.reply_unit=thousandths")
+    assert found["parts"] == [pytest.approx({"box_iou": 1, "function": 1, "function/own": 0})] * 3
+
+
+@pytest.mark.slow
 def test_score_takes_the_unit_from_the_model(tmp_path, model_folder):
     marked((200, 100), BOX).save(tmp_path / "a.png")
     rows = [{"question": "?", "image": "a.png", "answer": BOX, "reply": "[50, 200, 250, 600]"}]

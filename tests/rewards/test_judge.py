@@ -244,10 +244,10 @@ def test_the_temperature_can_be_changed_or_left_out(judge):
 @pytest.mark.parametrize(
     ("prompt", "problem"),
     [
-        ("absent.jinja", "absent.jinja' is neither a file nor a template"),
+        ("absent.jinja", "absent.jinja' is neither a template nor a readable file"),
         ("Is {answer} equal to {ground_truth}?", r"has {answer} in single braces; .* {{ answer }}"),
         ("Is {{ answer }} equal to {ground_truth}?", "has {ground_truth} in single braces"),
-        ("Is it right? " * 30, r"is neither a file nor a template; .* {{ answer }}"),
+        ("Is it right? " * 30, r"is neither a template nor a readable file; .* {{ answer }}"),
         ("Is {{ answer right?", "can't be used"),
         ("Is {{ answer }} like {{ truth }}?", "unknown variable truth"),
         ("Is it {{ ground_truth }}?", "does not show the reply"),

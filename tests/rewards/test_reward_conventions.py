@@ -44,6 +44,10 @@ def signature_of(parameters, reward_type=None, **kwargs):
         ("completions", "batch", Convention.EASYR1_BATCH),
         ("reward_inputs", "sequential", Convention.EASYR1),
         ("reward_input: 'dict[str, Any]', tool_calls", None, Convention.EASYR1),
+        ("predicts, ground_truths, format_weight=0.1", None, Convention.POSITIONAL_BATCH),
+        ("predicts, ground_truths", "batch", Convention.POSITIONAL_BATCH),
+        ("solution_strs, ground_truths", None, Convention.VERL_BATCH),
+        ("completions, ground_truths", None, Convention.TRL),
         ("completions", None, Convention.TRL),
         ("completions, ground_truth, **kwargs", None, Convention.TRL),
         ("completion_ids, **kwargs", None, Convention.TRL),
@@ -66,7 +70,9 @@ def test_the_signature_tells_the_convention(parameters, reward_type, expected):
         ("solution_str, threshold", None, "'threshold'; set each in reward.kwargs"),
         ("reward_inputs, max_length", "batch", "'max_length'; set each in reward.kwargs"),
         ("reward_inputs, max_length", None, "'max_length'; set each in reward.kwargs"),
-        ("predicts, ground_truths", None, "missing a required argument"),
+        ("data_source, solution_string, ground_truth", None, "'solution_string'; did you mean solution_str"),
+        ("solution_str, ground_truths", None, "did you mean ground_truth"),
+        ("predict_str, ground_truth, tool_call", None, "did you mean tool_calls"),
         ("solution_str, /", None, "positional only"),
     ],
 )
@@ -81,9 +87,11 @@ def test_the_settings_fill_parameters_and_a_misspelt_one_is_refused():
         signature_of("reward_inputs, format_weight=0.1", format_wieght=1)
 
 
-def test_only_a_parameter_without_a_default_asks_for_the_episode():
-    found = signature_of("solution_str, stop_reason, tool_calls=None, turns=3")
-    assert (found.keywords, found.kept_defaults) == (("solution_str", "stop_reason"), ("tool_calls", "turns"))
+def test_a_default_is_kept_where_the_parameter_may_be_the_functions_own_option():
+    found = signature_of("solution_str, media, tool_calls=None, stop_reason='', response_length=None, turns=3")
+    assert found.keywords == ("solution_str", "tool_calls", "stop_reason", "media")
+    assert found.kept_defaults == ("response_length", "turns")
+    assert signature_of("solution_str, tool_calls=False").kept_defaults == ("tool_calls",)
 
 
 @pytest.fixture
@@ -158,6 +166,67 @@ def test_verls_batch_form_and_a_rows_own_num_turns(scorer):
     """
     rewards = score(scorer(source), question("?", num_turns=7), "a", "b")
     assert [(reward.value, reward.accuracy) for reward in rewards] == [(7, 1), (7, 0)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(predict, ground_truth): return dict(overall=0.5 + (predict == ground_truth), accuracy=predict == 'a')",
+        "def f(predicts, ground_truths):\n"
+        "    return [dict(overall=0.5 + (p == t), accuracy=p == t) for p, t in zip(predicts, ground_truths)]",
+    ],
+)
+def test_easyr1s_older_forms(scorer, source):
+    assert [(r.value, r.accuracy) for r in score(scorer(source), question("?"), "a", "b")] == [(1.5, 1), (0.5, 0)]
+
+
+GRADERS = """
+    def accuracy_reward(completions): return [None]
+    def math_reward(completions): return [None]
+    def code_reward(completions): return [0.25]
+    def format_reward(completions): return [1.0]
+    def ungraded(solution_str): return {"score": 1.0, "acc": None}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("names", "route", "expected"),
+    [
+        ("accuracy_reward format_reward", "function", (1, None)),
+        ("math_reward format_reward", "function", (1, None)),
+        ("math_reward", "{function: 1, format: 1}", (1, None)),
+        ("ungraded", "function", (1, None)),
+        ("accuracy_reward format_reward", "{function: 1, exact: 1}", (1, 0)),
+        ("math_reward code_reward", "function", (0.25, 0.25)),
+    ],
+)
+def test_a_reply_that_nothing_grades_has_no_accuracy(scorer, names, route, expected):
+    functions = ",".join(f"mine.py:{name}" for name in names.split())
+    made = scorer(GRADERS, f"reward.functions={functions}", f"reward.routes={{test: {route}}}")
+    (reward,) = score(made, question("?"), "<think>So.</think><answer>wrong</answer>")
+    assert (reward.value, reward.accuracy) == expected
+
+
+@pytest.mark.slow
+def test_a_function_that_the_routes_leave_no_source_is_warned_about(scorer, caplog):
+    routes = scorer("def f(solution_str): return 1", "reward.routes={shapes/*: choice}").routes
+    routes.check_sources({"shapes/a", "other"})
+    assert "scores no data_source" not in caplog.text
+    routes.check_sources({"shapes/a"})
+    assert "reward.function scores no data_source" in caplog.text and "reward.routes={}" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("call", "truth", "text"),
+    [("rule_score", "B", "The answer is B. But wait,"), ("box_iou", [2, 2, 8, 8], "[2, 2, 8, 8]")],
+)
+def test_a_built_in_rule_gives_nothing_for_a_turn_that_never_stopped_thinking(scorer, call, truth, text):
+    made = scorer(f"import reelrl\ndef f(turns, ground_truth): return reelrl.{call}(turns[-1], ground_truth)")
+    replies = Response(text, True, True), Response(f"So.</think>{text}", True)
+    assert [reward.value for reward in score(made, question("?", answer=truth), *replies)] == [0, 1]
 
 
 TRL = """

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 import toy_rewards
+from reelrl.checks.ground_truth import problem_with_truth
 from reelrl.config import load_settings
 from reelrl.errors import InputError
 from reelrl.rewards import Response, Scorer
@@ -107,6 +108,10 @@ def test_an_expression_that_hangs_math_verify_is_an_error(scorer):
     [
         ([], {"target": ["Lyon", "Lugdunum"]}, None),
         ([], [2, 5.5], None),
+        ([], [80, 40, 400, 200], "like a box.*route it to box_iou"),
+        ([], "[[80, 40, 400, 200], [1, 2, 3, 4]]", "like a box"),
+        ([], "1, 2, 3, 4", None),
+        (["reward.routes={test: numeric}"], [80, 40, 400, 200], None),
         ([], "3-9", "like a time span"),
         (["reward.routes={test: choice}"], "B", None),
         ([], "a <think> tag", "does not win"),
@@ -122,5 +127,5 @@ def test_the_ground_truth_has_to_win_as_a_reply(scorer, tmp_path, monkeypatch, s
         "def boxed(solution_str, ground_truth): return solution_str.partition('boxed{')[2][:-1] == ground_truth\n"
         "def broken(extra_info): return extra_info['level']\n"
     )
-    found = scorer(*settings, "reward.workers=1").problem_with_truth(question("?", answer=truth))
+    found = problem_with_truth(scorer(*settings, "reward.workers=1"), question("?", answer=truth))
     assert re.search(problem, found) if problem else found is None

@@ -9,6 +9,7 @@ from unittest.mock import MagicMock, patch
 
 import pytest
 
+from reelrl.checks.ground_truth import problem_with_truth
 from reelrl.checks.startup import checked_inputs
 from reelrl.config import load_settings
 from reelrl.errors import InputError
@@ -103,8 +104,8 @@ def test_the_route_gives_verls_score_and_counts_only_the_answer_as_accuracy():
         for source, truth, reply, value, accuracy in cases:
             (reward,) = scorer.score([(asked := question("?", answer=truth, source=source), Response(reply))])
             assert (reward.value, reward.accuracy) == (value, accuracy)
-            assert scorer.problem_with_truth(asked) is None
-        assert "does not win" in scorer.problem_with_truth(question("?", answer="1,000", source="openai/gsm8k"))
+            assert problem_with_truth(scorer, asked) is None
+        assert "does not win" in problem_with_truth(scorer, question("?", answer="1,000", source="openai/gsm8k"))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from reelrl.checks.ground_truth import problem_with_truth
 from reelrl.config import Settings
 from reelrl.data.columns import by_plain_name
 from reelrl.data.data_warnings import data_warnings
@@ -101,7 +102,7 @@ class Inspection:
         lengths: list[int] = []
         with closing(Scorer(self._settings.reward)) as scorer:
             scorer.set_run(self._settings)
-            scorer.check_sources(self._dataset.rows_by_source)
+            scorer.routes.check_sources(self._dataset.rows_by_source)
             loaded = in_threads(lambda r: (r, self._load(r, scorer)), self._rows(), workers, "rows", show, found.rows)
             for row, outcome in loaded:
                 try:
@@ -216,7 +217,7 @@ class Inspection:
 def _truth_note(question: Question, media: list[Medium], scorer: Scorer) -> str | None:
     if question.answer in (None, question.reply and question.reply.text):
         return None
-    return scorer.problem_with_truth(question, within_budget(media) if scorer.needs_media else tuple(media))
+    return problem_with_truth(scorer, question, within_budget(media) if scorer.needs_media else tuple(media))
 
 
 def _count(found: Findings, question: Question, row: int) -> None:

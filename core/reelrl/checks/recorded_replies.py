@@ -57,15 +57,17 @@ def score_file(path: str, replies: ReplyFormat, settings: Settings) -> Iterator[
         scorer.set_run(settings)
         if scorer.counts_tokens and not replies.tokens_column:
             log.warning("each word and each mark counts as one token; for a model's own, name a column with --tokens")
-        describe = _describer(settings, scorer)
+        describe, sources = _describer(settings, scorer), set[str]()
         for file in find_files(path, None, ""):
             read = _read_rows(file, replies, settings, scorer, describe)
             groups = (list(rows) for _, rows in groupby(read, lambda row: row.asked))
             while batch := list(islice(groups, GROUPS)):
                 cases = [[row.case for row in rows if not isinstance(row.case, str)] for rows in batch]
+                sources |= {question.source for group in cases for question, _ in group}
                 rewards = iter(scorer.score_groups(list(filter(None, cases))))
                 for row in (row for rows in batch for row in rows):
                     yield row.origin, Reward(error=row.case) if isinstance(row.case, str) else next(rewards)
+        scorer.routes.warn_if_function_is_unused(sources)
 
 
 def _describer(settings: Settings, scorer: Scorer) -> Describe | None:
@@ -108,7 +110,7 @@ def _read_rows(
         except InputError as error:
             yield _Row(origin, str(error).removeprefix(f"{origin}: "), last_asked)  # it does not split a group
             continue
-        scorer.check_verl_source(question.source)
+        scorer.routes.check_verl_source(question.source)
         if last_asked is None:
             scorer.check_columns([*others, *question.extra, "data_source"])
         yield _Row(origin, (question, replace(response, media=descriptions, pixels=pixels)), last_asked := asked)

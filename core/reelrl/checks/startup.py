@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import cache, partial
 
 from reelrl.algo.plugins import load_plugins
+from reelrl.checks.ground_truth import unrouted_box
 from reelrl.checks.inputs import Inputs, Job, JobData
 from reelrl.config import Settings
 from reelrl.config.functions import named_functions
@@ -150,7 +151,7 @@ def open_data(stack: ExitStack, settings: Settings, job: Job) -> JobData:
     scorer.set_run(settings)
     media: set[str] = set()
     checked = {s: data.check(partial(_check_question, job, s, settings, scorer, media)) for s, data in sets.items()}
-    scorer.check_sources({source for dataset in sets.values() for source in dataset.rows_by_source})
+    scorer.routes.check_sources({source for dataset in sets.values() for source in dataset.rows_by_source})
     scorer.check_columns()
     return JobData(sets, scorer, tools, media, checked)
 
@@ -169,6 +170,8 @@ def _check_question(
         return  # the environment may give its own reward, and need no ground truth
     if job != "sft" or (split == "val" and question.answer is not None):
         scorer.check(question)
+        if note := unrouted_box(scorer, question):
+            _warn_once(f"some rows have {note}")
 
 
 @cache

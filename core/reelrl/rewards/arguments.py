@@ -130,6 +130,8 @@ def build_arguments(
     match convention:
         case Convention.POSITIONAL:
             return [first.solution_str, first.ground_truth], keywords
+        case Convention.POSITIONAL_BATCH:
+            return [[each.solution_str for each in inputs], [each.ground_truth for each in inputs]], keywords
         case Convention.EASYR1:
             return [_easyr1_input(first)], keywords
         case Convention.EASYR1_BATCH:

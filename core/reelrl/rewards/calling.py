@@ -11,11 +11,14 @@ from functools import cache
 from statistics import fmean
 from typing import Any
 
+from reelrl.rewards import grounding
 from reelrl.rewards.conventions import EXPECTED, Convention, Signature, is_factory, read_signature
+from reelrl.rewards.grounding import RowGrounding
 from reelrl.user_code import defined_at, function_digest, import_function, is_from_python
 from reelrl.workers import run_async
 
-Scores = dict[str, float]  # the reward under `score`, unless the function does not apply, and its other numbers
+# The reward under `score`, unless the function does not apply, and its other numbers. Only an accuracy may be None.
+Scores = dict[str, float | None]
 
 
 @dataclass(frozen=True)
@@ -71,10 +74,11 @@ def inspect_function(spec: str, kwargs_json: str) -> FunctionInfo | str:
 
 
 def call_function(
-    spec: str, kwargs_json: str, arguments: list[Any], keywords: dict[str, Any], replies: int
+    spec: str, kwargs_json: str, arguments: list[Any], keywords: dict[str, Any], replies: int, row: RowGrounding
 ) -> list[Scores] | WrongResult:
     """Call the function, and return the scores of each of the replies."""
     function, kwargs, signature = _load(spec, kwargs_json)
+    grounding.current_row = row
     convention, logs = signature.convention, _Logs(replies)
     keywords |= {name: getattr(logs, name) for name in ("log_extra", "log_metric") if name in signature.keywords}
     result = run_async(function(*arguments, **keywords | kwargs))
@@ -106,11 +110,12 @@ def _read_scores(result: Any, convention: Convention) -> Scores | None:
             return {}
         return {"score": float(result)} if _is_number(result) else None
     entries = result if isinstance(result, dict) else {"score": result}
-    scores = {str(key): float(value) for key, value in entries.items() if _is_number(value)}
-    if convention.score_key not in scores:
+    scores: Scores = {str(key): float(value) for key, value in entries.items() if _is_number(value)}
+    if not (score_key := next((key for key in convention.score_keys if key in scores), None)):
         return None
-    reward = scores.pop(convention.score_key)
-    return scores | {"score": reward}
+    reward = scores.pop(score_key)
+    ungraded: Scores = {key: None for key in convention.accuracy_keys if entries.get(key, 0) is None}
+    return scores | ungraded | {"score": reward}
 
 
 def _is_number(value: Any) -> bool:

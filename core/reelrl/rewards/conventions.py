@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from enum import Enum
 from inspect import Parameter
 from typing import Any
@@ -16,6 +17,8 @@ TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "lo
 # A function in any convention gets these only if it names them, so `**kwargs` holds what its own trainer passes.
 EPISODE_KEYWORDS: tuple[str, ...] = ("tool_calls", "response_length", "stop_reason", "turns")
 EPISODE_KEYWORDS += ("media", "media_info", "group", "group_index")
+# No function would call an option of its own by these names, so an empty default still asks for the value.
+_UNMISTAKABLE = ("tool_calls", "stop_reason", "media_info")
 EXPECTED = (
     "verl's (data_source, solution_str, ground_truth, extra_info) or (predict_str, ground_truth), "
     "EasyR1's (reward_inputs), or TRL's (completions, **kwargs)"
@@ -30,21 +33,23 @@ class Convention(Enum):
     VERL_BATCH = "verl's batch convention"
     EASYR1 = "EasyR1's sequential convention"
     EASYR1_BATCH = "EasyR1's batch convention"
+    POSITIONAL_BATCH = "EasyR1's older batch convention"
     TRL = "TRL's convention"
 
     @property
     def is_batch(self) -> bool:
         """Return whether one call scores a list of replies."""
-        return self in (Convention.VERL_BATCH, Convention.EASYR1_BATCH, Convention.TRL)
+        return self in (Convention.VERL_BATCH, Convention.EASYR1_BATCH, Convention.POSITIONAL_BATCH, Convention.TRL)
 
     @property
     def is_easyr1(self) -> bool:
+        """Return whether each reply comes as one of EasyR1's dicts."""
         return self in (Convention.EASYR1, Convention.EASYR1_BATCH)
 
     @property
-    def score_key(self) -> str:
-        """Return the key under which a dict that the function returns holds the reward."""
-        return "overall" if self.is_easyr1 else "score"
+    def score_keys(self) -> tuple[str, ...]:
+        """Return the keys that may hold the reward, best first. EasyR1's older single form has verl's signature."""
+        return ("overall",) if self.is_easyr1 else ("score", "overall")
 
     @property
     def accuracy_keys(self) -> tuple[str, ...]:
@@ -67,7 +72,12 @@ _KEYWORDS = {
     Convention.VERL_BATCH: VERL_BATCH_KEYWORDS,
     Convention.TRL: TRL_KEYWORDS,
 }
-_POSITIONAL_COUNT = {Convention.POSITIONAL: 2, Convention.EASYR1: 1, Convention.EASYR1_BATCH: 1}
+_POSITIONAL_COUNT = {
+    Convention.POSITIONAL: 2,
+    Convention.POSITIONAL_BATCH: 2,
+    Convention.EASYR1: 1,
+    Convention.EASYR1_BATCH: 1,
+}
 _REPLY_PARAMETERS = {
     "solution_str": Convention.VERL,
     "solution_strs": Convention.VERL_BATCH,
@@ -122,14 +132,16 @@ def read_signature(function: Callable[..., Any], kwargs: Mapping[str, Any], rewa
     by_position = _POSITIONAL_COUNT.get(convention, 0)
     rest = {p.name: p for p in named[by_position:]}
     keywords = [name for name in _KEYWORDS.get(convention, ()) if name in rest or (takes_any and not by_position)]
-    # A parameter with a default, such as `turns=3`, is the function's own option, as it was before these existed.
-    asked = [name for name in EPISODE_KEYWORDS if name in rest and rest[name].default is Parameter.empty]
+    asked = [name for name in EPISODE_KEYWORDS if name in rest and _asks_for_value(rest[name])]
     kept_defaults = tuple(name for name in EPISODE_KEYWORDS if name in rest and name not in asked)
     keywords += asked
     others = [p for name, p in rest.items() if name not in keywords]
     required = tuple(p.name for p in others if p.default is p.empty)
     if required and convention is not Convention.TRL:
-        raise TypeError(f"missing a required argument: {', '.join(map(repr, required))}; set each in reward.kwargs")
+        unused = {*_KEYWORDS.get(convention, ()), *EPISODE_KEYWORDS} - rest.keys()
+        guess = next(filter(None, (get_close_matches(name, unused, n=1, cutoff=0.7) for name in required)), None)
+        remedy = f"did you mean {guess[0]}? If not, set it in reward.kwargs" if guess else "set each in reward.kwargs"
+        raise TypeError(f"missing a required argument: {', '.join(map(repr, required))}; {remedy}")
     signature.bind(*range(by_position), **dict.fromkeys([*keywords, *required, *kwargs]))
     if convention is not Convention.TRL:
         return Signature(convention, tuple(keywords), kept_defaults)
@@ -140,6 +152,13 @@ def read_signature(function: Callable[..., Any], kwargs: Mapping[str, Any], rewa
     return Signature(convention, tuple(keywords), kept_defaults, columns, required, takes_any, takes_messages)
 
 
+def _asks_for_value(parameter: Parameter) -> bool:
+    """Return whether an episode keyword gets its value. One such as `turns=3` is the function's own option."""
+    default = parameter.default
+    is_placeholder = default is None or (isinstance(default, str | list | tuple) and not default)
+    return default is parameter.empty or (is_placeholder and parameter.name in _UNMISTAKABLE)
+
+
 def _convention(named: list[Parameter], takes_any: bool, reward_type: Any) -> Convention:
     """Return the convention of a function with these parameters, which exclude those that the settings give."""
     required = [p.name for p in named if p.default is p.empty]
@@ -147,6 +166,8 @@ def _convention(named: list[Parameter], takes_any: bool, reward_type: Any) -> Co
     marks = {_REPLY_PARAMETERS[name]: name for name in required if name in _REPLY_PARAMETERS}
     if len(marks) > 1:
         raise TypeError(f"it needs {' and '.join(f'{name} of {c.value}' for c, name in marks.items())}; keep one")
+    if not marks and required[1:2] == ["ground_truths"] and required[0] in {*unknown} - {*VERL_BATCH_KEYWORDS}:
+        return Convention.POSITIONAL_BATCH
     fits_easyr1 = bool(unknown) and named[0].name == unknown[0] and not {*required} & {*VERL_KEYWORDS}
     if fits_easyr1 and reward_type is not None:
         if Convention.TRL in marks and takes_any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from reelrl.errors import InputError, suggest
@@ -14,6 +14,7 @@ from reelrl.rewards.arguments import RewardInput, build_arguments, trl_row
 from reelrl.rewards.calling import FunctionInfo, Scores, WrongResult, call_function, inspect_function
 from reelrl.rewards.conventions import EXPECTED, Convention, Signature
 from reelrl.rewards.extraction import Response
+from reelrl.rewards.grounding import RowGrounding
 from reelrl.types import Question
 from reelrl.workers import START_TIMEOUT_S, CallFailed, WorkerPool
 
@@ -35,6 +36,15 @@ class _Function:
     @property
     def signature(self) -> Signature:
         return self.info.signature
+
+
+@dataclass(frozen=True)
+class CustomScores:
+    """CustomScores is what the user's functions say of one reply."""
+
+    parts: dict[str, float] = field(default_factory=dict)  # `function` is the weighted sum, if any function applies
+    accuracy: float | None = None  # a function's `acc` or `accuracy`, or the score of one with that in its name
+    grades_answer: bool = False  # whether the sum may stand for the accuracy
 
 
 class CustomRewards:
@@ -108,31 +118,26 @@ class CustomRewards:
                     found[number] = error
         return found
 
-    def parts(self, group: Sequence[Case], index: int, batches: BatchScores) -> dict[str, float]:
-        """Return one reply's parts. `function` is the weighted sum, and is missing if no function applies."""
+    def score(self, group: Sequence[Case], index: int, batches: BatchScores) -> CustomScores:
+        """Return one reply's scores from all the functions."""
         parts: dict[str, float] = {}
-        weighted = []
+        weighted, stated, by_name = list[float](), list[float | None](), dict[str, float | None]()
         for number, function in enumerate(self._functions):
             if isinstance(batch := batches.get(number), CallFailed):
                 raise batch
             scores = dict(batch[index] if batch else self._call(function, group, [index])[0])
             prefix = f"function/{self._name(number)}" if self._settings.functions else "function"
-            if "score" in scores:
-                parts[prefix] = scores.pop("score")
-                weighted.append(function.weight * parts[prefix])
-            parts |= {f"{prefix}/{key}": value for key, value in scores.items()}
-        return ({"function": sum(weighted)} if weighted else {}) | parts
-
-    def accuracy(self, parts: dict[str, float]) -> float | None:
-        """Return a function's `acc` or `accuracy`, or else the score of one of several that has that in its name."""
-        prefixes = [f"function/{self._name(number)}" for number in range(len(self._settings.functions))]
-        keys = [
-            f"{prefix}/{key}"
-            for prefix, function in zip(prefixes or ["function"], self._functions, strict=False)
-            for key in function.signature.convention.accuracy_keys
-        ]
-        keys += [prefix for prefix in prefixes if "accuracy" in prefix]
-        return next((parts[key] for key in keys if key in parts), None)
+            score = by_name[prefix] = scores.pop("score", None)
+            if score is not None:
+                parts[prefix] = score
+                weighted.append(function.weight * score)
+            parts |= {f"{prefix}/{key}": value for key, value in scores.items() if value is not None}
+            stated += [scores[key] for key in function.signature.convention.accuracy_keys if key in scores]
+        parts = ({"function": sum(weighted)} if weighted else {}) | parts
+        if stated := stated + [score for name, score in by_name.items() if "accuracy" in name]:
+            return CustomScores(parts, next((value for value in stated if value is not None), None))
+        graders = [score for name, score in by_name.items() if "format" not in name] or list(by_name.values())
+        return CustomScores(parts, grades_answer=any(score is not None for score in graders))
 
     def _name(self, number: int) -> str:
         """Return the function's name in the metrics, with its place in the list if an earlier one has the same."""
@@ -149,7 +154,12 @@ class CustomRewards:
         special_tokens, responses = self._keeps_special_tokens(function), [response for _, response in group]
         inputs = [RewardInput(*group[index], special_tokens, responses, index) for index in indices]
         arguments = build_arguments(function.signature, inputs, self._columns, self.max_steps)
-        call = (*function.source, *arguments, len(inputs))
+        call = (
+            *function.source,
+            *arguments,
+            len(inputs),
+            RowGrounding.of(inputs[0].question, self._settings.grounding),
+        )
         result = self._pool.call(call_function, call, self._settings.timeout_s * len(inputs))
         if not isinstance(result, WrongResult):
             return list(result)

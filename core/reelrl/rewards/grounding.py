@@ -1,305 +1,118 @@
-"""Score the boxes, points, tracks and time spans in a reply. These are both routes and functions for your own reward.
+"""Apply the grounding rules to a row's medium and units, as routes and as functions for your own reward.
 
-`medium` is the description of the image or video that the coordinates refer to. Without it, the reply's coordinates
-are taken to be in the ground truth's unit. A reply without an answer scores 0, and a bad ground truth raises
-ValueError.
+In the functions, `media_info` is the reward's keyword of that name, or one of its items. Without it, the reply's
+coordinates are taken to be in the ground truth's unit. A reply without an answer scores 0, and a bad ground truth
+raises ValueError.
 """
 
-import math
-from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
-from reelrl.rewards import overlap
-from reelrl.rewards.coordinates import (
-    Location,
-    answer_text,
-    find_boxes,
-    find_points,
-    find_spans,
-    has_stray_list,
-    says_nothing_is_there,
-    truth_text,
-    with_absent_boxes,
-)
-from reelrl.rewards.extraction import NoAnswer, Response
-from reelrl.rewards.units import REPLY_UNITS, SCALES, TRUTH_UNITS, reply_to_pixels, truth_to_pixels
-from reelrl.types import Question
+from reelrl.rewards.extraction import NoAnswer, Response, Turn
+from reelrl.rewards.grounding_rules import GROUNDING_RULES, Description, GroundingRule, Options
+from reelrl.types import Medium, Question
 
 if TYPE_CHECKING:
     from reelrl.config.schema import GroundingSettings
 
-__all__ = ["box_iou", "multi_box_iou", "multi_span_iou", "point_accuracy", "track_iou"]
+MediaInfo = Description | Sequence[Description] | None
+_ROW_OPTIONS = ("truth_unit", "truth_format")
 
-Description = Mapping[str, Any]
-# As a share of the image's side. Labels often reach a little beyond the edge, but not this far unless in another unit.
-MAX_OVERHANG = 0.25
+
+class GroundingOptions(TypedDict, total=False):
+    """GroundingOptions are the `reward.grounding` settings, as keywords of the functions."""
+
+    reply_unit: Literal["auto", "pixels", "view_pixels", "thousandths", "percent", "fraction"]
+    truth_unit: Literal["pixels", "stored_pixels", "thousandths", "percent", "fraction"]
+    truth_format: Literal["xyxy", "xywh"]
+    iou_threshold: float | None
+    point_radius: float
 
 
 @dataclass(frozen=True)
-class Options:
-    """Options are the `reward.grounding` settings, which the functions take as keywords."""
+class RowGrounding:
+    """A RowGrounding holds what the run's settings and one row's own fields say about its coordinates."""
 
-    reply_unit: str = "auto"
-    truth_unit: str = "pixels"
-    truth_format: str = "xyxy"
-    iou_threshold: float | None = None
-    point_radius: float = 0.05
+    settings: dict[str, Any] = field(default_factory=dict)
+    fields: dict[str, Any] = field(default_factory=dict)
+    media_count: int = 0
 
-    def __post_init__(self) -> None:
-        choices = {"reply_unit": ("auto", *REPLY_UNITS), "truth_unit": TRUTH_UNITS, "truth_format": ("xyxy", "xywh")}
-        for name, known in choices.items():
-            if getattr(self, name) not in known:
-                raise ValueError(f"its {name} is {getattr(self, name)!r}, and not one of {', '.join(known)}")
+    @classmethod
+    def of(cls, question: Question, settings: "GroundingSettings") -> "RowGrounding":
+        given = {key: question.extra.get(key) for key in (*_ROW_OPTIONS, "media_index", "width", "height")}
+        fields = {key: value for key, value in given.items() if value is not None and str(value)}
+        return cls(settings.model_dump(), fields, len(question.media))
 
+    def rule(self, name: str, truth: Any, medium: Description, options: Mapping[str, Any]) -> GroundingRule:
+        """Build a rule. `options` win over the row's fields, and those over the settings."""
+        own = {key: self.fields[key] for key in _ROW_OPTIONS if key in self.fields}
+        return GROUNDING_RULES[name](truth, medium, Options(**{**self.settings, **own, **options}))
 
-class GroundingRule(ABC):
-    """A GroundingRule is built for one ground truth, and raises ValueError then if it can't use it."""
-
-    noun = "box"
-    example = "[left, top, right, bottom]"
-    may_be_empty = False
-    find: Callable[[str], list[Location]] = staticmethod(find_boxes)
-
-    def __init__(self, truth: Any, medium: Description | None, options: Options) -> None:
-        self.medium, self.options = medium or {}, options
-        self.truth = self._read_truth(text := truth_text(truth))
-        if not self.truth and not (self.may_be_empty and truth is not None and says_nothing_is_there(text)):
-            raise ValueError(f"the ground truth {truth!r:.60} has no {self.noun}, such as {self.example}")
-        if has_stray_list(text):
-            raise ValueError(f"the ground truth {truth!r:.60} has a list that is neither a box, a point nor a span")
-
-    def score(self, response: Response) -> tuple[float, str]:
-        """Return the reply's score and the text of its answer, or raise NoAnswer."""
-        text = answer_text(response)
-        if given := self.find(text):
-            return self._compare(*self._in_one_unit(given)), text
-        if not (self.may_be_empty and says_nothing_is_there(text)):
-            raise NoAnswer(f"it gives no {self.noun}")
-        return float(not self.truth), text
-
-    @abstractmethod
-    def _compare(self, given: list[Location], truth: list[Location]) -> float:
-        """Score the reply's locations, of which there is at least one, against the true ones in the same unit."""
-
-    def _iou(self, a: Location, b: Location) -> float:
-        return overlap.thresholded(overlap.iou(a.values, b.values), self.options.iou_threshold)
-
-    def _read_truth(self, text: str) -> list[Location]:
-        return self._checked(self.find(text))
-
-    def _checked(self, truth: list[Location]) -> list[Location]:
-        """Return the true boxes by their edges, and refuse boxes and points that can't be in the stated unit."""
-        unit, remedy = self.options.truth_unit, "if it is in another unit, set reward.grounding.truth_unit"
-        if self.options.truth_format == "xywh":
-            truth = [replace(one, values=_edges(*one.values)) if len(one.values) == 4 else one for one in truth]
-        if unit not in SCALES and 0 < max((value for one in truth for value in one.values), default=0) <= 1:
-            raise ValueError(f"the ground truth lies within the image's first pixel ({remedy})")
-        size = (SCALES[unit],) * 2 if unit in SCALES else self.medium.get("original_size")
-        for values in (one.values for one in truth if not self._is_absent(one)):
-            written = "[" + ", ".join(f"{value:g}" for value in values) + "]"
-            if len(values) == 4 and (values[0] >= values[2] or values[1] >= values[3]):
-                hint = "if it ends in a width and a height, set reward.grounding.truth_format=xywh"
-                raise ValueError(f"the true box {written} has no area ({hint})")
-            upright = truth_to_pixels(values, unit, self.medium) if size and unit not in SCALES else values
-            if size and any(abs(value / size[i % 2] - 0.5) > 0.5 + MAX_OVERHANG for i, value in enumerate(upright)):
-                raise ValueError(f"the ground truth {written} lies outside {size[0]}x{size[1]} {unit} ({remedy})")
-        return truth
-
-    def _is_absent(self, location: Location) -> bool:
-        """Return whether a location stands for an object that can't be seen."""
-        return False
-
-    def _in_one_unit(self, given: list[Location]) -> tuple[list[Location], list[Location]]:
-        """Return the reply's and the true locations in the original's pixels, or on a unit square if it is unknown."""
-        medium, reply_unit, truth_unit = self.medium, self.options.reply_unit, self.options.truth_unit
-        if reply_unit == "auto":
-            reply_unit = medium.get("box_unit") or truth_unit.removeprefix("stored_")
-        if "original_size" not in medium:
-            if reply_unit == truth_unit == "pixels":
-                return given, self.truth
-            if reply_unit not in SCALES or truth_unit not in SCALES:
-                raise _no_size(f"to compare {reply_unit} with {truth_unit}")
-            medium = {"original_size": (1, 1)}
-
-        def convert(found: list[Location], to_pixels: Callable[..., tuple[float, ...]], unit: str) -> list[Location]:
-            return [x if self._is_absent(x) else replace(x, values=to_pixels(x.values, unit, medium)) for x in found]
-
-        return convert(given, reply_to_pixels, reply_unit), convert(self.truth, truth_to_pixels, truth_unit)
+    def medium(self, media: Sequence[Description]) -> Description:
+        """Return the medium that the coordinates refer to, or else what the row says of its size."""
+        index = str(self.fields.get("media_index", 0))
+        if index not in map(str, range(len(media) or self.media_count or 1)):
+            raise ValueError(f"its media_index is {index}, which is none of its media, counted from 0")
+        if media:
+            return media[int(index)]
+        if not {"width", "height"} <= self.fields.keys():
+            return {}
+        if min(size := (int(self.fields["width"]), int(self.fields["height"]))) < 1:
+            raise ValueError("its width and height must be positive")
+        return {"original_size": size}
 
 
-def _edges(left: float, top: float, width: float, height: float) -> tuple[float, ...]:
-    return left, top, left + width, top + height
-
-
-def _no_size(purpose: str) -> ValueError:
-    return ValueError(f"the image's size is needed {purpose}; give the row its image, or a width and a height")
-
-
-def _pairs(given: list[Location], truth: list[Location], score: Callable[[Location, Location], float]) -> list[float]:
-    """Pair the locations one to one, and return the pairs' scores. Labels count if the true ones are not all alike."""
-    has_classes = len({one.label for one in truth}) > 1
-    return overlap.match([[0.0 if has_classes and a.label != b.label else score(a, b) for b in truth] for a in given])
-
-
-class BoxRule(GroundingRule):
-    """A BoxRule scores the IoU of one box. A reply that offers several different boxes scores 0."""
-
-    def _read_truth(self, text: str) -> list[Location]:
-        if len(truth := super()._read_truth(text)) > 1:
-            raise ValueError(f"the ground truth has {len(truth)} boxes, which multi_box_iou or track_iou can score")
-        return truth
-
-    def _compare(self, given: list[Location], truth: list[Location]) -> float:
-        return self._iou(given[0], truth[0]) if len({one.values for one in given}) == 1 else 0.0
-
-
-class MultiBoxRule(GroundingRule):
-    """A MultiBoxRule scores the IoU of several boxes in any order. A spare box costs as much as a missing one."""
-
-    may_be_empty = True
-
-    def _compare(self, given: list[Location], truth: list[Location]) -> float:
-        return sum(_pairs(given, truth, self._iou)) / max(len(given), len(truth))
-
-
-class TrackRule(GroundingRule):
-    """A TrackRule scores the mean IoU over the frames in which the reply or the ground truth has a box (vIoU)."""
-
-    find = staticmethod(lambda text: find_boxes(with_absent_boxes(text)))
-
-    def _is_absent(self, location: Location) -> bool:
-        return not any(location.values)
-
-    def _read_truth(self, text: str) -> list[Location]:
-        truth = super()._read_truth(text)
-        if len(set(frames := [one.frame for one in truth if one.frame is not None])) < len(frames):
-            raise ValueError("the ground truth has several boxes for one frame, and a track follows one object")
-        return [] if all(map(self._is_absent, truth)) else truth
-
-    def _compare(self, given: list[Location], truth: list[Location]) -> float:
-        by_frame = all(one.frame is not None for one in (*given, *truth))
-        ours, theirs = (
-            [(one.frame if by_frame else i, one) for i, one in enumerate(track) if not self._is_absent(one)]
-            for track in (given, truth)
-        )
-        true_boxes, offers = dict(theirs), Counter(frame for frame, _ in ours)
-        pairs = [(one, true_boxes[frame]) for frame, one in ours if frame in true_boxes and offers[frame] == 1]
-        return sum(self._iou(*pair) for pair in pairs) / len(offers.keys() | true_boxes.keys())
-
-
-class PointRule(GroundingRule):
-    """A PointRule scores the share of points that hit: inside a true box, or near a true point."""
-
-    noun = "point"
-    example = "[x, y], or a box around it"
-    may_be_empty = True
-    find = staticmethod(find_points)
-
-    def _read_truth(self, text: str) -> list[Location]:
-        return self._checked(find_boxes(text, corners="box" in text) or find_points(text))
-
-    def _compare(self, given: list[Location], truth: list[Location]) -> float:
-        def closeness(point: Location, target: Location) -> float:
-            """Return 0 for a miss. A hit is positive, and higher the nearer it is to the target's centre."""
-            (x, y), xs, ys = point.values, target.values[::2], target.values[1::2]
-            distance = math.dist((x, y), (sum(xs) / len(xs), sum(ys) / len(ys)))
-            hits = xs[0] <= x <= xs[1] and ys[0] <= y <= ys[1] if len(xs) == 2 else distance <= self._radius()
-            return hits / (1 + distance)
-
-        return len(_pairs(given, truth, closeness)) / max(len(given), len(truth))
-
-    def _radius(self) -> float:
-        size = self.medium.get("original_size") or ((1, 1) if self.options.truth_unit in SCALES else None)
-        if not size:
-            raise _no_size("for reward.grounding.point_radius")
-        return self.options.point_radius * math.hypot(*size)
-
-
-class MultiSpanRule(GroundingRule):
-    """A MultiSpanRule scores the IoU of the times that two lists of spans cover. An inverted span makes it 0."""
-
-    noun = "time span"
-    example = "[[start, end], [start, end]]"
-    may_be_empty = True
-    find = staticmethod(find_spans)
-
-    def _checked(self, truth: list[Location]) -> list[Location]:
-        spans = [one.values for one in truth]
-        if spans and (any(start > end for start, end in spans) or all(start == end for start, end in spans)):
-            raise ValueError("the ground truth has a time span that does not end after it starts")
-        return truth
-
-    def _in_one_unit(self, given: list[Location]) -> tuple[list[Location], list[Location]]:
-        return given, self.truth
-
-    def _compare(self, given: list[Location], truth: list[Location]) -> float:
-        spans = [one.values for one in given]
-        if any(start > end for start, end in spans):
-            return 0.0
-        return overlap.thresholded(overlap.spans_iou(spans, [one.values for one in truth]), self.options.iou_threshold)
-
-
-GROUNDING_RULES: dict[str, type[GroundingRule]] = {
-    "box_iou": BoxRule,
-    "multi_box_iou": MultiBoxRule,
-    "point_accuracy": PointRule,
-    "track_iou": TrackRule,
-    "multi_span_iou": MultiSpanRule,
-}
+# A reward worker makes one call at a time, and sets this before each, so that the functions score as the routes do.
+current_row = RowGrounding()
 
 
 def grounding_rule(
-    name: str, question: Question, media: tuple[Description, ...], settings: "GroundingSettings"
+    name: str, question: Question, media: Sequence[Description], settings: "GroundingSettings"
 ) -> GroundingRule:
-    """Build a route's rule for a question, whose row may override the settings and choose among its media."""
-    extra = {key: value for key, value in question.extra.items() if value not in (None, "")}
-    own = {key: extra[key] for key in ("truth_unit", "truth_format") if key in extra}
-    index = str(extra.get("media_index", 0))
-    if index not in map(str, range(max(1, len(media), len(question.media)))):
-        raise ValueError(f"its media_index is {index}, which is none of its media, counted from 0")
-    if media:
-        medium = media[int(index)]
-    elif "width" in extra and "height" in extra:
-        medium = {"original_size": (int(extra["width"]), int(extra["height"]))}
-        if min(medium["original_size"]) < 1:
-            raise ValueError("its width and height must be positive")
-    else:
-        medium = {}
-    return GROUNDING_RULES[name](question.answer, medium, Options(**settings.model_dump() | own))
+    """Build a route's rule for a question."""
+    row = RowGrounding.of(question, settings)
+    return row.rule(name, question.answer, row.medium(media), {})
 
 
-def box_iou(reply: str, truth: Any, medium: Description | None = None, **options: Any) -> float:
-    """Return the IoU of the reply's box and the true box, or 0 if the reply offers several."""
-    return _score(BoxRule, reply, truth, medium, options)
-
-
-def multi_box_iou(reply: str, truth: Any, medium: Description | None = None, **options: Any) -> float:
-    """Return the summed IoU of the boxes that pair up, over the number of boxes on the side that has more."""
-    return _score(MultiBoxRule, reply, truth, medium, options)
-
-
-def point_accuracy(reply: str, truth: Any, medium: Description | None = None, **options: Any) -> float:
-    """Return the number of true boxes or points that the reply's points hit, over the larger of their two counts."""
-    return _score(PointRule, reply, truth, medium, options)
-
-
-def track_iou(reply: str, truth: Any, medium: Description | None = None, **options: Any) -> float:
-    """Return the mean IoU of one object's boxes, over the frames in which either side has one."""
-    return _score(TrackRule, reply, truth, medium, options)
-
-
-def multi_span_iou(reply: str, truth: Any, **options: Any) -> float:
-    """Return the IoU of the times that the reply's spans and the true spans cover."""
-    return _score(MultiSpanRule, reply, truth, None, options)
-
-
-def _score(
-    rule: type[GroundingRule], reply: str, truth: Any, medium: Description | None, options: dict[str, Any]
+def box_iou(
+    reply: str | Turn, ground_truth: Any, media_info: MediaInfo = None, **options: Unpack[GroundingOptions]
 ) -> float:
+    """Return the IoU of the reply's box and the true box, or 0 if the reply offers several."""
+    return _score("box_iou", reply, ground_truth, media_info, options)
+
+
+def multi_box_iou(
+    reply: str | Turn, ground_truth: Any, media_info: MediaInfo = None, **options: Unpack[GroundingOptions]
+) -> float:
+    """Return the summed IoU of the boxes that pair up, over the number of boxes on the side that has more."""
+    return _score("multi_box_iou", reply, ground_truth, media_info, options)
+
+
+def point_accuracy(
+    reply: str | Turn, ground_truth: Any, media_info: MediaInfo = None, **options: Unpack[GroundingOptions]
+) -> float:
+    """Return the number of true boxes or points that the reply's points hit, over the larger of their two counts."""
+    return _score("point_accuracy", reply, ground_truth, media_info, options)
+
+
+def track_iou(
+    reply: str | Turn, ground_truth: Any, media_info: MediaInfo = None, **options: Unpack[GroundingOptions]
+) -> float:
+    """Return the mean IoU of one object's boxes, over the frames in which either side has one."""
+    return _score("track_iou", reply, ground_truth, media_info, options)
+
+
+def multi_span_iou(reply: str | Turn, ground_truth: Any, **options: Unpack[GroundingOptions]) -> float:
+    """Return the IoU of the times that the reply's spans and the true spans cover."""
+    return _score("multi_span_iou", reply, ground_truth, {}, options)
+
+
+def _score(name: str, reply: str | Turn, truth: Any, media_info: MediaInfo, options: GroundingOptions) -> float:
+    if isinstance(media_info, Medium) or any(isinstance(item, Medium) for item in media_info or ()):
+        raise TypeError(f"{name} was given the reward's `media`; give it `media_info`")
+    medium = media_info if isinstance(media_info, Mapping) else current_row.medium(media_info or ())
     try:
-        return rule(truth, medium, Options(**options)).score(Response(reply))[0]
+        return current_row.rule(name, truth, medium, options).score(Response.of(reply))[0]
     except NoAnswer:
         return 0.0

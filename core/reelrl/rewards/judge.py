@@ -51,16 +51,19 @@ class JudgePrompt:
         self._is_built_in, environment = not prompt, ImmutableSandboxedEnvironment(undefined=StrictUndefined)
         text = prompt or PROMPT
         try:
-            if os.path.isfile(path := os.path.expanduser(text)):
-                text = Path(path).read_text(encoding=text_encoding(Path(path).read_bytes())).strip()
-            elif "{" not in text:
-                raise InputError(f"reward.judge.prompt = {text!r:.200} is neither a file nor a template; {_REMEDY}")
+            if "{" not in text:
+                path = Path(text).expanduser()
+                text = path.read_text(encoding=text_encoding(path.read_bytes())).strip()
             if single := _IN_SINGLE_BRACES.search(text):
                 raise InputError(
                     f"reward.judge.prompt has {single[0]} in single braces; it is Jinja, so write {{{{ {single[1]} }}}}"
                 )
             self._template = environment.from_string(text)
-        except (OSError, ValueError, TemplateError) as error:
+        except OSError as error:
+            raise InputError(
+                f"reward.judge.prompt = {prompt!r:.200} is neither a template nor a readable file; {_REMEDY}"
+            ) from error
+        except (ValueError, TemplateError) as error:
             raise InputError(f"reward.judge.prompt can't be used ({brief(error)}); {_REMEDY}") from error
         used = meta.find_undeclared_variables(environment.parse(text))
         if unknown := sorted(used - {*VARIABLES}):

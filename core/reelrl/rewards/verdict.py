@@ -14,7 +14,9 @@ _CLAUSE_START = re.compile(
     r"[,;:(–—]|\s-\s|\b(?:so|thus|hence|therefore|but|and)\b(?=,? (?:the|it|this|is|i)\b)|\b(?:making|which)\b", re.I
 )
 _NOT = r"(?:\bnot|n't|\bnever|\bcannot|\bfar from)"
-_FILLER = r"(?:be|considered|quite|exactly|fully|entirely|completely|factually|indeed|also|still|therefore|thus|the|an?)"
+_FILLER = (
+    r"(?:be|considered|quite|exactly|fully|entirely|completely|factually|indeed|also|still|therefore|thus|the|an?)"
+)
 # The words of a verdict's clause that come before the verdict. Any others may hedge it, or be about something else.
 _LEAD_IN = re.compile(
     r"\W*(?:(?:so|thus|hence|therefore) )?"
