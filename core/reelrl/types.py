@@ -309,6 +309,7 @@ class Reward:
     error: str | None = None
     answer: str | None = None  # as a built-in reward found it in the reply; several are joined by " | "
     no_answer: str | None = None  # why it found none
+    not_applicable: tuple[str, ...] = ()  # the parts whose function returned None, as TRL's do for another task's rows
 
 
 @dataclass(frozen=True)

@@ -259,6 +259,7 @@ def test_trl_functions_are_summed_by_weight_where_they_apply(scorer):
     assert [(r.value, r.accuracy) for r in (right, wrong)] == [(6, 1), (10, 0)]
     logged = {"function/accuracy/size": 3, "function/accuracy/place": 2}
     assert skipped.parts == {"function": 15, "function/length": 30} | logged
+    assert (skipped.accuracy, skipped.not_applicable, right.not_applicable) == (None, ("function/accuracy",), ())
 
 
 @pytest.mark.slow

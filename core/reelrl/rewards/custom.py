@@ -43,6 +43,7 @@ class CustomScores:
     """CustomScores is what the user's functions say of one reply."""
 
     parts: dict[str, float] = field(default_factory=dict)  # `function` is the weighted sum, if any function applies
+    not_applicable: tuple[str, ...] = ()  # the parts for which a function gave None
     accuracy: float | None = None  # a function's `acc` or `accuracy`, or the score of one with that in its name
     grades_answer: bool = False  # whether the sum may stand for the accuracy
 
@@ -120,24 +121,27 @@ class CustomRewards:
 
     def score(self, group: Sequence[Case], index: int, batches: BatchScores) -> CustomScores:
         """Return one reply's scores from all the functions."""
-        parts: dict[str, float] = {}
-        weighted, stated, by_name = list[float](), list[float | None](), dict[str, float | None]()
+        found: Scores = {}
+        weighted, accuracies, by_name = list[float](), list[float | None](), Scores()
         for number, function in enumerate(self._functions):
             if isinstance(batch := batches.get(number), CallFailed):
                 raise batch
             scores = dict(batch[index] if batch else self._call(function, group, [index])[0])
             prefix = f"function/{self._name(number)}" if self._settings.functions else "function"
-            score = by_name[prefix] = scores.pop("score", None)
+            score = found[prefix] = by_name[prefix] = scores.pop("score", None)
             if score is not None:
-                parts[prefix] = score
                 weighted.append(function.weight * score)
-            parts |= {f"{prefix}/{key}": value for key, value in scores.items() if value is not None}
-            stated += [scores[key] for key in function.signature.convention.accuracy_keys if key in scores]
-        parts = ({"function": sum(weighted)} if weighted else {}) | parts
-        if stated := stated + [score for name, score in by_name.items() if "accuracy" in name]:
-            return CustomScores(parts, next((value for value in stated if value is not None), None))
+            found |= {f"{prefix}/{key}": value for key, value in scores.items()}
+            accuracies += [scores[key] for key in function.signature.convention.accuracy_keys if key in scores]
+        found = {"function": sum(weighted) if weighted else None} | found
+        accuracies += [score for name, score in by_name.items() if "accuracy" in name]
         graders = [score for name, score in by_name.items() if "format" not in name] or list(by_name.values())
-        return CustomScores(parts, grades_answer=any(score is not None for score in graders))
+        return CustomScores(
+            parts={name: value for name, value in found.items() if value is not None},
+            not_applicable=tuple(name for name, value in found.items() if value is None),
+            accuracy=next((value for value in accuracies if value is not None), None),
+            grades_answer=not accuracies and any(score is not None for score in graders),
+        )
 
     def _name(self, number: int) -> str:
         """Return the function's name in the metrics, with its place in the list if an earlier one has the same."""

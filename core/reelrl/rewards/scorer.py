@@ -61,9 +61,9 @@ class Scorer:
 
     def set_run(self, settings: Settings) -> None:
         """Take the longest reply, for the length penalty, and the number of optimizer steps, for TRL's functions."""
-        train, overlong = settings.train, self.settings.overlong_buffer
-        self._custom.max_steps = train.steps * train.epochs_per_step * train.prompts_per_step // train.mini_batch
-        self._max_tokens = overlong.max_tokens or settings.rollout.max_new_tokens * settings.rollout.max_turns
+        overlong = self.settings.overlong_buffer
+        self._custom.max_steps = settings.train.optimizer_steps
+        self._max_tokens = overlong.max_tokens or settings.rollout.max_sampled_tokens
         if overlong.len > self._max_tokens:
             raise InputError(
                 f"reward.overlong_buffer.len is more than the {self._max_tokens} tokens of the longest reply; "
@@ -186,7 +186,7 @@ class Scorer:
         low, high = self.settings.clamp or (-math.inf, math.inf)
         accuracy = _accuracy(route, parts, custom)
         no_answer = None if answer else no_answer
-        return Reward(min(high, max(low, total)), accuracy, parts, answer=answer, no_answer=no_answer)
+        return Reward(min(high, max(low, total)), accuracy, parts, None, answer, no_answer, custom.not_applicable)
 
     def _length_penalty(self, tokens: int) -> float:
         """Return DAPO's soft overlong punishment (arXiv 2503.14476, eq. 13). As in verl, it grows past the limit."""

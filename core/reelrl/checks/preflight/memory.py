@@ -90,7 +90,7 @@ def _notes(run: PlannedRun, needs: MemoryNeeds, limits: Limits) -> Iterator[str]
     yield f"Each rank's host memory: {_listed(needs.host_parts)}."
     if not run.prompt_tokens:
         yield "No prompt could be tried, so this leaves the prompts out; give --prompt-tokens."
-    if run.reply_tokens < rollout.max_new_tokens * rollout.max_turns:
+    if run.reply_tokens < rollout.max_sampled_tokens:
         yield f"The context of {run.context:,} tokens limits the replies to {run.reply_tokens:,}."
     if rollout.engine != "embedded":
         yield f"The {rollout.engine} servers' own memory is left out."

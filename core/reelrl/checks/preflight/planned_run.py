@@ -88,8 +88,7 @@ class PlannedRun:
     @property
     def reply_tokens(self) -> int:
         """Return the most tokens that may follow the longest prompt, in all turns."""
-        rollout = self.settings.rollout
-        wanted, context = rollout.max_new_tokens * rollout.max_turns, self.context
+        wanted, context = self.settings.rollout.max_sampled_tokens, self.context
         return max(1, min(wanted, context - self.prompt_tokens)) if context else wanted
 
     @cached_property
