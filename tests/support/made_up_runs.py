@@ -25,7 +25,8 @@ def made_up(folder, scores, *settings, steps=None, status="finished", each_step=
             write_text(RunFolder(folder).trajectory_path("val", step), "".join(rows))
     write_text(folder / "metrics.jsonl", "".join(json.dumps({"step": s} | lines[s]) + "\n" for s in sorted(lines)))
     resolved = load_settings([f"train.steps={max(steps, *scores)}", *settings]).model_dump(mode="json")
-    write_json(folder / "run.json", {"status": status, "settings": resolved, "command": ["reelrl", "train", *settings]})
+    record = {"status": status, "job": "train", "settings": resolved, "command": ["reelrl", "train", *settings]}
+    write_json(folder / "run.json", record)
     return folder
 
 
