@@ -16,7 +16,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from multiprocessing.connection import Connection
 from queue import LifoQueue
 from time import monotonic
@@ -25,6 +25,7 @@ from weakref import WeakSet
 
 from reelrl.errors import brief
 from reelrl.user_code import describe_failure, passed
+from reelrl.user_code.imports import pin_sources
 
 START_TIMEOUT_S = 300.0  # for imports, which do not count against a call's time
 ORPHAN_GRACE_S = 5.0
@@ -46,7 +47,8 @@ def describe(error: BaseException) -> str:
 class _Worker:
     """A worker is one child process, which runs one pickled call at a time."""
 
-    def __init__(self, variables: dict[str, str]) -> None:
+    def __init__(self, variables: dict[str, str], user_code: Callable[[str], passed.ForWorker]) -> None:
+        self._user_code = user_code
         ours, theirs = socket.socketpair()
         with theirs:
             code = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve({theirs.fileno()})"
@@ -86,8 +88,8 @@ class _Worker:
             started, poll_s = monotonic(), min(0.25, left_s, until_stall_s)
             has_message = self._connection.poll(poll_s)
             message = self._connection.recv() if has_message else None
-            if isinstance(message, str):  # the name of a function that was passed to the Python API
-                self._connection.send(passed.for_worker(message))
+            if isinstance(message, str):  # the name of one of the user's functions
+                self._connection.send(self._user_code(message))
             elif message is not None:
                 return message
             left_s -= min(poll_s, monotonic() - started)
@@ -116,6 +118,7 @@ class WorkerPool:
         variables: dict[str, str] | None = None,
     ) -> None:
         self._warm_up, self._variables = warm_up, variables or {}
+        self._user_code = cache(passed.for_worker)  # a worker that starts late must run what the first one did
         self._closed = False
         self._running: set[_Worker] = set()
         self._idle: LifoQueue[_Worker | None] = LifoQueue()
@@ -137,7 +140,7 @@ class WorkerPool:
                 raise CallFailed("the run is stopping")
             if worker is None or worker.process.poll() is not None:
                 self._running -= {worker}
-                worker = _Worker(self._variables)
+                worker = _Worker(self._variables, self._user_code)
                 self._running.add(worker)
                 for call in self._warm_up:
                     worker.call(*call, START_TIMEOUT_S)
@@ -246,6 +249,7 @@ def serve(descriptor: int) -> None:
         return connection.recv()
 
     passed.ask_trainer = ask_trainer
+    pin_sources()
     while True:
         try:
             function, arguments, timeout_s = connection.recv()

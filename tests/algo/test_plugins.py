@@ -122,7 +122,7 @@ def test_wrong_options_of_built_in_methods_are_refused_at_the_start(arguments, p
 
 
 def test_a_keyword_that_the_function_lacks_is_refused_at_the_start(tmp_path):
-    with pytest.raises(InputError, match=r"own.py:1 must take \(group, bonus=...\)"):
+    with pytest.raises(InputError, match=r"own.py:1 does not take objective\.advantage_kwargs\.bonus"):
         plugin(tmp_path, "advantage", "def f(group): pass", "objective.advantage_kwargs.bonus=1")
 
 
@@ -149,7 +149,15 @@ def test_a_wrong_loss_is_named(tmp_path, body, problem):
         own.loss(torch.zeros(3, requires_grad=True), LossInputs(zeros.long(), zeros, zeros, zeros))
 
 
-@pytest.mark.parametrize("source", ["def f(logprobs): pass", "def g(logprobs, inputs): pass", "def f(:", "f = 1"])
-def test_what_is_no_such_function_is_refused_at_the_start(tmp_path, source):
-    with pytest.raises(InputError, match=r"can't be used .* \(logprobs, inputs\)"):
+@pytest.mark.parametrize(
+    ("source", "problem"),
+    [
+        ("def f(logprobs): pass", r"must take \(logprobs, inputs\)$"),
+        ("def g(logprobs, inputs): pass", "own.py has no f; its functions are: g$"),
+        ("def f(:", "SyntaxError: .*own.py:1$"),
+        ("f = 1", "not a callable"),
+    ],
+)
+def test_what_is_no_such_function_is_refused_at_the_start(tmp_path, source, problem):
+    with pytest.raises(InputError, match=f"can't be used: .*{problem}"):
         plugin(tmp_path, "loss", source)

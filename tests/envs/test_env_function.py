@@ -165,10 +165,12 @@ def test_a_wrong_result_or_call_stops_the_run_at_once(play, tmp_path, body, prob
 @pytest.mark.parametrize(
     ("source", "problem"),
     [
-        ("\nasync def f(question): pass", r"own.py:2 must take \(question, session, level=...\)"),
-        ("async def f(question, session): pass", "unexpected keyword argument 'level'"),
+        ("\nasync def f(question): pass", r"own.py:2 must take \(question, session\)$"),
+        ("async def f(question, session): pass", "does not take env.kwargs.level; remove that setting"),
+        ("async def f(question, session, levels=1): pass", "env.kwargs.level; did you mean levels"),
+        ("async def f(question, session, level, cost): pass", "also needs cost; set env.kwargs.cost$"),
         ("\ndef f(question, session, level): pass", "own.py:2 must be an `async def`"),
-        ("import absent", "ModuleNotFoundError: .*own.py:1"),
+        ("import absent", "ModuleNotFoundError: .*own.py:1$"),
         ("\n\nasync def f(:", "SyntaxError: .*own.py:3"),
     ],
 )

@@ -79,7 +79,7 @@ def test_calls_run_concurrently(scorer, tmp_path):
     ("argument", "problem"),
     [
         ("reward.function=no_such_module:score", "No module named"),
-        ("reward.function=toy_rewards:absent", "no attribute"),
+        ("reward.function=toy_rewards:absent", "has no absent; its functions are: letters"),
         ("reward.function=shutil:copy", "missing a required argument"),
         ("reward.function=toy_rewards", "module:name"),
         ("reward.routes={a: choise}", "did you mean choice"),

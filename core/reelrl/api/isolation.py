@@ -14,7 +14,7 @@ from reelrl.cli.options import prepare_torch
 from reelrl.errors import InputError, Interrupted, ReelError
 from reelrl.masking import mask
 from reelrl.types import ShowProgress, no_progress
-from reelrl.user_code.loading import forgetting_imports
+from reelrl.user_code.imports import pinned_sources
 from reelrl.user_code.passed import providing
 from reelrl.workers import stop_idle_workers
 
@@ -30,7 +30,7 @@ def run_isolated(job: Callable[[ShowProgress], _T], functions: Functions) -> _T:
         stack.callback(stop_idle_workers)
         prepare_torch()
         stack.enter_context(_restoring_torch())
-        stack.enter_context(forgetting_imports())
+        stack.enter_context(pinned_sources())
         stack.enter_context(providing(functions.by_spec, functions.pickles))
         try:
             # Where the caller has set up logging, its handlers show the run's lines.

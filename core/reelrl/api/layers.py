@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -16,8 +16,8 @@ from reelrl.config import Settings
 from reelrl.config.load import load_layers
 from reelrl.errors import InputError, brief
 from reelrl.user_code import defined_at
-from reelrl.user_code.passed import python_spec
-from reelrl.user_code.sources import is_importable
+from reelrl.user_code.passed import Pickled, python_spec
+from reelrl.user_code.sources import is_importable, source_files
 
 Layer = str | os.PathLike[str] | Mapping[str, Any]
 Function = Callable[..., Any] | str
@@ -32,7 +32,7 @@ class Functions:
     """Functions holds those of one call, by the names that the settings have for them."""
 
     by_spec: dict[str, Callable[..., Any]] = field(default_factory=dict)
-    pickles: dict[str, bytes] = field(default_factory=dict)  # of those that run in workers
+    pickles: dict[str, Pickled] = field(default_factory=dict)  # of those that run in workers
 
     def as_settings(self, value: Any, key: str = "") -> Any:
         """Return a dict layer as YAML would give it, with a name in place of each function."""
@@ -88,21 +88,28 @@ def _name(function: Callable[..., Any]) -> str:
 class _Pickler(cloudpickle.Pickler):
     """This keeps the name of a function's file, which cloudpickle drops and error messages need."""
 
+    def __init__(self, buffer: io.BytesIO) -> None:
+        super().__init__(buffer)
+        self.modules: set[str] = set()  # of the functions and classes in the pickle
+
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, FunctionType | type):
+            self.modules.add(str(value.__module__))
         if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 
-def _pickle(function: Callable[..., Any], role: str) -> bytes:
+def _pickle(function: Callable[..., Any], role: str) -> Pickled:
     """Pickle a function for the workers. cloudpickle sends a module's function by name, if they can import that."""
     module = sys.modules.get(getattr(getattr(function, "func", function), "__module__", ""))
     by_value = module and not is_importable(module)
     try:
         if by_value:
             cloudpickle.register_pickle_by_value(module)
-        _Pickler(buffer := io.BytesIO()).dump(function)
-        return buffer.getvalue()
+        (pickler := _Pickler(buffer := io.BytesIO())).dump(function)
+        files = [file for name in sorted(pickler.modules - {"__main__"}) for file in source_files(f"{name}:")]
+        return Pickled(buffer.getvalue(), files)
     except Exception as error:  # an object's own `__reduce__` may raise anything
         raise InputError(
             f"the {role} at {defined_at(function)} can't be sent to a worker process ({brief(error)}); "

@@ -6,5 +6,14 @@ such as `<python reward>:exact`, and can be loaded only while that call runs, in
 
 from reelrl.user_code.loading import defined_at, describe_failure, function_digest, import_function, load_function
 from reelrl.user_code.passed import is_from_python
+from reelrl.user_code.results import as_number
 
-__all__ = ["defined_at", "describe_failure", "function_digest", "import_function", "is_from_python", "load_function"]
+__all__ = [
+    "as_number",
+    "defined_at",
+    "describe_failure",
+    "function_digest",
+    "import_function",
+    "is_from_python",
+    "load_function",
+]

@@ -18,8 +18,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from reelrl.files import file_digest
-from reelrl.user_code.sources import is_users, source_files
+from reelrl.user_code.sources import files_digest, is_users, source_files
 
 ARRAY_SAMPLE = 4096  # evenly spaced elements stand for a larger array, which may be a model's weights
 _CLASS_BOOKKEEPING = {"__module__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "__slotnames__"}
@@ -55,7 +54,7 @@ def _parts(value: Any) -> list[Any]:
         return [value.co_code, value.co_exceptiontable, value.co_consts, value.co_names, value.co_argcount]
     if isinstance(value, ModuleType):
         files = source_files(f"{value.__name__}:") if value.__name__ != "__main__" else []
-        return [value.__name__, *map(file_digest, files)]
+        return [value.__name__, files_digest(files)]
     if isinstance(value, FunctionType):
         if not is_users(value.__code__.co_filename):  # it may be a decorator's wrapper, or made by a factory
             return [value.__module__, value.__qualname__, *_closure(value)]
@@ -110,6 +109,13 @@ def _globals(function: FunctionType) -> Iterator[Any]:
         codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
         for instruction in dis.get_instructions(code):
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                yield function.__globals__.get(instruction.argval)
+                yield (value := function.__globals__.get(instruction.argval))
+                yield from _attributes(value, code.co_names)
             elif instruction.opname == "IMPORT_NAME":
-                yield from map(file_digest, source_files(f"{instruction.argval}:"))
+                yield files_digest(source_files(f"{instruction.argval}:"))
+
+
+def _attributes(module: Any, names: tuple[str, ...]) -> list[Any]:
+    """Return these values of a user's module as it is loaded, since its file may have been edited afterwards."""
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    return [vars(module)[name] for name in names if name in vars(module)] if file and is_users(file) else []

@@ -3,79 +3,71 @@
 import importlib
 import importlib.util
 import inspect
-import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from reelrl.errors import InputError, brief
-from reelrl.user_code.passed import find_passed, is_from_python
-from reelrl.user_code.sources import files_digest, is_users, source_files
+from reelrl.errors import InputError, brief, suggest
+from reelrl.files import joint_digest
+from reelrl.user_code.imports import FILE_MODULE, SourceLoader, Unloadable, expect_modules
+from reelrl.user_code.passed import find_passed, is_from_python, receive
+from reelrl.user_code.sources import files_digest, imported_modules, is_users, read_source, source_files
 
 _PACKAGE = str(Path(__file__).parents[1])
-_loaded_files: dict[str, tuple[Path, bytes]] = {}  # the file and its content, by the name in `sys.modules`
+_loaded_files: dict[str, bytes] = {}  # each file's content, by the name in `sys.modules`
+
+
+class NoSuchFunction(Unloadable, AttributeError):
+    """The module was imported, and lacks the name."""
 
 
 def import_function(spec: str) -> Callable[..., Any]:
     """Return the function that `file.py:name`, `module:name` or a name from the Python API stands for.
 
-    This adds the file's folder, or the current folder, to `sys.path`.
+    Its imports look among the installed packages, then beside its file, and then in the current folder.
     """
     if is_from_python(spec):
         return find_passed(spec).function
     location, _, name = spec.rpartition(":")
     if not location or not name:
-        raise ValueError("no function is named")
-    path = Path(location).expanduser().absolute()
-    if (folder := str(path.parent if location.endswith(".py") else Path.cwd())) not in sys.path:
-        sys.path.append(folder)
-    importlib.invalidate_caches()
+        raise Unloadable("no function is named; give file.py:name or module:name")
+    receive(spec)
     if location.endswith(".py"):
-        return getattr(_import_file(path), name)
-    if all(part.isidentifier() for part in location.split(".")):
-        return pkgutil.resolve_name(spec)
-    return getattr(importlib.import_module(location), name)  # resolve_name refuses names such as my-reward
+        path = Path(location).expanduser().absolute()
+        expect_modules(imported_modules(spec), [path.parent, Path.cwd()])
+        module = _import_file(path, location)
+    else:
+        expect_modules(imported_modules(spec), [Path.cwd()])
+        module = importlib.import_module(location)
+    try:
+        function: Any = reduce(getattr, name.split("."), module)
+    except AttributeError:
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        functions = ", ".join(key for key in own if not key.startswith("_")) or "none"
+        raise NoSuchFunction(f"{location} has no {name}; its functions are: {functions:.300}") from None
+    return function
 
 
-def _import_file(path: Path) -> ModuleType:
-    """Run the file once, however many settings name it. Python's bytecode cache would miss a quick edit."""
-    name, source = f"_user_{path.stem}", path.read_bytes()
-    if name not in sys.modules or _loaded_files.get(name) != (path, source):
-        found = importlib.util.spec_from_file_location(name, path)
+def _import_file(path: Path, location: str) -> ModuleType:
+    """Run the file once, however many settings name it."""
+    try:
+        name, source = f"{FILE_MODULE}{path.stem}_{joint_digest([str(path.resolve())])[:8]}", read_source(path)
+    except FileNotFoundError:
+        remedy = "a relative path starts at the current folder, also in a run's settings, so go where the run started"
+        remedy = "correct the path" if location.startswith(("/", "~")) else f"{remedy}, or correct the path"
+        raise Unloadable(f"{path} does not exist; {remedy}") from None
+    if name not in sys.modules or _loaded_files.get(name) != source:
+        found = importlib.util.spec_from_file_location(name, path, loader=(loader := SourceLoader(name, str(path))))
         assert found
         _loaded_files.pop(name, None)
         module = sys.modules[name] = importlib.util.module_from_spec(found)
-        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-        _loaded_files[name] = path, source
+        loader.exec_module(module)
+        _loaded_files[name] = source
     return sys.modules[name]
-
-
-@contextmanager
-def forgetting_imports() -> Iterator[None]:
-    """Undo what `import_function` does in the block, so that a later run in this process reads the files again."""
-    folders, modules = list(sys.path), set(sys.modules)
-    try:
-        yield
-    finally:
-        added = [folder for folder in sys.path if folder not in folders and is_users(folder)]
-        new = sys.modules.keys() - modules
-        own = {name for name in new if name in _loaded_files or _lies_in(name, [*added, Path.cwd()])}
-        for name in new:
-            if name.partition(".")[0] in own or name in own:
-                del sys.modules[name]
-        sys.path[:] = [folder for folder in sys.path if folder not in added]
-
-
-def _lies_in(module: str, folders: Sequence[str | Path]) -> bool:
-    """Return whether an imported module or package is directly in one of the folders."""
-    spec = None if "." in module else getattr(sys.modules[module], "__spec__", None)
-    places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
-    return any(Path(place).parent in map(Path, folders) and is_users(place) for place in places)
 
 
 def load_function(
@@ -85,22 +77,38 @@ def load_function(
 
     `parameters` are passed by position, and `kwargs` by name.
     """
-    expected = f"({', '.join([*parameters, *(f'{name}=...' for name in kwargs or ())])})"
     try:
         function = import_function(spec)
         signature = inspect.signature(function)
     except (Exception, SystemExit) as error:  # importing runs the user's code
-        raise InputError(
-            f"{key} = {spec} can't be used ({describe_failure(error)}); "
-            f"give module:name or file.py:name of a function of {expected}"
-        ) from error
-    try:
-        signature.bind(*parameters, **kwargs or {})
-    except TypeError as error:
-        raise InputError(
-            f"{key} = {spec} can't be used ({error}); the function at {defined_at(function)} must take {expected}"
-        ) from error
+        raise InputError(f"{key} = {spec} can't be used: {describe_failure(error)}") from error
+    kwargs_key = key.replace(".function", ".kwargs") if key.endswith(".function") else f"{key}_kwargs"
+    if problem := _signature_problem(signature, parameters, kwargs or {}, kwargs_key):
+        raise InputError(f"{key} = {spec} can't be used: the function at {defined_at(function)} {problem}")
     return function
+
+
+def _signature_problem(
+    signature: inspect.Signature, parameters: Sequence[str], kwargs: Mapping[str, Any], kwargs_key: str
+) -> str | None:
+    """Say why a function can't be called with these arguments. `kwargs_key` is the setting that holds `kwargs`."""
+    expected = f"({', '.join(parameters)})"
+    try:
+        filled = signature.bind_partial(*parameters).arguments
+    except TypeError:
+        return f"must take {expected}"
+    rest = [parameter for name, parameter in signature.parameters.items() if name not in filled]
+    options = {p.name: p for p in rest if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    for name in kwargs:
+        try:
+            signature.bind_partial(*parameters, **{name: None})
+        except TypeError:
+            return f"does not take {kwargs_key}.{name}; {suggest(name, options) if options else 'remove that setting'}"
+    needed = [p.name for p in rest if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if missing := [name for name in needed if name not in kwargs or name not in options]:
+        settings = " and ".join(f"{kwargs_key}.{name}" for name in missing)
+        return f"must take {expected}, and also needs {' and '.join(missing)}; set {settings}"
+    return None
 
 
 def function_digest(spec: str) -> str:
@@ -132,6 +140,8 @@ def _code(function: Any) -> CodeType | None:
 
 def describe_failure(error: BaseException) -> str:
     """Return an exception's type and message, with the last line of the user's own code that led to it."""
+    if isinstance(error, Unloadable):
+        return str(error)
     frames = traceback.extract_tb(error.__traceback__)
     own = [f for f in frames if f.filename != "<string>" and is_users(f.filename)]
     installed = [f for f in frames[-1:] if "site-packages" in f.filename and not f.filename.startswith(_PACKAGE)]

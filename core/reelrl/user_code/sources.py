@@ -1,6 +1,7 @@
 """Find the user's own source files that a function needs, by reading their imports. None of them is run."""
 
 import ast
+import hashlib
 import site
 import sys
 import sysconfig
@@ -9,12 +10,22 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from reelrl.files import file_digest, joint_digest
+from reelrl.files import joint_digest
 
 _INSTALLED = (
     Path(__file__).resolve().parents[1],
     *(Path(folder).resolve() for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())),
 )
+pinned: dict[Path, bytes] | None = None  # while a job runs, the content of each file as that job first read it
+
+
+def read_source(path: Path) -> bytes:
+    """Return a source file's content, as of the first time that the running job read it."""
+    if pinned is None:
+        return path.read_bytes()
+    if (path := path.resolve()) not in pinned:
+        pinned.setdefault(path, path.read_bytes())
+    return pinned[path]
 
 
 def is_users(path: str | Path) -> bool:
@@ -30,7 +41,7 @@ def is_importable(module: ModuleType) -> bool:
     file = getattr(module, "__file__", None)
     if not file or not is_users(file) or module.__name__.startswith("reelrl"):
         return True
-    return Path(file).resolve() in map(Path.resolve, _find_module(module.__name__, [Path(entry) for entry in sys.path]))
+    return Path(file).resolve() in _find_module(module.__name__, [Path(entry) for entry in sys.path]).values()
 
 
 def source_files(spec: str, folder: Path | None = None) -> list[Path]:
@@ -38,34 +49,42 @@ def source_files(spec: str, folder: Path | None = None) -> list[Path]:
 
     `folder` takes the place of the current folder. A function of an installed package has no such files.
     """
-    location, folder = spec.rpartition(":")[0], folder or Path.cwd()
-    roots = [folder / entry for entry in sys.path if is_users(folder / entry)]
-    if not location.endswith(".py"):
-        return _with_imports(_find_module(location, [folder, *roots])[::-1], [folder, *roots])
-    path = folder / Path(location).expanduser()
-    return _with_imports([path], [path.parent, folder, *roots]) if path.is_file() else []
+    return _scan(spec, folder or Path.cwd())[0]
+
+
+def imported_modules(spec: str) -> dict[str, Path]:
+    """Return those of the source files that are imported by an absolute name, by that name."""
+    return _scan(spec, Path.cwd())[1]
 
 
 def files_digest(files: Sequence[Path]) -> str:
     """Return one hash of the files' contents. That of a single file is its SHA-256."""
-    digests = [file_digest(path) for path in files]
+    digests = [hashlib.sha256(read_source(path)).hexdigest() for path in files]
     return digests[0] if len(digests) == 1 else joint_digest(digests)
 
 
-def _with_imports(files: Sequence[Path], roots: Sequence[Path]) -> list[Path]:
-    """Return the files, followed by those under `roots` that they import anywhere, also inside a function."""
-    found = [path.resolve() for path in files]
-    for path in found:  # which grows
+def _scan(spec: str, folder: Path) -> tuple[list[Path], dict[str, Path]]:
+    """Follow the imports, also those inside a function. A module beside the named file comes before any other."""
+    location = spec.rpartition(":")[0]
+    roots = [folder, *(folder / entry for entry in sys.path if is_users(folder / entry))]
+    if location.endswith(".py"):
+        path = folder / Path(location).expanduser()
+        files, named, roots = [path.resolve()] * path.is_file(), {}, [path.parent, *roots]
+    else:
+        named = _find_module(location, roots)
+        files = list(named.values())[::-1]
+    for path in files:  # which grows
         for name, level in _imports(path):
             modules = _find_module(name, list(path.parents[level - 1 : level]) if level else roots)
-            found += [module for module in map(Path.resolve, modules) if module not in found]
-    return found
+            files += [module for module in modules.values() if module not in files]
+            named |= {} if level else modules
+    return files, named
 
 
 def _imports(path: Path) -> Iterator[tuple[str, int]]:
     """Yield each name that may be a module which the file imports, with the number of its leading dots."""
     try:
-        tree = ast.parse(path.read_bytes())
+        tree = ast.parse(read_source(path))
     except (SyntaxError, ValueError):  # importing the file reports this
         return
     for node in ast.walk(tree):
@@ -75,14 +94,14 @@ def _imports(path: Path) -> Iterator[tuple[str, int]]:
             yield from ((".".join(filter(None, [node.module, alias.name])), node.level) for alias in node.names)
 
 
-def _find_module(name: str, roots: Sequence[Path]) -> list[Path]:
+def _find_module(name: str, roots: Sequence[Path]) -> dict[str, Path]:
     """Return the user's files that importing a dotted name runs: each package's `__init__.py`, and the module."""
-    parts, folders, found = name.split("."), list(map(str, roots)), []
-    for part in () if parts[0] == "reelrl" or parts[0] in sys.stdlib_module_names else parts:
+    parts, folders, found = name.split("."), list(map(str, roots)), {}
+    for depth, part in enumerate(() if parts[0] == "reelrl" or parts[0] in sys.stdlib_module_names else parts, 1):
         specs = [spec for folder in folders if (spec := PathFinder.find_spec(part, [folder]))]
         if spec := next((spec for spec in specs if spec.origin), None):
-            found.append(Path(str(spec.origin)))
+            found[".".join(parts[:depth])] = Path(str(spec.origin))
             folders = list(spec.submodule_search_locations or ())
         else:  # a namespace package, or nothing
             folders = [str(Path(folder, part)) for folder in folders]
-    return [path for path in found if path.suffix == ".py" and is_users(path)]
+    return {name: path.resolve() for name, path in found.items() if path.suffix == ".py" and is_users(path)}
