@@ -66,7 +66,14 @@ class RLAlgorithm:
         wanted, samples = settings.train.prompts_per_step, settings.rollout.samples
         episodes = wanted * (samples + settings.objective.samples_greedily) * (1 + settings.train.refill_rounds)
         on_reward = stop_early(settings.reward.max_error_rate, episodes)
-        sample = partial(worker.sample, params=worker.params, samples=samples, key=step, on_reward=on_reward)
+        sample = partial(
+            worker.sample,
+            params=worker.params,
+            samples=samples,
+            key=step,
+            on_reward=on_reward,
+            greedy=settings.objective.samples_greedily,
+        )
         filtered = partial(is_filtered, settings=settings.train)
         for _ in range(1 + settings.train.refill_rounds):
             missing = wanted - sum(not filtered(group) for group in rollouts.groups)

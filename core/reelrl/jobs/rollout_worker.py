@@ -100,10 +100,16 @@ class RolloutWorker:
             yield
 
     def sample(
-        self, questions: Sequence[Question], params: SamplingParams, samples: int, key: int | str, on_reward: OnReward
+        self,
+        questions: Sequence[Question],
+        params: SamplingParams,
+        samples: int,
+        key: int | str,
+        on_reward: OnReward,
+        greedy: bool = False,
     ) -> RolloutBatch:
         """Return scored groups from the current weights. Some of a server's replies are checked against the policy."""
-        rollouts = self.rollouts.collect(questions, self.runner.weights(), params, samples, key, on_reward)
+        rollouts = self.rollouts.collect(questions, self.runner.weights(), params, samples, key, on_reward, greedy)
         if isinstance(self.engine, ServerEngine):
             self._gaps += check_agreement(self.engine.served, self.runner, self.ranks)
         return rollouts

@@ -37,11 +37,12 @@ class RolloutManager:
         samples: int,
         key: int | str,
         on_reward: OnReward,
+        greedy: bool = False,
     ) -> RolloutBatch:
         """Return the groups of all ranks. Each rank gives the same questions, and samples some of them.
 
         A sample's randomness depends on the run's seed, `key` (the step), its question's id and its number alone.
-        Where the objective needs one, each group of a step also gets a greedy episode.
+        With `greedy`, each group also gets a greedy episode.
         """
         settings, step = self._settings, key if isinstance(key, int) else None  # validation has a name for its key
         max_turns = (settings.eval.max_turns if step is None else None) or settings.rollout.max_turns
@@ -52,11 +53,11 @@ class RolloutManager:
             seeds = [[derive_seed(settings.train.seed, key, q.id, n) for n in range(samples)] for q in own]
             prompts = [GroupPrompts(shared) for _ in own]
             groups = self._loop.run(run_groups(self._env, shared, own, seeds, on_reward, prompts))
-            if step is not None and settings.objective.samples_greedily:
+            if greedy:
                 # These come afterwards, since the embedded engine decodes at one temperature at a time.
-                greedy = replace(shared, params=replace(params, temperature=0))
+                cold = replace(shared, params=replace(params, temperature=0))
                 seeds = [[derive_seed(settings.train.seed, key, q.id, "greedy")] for q in own]
-                baselines = self._loop.run(run_groups(self._env, greedy, own, seeds, on_reward, prompts))
+                baselines = self._loop.run(run_groups(self._env, cold, own, seeds, on_reward, prompts))
                 groups = [_with_greedy(group, baseline) for group, baseline in zip(groups, baselines, strict=True)]
             return [group if isinstance(group, Skip) else [group] for group in groups]
 

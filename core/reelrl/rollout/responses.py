@@ -30,7 +30,10 @@ def make_response(
         last.is_truncated,
         transcript=episode.text,
         raw_transcript=family.tokenizer.decode(ids) if observations else last.raw_text,
-        turns=tuple(Turn(reply.text, observation) for reply, observation in zip_longest(replies, observations)),
+        turns=tuple(
+            Turn(reply.text, observation, reply.starts_in_thinking, reply.is_truncated)
+            for reply, observation in zip_longest(replies, observations)
+        ),
         episode=episode,
         media=prompt.span.media.descriptions if prompt.span.media else (),
         pixels=(*prompt.seen, *map(family.as_seen, returned)) if encoder.keeps_media else (),
