@@ -102,7 +102,7 @@ def check_settings(settings: Settings, job: Job) -> None:
         raise InputError("the activation codecs and the anchor are for RL; turn them off for `reelrl sft`")
     if job == "train" and settings.compress.anchor.enabled:
         train = settings.train
-        updates = train.steps * train.epochs_per_step * train.prompts_per_step // train.mini_batch
+        updates = train.optimizer_steps
         if settings.compress.anchor.cadence > updates and not train.data_epochs:
             log.warning(
                 f"compress.anchor.cadence is over the run's {count(updates, 'optimizer step')}, "
