@@ -308,6 +308,12 @@ def test_a_column_that_no_row_has_is_refused_before_any_reply(scorer):
 
 
 @pytest.mark.slow
+def test_a_built_in_rule_in_place_of_a_function_is_sent_to_the_routes(scorer):
+    with pytest.raises(InputError, match="name a built-in rule in a route"):
+        scorer("", "reward.function=math")
+
+
+@pytest.mark.slow
 def test_a_wrong_signature_names_its_line_and_the_conventions(scorer):
     with pytest.raises(InputError, match=r"mine.py:2: missing a required argument: 'a'.*verl's.*EasyR1's.*TRL's"):
         scorer("import os\ndef f(a, b): ...")

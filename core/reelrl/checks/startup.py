@@ -28,6 +28,7 @@ from reelrl.runs.checkpoint import newest_checkpoint
 from reelrl.runs.folder import RunFolder
 from reelrl.types import Question
 from reelrl.user_code import function_digest
+from reelrl.user_code.imports import pinned_sources
 from reelrl.user_code.passed import is_missing
 
 _KEYWORDS = {  # how the Python API takes each function
@@ -45,8 +46,8 @@ log = logging.getLogger(__name__)
 def checked_inputs(settings: Settings, job: Job) -> Iterator[Inputs]:
     """Yield the job's inputs, or raise the first problem with them."""
     check_settings(settings, job)
-    plugins = load_plugins(settings.objective) if job == "train" else {}
-    with ExitStack() as stack:
+    with pinned_sources(), ExitStack() as stack:
+        plugins = load_plugins(settings.objective) if job == "train" else {}
         data = open_data(stack, settings, job)
         model = find_model(settings.model)
         for split, dataset in data.sets.items():
@@ -101,9 +102,8 @@ def check_settings(settings: Settings, job: Job) -> None:
     if job == "sft" and (settings.compress.activations.method != "none" or settings.compress.anchor.enabled):
         raise InputError("the activation codecs and the anchor are for RL; turn them off for `reelrl sft`")
     if job == "train" and settings.compress.anchor.enabled:
-        train = settings.train
-        updates = train.optimizer_steps
-        if settings.compress.anchor.cadence > updates and not train.data_epochs:
+        updates = settings.train.optimizer_steps
+        if settings.compress.anchor.cadence > updates and not settings.train.data_epochs:
             log.warning(
                 f"compress.anchor.cadence is over the run's {count(updates, 'optimizer step')}, "
                 "so the anchor never runs"

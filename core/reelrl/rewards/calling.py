@@ -14,7 +14,7 @@ from typing import Any
 from reelrl.rewards import grounding
 from reelrl.rewards.conventions import EXPECTED, Convention, Signature, is_factory, read_signature
 from reelrl.rewards.grounding import RowGrounding
-from reelrl.user_code import defined_at, function_digest, import_function, is_from_python
+from reelrl.user_code import as_number, defined_at, function_digest, import_function, is_from_python
 from reelrl.workers import run_async
 
 # The reward under `score`, unless the function does not apply, and its other numbers. Only an accuracy may be None.
@@ -106,11 +106,11 @@ def _as_list(result: Any) -> list[Any] | None:
 def _read_scores(result: Any, convention: Convention) -> Scores | None:
     """Return the numbers in one reply's result, or None if that is not what the convention asks for."""
     if convention is Convention.TRL:  # where NaN, too, means that the function does not apply
-        if result is None or (_is_number(result) and math.isnan(result)):
-            return {}
-        return {"score": float(result)} if _is_number(result) else None
+        if (number := math.nan if result is None else as_number(result)) is None:
+            return None
+        return {} if math.isnan(number) else {"score": number}
     entries = result if isinstance(result, dict) else {"score": result}
-    scores: Scores = {str(key): float(value) for key, value in entries.items() if _is_number(value)}
+    scores = Scores(_numbers(entries))
     if not (score_key := next((key for key in convention.score_keys if key in scores), None)):
         return None
     reward = scores.pop(score_key)
@@ -118,8 +118,8 @@ def _read_scores(result: Any, convention: Convention) -> Scores | None:
     return scores | ungraded | {"score": reward}
 
 
-def _is_number(value: Any) -> bool:
-    return hasattr(value, "__float__") and not isinstance(value, str) and getattr(value, "ndim", 0) == 0
+def _numbers(entries: dict[Any, Any]) -> dict[str, float]:
+    return {str(key): number for key, value in entries.items() if (number := as_number(value)) is not None}
 
 
 class _Logs:
@@ -140,6 +140,6 @@ class _Logs:
         """Return the batch's metrics, and this reply's numbers in the columns that have a value for each reply."""
         logged = {name: fmean(values) for name, values in self._metrics.items()}
         logged |= {name: values[index] for name, values in self._columns.items() if len(values) == self._replies}
-        numbers = {str(name): float(value) for name, value in logged.items() if _is_number(value)}
+        numbers = _numbers(logged)
         # A logged `score` must not pass for the reward of a reply that the function does not apply to.
         return {"logged_score" if n == "score" else n: value for n, value in numbers.items() if math.isfinite(value)}

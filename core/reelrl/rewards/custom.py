@@ -12,7 +12,7 @@ from reelrl.errors import InputError, suggest
 from reelrl.files import joint_digest
 from reelrl.rewards.arguments import RewardInput, build_arguments, trl_row
 from reelrl.rewards.calling import FunctionInfo, Scores, WrongResult, call_function, inspect_function
-from reelrl.rewards.conventions import EXPECTED, Convention, Signature
+from reelrl.rewards.conventions import Convention, Signature
 from reelrl.rewards.extraction import Response
 from reelrl.rewards.grounding import RowGrounding
 from reelrl.types import Question
@@ -65,12 +65,15 @@ class CustomRewards:
 
     def _inspect(self, source: tuple[str, str], weight: float) -> _Function:
         label = f"reward.function = {source[0]}" if self._settings.function else f"{source[0]} in reward.functions"
+        if ":" not in source[0]:
+            raise InputError(
+                f"{label} can't be used: give module:name or file.py:name, "
+                "or name a built-in rule in a route, as in reward.routes={'*': math}"
+            )
         try:
             info = self._pool.call(inspect_function, source, START_TIMEOUT_S)
         except CallFailed as error:
-            raise InputError(
-                f"{label} can't be used ({error}); give module:name or file.py:name of a function that takes {EXPECTED}"
-            ) from error
+            raise InputError(f"{label} can't be used: {error}") from error
         if isinstance(info, str):
             raise InputError(f"{label} can't be used: {info}")
         function = _Function(label, source, weight, info)
