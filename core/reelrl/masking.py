@@ -31,25 +31,37 @@ _NAME = (
     r"(?i:(?:api|access|auth|secret)?(?:key|token)|secret|pass(?:word|wd|phrase)?|pwd|sig(?:nature)?|hmac|"
     r"credentials?|auth(?:orization)?|cookie|jwt))"
 )
+# A function's keyword arguments have ordinary names such as `answer_key` and `eos_token`, so only these count there.
+_KWARG_NAME = (
+    r"(?:(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
+    r"(?i:(?:api|access|auth|secret|private|openai|wandb)[_-]?key|(?:api|access|auth|bearer|hf|hub|github)[_-]?token|"
+    r"secret|pass(?:word|wd|phrase)|credentials?|authorization))"
+)
+_KWARGS = re.compile(r"[\w.+]*kwargs\b|reward\.functions\b")  # how a key, or a `key=value`, that holds those starts
 _URL = re.compile(r"""://[^\s"\\<>]+""")
 _NOT_A_PORT = r"(?!\d+[/?#,])"
 _USER = re.compile(rf"(?<=://)(?!git@)(?P<secret>[^/?#]+|[^/?#:\[]*:{_NOT_A_PORT}[^@]+)(?=@)")
 _QUERY = re.compile(r"(?<=[?&;#])(?P<name>[\w.%-]+)=(?P<secret>[^&#]*[^&#'),.;])")
 _QUOTED = r""""(?:\\.|[^"\\])*"|'[^']*'"""
-_OPTIONS = [
-    re.compile(pattern, re.DOTALL)
-    for pattern in (
+
+
+def _option_patterns(name: str) -> list[re.Pattern[str]]:
+    """Return the ways in which settings and commands hold a secret, given the pattern of its name."""
+    patterns = (
         # An address that is the whole value may lack its scheme, and its password may hold spaces and quotes.
         rf"^(?:[\w.]+=)?(?:\w+://)?(?P<secret>[^\s/:@=]*:(?![\s/]){_NOT_A_PORT}[^/]*)(?=@[\w\[])",
-        rf"^[\w.-]*{_NAME}=(?P<secret>.+)",
+        rf"^[\w.-]*{name}=(?P<secret>.+)",
         # A flag may take several values, as vLLM's --api-key does, so all up to the next flag is masked.
         rf"""--[\w.-]*{_NAME}(?:=|["']?[\s,]+(?![\s"']*--))(?P<secret>.+?)(?=[\s,]+["']?--|\s*$)""",
-        rf"""(?:{_NAME}["']\s*:\s*|[{{,]\s*[\w-]*{_NAME}:\s*|{_NAME}=|(?i:api-key):\s*)"""
+        rf"""(?:{name}["']\s*:\s*|[{{,]\s*[\w-]*{name}:\s*|{name}=|(?i:api-key):\s*)"""
         rf"""(?P<secret>{_QUOTED}|\[[^\]]*\]|[^\s,}}&"']+)""",
         r"\b(?:Bearer|(?i:authorization):\s*\w+) (?P<secret>[\w.~+/=-]+)",
         rf"(?P<secret>{'|'.join(TOKEN_FORMATS.values())})",
     )
-]
+    return [re.compile(pattern, re.DOTALL) for pattern in patterns]
+
+
+_OPTIONS = {name: _option_patterns(name) for name in (_NAME, _KWARG_NAME)}
 _known: list[str] = []  # longest first, so that a secret that contains another is masked whole
 
 
@@ -95,8 +107,8 @@ def _spellings(secret: str) -> set[str]:
     return {form for text in plain for form in (text, json.dumps(text)[1:-1], html.escape(text))}
 
 
-def _is_secret_name(name: str) -> bool:
-    return bool(re.search(rf"{_NAME}$", name))
+def _is_secret_name(name: str, names: str = _NAME) -> bool:
+    return bool(re.search(rf"{names}$", name))
 
 
 def _is_secret_parameter(name: str, value: str) -> bool:
@@ -115,26 +127,33 @@ def _mask_urls(text: str, is_secret: Callable[[str, str], bool], hide: _Hide) ->
     return _URL.sub(lambda url: _QUERY.sub(parameter, _substitute(_USER, url[0], hide)), text)
 
 
-def _mask_value(value: Any, hide: _Hide, finish: Callable[[str], str], name: str = "", is_secret: bool = False) -> Any:
-    """Walk a JSON value. `name` is its key, and `is_secret` says that a key or a flag above it names a secret."""
+def _mask_value(
+    value: Any, hide: _Hide, finish: Callable[[str], str], name: str = "", is_secret: bool = False, names: str = _NAME
+) -> Any:
+    """Walk a JSON value. `name` is its key, and `is_secret` says that a key or a flag above it names a secret.
+
+    `names` is the pattern of such names.
+    """
     if isinstance(value, dict):
-        return {
-            key: _mask_value(item, hide, finish, str(key), is_secret or _is_secret_name(str(key)))
-            for key, item in value.items()
-        }
+        entries = {}
+        for key, item in value.items():
+            inner = _KWARG_NAME if _KWARGS.match(str(key)) else names
+            is_named = is_secret or _is_secret_name(str(key), inner)
+            entries[key] = _mask_value(item, hide, finish, str(key), is_named, inner)
+        return entries
     if isinstance(value, list):
         masked, follows_flag = [], False
         for item in value:
             is_flag = isinstance(item, str) and item.startswith("--")
-            masked.append(_mask_value(item, hide, finish, name, is_secret or (follows_flag and not is_flag)))
+            masked.append(_mask_value(item, hide, finish, name, is_secret or (follows_flag and not is_flag), names))
             follows_flag = "=" not in item and _is_secret_name(item) if is_flag else follows_flag
         return masked
     if is_secret and type(value) in (str, int) and value != "":
         return hide(str(value))
-    return finish(_mask_text(value, hide, name)) if isinstance(value, str) else value
+    return finish(_mask_text(value, hide, name, names)) if isinstance(value, str) else value
 
 
-def _mask_text(text: str, hide: _Hide, name: str) -> str:
+def _mask_text(text: str, hide: _Hide, name: str, names: str) -> str:
     assigned = re.fullmatch(r"([\w.]+key_env=)(.+)", text)
     if assigned or name.endswith("key_env"):  # it should name a variable, but a key is easily pasted in its place
         prefix, variable = assigned.groups() if assigned else ("", text)
@@ -142,7 +161,7 @@ def _mask_text(text: str, hide: _Hide, name: str) -> str:
             return prefix + hide(variable)
         hide(os.environ.get(variable, ""))
     text = _mask_urls(text, _is_secret_parameter, hide)
-    for pattern in _OPTIONS:
+    for pattern in _OPTIONS[_KWARG_NAME if _KWARGS.match(text) else names]:
         text = _substitute(pattern, text, hide)
     return text
 

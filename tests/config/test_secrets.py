@@ -258,3 +258,15 @@ def test_a_real_run_leaks_nothing_and_resumes(run_arguments, tmp_path, monkeypat
     assert MARK not in printed and f"/0.png?oh={MASK} can't be downloaded (status 403)" in printed
     assert list(tmp_path.glob("out/run/wandb/offline-run-*/*.wandb"))
     assert_clean(tmp_path / "out")
+
+
+def test_only_unmistakable_names_are_secret_among_a_functions_keywords():
+    ordinary = {"answer_key": "final_answer_2", "eos_token": "<|im_end|>", "key": "k", "per_token": 3, "t": "key=v"}
+    secret = {"api_key": "a1", "judge_password": "b2", "hf_token": "c3", "key": "hf_" + "x" * 32}
+    for kwargs, expected in ((ordinary, ordinary), (secret, dict.fromkeys(secret, MASK))):
+        words = [f"objective.loss_kwargs.{name}={value}" for name, value in kwargs.items()]
+        words.append("reward.functions=" + json.dumps([{"function": "a.py:f", "kwargs": kwargs}]))
+        saved = masked_settings(load_settings(["objective.loss=a.py:f", *words]))
+        assert saved["objective"]["loss_kwargs"] == saved["reward"]["functions"][0]["kwargs"] == expected
+        assert [MASK in word for word in mask_options(words)] == [kwargs is secret] * len(words)
+    assert mask("final_answer_2") == "final_answer_2"

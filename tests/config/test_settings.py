@@ -6,6 +6,7 @@ import yaml
 from reelrl.config import experiment_changes, load_settings
 from reelrl.config.load import flat_settings
 from reelrl.errors import InputError
+from reelrl.runs.folder import RunFolder
 
 
 @pytest.fixture
@@ -158,3 +159,12 @@ def test_a_functions_keyword_arguments_keep_their_types(tmp_path):
     (path := tmp_path / "own.yaml").write_text(f"reward: {{functions: {entries}}}")
     for argument in (str(path), f"reward.functions={entries}"):
         assert load_settings([argument]).reward.functions[0].kwargs == expected
+
+
+def test_exponents_are_numbers_only_in_keyword_arguments_and_such_text_survives_a_runs_config(tmp_path):
+    values = "{level: 1e5, id: 12e34, text: '1e5'}"
+    settings = load_settings([f"env.reset={values}", "env.function=a.py:f", f"env.kwargs={values}"])
+    assert settings.env.reset == {"level": "1e5", "id": "12e34", "text": "1e5"}
+    assert settings.env.kwargs == {"level": 1e5, "id": 12e34, "text": "1e5"}
+    with RunFolder(tmp_path).running("train", settings, {}):
+        assert load_settings([str(tmp_path / "config.yaml")]).env == settings.env

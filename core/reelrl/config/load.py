@@ -1,7 +1,5 @@
 """Combine defaults, YAML files and `key=value` arguments into Settings."""
 
-import json
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
@@ -12,7 +10,7 @@ from pydantic.fields import FieldInfo
 from reelrl.config.moved_run import follow_moved_run
 from reelrl.config.schema import OPERATIONAL, Section, Settings
 from reelrl.config.variables import expand_variables
-from reelrl.config.yaml_text import parse_yaml
+from reelrl.config.yaml_text import parse_word, parse_yaml
 from reelrl.errors import InputError, suggest
 from reelrl.files import first_validation_error
 from reelrl.masking import MASK, find_secrets, mask_options, remember_secrets
@@ -33,7 +31,7 @@ _SECTIONS = {key.rsplit(".", up)[0] for key in FIELDS for up in (1, 2)}
 _MAPS = [key for key, info in FIELDS.items() if get_origin(info.annotation) is dict]
 _JSON_PREFIXES = tuple(f"{key}." for key in _MAPS if get_args(FIELDS[key].annotation)[1] is JsonValue)
 _JSON_PREFIXES += ("reward.functions.kwargs.",)
-_NUMBER_OR_BOOLEAN = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?|true|false|True|False")
+_KWARGS_PREFIXES = tuple(prefix for prefix in _JSON_PREFIXES if prefix.endswith("kwargs."))
 _DATA_SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".csv", ".tsv")
 _COMMAND_LINE = "the command line"
 
@@ -177,10 +175,15 @@ def _is_typed(key: str) -> bool:
     return f"{key}.".startswith(_JSON_PREFIXES) or (key in FIELDS and isinstance(FIELDS[key].default, int))
 
 
+def _is_kwarg(key: str) -> bool:
+    """Return whether a key lies in a function's keyword arguments, which have no schema to convert them."""
+    return f"{key}.".startswith(_KWARGS_PREFIXES)
+
+
 def read_yaml(path: Path, example: str = "train.steps: 10") -> dict[str, Any]:
     """Read a YAML mapping. `example` is a valid line to show in error messages."""
     try:
-        content = parse_yaml(path.read_bytes(), str(path), _is_typed)
+        content = parse_yaml(path.read_bytes(), str(path), _is_typed, _is_kwarg)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; give a YAML file, with lines such as `{example}`") from error
     if content is not None and not isinstance(content, dict):
@@ -214,10 +217,9 @@ def _read_argument(argument: str) -> dict[str, Any]:
     if text in ("", "null"):
         return {key: None}
     if text[0] in "[{" and not is_text:
-        return {key: parse_yaml(text, key, lambda inner: _is_typed(f"{key}.{inner}"))}
-    if "kwargs." in key and _NUMBER_OR_BOOLEAN.fullmatch(text):  # a function's argument has no schema to convert it
-        return {key: json.loads(text.lower())}
-    return {key: text}
+        value = parse_yaml(text, key, lambda at: _is_typed(f"{key}.{at}"), lambda at: _is_kwarg(f"{key}.{at}"))
+        return {key: value}
+    return {key: parse_word(text) if _is_kwarg(key) and key not in FIELDS else text}
 
 
 def _flatten(layer: dict[str, Any], origin: str, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from reelrl.config.yaml_text import dump_yaml
 from reelrl.masking import find_secrets, mask, mask_options, remember_secrets
 
 # The parts of run.json, a checkpoint's state.json and verdict.json that quote settings or command lines.
@@ -64,7 +65,7 @@ def _mask_yaml(text: str) -> str:
     except yaml.YAMLError:
         return "".join(map(mask_options, text.splitlines(keepends=True)))
     masked = mask_options(values)
-    return text if masked == values else yaml.safe_dump(masked, sort_keys=False, allow_unicode=True)
+    return text if masked == values else dump_yaml(masked)
 
 
 def _read_record(content: bytes) -> dict[str, Any]:

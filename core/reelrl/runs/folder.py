@@ -13,9 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from reelrl.config import Settings, masked_settings
+from reelrl.config.yaml_text import dump_yaml
 from reelrl.errors import InputError, Interrupted, brief, printable
 from reelrl.files import read_json, sweep_partials, write_json, write_text
 from reelrl.masking import mask, mask_options
@@ -95,7 +94,7 @@ class RunFolder:
             "settings": resolved,
         }
         write_json(self._record, {"status": "running", **record})
-        write_text(self.path / "config.yaml", yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
+        write_text(self.path / "config.yaml", dump_yaml(resolved))
         log, handler = logging.getLogger("reelrl"), _QuietFileHandler(self.path / "train.log", encoding="utf-8")
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         log.setLevel(logging.INFO)

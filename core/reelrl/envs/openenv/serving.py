@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from reelrl.config import Settings, load_settings
+from reelrl.config.yaml_text import dump_yaml
 from reelrl.envs.openenv.extra import require_openenv
 from reelrl.envs.openenv.served_dataset import ServedDataset
 from reelrl.errors import InputError
@@ -69,7 +70,7 @@ def _write_package(settings: Settings, port: int, out: Path) -> None:
     )
     if (masked := mask_options(relevant)) != relevant:
         log.warning(f"{out / SETTINGS} has {MASK} in place of each secret; fill those in where the environment runs")
-    write_text(out / SETTINGS, yaml.safe_dump(masked, sort_keys=False, allow_unicode=True))
+    write_text(out / SETTINGS, dump_yaml(masked))
     write_text(out / "app.py", _APP)
     write_text(out / "openenv.yaml", manifest(settings, port))
 
