@@ -24,9 +24,13 @@ def test_functions_that_git_ignores_are_packed_with_their_imports(tmp_path, capl
     }
     files |= {f"private/{name}.py": "" for name in ("helper", "r", "e", "t", "unused")}
     git(source := write_tree(tmp_path / "source", TRAINER | files), "init")
+    refusal = reelrl_in_process("release", "pack", source, "--out", tmp_path / "out", code=2)
+    assert "list private/helper.py in release.yaml under allow_imports" in refusal
+    write_tree(source, {"release.yaml": "allow_imports: [private/helper.py]"})
     with tarfile.open(packed(source, tmp_path / "out") / "core.tar") as archive:
         found = {name for name in archive.getnames() if name.startswith("private/")}
-    assert found == {f"private/{name}.py" for name in ("a", "helper", "r", "e", "t")} and not caplog.text
+    assert found == {f"private/{name}.py" for name in ("a", "helper", "r", "e", "t")}
+    assert {message.partition(" is packed")[0] for message in caplog.messages} == found
 
 
 @pytest.mark.parametrize(
@@ -69,7 +73,7 @@ def test_a_run_whose_functions_lay_outside_the_tree_is_reproduced(model_folder, 
     named = {"reward": f"{elsewhere}/method.py:reward", "advantage": "../elsewhere/method.py:advantage"}
     runs = [reelrl.train(*small, "run.experiment=files", **named)]
     runs += [reelrl.train(*small, "run.experiment=cells", reward=lambda solution_str: len(solution_str))]
-    reelrl_in_process("bundle", *(run.dir for run in runs))
+    assert reelrl_in_process("bundle", *(run.dir for run in runs)).count("variety.py, so a release publishes it") == 1
     told = reelrl_in_process("release", "pack", author, "--out", release := tmp_path / "release")
     assert told.count("warning: evidence/") == 1 and "came from Python" in told
     monkeypatch.chdir(tmp_path)

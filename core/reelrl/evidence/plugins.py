@@ -1,6 +1,7 @@
 """Carry a run's functions from outside the release's folder in the bundle, and point a reproduction at them."""
 
 import json
+import logging
 import re
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from reelrl.config.load import flat_settings
 from reelrl.files import atomic
 from reelrl.user_code import is_from_python
 from reelrl.user_code.sources import files_digest, source_files
+
+log = logging.getLogger(__name__)
 
 
 def copy_outside_functions(settings: Settings, root: Path, bundle: Path, bundle_name: str) -> dict[str, str]:
@@ -24,7 +27,10 @@ def copy_outside_functions(settings: Settings, root: Path, bundle: Path, bundle_
         if files and is_script and not files[0].is_relative_to(root.resolve()):
             folder, home = Path("code", files_digest(files)[:12]), files[0].parent
             for file in (file for file in files if file.is_relative_to(home)):
-                with atomic(bundle / folder / file.relative_to(home)) as scratch:
+                if (bundle / (copy := folder / file.relative_to(home))).exists():  # another function needs it too
+                    continue
+                log.warning(f"{spec} needs {file}, so a release publishes it as {bundle_name}/{copy}")
+                with atomic(bundle / copy) as scratch:
                     scratch.write_bytes(file.read_bytes())
             renamed[spec] = f"{bundle_name}/{folder}/{files[0].name}:{name}"
     return renamed

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from reelrl.config.functions import FUNCTION_KEYS, functions_in_file
+from reelrl.errors import InputError
 from reelrl.files import file_digest, read_json
+from reelrl.release import tree as trees
 from reelrl.release.spec import SPEC, ReleaseSpec
 from reelrl.release.tree import matches
 from reelrl.user_code import is_from_python
@@ -18,8 +20,12 @@ log = logging.getLogger(__name__)
 
 
 def missing_plugin_files(packed: dict[str, Path], work: Path, tree: Path, spec: ReleaseSpec) -> dict[str, Path]:
-    """Return the files that the functions need and that are not yet packed, such as those that git ignores."""
+    """Return the files that the functions need and that are not yet packed, such as those that git ignores.
+
+    An ignored module that a function only imports may hold the author's keys, so release.yaml has to allow it.
+    """
     added: dict[str, Path] = {}
+    own, importers = set[Path](), dict[str, str]()  # the functions' own files, and what needs each added path
     for place, key, function in dict.fromkeys(_references(packed, spec)):
         named, location = f"{place} has {key} = {function}", function.rpartition(":")[0]
         if is_from_python(function):
@@ -36,9 +42,18 @@ def missing_plugin_files(packed: dict[str, Path], work: Path, tree: Path, spec: 
             elif matches(path := str(file.relative_to(root.resolve())), spec.exclude):
                 log.warning(f"{named}, which needs {path}; {SPEC} excludes that, so a recipient can't run it")
             elif path not in packed:
-                added[path] = file
+                added[path], importers[path] = file, named
+        own.update(files[:1])
         if files and _trained_digest(packed, place, key) not in (None, files_digest(files), file_digest(files[0])):
             log.warning(f"{named}, whose source has changed since that run; restore it, or the run won't reproduce")
+    imports = [path for path, file in added.items() if file not in own and not matches(path, spec.allow_imports)]
+    if ignored := imports and sorted(set(imports) - set(trees.source_files(work))):
+        raise InputError(
+            f"{importers[ignored[0]]}, which imports {ignored[0]}, a file that git ignores or that is not source; "
+            f"list {', '.join(ignored)} in {SPEC} under allow_imports to publish, or under exclude to leave out"
+        )
+    for path in added:
+        log.warning(f"{path} is packed, though it is not among the source files, because {importers[path]}")
     return added
 
 

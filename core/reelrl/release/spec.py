@@ -40,6 +40,7 @@ class ReleaseSpec(_Strict):
     license: str | None = None
     exclude: list[str] = []
     allow_secrets: list[str] = []
+    allow_imports: list[str] = []
     extra_data: list[InsidePath] = []
     checkpoints: list[InsidePath] = []
     pinned: InsidePath | None = None
