@@ -8,14 +8,11 @@ import reelrl
 RIGHT = 0.1  # an accuracy above this counts as a right answer
 
 
-async def env(question: reelrl.Question, session: reelrl.EnvSession, ordered: int = 8) -> reelrl.Reward:
-    """Show a video as it is to the first `ordered` samples, and in one random order to the others."""
-    is_shuffled = question.modality == "video" and session.sample >= ordered and not session.is_validation
-    if is_shuffled:
-        question = question.edit_media(reelrl.shuffle_frames, session.group_seed)
-    await session.start(question)
-    reward = await session.score()
-    return replace(reward, parts=reward.parts | {"shuffled": float(is_shuffled)})
+async def env(question: reelrl.Question, session: reelrl.EnvSession) -> None:
+    """Show every third sample the video's frames in one random order. The configured reward scores them all."""
+    is_shuffled = question.modality == "video" and session.sample % 3 == 2 and not session.is_validation
+    session.add_parts(shuffled=is_shuffled)
+    await session.start(question.edit_media(reelrl.shuffle_frames, session.group_seed) if is_shuffled else question)
 
 
 def advantage(
@@ -31,19 +28,19 @@ def advantage(
     shuffled = [episode for episode in group.episodes if episode.reward.parts["shuffled"]]
     if not ordered:  # all their rewards have failed
         return [None] * len(shuffled), {}
-    order_helped = bool(shuffled) and mean_accuracy(ordered) >= ratio * mean_accuracy(shuffled)
-    several_are_right = sum(episode.reward.accuracy > RIGHT for episode in ordered) > 1
+    order_helped = bool(shuffled) and fmean(map(accuracy, ordered)) >= ratio * fmean(map(accuracy, shuffled))
+    several_are_right = sum(accuracy(episode) > RIGHT for episode in ordered) > 1
 
     def with_bonuses(episode: reelrl.Episode) -> reelrl.Episode:
         has_good_length = several_are_right and min_length <= episode.response_length <= max_length
         bonus = temporal_bonus * order_helped + length_bonus * has_good_length
-        value = episode.reward.value + bonus * (episode.reward.accuracy > RIGHT)
+        value = episode.reward.value + bonus * (accuracy(episode) > RIGHT)
         return replace(episode, reward=replace(episode.reward, value=value))
 
-    advantages = reelrl.advantages.grpo(replace(group, episodes=tuple(map(with_bonuses, ordered))))
+    advantages = iter(reelrl.advantages.grpo(replace(group, episodes=tuple(map(with_bonuses, ordered)))))
     metrics = {"order_helped": float(order_helped)} if shuffled else {}
-    return [*advantages, *[None] * len(shuffled)], metrics
+    return [None if episode.reward.parts["shuffled"] else next(advantages) for episode in group.episodes], metrics
 
 
-def mean_accuracy(episodes: list[reelrl.Episode]) -> float:
-    return fmean(episode.reward.accuracy for episode in episodes)
+def accuracy(episode: reelrl.Episode) -> float:
+    return episode.reward.accuracy or 0.0

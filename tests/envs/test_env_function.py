@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,8 @@ import reelrl
 from reelrl.config import load_settings
 from reelrl.engines.base import EngineLost
 from reelrl.errors import InputError
+from reelrl.jobs.incidents import Incidents, check_error_rate
+from reelrl.types import RolloutBatch
 from reelrl.user_code.passed import providing, python_spec
 from releases import reelrl_in_process
 from runs import outcome, train
@@ -36,10 +39,13 @@ def play(make_policy, questions):
     """From an environment, the model's turns and settings to the group of the image question."""
     policy, base = make_policy("qwen3_vl", "rollout.max_turns=3", "tools.describe=false", "tools.unit=thousandths")
 
-    def run(function, turns=("a",), samples=1, context=None, **env):
+    def run(function, turns=("a",), samples=1, context=None, layers=(), **env):
         spec = python_spec("env", "f")
         rollout = base.rollout.model_copy(update={"context": context, "max_new_tokens": 100})
-        settings = base.model_copy(update={"env": base.env.model_copy(update={"function": spec, **env})})
+        changed = load_settings(["rollout.max_turns=3", *layers])
+        rollout = rollout.model_copy(update={"max_turns": changed.rollout.max_turns})
+        own = base.env.model_copy(update={"function": spec, **env})
+        settings = base.model_copy(update={"env": own, "reward": changed.reward})
         with providing({spec: function}, {}):
             engine = list(turns) if isinstance(turns, tuple) else turns
             return run_group(
@@ -126,6 +132,82 @@ def test_a_failure_is_a_reward_error_with_its_line(play):
     assert episodes[1].reward.error.endswith(f"KeyError: 'board', at {__file__}:{flaky.__code__.co_firstlineno + 3}")
 
 
+def test_time_in_which_other_episodes_block_the_loop_is_not_counted(play):
+    async def blocking(question, session):
+        await session.start(question)
+        await asyncio.sleep(0)
+        time.sleep(0.05)
+        for _ in range(2):
+            await asyncio.sleep(0)
+        return 1
+
+    assert [episode.reward.error for episode in play(blocking, samples=8, timeout_s=0.3).episodes] == [None] * 8
+
+
+def test_failures_before_the_first_reply_are_the_environments_and_no_skipped_row(play):
+    async def broken(question, session):
+        return reelrl.Reward(error="no sandbox") if session.sample else 1 / 0
+
+    group = play(broken, samples=2)
+    assert Incidents().add(RolloutBatch((group,))).counts["env/errors"] == 2
+    for episode in group.episodes:
+        with pytest.raises(reelrl.ReelError, match="fix the environment"):
+            check_error_rate([(group.question, episode.reward)], 0)
+
+
+def test_equal_arrays_given_to_edit_media_share_a_prompt(play):
+    def brighten(medium, shift):
+        calls.append(shift)
+        return replace(medium, frames=tuple(frame.point(lambda v: v + int(shift[0])) for frame in medium.frames))
+
+    async def edited(question, session):
+        await session.start(question.edit_media(brighten, np.array([session.sample // 2 * 9, 1])))
+
+    calls = []
+    assert len({episode.spans[0] for episode in play(edited, samples=4).episodes}) == len(calls) == 2
+
+
+@pytest.mark.parametrize(
+    ("setting", "warning"),
+    [
+        ("rollout.max_turns=1", "rollout.max_turns=1 allows no second reply"),
+        ("reward.clamp=[0,1]", "reward.clamp does not apply"),
+        ("reward.overlong_buffer.len=4", "reward.overlong_buffer does not apply"),
+    ],
+)
+def test_a_setting_that_the_environment_defeats_is_reported_once(play, caplog, setting, warning):
+    async def own_number(question, session):
+        await session.start(question)
+        await session.respond("Again.")
+        return 5
+
+    play(own_number, ("a", "b"), samples=2, layers=[setting])
+    assert caplog.text.count(warning) == 1
+
+
+@pytest.mark.slow
+def test_a_reward_keeps_its_group_unless_the_environment_scores_alone(play, tmp_path, caplog):
+    async def marking(question, session):
+        session.add_parts(odd=session.sample % 2)
+        await session.start(question)
+
+    async def scoring(question, session):
+        await session.start(question)
+        return await session.score()
+
+    (tmp_path / "size.py").write_text(
+        "def of_group(solution_str, group): return len(group)\n"
+        "def of_batch(completions, **columns): return [len(completions)] * len(completions)"
+    )
+    group, batch = ([f"reward.function={tmp_path}/size.py:{name}"] for name in ("of_group", "of_batch"))
+    rewards = [episode.reward for episode in play(marking, samples=2, layers=group).episodes]
+    assert [(reward.value, reward.parts["odd"]) for reward in rewards] == [(2, 0), (2, 1)]
+    with pytest.raises(InputError, match="the reward takes `group`; to score the group together, return None"):
+        play(scoring, samples=2, layers=group)
+    play(scoring, samples=2, layers=batch)
+    assert caplog.text.count("batches of one") == 1
+
+
 def test_an_environment_cannot_hide_the_engines_failure(play):
     class Lost(ScriptedEngine):
         async def generate(self, context, params, seed):
@@ -146,6 +228,9 @@ def test_an_environment_cannot_hide_the_engines_failure(play):
     [
         ("await s.start(q); return 'yes'", "returned 'yes' for test.parquet row 7; return a finite number"),
         ("await s.start(q); return float('nan')", "returned nan"),
+        ("await s.start(q); return reelrl.Reward(1, parts={'why': 'luck'})", "'luck' as the part why"),
+        ("s.add_parts(why='luck')", "takes finite numbers, and got why="),
+        ("await s.start(replace(q, messages=[{'role': 'user'}]))", r"reelrl.Message\(role, parts\).*own.py:1"),
         ("return await s.start(q)", "returned Reply"),
         ("return 1", "before the model had replied"),
         ("await s.respond('Hi')", r"first await session.start\(question\), at .*own.py:1"),
@@ -156,7 +241,7 @@ def test_an_environment_cannot_hide_the_engines_failure(play):
     ],
 )
 def test_a_wrong_result_or_call_stops_the_run_at_once(play, tmp_path, body, problem):
-    names = {"asyncio": asyncio}
+    names = {"asyncio": asyncio, "reelrl": reelrl, "replace": replace}
     exec(compile(f"async def f(q, s): {body}", tmp_path / "own.py", "exec"), names)
     with pytest.raises(InputError, match=f"env.function = .*own.py:1, .*{problem}"):
         play(names["f"])
@@ -201,5 +286,17 @@ def test_a_run_resumes_exactly_on_rows_without_a_truth_and_refuses_a_changed_imp
     assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
     assert run.metrics[-1]["tools/turns"] > 1 and run.metrics[-1]["grad_norm"] > 0
     (tmp_path / "game_rules.py").write_text(GAME.replace("% 3", "% 2"))
-    with pytest.raises(InputError, match=r"different experiment: the content of env\.function"):
+    with pytest.raises(
+        InputError, match=r"content of env\.function \(.*own\.py, .*game_rules\.py\); undo that, or set"
+    ):
         reelrl.train(run, "train.steps=3")
+
+
+@pytest.mark.slow
+def test_a_step_goes_on_when_a_whole_group_fails_before_its_first_reply(run_arguments):
+    async def fails_on_video(question, session):
+        await session.start({"text": question, "image": question}[question.modality])
+
+    arguments = run_arguments("run", "train.steps=1", "reward.max_error_rate=0.9", "train.prompts_per_step=6")
+    metrics = reelrl.train(*arguments, env=fails_on_video).metrics[-1]
+    assert metrics["rows/skipped"] == 0 and metrics["env/errors"] == metrics["reward/errors"] > 0

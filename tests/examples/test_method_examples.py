@@ -81,11 +81,9 @@ def test_t_grpo_pays_its_bonuses_and_does_not_train_on_shuffled_frames(train_exa
     run, groups = train_example("t_grpo", lengths, reward=reward, loss=(trained := CountingLoss()))
     helped, paid_for_length = [], set()
     for group in groups:
-        count = 8 if group["modality"] == "video" else 12
-        ordered, shuffled = group["episodes"][:count], group["episodes"][count:]
-        assert [episode["reward"]["parts"]["shuffled"] for episode in group["episodes"]] == [0] * count + [1] * (
-            12 - count
-        )
+        marks = [episode["reward"]["parts"]["shuffled"] for episode in group["episodes"]]
+        assert marks == [0, 0, group["modality"] == "video"] * 4
+        ordered, shuffled = ([e for e, mark in zip(group["episodes"], marks, strict=True) if mark == n] for n in (0, 1))
         # A prompt is recorded only where it differs from the group's. With equal ids, the pixels do.
         assert all(episode["prompt_ids"] == group["prompt_ids"] and not episode["advantage"] for episode in shuffled)
         assert not any("prompt_ids" in episode for episode in ordered)

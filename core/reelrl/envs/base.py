@@ -46,6 +46,7 @@ class Session(Protocol):
     sample: int  # the episode's number in its group, from 0
     step: int | None  # None in validation
     seed: int  # keyed by the run's seed, the step, the question's id and the sample
+    parts: dict[str, float]  # are added to those of the episode's reward
 
     async def chat(self, messages: Sequence[ChatMessage]) -> Reply:
         """Return the model's next reply, or raise ContextOverflow.
@@ -54,6 +55,9 @@ class Session(Protocol):
         reply and one observation added. Earlier replies keep their sampled tokens, and are never encoded again. Any
         other list of messages is an InputError.
         """
+
+    async def encode_prompt(self) -> None:
+        """Encode the row's prompt for an episode that failed before its first reply, so that its group is recorded."""
 
     def record(self, *items: ToolCall | Event | StopReason) -> None:
         """Add tool calls and events to the episode. A stop reason takes the place of the last reply's."""

@@ -1,10 +1,13 @@
 """An environment is an async function of a question and an EnvSession. The built-in one is `dataset_env`."""
 
 import asyncio
+import logging
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 
 from PIL.Image import Image
 
@@ -16,7 +19,10 @@ from reelrl.media.colour import to_rgb
 from reelrl.media.geometry import Size
 from reelrl.media.load import image_medium
 from reelrl.rewards import Scorer
-from reelrl.types import Episode, Medium, Question, Reward, StopReason, derive_seed
+from reelrl.types import Episode, Medium, Message, Question, Reward, StopReason, derive_seed
+from reelrl.user_code import as_number
+
+log = logging.getLogger(__name__)
 
 
 async def dataset_env(question: Question, session: "EnvSession") -> None:
@@ -39,6 +45,7 @@ class Services:
     scorer: Scorer
     view_size: Callable[[Medium], Size]
     tool_threads: Executor
+    warn_once: Callable[[str], None] = field(default_factory=lambda: cache(log.warning))
 
 
 class EnvSession:
@@ -54,7 +61,12 @@ class EnvSession:
     """A seed like that, which all samples of the question share."""
 
     def __init__(
-        self, question: Question, tokens: base.Session, services: Services, guard: Callable[[], Iterator[None]]
+        self,
+        question: Question,
+        tokens: base.Session,
+        services: Services,
+        guard: Callable[[], Iterator[None]],
+        scores: list[Reward],
     ) -> None:
         self.sample, self.step = tokens.sample, tokens.step
         self.seed = derive_seed(tokens.seed, "env") % 2**32
@@ -63,6 +75,7 @@ class EnvSession:
         self._messages: list[ChatMessage] = []  # up to the last reply
         self._tool_context: ToolContext | None = None
         self._is_over = False
+        self._scores = scores  # gets each result of `score`
 
     @property
     def is_validation(self) -> bool:
@@ -85,6 +98,12 @@ class EnvSession:
             raise Misuse("an episode starts only once; go on with session.respond")
         if not isinstance(question, Question) or not question.messages:
             raise Misuse(f"session.start takes the question, or a changed copy of it, and got {question!r:.60}")
+        for message in question.messages:
+            if not _is_message(message, len(question.media)):
+                raise Misuse(
+                    f"the question has {message!r:.60} among its messages; write each as "
+                    "reelrl.Message(role, parts), where parts is a tuple of texts and indices into question.media"
+                )
         with self._guard():
             self._tokens.reset(question)
             reply = await self._tokens.chat(question.messages)
@@ -101,6 +120,8 @@ class EnvSession:
         if not parts:
             raise Misuse("session.respond got nothing to say; give it text or images")
         observation = Observation(tuple(map(self._as_part, parts)))
+        if self._services.settings.rollout.max_turns == 1:
+            self._services.warn_once("env.function responds, and rollout.max_turns=1 allows no second reply; raise it")
         if last.is_last_turn:
             self._tokens.record(StopReason.TURNS)
         if last.is_last_turn or self._is_over:
@@ -137,13 +158,28 @@ class EnvSession:
     async def score(self) -> Reward:
         """Score the episode so far with the configured reward. A failure is a Reward with an `error`.
 
-        A reward that takes a batch or the group gets this episode alone. To score the group together, return None.
+        A reward that takes a batch gets this episode alone, and one that takes the group is refused. To score the
+        group together, return None.
         """
-        context, reply = self._started("score")
+        (context, reply), scorer = self._started("score"), self._services.scorer
+        alone = "session.score(), or a changed `answer` or `extra`, scores an episode alone"
+        remedy = "to score the group together, return None, and mark episodes with session.add_parts"
+        if scorer.compares_samples:
+            raise Misuse(f"{alone}, and the reward takes `group`; {remedy}")
+        if scorer.needs_group:
+            self._services.warn_once(f"env.function: {alone}, so the reward gets batches of one; {remedy}")
         # While the model may still reply, the engine has to wait for this episode, or the run would not repeat.
         with self._guard(), self._tokens.not_generating() if reply.is_last_turn or self._is_over else nullcontext():
-            (reward,) = await self._services.scorer.score_group(context.question, [self._tokens.response()])
+            (reward,) = await scorer.score_group(context.question, [self._tokens.response()])
+        self._scores.append(reward)
         return reward
+
+    def add_parts(self, **parts: float) -> None:
+        """Add numbers to the `parts` of the episode's reward, for the metrics and the advantage. Its value stays."""
+        for name, value in parts.items():
+            if (number := as_number(value)) is None or not math.isfinite(number):
+                raise Misuse(f"session.add_parts takes finite numbers, and got {name}={value!r:.60}")
+            self._tokens.parts[name] = number
 
     def _started(self, call: str) -> tuple[ToolContext, Reply]:
         """Return the conversation's media and its last reply."""
@@ -158,3 +194,9 @@ class EnvSession:
             raise Misuse(f"session.respond takes text and PIL images with pixels, and got {part!r:.60}")
         limits = self._services.settings.data.image
         return image_medium(to_rgb(part).copy(), limits.min_pixels, limits.max_pixels)  # a game may draw on it again
+
+
+def _is_message(message: object, media: int) -> bool:
+    if not isinstance(message, Message) or not isinstance(message.parts, tuple | list):
+        return False
+    return all(isinstance(part, str) or (isinstance(part, int) and 0 <= part < media) for part in message.parts)

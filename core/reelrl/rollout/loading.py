@@ -10,6 +10,7 @@ from reelrl.errors import Unusable
 from reelrl.media import load_media
 from reelrl.media.download import DOWNLOAD_THREADS, download_media
 from reelrl.media.recovery import Recovery
+from reelrl.rollout.equality import are_equal
 from reelrl.threads import in_threads
 from reelrl.types import Medium, Question, Skip
 
@@ -34,7 +35,7 @@ class MediaLoader:
         call, ahead = self._prefetched.pop(question.id, ((), None))
 
         def work() -> _T:
-            found = ahead.result() if ahead and call == (question, encode, arguments) else None
+            found = ahead.result() if ahead and are_equal(call, (question, encode, arguments)) else None
             return self._encode(question, encode, arguments) if found is None else found
 
         return self._threads.submit(work)

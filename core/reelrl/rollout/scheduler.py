@@ -8,6 +8,7 @@ from reelrl.errors import Unusable
 from reelrl.event_loop import gather
 from reelrl.rewards import Scorer
 from reelrl.rollout.encoding import EncodedPrompt
+from reelrl.rollout.equality import are_equal
 from reelrl.rollout.session import GroupPrompts, SessionContext, TokenSession
 from reelrl.types import Episode, Group, Question, Reward, Skip, StopReason
 
@@ -87,4 +88,4 @@ def _assemble(question: Question, prompts: list[EncodedPrompt | None], episodes:
     if not opened:
         return Skip(question, f"{question.origin}: {episodes[0].reward.error}")
     first, events = next(iter(opened.values())), tuple(event for prompt in opened.values() for event in prompt.events)
-    return Group(first.question, first.span, tuple(episodes), events, from_env=first.question != question)
+    return Group(first.question, first.span, tuple(episodes), events, from_env=not are_equal(first.question, question))

@@ -12,6 +12,7 @@ from reelrl.errors import InputError, Unusable
 from reelrl.event_loop import EventLoop
 from reelrl.rewards.extraction import Response, prompt_opens_thinking
 from reelrl.rollout.encoding import EncodedPrompt, Encoder
+from reelrl.rollout.equality import are_equal
 from reelrl.rollout.responses import make_response
 from reelrl.types import (
     Completion,
@@ -53,7 +54,7 @@ class GroupPrompts:
 
     async def get(self, question: Question) -> EncodedPrompt | Skip:
         """Return the question's prompt. Only the first episode that asks for it starts the work."""
-        if not (task := next((task for known, task in self._tasks if known == question), None)):
+        if not (task := next((task for known, task in self._tasks if are_equal(known, question)), None)):
             self._tasks.append((question, task := asyncio.create_task(self._encode(question))))
         return await task
 
@@ -70,6 +71,7 @@ class TokenSession:
     ) -> None:
         self._shared, self._prompts, self.seed, self.sample, self.step = shared, prompts, seed, sample, shared.step
         self._decode = shared.encoder.family.tokenizer.decode
+        self.parts: dict[str, float] = {}
         self.reset(question)
 
     def reset(self, question: Question) -> None:
@@ -114,6 +116,10 @@ class TokenSession:
             raise Unusable(prompt.reason)
         self.prompt = prompt
         return prompt.span, prompt.images
+
+    async def encode_prompt(self) -> None:
+        if not self.prompt and not isinstance(prompt := await self._prompts.get(self._question), Skip):
+            self.prompt = prompt
 
     async def _append_observation(self, observation: Observation) -> tuple[Span, Sequence[Medium]]:
         """Return the observation's span, which follows the last reply, and its media at the size that fitted."""
@@ -178,4 +184,4 @@ class TokenSession:
         self._messages = []
         if not self._completions and not reward.error:
             reward = Reward(error="the engine gave no tokens")
-        return replace(self.episode_so_far(), reward=reward)
+        return replace(self.episode_so_far(), reward=replace(reward, parts=reward.parts | self.parts))
