@@ -60,6 +60,7 @@ def test_layers_apply_in_order_and_functions_get_names_that_do_not_depend_on_the
     names = [entry.function for entry in found.reward.all_functions]
     assert names == [f"<python reward>:{name}" for name in ("reward", "reward_2", "max")]
     assert (found.reward.routes, found.objective.advantage) == ({}, "rloo")
+    assert [entry.weight for entry in settings_of(reward=[max, (min, 0.5)]).reward.functions] == [1, 0.5]
     assert settings_of(base, "reward.routes.own=function", reward=max).reward.routes.keys() == {"*", "own"}
 
 
@@ -213,3 +214,13 @@ def test_the_docs_examples_run_as_they_are_written(model_folder, tmp_path, monke
     Path("retry.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
     (line,) = reelrl.train(*re.search(r"^reelrl train (.*)", page, re.M)[1].split()).metrics
     assert line["tools/turns"] > 2 and line["reward/errors"] == 0
+
+
+@pytest.mark.slow
+def test_a_finished_run_says_that_an_edited_reward_trained_nothing(run_arguments, tmp_path, caplog):
+    arguments, results = run_arguments("run", "train.steps=1"), []
+    for value, is_old in ((1, False), (1, False), (2, True)):
+        (tmp_path / "own.py").write_text(f"def f(solution_str): return {value}")
+        results.append(reelrl.train(*arguments, reward=f"{tmp_path}/own.py:f").metrics)
+        assert ("nothing was trained" in caplog.text) == is_old
+    assert results[0] == results[2] and "set another run.experiment" in caplog.text

@@ -1,14 +1,14 @@
 """Train and evaluate from Python, as the commands of the same names do."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from reelrl.api.isolation import run_isolated
-from reelrl.api.layers import Function, Layer, resolve_layers
+from reelrl.api.layers import Function, Layer, Rewards, resolve_layers
 from reelrl.checks.inputs import Job
 from reelrl.jobs import launch
 
@@ -35,7 +35,7 @@ class EvalResult:
 
 def train(
     *layers: Layer,
-    reward: Function | Sequence[Function] | None = None,
+    reward: Rewards | None = None,
     advantage: Function | None = None,
     loss: Function | None = None,
     env: Function | None = None,
@@ -49,20 +49,18 @@ def train(
     return _train("train", layers, reward=reward, advantage=advantage, loss=loss, env=env)
 
 
-def sft(*layers: Layer, reward: Function | Sequence[Function] | None = None, env: Function | None = None) -> RunResult:
+def sft(*layers: Layer, reward: Rewards | None = None, env: Function | None = None) -> RunResult:
     """Train on the rows' assistant turns, or else on their ground truths. `reward` and `env` serve the validation."""
     return _train("sft", layers, reward=reward, env=env)
 
 
-def evaluate(
-    *layers: Layer, reward: Function | Sequence[Function] | None = None, env: Function | None = None
-) -> EvalResult:
+def evaluate(*layers: Layer, reward: Rewards | None = None, env: Function | None = None) -> EvalResult:
     """Score a run's newest checkpoint, or a model, on `data.val`."""
     settings, functions = resolve_layers(layers, reward=reward, env=env)
     metrics, path = run_isolated(partial(launch.evaluate, settings), functions)
     return EvalResult(settings.run.folder.absolute(), metrics, path.absolute())
 
 
-def _train(job: Job, layers: Sequence[Layer], **keywords: Callable[..., Any] | Sequence[Function] | None) -> RunResult:
+def _train(job: Job, layers: Sequence[Layer], **keywords: Rewards | None) -> RunResult:
     settings, functions = resolve_layers(layers, **keywords)
     return RunResult(settings.run.folder.absolute(), run_isolated(partial(launch.train, settings, job=job), functions))

@@ -21,6 +21,7 @@ from reelrl.user_code.sources import is_importable, source_files
 
 Layer = str | os.PathLike[str] | Mapping[str, Any]
 Function = Callable[..., Any] | str
+Rewards = Function | Sequence[Function | tuple[Function, float] | Mapping[str, Any]]
 _KEYWORDS = {"advantage": "objective.advantage", "loss": "objective.loss", "env": "env.function"}
 # What a function at each key is called. Rewards and tools run in worker processes.
 _ROLES = {key: role for role, key in _KEYWORDS.items()} | {"tools.use": "tool"}
@@ -71,12 +72,19 @@ def resolve_layers(layers: Sequence[Layer], **keywords: Any) -> tuple[Settings, 
     last = {_KEYWORDS[name]: value for name, value in keywords.items() if value is not None}
     if reward is not None:
         is_list = isinstance(reward, list | tuple)
+        if is_list:
+            reward = list(map(_weighted, reward))
         last |= {"reward.function": None if is_list else reward, "reward.functions": reward if is_list else None}
     settings = load_layers([*plain, functions.as_settings(last)])
     # A file's routes may cover every source, and the given reward would then never be called.
     if reward is not None and not any("function" in route for route in settings.reward.routes.values()):
         settings = settings.model_copy(update={"reward": settings.reward.model_copy(update={"routes": {}})})
     return settings, functions
+
+
+def _weighted(entry: Any) -> Any:
+    """Return a `(function, weight)` pair as `reward.functions` takes it."""
+    return {"function": entry[0], "weight": entry[1]} if isinstance(entry, list | tuple) and len(entry) == 2 else entry
 
 
 def _name(function: Callable[..., Any]) -> str:

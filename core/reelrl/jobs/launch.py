@@ -7,19 +7,17 @@ from pathlib import Path
 
 from reelrl.checks.inputs import Inputs, Job
 from reelrl.config import Settings
-from reelrl.config.functions import CORRECTABLE, named_functions
 from reelrl.distributed.ranks import Ranks
 from reelrl.errors import InputError
 from reelrl.files import joint_digest, write_text
 from reelrl.jobs.rank_setup import check_shared, start_ranks
-from reelrl.jobs.resume import Start, find_start, is_finished
+from reelrl.jobs.resume import Start, corrections, find_start, is_finished
 from reelrl.jobs.stop import StopSignal
 from reelrl.runs.checkpoint import Checkpoint, newest_checkpoint
 from reelrl.runs.folder import Metrics, RunFolder, has_trained
 from reelrl.runs.mirror import Mirror
 from reelrl.runs.uploads import start_uploaders
 from reelrl.types import ShowProgress, no_progress
-from reelrl.user_code import is_from_python
 from reelrl.user_code.imports import pinned_sources
 
 log = logging.getLogger(__name__)
@@ -34,7 +32,9 @@ def train(settings: Settings, show: ShowProgress = no_progress, job: Job = "trai
         ranks.run_on_rank0(lambda: stack.enter_context(folder.locked()))
         ranks.run_on_rank0(lambda: Mirror(folder, settings).restore() if settings.mirror.url else None)
         start = ranks.run_on_rank0(lambda: find_start(folder, inputs))
-        if not (start.keeps_history and ranks.run_on_rank0(lambda: is_finished(folder, inputs))):
+        if start.keeps_history and ranks.run_on_rank0(lambda: is_finished(folder, inputs)):
+            ranks.run_on_rank0(lambda: _warn_of_old_results(folder, inputs))
+        else:
             stack.enter_context(stop.watching())
             ranks.run_on_rank0(lambda: _begin(stack, folder, inputs, start, ranks))
             with ranks.explaining():
@@ -55,6 +55,14 @@ def train(settings: Settings, show: ShowProgress = no_progress, job: Job = "trai
         return ranks.run_on_rank0(folder.metrics)
 
 
+def _warn_of_old_results(folder: RunFolder, inputs: Inputs) -> None:
+    if changed := corrections(folder.record() or {}, inputs):
+        log.warning(
+            f"nothing was trained: {folder.path} had finished before {' and '.join(changed)} changed, so its results "
+            "are those of the old code; to start anew, set another run.experiment or run.dir"
+        )
+
+
 def _begin(stack: ExitStack, folder: RunFolder, inputs: Inputs, start: Start, ranks: Ranks) -> None:
     settings = inputs.settings
     # The record comes second: it must not vouch for the lines of an earlier experiment.
@@ -64,11 +72,8 @@ def _begin(stack: ExitStack, folder: RunFolder, inputs: Inputs, start: Start, ra
     stack.enter_context(folder.running(inputs.job, settings, inputs.digests | inputs.source_digests))
     start_uploaders(uploaders, folder, settings)
     ranks.on_abort.append(lambda reason: folder.set_status("failed", reason))
-    for key in CORRECTABLE if earlier and start.progress.step else ():
-        if (digest := inputs.source_digests.get(key)) and earlier and earlier["digests"].get(key, digest) != digest:
-            specs = named_functions(settings).get(key, ["reward.judge.prompt"])
-            changed = f"the {'code' if is_from_python(specs[0]) else 'file'} of {' or '.join(specs)}"
-            log.warning(f"{changed} has changed since step {start.progress.step}")
+    for changed in corrections(earlier, inputs) if earlier and start.progress.step else ():
+        log.warning(f"{changed} has changed since step {start.progress.step}")
 
 
 @pinned_sources()
