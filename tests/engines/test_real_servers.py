@@ -223,7 +223,7 @@ def test_other_models(kind, name, kinds, more, models, tmp_path, monkeypatch):
 def test_vllm_reads_the_requests_of_a_broadcast(make_policy, monkeypatch):
     """The collective itself needs two GPUs."""
     policy, settings = make_policy("llama", "rollout.engine=vllm")
-    monkeypatch.setattr(torch.cuda.nccl, "unique_id", lambda: bytes(128))
+    monkeypatch.setattr(broadcast.nccl, "unique_id", lambda: bytes(128))
     for step in ("join", "send"):
         monkeypatch.setattr(broadcast.NcclBroadcast, step, lambda *_: None)
     with Loopback() as listener:

@@ -7,21 +7,22 @@ import sys
 import time
 import uuid
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import real_servers
 from cluster import on_ranks, train_rank
 from mock_servers import MockSglang
-from recorded_vllm import GENERATE, Replay
+from recorded_vllm import GENERATE, SERVER_INFO, Replay
 from reelrl.config import load_settings
 from reelrl.engines.limits import RULES, Limit
-from reelrl.engines.servers import processes
+from reelrl.engines.servers import processes, sglang
 from reelrl.engines.servers.sglang import Sglang
-from reelrl.errors import Diverged, InputError, ReelError
+from reelrl.errors import Diverged, InputError, Interrupted, ReelError
 from reelrl.trainer.runner import ModelRunner
 from runs import distance, lines, status, train, weights
 from samples import row, write_rows
@@ -300,3 +301,54 @@ def test_a_colocated_trainer_is_offloaded_while_the_server_samples(given, server
     turn = [("resume_", False), *[("generat", False)] * 9, ("release", False)]
     assert events[-34:] == [("release", False), *turn * 3]
     assert held and distance(weights(tmp_path / "run"), weights(tmp_path / "split")) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("refusals", [2, 99])
+def test_a_stop_during_sampling_is_no_failure_while_sglang_has_requests(given, server, monkeypatch, tmp_path, refusals):
+    answers = []
+
+    def meddle(route, body):
+        if route == "/generate" and not answers:
+            answers.extend([(400, {"error": "requests are still running"})] * refusals + [(200, {})])
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.5)
+        if route == "/release_memory_occupation" and answers:
+            return answers.pop(0)
+        return (200, {}) if route.endswith("memory_occupation") else None
+
+    monkeypatch.setattr(processes.Placement, "beside", classmethod(lambda cls, *_: cls("127.0.0.1", 1, True)))
+    monkeypatch.setattr(ModelRunner, "offloaded", lambda _: nullcontext())
+    monkeypatch.setattr(sglang, "FIRST_PAUSE_S", 0.001)
+    server.meddle = meddle
+    with pytest.raises(Interrupted):
+        train(given([server]))
+    routes = [route for route, _ in server.requests if route != "/generate"]
+    tries = min(refusals + 1, sglang.RELEASE_TRIES)
+    assert routes[-1 - tries :] == ["/abort_request", *["/release_memory_occupation"] * tries]
+    assert status(tmp_path / "run") == "interrupted"
+
+
+def test_a_refused_setting_does_not_hide_a_dead_server(given, server):
+    server.meddle = lambda *_: False
+    with pytest.raises(InputError, match=r"rollout.min_new_tokens.*Also, .*can't be reached"):
+        train(given([server], "rollout.min_new_tokens=1"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["layerwise", "auto"])
+def test_vllm_gets_all_weights_each_time_unless_it_reloads_by_layer(tmp_path, mode):
+    """The recording is of a run that trains the tower too, so this one ends at its second update."""
+    model, counts = real_servers.build("qwen3_vl+tools", tmp_path / "model"), []
+
+    def count_weights(route, body):
+        if body.get("method") == "reload_weights":
+            counts.append(sum(len(load_file(f)) for f in Path(body["kwargs"]["weights_path"]).glob("*.safetensors")))
+        return (400, {"error": "enough"}) if len(counts) == 2 else None
+
+    with Replay() as server, pytest.raises(ReelError, match="enough"):
+        server.replies[SERVER_INFO]["vllm_env"], server.meddle = {"VLLM_RELOAD_MODE": mode}, count_weights
+        train(
+            arguments(model, tmp_path, "rollout.engine=vllm", f"rollout.url={server.url}", "model.freeze_vision=true")
+        )
+    assert (counts[1] < counts[0]) == (mode == "layerwise")

@@ -1,5 +1,7 @@
 """The CPU suite's claims on a GPU, with tiny models of every family."""
 
+import asyncio
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from arms import ARMS, SMALL
 from oracle import random_replies
 from rank_gradients import assert_as_one_process
 from reelrl.config import load_settings
+from reelrl.engines.servers.broadcast import NcclBroadcast
 from reelrl.jobs.rollout_worker import RolloutWorker
 from reelrl.jobs.smoke import smoke
 from runs import outcome, train
@@ -104,3 +107,14 @@ def test_an_offloaded_trainer_leaves_the_gpu_and_goes_on_as_if_it_had_not(run_ar
     train(run_arguments("run", "model.device=cuda", "train.deterministic=true", "train.steps=3"))
     assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
     assert left[0] >= 2 and left[-1] > left[0]  # bytes for each weight; Adam's moments come later
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_vllms_broadcast_joins_and_sends_in_a_group_of_one(monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    sender = NcclBroadcast("a server", torch.device("cuda", 0), 1)
+    weights = [torch.ones(3, 5, device="cuda", dtype=dtype).T for dtype in (torch.bfloat16, torch.float32)]
+    sender.join()
+    sender.send(weights)
+    assert len(sender.id) == 128 and all(weight.sum() == 15 for weight in weights)
+    asyncio.run(sender.close())

@@ -75,7 +75,7 @@ class MockSglang(Loopback):
     def answer(self, route, body):
         with self._lock:
             match route:
-                case "/ready":
+                case "/ready" | "/abort_request":
                     return 200, {}
                 case "/server_info":
                     facts = {"version": "1.0.1", "dtype": "float32", "tp_size": 1, "page_size": 1}

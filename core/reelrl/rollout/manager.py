@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from reelrl.config import Settings
 from reelrl.distributed.ranks import Ranks
 from reelrl.engines.base import Engine, EngineLost, SamplingParams, WeightUpdate
 from reelrl.envs.base import Env
-from reelrl.errors import ReelError
+from reelrl.errors import Interrupted, ReelError
 from reelrl.event_loop import EventLoop
 from reelrl.rollout.encoding import Encoder
 from reelrl.rollout.exchange import assign_owners, make_groups
@@ -71,6 +72,10 @@ class RolloutManager:
                 if attempt < allowed:
                     log.warning(f"{error}; sampling this batch again ({attempt + 1} of {allowed})")
                     self.restarts += 1
+            except Interrupted:
+                with suppress(ReelError):  # a server that won't sleep must not turn the stop into a failure
+                    self._engine.sleep()
+                raise
             finally:
                 self._engine.sleep()
         raise ReelError(f"{lost}, and server.restarts={allowed} is used up; see the server's log, and run this again")

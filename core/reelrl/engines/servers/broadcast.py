@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from reelrl.engines.base import EngineLost
+from reelrl.engines.servers import nccl
 from reelrl.errors import brief
 from reelrl.event_loop import gather
 
@@ -95,13 +96,19 @@ class NcclBroadcast(Broadcast):
 
     def __init__(self, url: str, device: torch.device, size: int) -> None:
         super().__init__(url, device)
-        self.size, self.id = size, torch.cuda.nccl.unique_id()
+        self.size, self.id = size, nccl.unique_id()
+        self._communicator: nccl.Communicator | None = None
 
     def join(self) -> None:
-        self._communicators = [torch.cuda.nccl.init_rank(self.size, self.id, 0)]
-        # vLLM's workers try a new communicator with this.
-        torch.cuda.nccl.all_reduce([torch.zeros(1, device=self.device)], comms=self._communicators)
+        self._communicator = nccl.Communicator(self.size, self.id)
+        self._communicator.all_reduce(torch.zeros(1, device=self.device))  # vLLM's workers try a new group with this
 
     def send(self, tensors: Iterable[Tensor]) -> None:
+        assert self._communicator
         for tensor in tensors:
-            torch.cuda.nccl.broadcast([tensor], 0, comms=self._communicators)
+            self._communicator.broadcast(tensor)
+
+    async def close(self) -> None:
+        """Free the trainer's end of the group."""
+        if self._communicator:
+            await _in_daemon_thread(self._communicator.close)

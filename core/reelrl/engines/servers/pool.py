@@ -16,7 +16,7 @@ from reelrl.engines.servers.processes import Placement, ServerProcess, start_ser
 from reelrl.engines.servers.server import Server
 from reelrl.engines.servers.sglang import Sglang
 from reelrl.engines.servers.vllm import Vllm
-from reelrl.errors import InputError, ReelError, count
+from reelrl.errors import InputError, Interrupted, ReelError, count
 from reelrl.event_loop import EventLoop
 from reelrl.models.families import Family
 from reelrl.models.loading import choose_device
@@ -26,15 +26,15 @@ POLL_S = 0.5
 log = logging.getLogger(__name__)
 
 
-def check_run(family: Family, settings: Settings, media: set[str], placement: Placement) -> None:
-    """Refuse a run that the engine can't take, as far as that can be known without a server."""
-    if reason := KINDS[settings.rollout.engine].unsupported_reason(family, settings, media):
-        raise InputError(reason)
+def run_refusal(family: Family, settings: Settings, media: set[str], placement: Placement) -> str:
+    """Say why the engine can't take the run, as far as that can be known without a server. Empty means that it can."""
+    reasons = [KINDS[settings.rollout.engine].unsupported_reason(family, settings, media)]
     if settings.server.transport == "broadcast" and placement.is_colocated:
-        raise InputError("NCCL can't broadcast to the sender's GPU; name server.gpus, or set server.transport=folder")
+        reasons.append("NCCL can't broadcast to the sender's GPU; name server.gpus, or set server.transport=folder")
     on_cpu = choose_device(settings.model).type == "cpu"
     if settings.server.transport == "broadcast" and settings.rollout.engine == "vllm" and on_cpu:
-        raise InputError("vLLM takes a broadcast only from a GPU; set server.transport=folder")
+        reasons.append("vLLM takes a broadcast only from a GPU; set server.transport=folder")
+    return ". Also, ".join(filter(None, reasons))
 
 
 class ServerPool:
@@ -53,7 +53,9 @@ class ServerPool:
         """Start or find the servers, and return when all are ready. `media` are the kinds in the data."""
         kind, launch = KINDS[settings.rollout.engine], Launch.from_environment() if ranks.size > 1 else Launch()
         place = placement or Placement.beside(launch, settings)
-        check_run(family, settings, media, place)
+        refusal = run_refusal(family, settings, media, place)
+        if refusal and not settings.rollout.url:
+            raise InputError(refusal)
         self._media, self._settings, self.is_colocated = media, settings, place.is_colocated
         self.loop, self.family = EventLoop(stack), family
         self._asleep: set[Server] = set()
@@ -70,16 +72,24 @@ class ServerPool:
         self.servers = [kind(url, family, settings, key) for url, key in ranks.run_and_gather(start)[owner]]
         self.owned = self.servers if ranks.rank == owner else []
         stack.callback(self._close)
-        ranks.run_and_gather(
-            lambda: self.loop.run_all(self._wait_for(server, 0) for server in self.owned), may_stop=True
-        )
-        ranks.run_and_gather(lambda: self.loop.run_all(self._inspect(server) for server in self.servers))
+        try:
+            ranks.run_and_gather(
+                lambda: self.loop.run_all(self._wait_for(server, 0) for server in self.owned), may_stop=True
+            )
+            ranks.run_and_gather(lambda: self.loop.run_all(self._inspect(server) for server in self.servers))
+        except ReelError as error:
+            if not refusal or isinstance(error, Interrupted):
+                raise
+            refusal += f". Also, {error}"
+        if refusal:
+            raise InputError(refusal)
         for process in self._processes.values():
             process.mark_log()  # the inspection provokes errors, which must not be blamed for a later crash
         infos = [
             found for own in ranks.run_and_gather(lambda: [server.info for server in self.servers]) for found in own
         ]
         self.raw_logprobs = any(found.raw_logprobs for found in infos)
+        self.takes_partial_updates = all(found.takes_partial_updates for found in infos)
         # All ranks must fit a prompt alike, since one may train on what another has sampled.
         self.limit: Limit = min((found.limit for found in infos), key=lambda limit: limit.room(0))
         ranks.run_and_gather(self.sleep)

@@ -32,6 +32,7 @@ class ServerInfo:
     dtype: str
     workers: int  # processes that hold its weights
     raw_logprobs: bool = False  # whether it takes log-probs before the temperature and the blocking of placeholders
+    takes_partial_updates: bool = True  # whether an update may leave out the weights that have not changed
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ from reelrl.models.families.smolvlm import SmolVLM
 from reelrl.types import KINDS, MediaKind
 
 RAW_VIEW = 3  # the msgpack extension in which vLLM takes a tensor's bytes
+RELOAD_MODE = "VLLM_RELOAD_MODE"  # in its other modes, vLLM may refuse an update that lacks some of the weights
 
 
 def _truncates_distribution(settings: Settings) -> bool:
@@ -53,7 +54,7 @@ class Vllm(Server):
     @staticmethod
     def command(spec: LaunchSpec, settings: Settings) -> tuple[list[str], dict[str, str]]:
         server, rollout = settings.server, settings.rollout
-        arguments = ["-m", "vllm.entrypoints.openai.api_server", "--model", str(spec.model), "--dtype", spec.dtype]
+        arguments = ["-m", "vllm.entrypoints.cli.main", "serve", str(spec.model), "--dtype", spec.dtype]
         arguments += ["--host", spec.host, "--port", str(spec.port), "--served-model-name", server.name]
         arguments += ["--tensor-parallel-size", str(rollout.tensor_parallel), "--enable-scale-out"]
         arguments += ["--generation-config", "vllm", "--disable-uvicorn-access-log"]
@@ -62,7 +63,8 @@ class Vllm(Server):
         arguments += ["--gpu-memory-utilization", str(server.memory)] * spec.on_gpu
         arguments += ["--enable-sleep-mode"] * spec.can_sleep
         arguments += ["--weight-transfer-config", '{"backend": "nccl"}'] * (server.transport == "broadcast")
-        return arguments, {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+        variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+        return arguments, variables | {RELOAD_MODE: "layerwise"}
 
     @staticmethod
     def unsupported_reason(family: Family, settings: Settings, kinds: set[str]) -> str | None:
@@ -81,7 +83,8 @@ class Vllm(Server):
         return None
 
     async def read_info(self) -> ServerInfo:
-        config = (await self.client.get("/server_info?config_format=json"))["vllm_config"]
+        found = await self.client.get("/server_info?config_format=json")
+        config = found["vllm_config"]
         model, parallel = config["model_config"], config["parallel_config"]
         self._max_num_seqs = config["scheduler_config"]["max_num_seqs"]
         self._takes_broadcast = config.get("weight_transfer_config") is not None
@@ -96,6 +99,7 @@ class Vllm(Server):
             dtype=str(model["dtype"]).removeprefix("torch."),
             workers=parallel["world_size"] * parallel["data_parallel_size"],
             raw_logprobs=model["logprobs_mode"] != "processed_logprobs",
+            takes_partial_updates=found.get("vllm_env", {}).get(RELOAD_MODE, "layerwise") == "layerwise",
         )
 
     def misconfiguration(self, kinds: set[str]) -> str | None:
@@ -217,9 +221,12 @@ class Vllm(Server):
         return broadcaster
 
     async def destroy_group(self) -> None:
-        if self._broadcaster:
-            broadcaster, self._broadcaster = self._broadcaster, None  # noqa: F841 (it must outlive the server's end)
-            await self.client.post("/shutdown_weight_transfer_engine")
+        if broadcaster := self._broadcaster:
+            self._broadcaster = None
+            try:
+                await self.client.post("/shutdown_weight_transfer_engine")
+            finally:
+                await broadcaster.close()
 
     async def _pause(self) -> None:
         await self.client.post("/pause?mode=abort&clear_cache=true")  # the prefix cache and the encoder's

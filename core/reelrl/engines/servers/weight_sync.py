@@ -45,7 +45,7 @@ class WeightSync:
         pool, ranks, self.label = self._pool, self._ranks, f"{self._run_id}-{update.version}"
         held = [v for own in ranks.run_and_gather(lambda: pool.loop.run_all(map(_version, pool.owned))) for v in own]
         # A server that holds none of this run's versions may hold anything, in the frozen weights too.
-        self._sends_all = not all(version.startswith(self._run_id) for version in held)
+        self._sends_all = not (pool.takes_partial_updates and all(version.startswith(self._run_id) for version in held))
         self._folder = weights_folder(self._settings) / self.label
         try:
             if set(held) != {self.label}:
