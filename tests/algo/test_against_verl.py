@@ -122,7 +122,7 @@ def groups_of(rewards, mask, parts=None):
 
 
 def token_advantages(groups, settings, penalties=None):
-    found = compute_advantages(groups, built_in("advantage", settings), settings.whitens, penalties).values
+    found = compute_advantages(groups, built_in("advantage", settings), settings.whiten, penalties).values
     lengths = [episode.response_length for group in groups for episode in group.episodes]
     return torch.tensor(np.concatenate([np.broadcast_to(v, n) for v, n in zip(found.values(), lengths, strict=True)]))
 

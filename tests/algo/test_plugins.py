@@ -1,5 +1,7 @@
 """The user's own advantage and loss, named as `file.py:name`."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,11 +9,11 @@ import torch
 from formulas import group_of
 from reelrl.algo.losses import LossInputs
 from reelrl.algo.objective import whole_loss
-from reelrl.algo.plugins import load_plugins
+from reelrl.algo.plugins import built_in, load_plugins, with_built_in_names
 from reelrl.batching.advantages import compute_advantages
 from reelrl.batching.examples import build_examples
 from reelrl.config import load_settings
-from reelrl.errors import InputError
+from reelrl.errors import Diverged, InputError
 from reelrl.rollout.manager import RolloutManager
 from runs import distance, train, weights
 
@@ -85,6 +87,41 @@ def f(group, groups, token_rewards, *, scale):
     assert [(example.index, example.weight) for example in examples] == [(index, 1 / 6) for index in list(values)[:3]]
 
 
+@pytest.mark.parametrize(
+    ("name", "kwargs"),
+    [
+        ("reinforce_plus_plus", {"gamma": 0.5}),
+        ("reinforce_plus_plus_baseline", {}),
+        ("gdpo", {"parts": ["a"]}),
+        ("remax", {}),
+        ("grpo", {}),
+    ],
+)
+def test_a_built_in_advantage_is_the_same_method_however_it_is_given(tmp_path, name, kwargs):
+    group = group_of([0, 1, 5], [2, 3, 1], [{"a": 1}, {"a": 0}, {"a": 0}])
+    groups, options = [replace(group, greedy=group.episodes[1])], f"objective.advantage_kwargs={kwargs}"
+    by_name = built_in("advantage", load_settings([f"objective.advantage={name}", options]).objective)
+    by_module = load_plugins(load_settings([f"objective.advantage=reelrl.advantages:{name}", options]).objective)
+    source = f"import functools, reelrl\nf = functools.partial(reelrl.advantages.{name}, **{kwargs})"
+    expected = compute_advantages(groups, by_name)
+    for estimator in (by_module["objective.advantage"], plugin(tmp_path, "advantage", source)):
+        found = compute_advantages(groups, estimator)
+        np.testing.assert_equal((found.values, found.metrics), (expected.values, expected.metrics))
+        assert estimator.needs.greedy_baseline == (name == "remax")
+    tokens = np.concatenate([np.broadcast_to(expected.values[0, n], length) for n, length in enumerate([2, 3, 1])])
+    assert (tokens.std(ddof=1) == pytest.approx(1)) == (name not in ("remax", "grpo"))
+
+
+def test_a_built_in_loss_keeps_its_name_for_the_corrections():
+    assert with_built_in_names(load_settings(["objective.loss=reelrl.losses:gmpo"]).objective).loss == "gmpo"
+
+
+def test_advantages_are_sent_as_float32_or_as_one_number(tmp_path):
+    own = plugin(tmp_path, "advantage", "f = lambda group: [[0.1, 0.1], [0.5, 1], 0.3]")
+    equal, varied, single = compute_advantages([group_of([0, 1, 2], [2, 2, 2])], own).compact().values.values()
+    assert (equal, varied.tolist(), varied.dtype, single) == (0.1, [0.5, 1], np.float32, 0.3)
+
+
 def test_a_loss_may_wrap_a_built_in_one_which_then_clips_as_the_settings_say(tmp_path):
     source = """
 from reelrl.algo.losses import clipped
@@ -108,6 +145,10 @@ def f(logprobs, inputs, scale=1):
         ("advantage=reinforce_plus_plus advantage_kwargs.gamma=2", "less than or equal to 1"),
         ("advantage=gdpo", "set objective.advantage_kwargs.parts"),
         ("advantage=gdpo advantage_kwargs.parts=[a] kl_reward_coef=1", "set kl_coef instead"),
+        ("advantage=reelrl.advantages:gdpo", "set objective.advantage_kwargs.parts"),
+        ("advantage=reelrl.advantages:gdpo advantage_kwargs.parts=[a] kl_reward_coef=1", "set kl_coef instead"),
+        ("loss=reelrl.losses:sapo loss_kwargs.tau_neg=0", "tau_neg = .* it should be greater than 0"),
+        ("loss=reelrl.losses:clipped bypass_mode=true importance_cap=2", "already is the importance weight"),
         ("clip_low=2", "set it to 1 or less"),
         ("importance_level=sequence", "set objective.importance_cap"),
         ("bypass_mode=true importance_cap=2", "already is the importance weight"),
@@ -132,6 +173,20 @@ def test_a_wrong_loss_stops_the_run_before_anything_is_sampled(run_arguments, tm
     monkeypatch.delattr(RolloutManager, "collect")
     with pytest.raises(InputError, match=r"own.py:2\) must return a loss for each token"):
         train(run_arguments("run", f"objective.loss={path}:f"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("body", "error", "problem"),
+    [
+        ("logprobs * inputs.advantages.log()", InputError, "returned a loss that is not finite"),
+        ("(logprobs - logprobs).sqrt()", Diverged, "and its gradient stay finite, or lower train.lr"),
+    ],
+)
+def test_a_loss_that_is_not_finite_is_named(run_arguments, tmp_path, body, error, problem):
+    (path := tmp_path / "own.py").write_text(f"\ndef f(logprobs, inputs):\n    return {body}")
+    with pytest.raises(error, match=rf"objective.loss = .*own.py:2\) {problem}"):
+        train(run_arguments("run", f"objective.loss={path}:f", "train.mini_batch_prompts=1"))
 
 
 @pytest.mark.parametrize(

@@ -2,16 +2,18 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
+import reelrl
 from cluster import on_ranks, train_rank
 from marks import needs_deepspeed
 from oracle import encode, episode, load_plain, plain_logprobs, random_replies
 from reelrl.algo.advantages import remax
 from reelrl.config import load_settings
-from reelrl.errors import InputError
+from reelrl.errors import InputError, ReelError
 from reelrl.jobs.loop import train_step
 from reelrl.jobs.rank_setup import start_ranks
 from reelrl.jobs.rl import RLAlgorithm
@@ -49,8 +51,9 @@ def test_each_method_trains(run_arguments, settings):
         assert abs(history[0]["kl_in_reward"]) < 1e-5 < abs(history[1]["kl_in_reward"])
 
 
-def test_remax_takes_the_greedy_reply_as_its_baseline(run_arguments, mixed_shard, tmp_path):
-    settings = ["objective.advantage=remax", "rollout.samples=1", "train.steps=1", f"data.val={mixed_shard}"]
+@pytest.mark.parametrize("advantage", ["remax", "reelrl.advantages:remax"])
+def test_remax_takes_the_greedy_reply_as_its_baseline(run_arguments, mixed_shard, tmp_path, advantage):
+    settings = [f"objective.advantage={advantage}", "rollout.samples=1", "train.steps=1", f"data.val={mixed_shard}"]
     _, line = train(run_arguments("run", *settings))
     validated = {group["id"]: group["episodes"][0] for group in lines(tmp_path / "run/trajectories/val_000000.jsonl")}
     groups = lines(tmp_path / "run/trajectories/train_000001.jsonl")
@@ -170,6 +173,33 @@ def test_refills_replace_groups_whose_mean_is_out_of_bounds(run_arguments, tmp_p
     assert 0 < line["groups/filtered"] == line["groups/sampled"] - 4
     with pytest.raises(InputError, match=r"train\.filter_part: .* has no part 'right'; name one of function"):
         train(run_arguments("other", *settings, "train.filter_part=right"))
+
+
+def test_a_broken_reward_is_not_sampled_again(run_arguments, tmp_path):
+    calls = tmp_path / "calls"
+    (path := tmp_path / "broken.py").write_text(f"def f():\n    print(file=open({str(calls)!r}, 'a'))\n    1 / 0")
+    with pytest.raises(ReelError, match=r"of 16 rewards failed, .*ZeroDivisionError"):
+        train(run_arguments("run", f"reward.function={path}:f", "train.refill_rounds=100"))
+    assert len(calls.read_text()) <= 17  # one round, and the trial at the start
+
+
+def test_gdpo_and_refills_skip_a_function_that_does_not_apply(run_arguments, tmp_path):
+    (path := tmp_path / "trl.py").write_text(
+        "def letters(completions, **columns): return [sum(map(str.isalpha, str(text))) for text in completions]\n"
+        "def other_task(completions, **columns): return [None] * len(completions)"
+    )
+    settings = objective("advantage=gdpo advantage_kwargs.parts=[letters,other_task]")
+    settings += [f"reward.functions=[{path}:letters,{path}:other_task]", "reward.function=null", "train.steps=1"]
+    (line,) = train(run_arguments("run", *settings, "train.refill_rounds=1", "train.filter_part=other_task"))
+    assert line["grad_norm"] > 0 and line["groups/filtered"] == line["groups/zero_variance"]
+    assert [check.error for check in smoke(load_settings(run_arguments("smoke", *settings)))] == [None] * 3
+
+
+def test_a_built_in_advantage_from_python_trains_as_it_does_by_name(run_arguments):
+    by_name = train(run_arguments("name", *objective("advantage=reinforce_plus_plus advantage_kwargs.gamma=0.9")))
+    advantage = partial(reelrl.advantages.reinforce_plus_plus, gamma=0.9)
+    run = reelrl.train(*run_arguments("function", *objective("")), advantage=advantage)
+    assert [line["grad_norm"] for line in run.metrics] == [line["grad_norm"] for line in by_name]
 
 
 def test_the_smoke_test_can_make_up_groups_for_gdpo(run_arguments):

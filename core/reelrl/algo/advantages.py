@@ -4,9 +4,10 @@ The group holds only the episodes that have a reward. Importing this module does
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +16,22 @@ from reelrl.config.schema.base import Fraction, Names
 from reelrl.errors import InputError
 from reelrl.types import Episode, Group
 
-TokenValues = NDArray[np.float64]  # one number for each token that an episode sampled, over all of its turns
+TokenValues = NDArray[Any]  # one float for each token that an episode sampled, over all of its turns
 Advantage = float | TokenValues
 EPSILON = 1e-6
+_Estimator = TypeVar("_Estimator", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Needs decorates an estimator with the settings of `objective` that are part of its method."""
+
+    whiten: bool = False
+    greedy_baseline: bool = False
+
+    def __call__(self, estimator: _Estimator) -> _Estimator:
+        vars(estimator)["needs"] = self
+        return estimator
 
 
 def dr_grpo(group: Group) -> list[float]:
@@ -43,17 +57,23 @@ def gpg(group: Group, groups: Sequence[Group]) -> list[float]:
     return [centred * scale for centred in dr_grpo(group)]
 
 
+@Needs(whiten=True)
 def gdpo(group: Group, parts: Names, weights: list[float] | None = None) -> list[float]:
     """Return the weighted sum of GRPO's advantage for each part of the reward (arXiv 2601.05242).
 
-    The method then whitens these over the step.
+    An episode to which a part does not apply gets 0 for it. The method then whitens the sums over the step.
     """
-    if not parts or len(weights := weights or [1.0] * len(parts)) != len(parts):
+    weights = weights or [1.0] * len(parts)
+    if not parts or len(weights) != len(parts):
         raise InputError("gdpo needs one or more parts, and as many weights; correct objective.advantage_kwargs")
-    by_part = [_standardized(reward_values(group, part)) for part in parts]
-    return (np.array(weights) @ np.array(by_part)).tolist()
+    advantages = np.zeros(len(group.episodes))
+    for part, weight in zip(parts, weights, strict=True):
+        if values := part_values(group, part):
+            advantages[list(values)] += weight * np.array(_standardized(list(values.values())))
+    return advantages.tolist()
 
 
+@Needs(whiten=True)
 def reinforce_plus_plus(
     group: Group, token_rewards: Sequence[TokenValues] = (), gamma: Fraction = 1.0
 ) -> list[TokenValues]:
@@ -61,11 +81,13 @@ def reinforce_plus_plus(
     return [discounted_sums(rewards, gamma) for rewards in token_rewards or map(reward_on_last_token, group.episodes)]
 
 
+@Needs(whiten=True)
 def reinforce_plus_plus_baseline(group: Group) -> list[float]:
     """Return r - mean (arXiv 2501.03262). The method then whitens these over the step."""
     return dr_grpo(group)
 
 
+@Needs(greedy_baseline=True)
 def remax(group: Group, token_rewards: Sequence[TokenValues] = ()) -> list[TokenValues | None]:
     """Return each token's return minus the reward of the greedy episode (arXiv 2310.10505).
 
@@ -95,23 +117,32 @@ ESTIMATORS: dict[str, Callable[..., Any]] = {
 }
 
 
-def reward_values(group: Group, part: str | None = None) -> list[float]:
-    """Return the group's rewards that did not fail, or one part of each.
+def reward_values(group: Group) -> list[float]:
+    """Return the group's rewards that did not fail."""
+    return [value for episode in group.episodes if (value := episode.reward.value) is not None]
+
+
+def part_values(group: Group, part: str) -> dict[int, float]:
+    """Return one part of each reward by the episode's number, except where it does not apply or the reward failed.
 
     A part goes by its name in `reward.parts`, or by its key in the dict that the reward function returned.
     """
-    rewards = [(episode.reward, value) for episode in group.episodes if (value := episode.reward.value) is not None]
-    if part is None:
-        return [value for _, value in rewards]
-    values = []
-    for reward, _ in rewards:
-        accuracy = reward.accuracy if part in ("acc", "accuracy") else None
-        if (value := reward.parts.get(part, reward.parts.get(f"function/{part}", accuracy))) is None:
+    values = {}
+    for number, episode in enumerate(group.episodes):
+        if (reward := episode.reward).value is None:
+            continue
+        known = dict.fromkeys(reward.not_applicable) | reward.parts
+        if name := next((name for name in (part, f"function/{part}") if name in known), None):
+            value = known[name]
+        elif part in ("acc", "accuracy"):
+            value = reward.accuracy
+        else:
             raise InputError(
                 f"the reward for {group.question.origin} has no part {part!r}; "
-                f"name one of {', '.join([*reward.parts, 'accuracy'])}"
+                f"name one of {', '.join([*known, 'accuracy'])}"
             )
-        values.append(value)
+        if value is not None:
+            values[number] = value
     return values
 
 

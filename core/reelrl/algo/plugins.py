@@ -15,19 +15,20 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
-from reelrl.algo.advantages import ESTIMATORS, Advantage, TokenValues
+from reelrl.algo.advantages import ESTIMATORS, Advantage, Needs, TokenValues
 from reelrl.algo.losses import POLICY_LOSSES, LossInputs, LossOutputs
 from reelrl.config.schema import ObjectiveSettings
 from reelrl.errors import InputError
 from reelrl.files import first_validation_error
 from reelrl.types import Episode, Group
-from reelrl.user_code import defined_at, describe_failure, function_digest, import_function, load_function
+from reelrl.user_code import as_number, defined_at, describe_failure, function_digest, import_function, load_function
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Kind = Literal["advantage", "loss"]
 _PARAMETERS: dict[Kind, tuple[str, ...]] = {"advantage": ("group",), "loss": ("logprobs", "inputs")}
+_BUILT_IN: dict[Kind, Mapping[str, Callable[..., Any]]] = {"advantage": ESTIMATORS, "loss": POLICY_LOSSES}
 _ON_REQUEST = ("groups", "token_rewards")  # an advantage gets these if it has parameters of these names
 
 
@@ -43,6 +44,22 @@ class Plugin:
     function: Callable[..., Any]
     digest: str = ""  # of the user's source
     requests: tuple[str, ...] = ()  # those of _ON_REQUEST that it takes
+
+    @property
+    def is_users(self) -> bool:
+        """Return whether the function is the user's own, and not a built-in one under any name."""
+        return not any(_built_in_name(kind, self.function) for kind in _BUILT_IN)
+
+    @property
+    def needs(self) -> Needs:
+        """Return what an advantage estimator needs of the step."""
+        needs = getattr(_without_partials(self.function), "needs", None)
+        return needs if isinstance(needs, Needs) else Needs()
+
+    @property
+    def label(self) -> str:
+        """Return the setting, with the function's file and line."""
+        return f"{self.setting} (at {defined_at(self.function)})"
 
     def advantage(
         self, group: Group, groups: Sequence[Group] = (), token_rewards: Sequence[TokenValues] = ()
@@ -66,7 +83,7 @@ class Plugin:
                 remedy = f"give it one finite number, one for each of its {episode.response_length} tokens, or None"
                 raise wrong(f"{value!r:.80} as the advantage of episode {number}", remedy)
         for name, value in metrics.items():
-            if not _is_finite_number(value):
+            if (figure := as_number(value)) is None or not math.isfinite(figure):
                 raise wrong(f"{value!r:.80} as the metric {name}", "a metric must be one finite number")
         return advantages, {f"advantage/{name}": float(value) for name, value in metrics.items()}
 
@@ -90,7 +107,7 @@ class Plugin:
         return losses, per_token
 
     def _wrong(self, failure: type[InputError], problem: str, remedy: str) -> InputError:
-        return failure(f"{self.setting} (at {defined_at(self.function)}) {problem}; {remedy}")
+        return failure(f"{self.label} {problem}; {remedy}")
 
     def _call(self, failure: type[InputError], *arguments: Any, **keywords: Any) -> Any:
         try:
@@ -112,11 +129,6 @@ def _is_like(value: Any, tensor: "Tensor") -> bool:
     return isinstance(value, type(tensor)) and value.shape == tensor.shape
 
 
-def _is_finite_number(value: Any) -> bool:
-    number = value.tolist() if hasattr(value, "tolist") else value
-    return isinstance(number, Real) and math.isfinite(number)
-
-
 def _as_advantage(value: Any, episode: Episode) -> Advantage | None:
     """Return the value as one finite number, or as one for each sampled token. Return None if it is neither."""
     try:
@@ -131,8 +143,9 @@ def _as_advantage(value: Any, episode: Episode) -> Advantage | None:
 
 
 def load_plugins(settings: ObjectiveSettings) -> dict[str, Plugin]:
-    """Return the user's own advantage and loss by the setting's key, and check the keywords of built-in ones."""
+    """Return the advantage and the loss that are given as functions, by the setting's key, and check all keywords."""
     plugins = {}
+    with_built_in_names(settings)
     for kind in _PARAMETERS:
         if ":" in getattr(settings, kind):
             plugins[f"objective.{kind}"] = _load(kind, settings)
@@ -141,19 +154,53 @@ def load_plugins(settings: ObjectiveSettings) -> dict[str, Plugin]:
     return plugins
 
 
+def with_built_in_names(settings: ObjectiveSettings) -> ObjectiveSettings:
+    """Return the settings with each built-in function under its name, and check the rules that go by those names."""
+    specs = {kind: spec for kind in _BUILT_IN if ":" in (spec := getattr(settings, kind))}
+    names = {kind: name for kind, spec in specs.items() if (name := _built_in_name(kind, _imported(spec)))}
+    try:
+        return ObjectiveSettings.model_validate({**settings.model_dump(), **names}) if names else settings
+    except ValidationError as error:
+        raise InputError(first_validation_error(error)[1]) from error
+
+
+def built_in(kind: Kind, settings: ObjectiveSettings) -> Plugin:
+    """Return the built-in function that the setting names."""
+    name = getattr(settings, kind)
+    function = _BUILT_IN[kind][name]
+    kwargs = _built_in_options(kind, function, getattr(settings, f"{kind}_kwargs"))
+    return Plugin(f"objective.{kind} = {name}", partial(function, **kwargs), "", _requests(kind, function, kwargs))
+
+
 def _load(kind: Kind, settings: ObjectiveSettings) -> Plugin:
     key, spec, kwargs = f"objective.{kind}", getattr(settings, kind), getattr(settings, f"{kind}_kwargs")
     requests: tuple[str, ...] = ()
-    with suppress(Exception, SystemExit):  # load_function explains what can't be imported
-        requests = _requests(kind, import_function(spec), kwargs)
+    if function := _imported(spec):
+        with suppress(TypeError, ValueError):  # load_function explains what has no signature
+            requests = _requests(kind, function, kwargs)
+        if _built_in_name(kind, function):
+            kwargs = _built_in_options(kind, _without_partials(function), getattr(function, "keywords", {}) | kwargs)
     function = load_function(key, spec, _PARAMETERS[kind], dict.fromkeys(requests) | kwargs)
     return Plugin(f"{key} = {spec}", partial(function, **kwargs), function_digest(spec), requests)
 
 
-def built_in(kind: Kind, settings: ObjectiveSettings) -> Plugin:
-    """Return the built-in function that the setting names. Its annotations validate its keyword arguments."""
-    name, given, key = getattr(settings, kind), getattr(settings, f"{kind}_kwargs"), f"objective.{kind}_kwargs"
-    function: Callable[..., Any] = ESTIMATORS[name] if kind == "advantage" else POLICY_LOSSES[name]
+def _imported(spec: str) -> Callable[..., Any] | None:
+    with suppress(Exception, SystemExit):  # load_function explains what can't be imported
+        return import_function(spec)
+    return None
+
+
+def _without_partials(function: Any) -> Any:
+    return _without_partials(function.func) if isinstance(function, partial) else function
+
+
+def _built_in_name(kind: Kind, function: Any) -> str | None:
+    return next((name for name, own in _BUILT_IN[kind].items() if own is _without_partials(function)), None)
+
+
+def _built_in_options(kind: Kind, function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a built-in function's keyword arguments, which its annotations validate."""
+    name, key = _built_in_name(kind, function), f"objective.{kind}_kwargs"
     parameters = inspect.signature(function).parameters
     options = [option for option in parameters if option not in (*_PARAMETERS[kind], *_ON_REQUEST)]
     if unknown := sorted(given.keys() - options):
@@ -169,7 +216,7 @@ def built_in(kind: Kind, settings: ObjectiveSettings) -> Plugin:
                 raise InputError(f"{key}.{option} = {given[option]!r} is not valid: {message}") from error
         elif parameters[option].default is inspect.Parameter.empty:
             raise InputError(f"objective.{kind}={name} needs its {option}; set {key}.{option}")
-    return Plugin(f"objective.{kind} = {name}", partial(function, **kwargs), "", _requests(kind, function, kwargs))
+    return kwargs
 
 
 def _requests(kind: Kind, function: Callable[..., Any], kwargs: Mapping[str, Any]) -> tuple[str, ...]:

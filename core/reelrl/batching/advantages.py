@@ -26,6 +26,16 @@ class StepAdvantages:
         """Return each episode's advantage, averaged over its tokens."""
         return {index: float(np.mean(value)) for index, value in self.values.items()}
 
+    def compact(self) -> "StepAdvantages":
+        """Shrink the values for sending: to one number where an episode's are equal, and else to the loss's float32."""
+        return replace(self, values={index: _compact(value) for index, value in self.values.items()})
+
+
+def _compact(value: Advantage) -> Advantage:
+    if not isinstance(value, np.ndarray):
+        return value
+    return value.astype(np.float32) if (value != value[:1]).any() else float(value[:1].sum())
+
 
 def scored_episodes(groups: Sequence[Group]) -> dict[EpisodeIndex, Episode]:
     """Return the episodes whose reward did not fail."""
@@ -45,7 +55,8 @@ def compute_advantages(
 ) -> StepAdvantages:
     """Call the estimator on each group. An episode whose reward failed, or that gets None, is left out.
 
-    `penalties` are taken from each token's reward, and their sum from the episode's.
+    `penalties` are taken from each token's reward, and their sum from the episode's. The values are whitened if
+    `whiten` is set, or if the estimator needs that.
     """
     episodes, penalties = scored_episodes(groups), penalties or {}
     by_group: dict[int, list[EpisodeIndex]] = {}
@@ -66,9 +77,9 @@ def compute_advantages(
         for name, number in metrics.items():
             logged.setdefault(name, []).append(number)
     metrics = {name: fmean(numbers) for name, numbers in logged.items()}
-    if estimator.digest or len(values) < len(episodes):  # of the built-in estimators, only ReMax ever masks
+    if estimator.is_users or len(values) < len(episodes):  # of the built-in estimators, only ReMax ever masks
         metrics["episodes/masked"] = len(episodes) - len(values)
-    return StepAdvantages(_whitened(values, episodes) if whiten else values, metrics)
+    return StepAdvantages(_whitened(values, episodes) if whiten or estimator.needs.whiten else values, metrics)
 
 
 def _penalized(episode: Episode, penalties: TokenValues | None) -> Episode:

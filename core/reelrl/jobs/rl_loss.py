@@ -8,7 +8,7 @@ from torch import Tensor
 from reelrl.algo.corrections import weight_totals
 from reelrl.algo.losses import LossFn, LossInputs
 from reelrl.algo.objective import whole_loss
-from reelrl.algo.plugins import Plugin, built_in
+from reelrl.algo.plugins import LossFailed, Plugin, with_built_in_names
 from reelrl.batching.micro_batch import MicroBatch, MiniBatch, flatten
 from reelrl.trainer.trainer import Trainer
 
@@ -18,11 +18,13 @@ SMALLEST_MEAN_WEIGHT = 1e-8  # as in verl, weights that have all but vanished ar
 class RLLoss:
     """The RLLoss is the built-in or the user's policy loss, with the terms and corrections around it."""
 
-    def __init__(self, trainer: Trainer, plugin: Plugin | None) -> None:
-        self._trainer, self._settings = trainer, trainer.settings.objective
-        self._policy_loss = plugin.loss if plugin else built_in("loss", self._settings).function
+    def __init__(self, trainer: Trainer, plugin: Plugin) -> None:
+        self._trainer, self._plugin = trainer, plugin
+        self._settings = with_built_in_names(trainer.settings.objective)
+        self._policy_loss = plugin.loss if plugin.is_users else plugin.function
         self.loss_fn = whole_loss(self._policy_loss, self._settings)
-        if plugin:
+        if plugin.is_users:
+            trainer.users_loss = plugin.label
             trainer.ranks.run_on_each(self._try_out)
 
     def _try_out(self) -> None:
@@ -35,7 +37,11 @@ class RLLoss:
         entropy = -logprobs if settings.entropy_coef else None
         values = torch.zeros_like(old) if settings.advantage == "ppo" else None
         inputs = LossInputs(episode, 1.0 - 2 * episode, old * 0.99, old, reference, entropy, values, values)
-        self.loss_fn(logprobs, inputs)
+        if not self.loss_fn(logprobs, inputs)[0].isfinite().all():
+            raise LossFailed(
+                f"{self._plugin.label} returned a loss that is not finite for two made-up episodes, whose advantages "
+                "are 1 and -1; look for a division by 0, or the logarithm or root of a negative number"
+            )
 
     def normalized(self, mini_batches: Sequence[MiniBatch]) -> Callable[[MiniBatch], LossFn]:
         """Return what gives each of the step's mini-batches a loss whose importance weights have a mean of 1.

@@ -159,7 +159,7 @@ def _largest_groups(worker: RolloutWorker, groups: Sequence[Group], settings: Se
             room = worker.encoder.guard.limit.room(group.prompt.end)
             lengths = [min(room, rollout.max_sampled_tokens)] * rollout.samples
             lengths[0] = room if rollout.context else lengths[0]
-            parts = {name for episode in group.episodes for name in episode.reward.parts}
+            parts = {name for each in group.episodes for name in (*each.reward.parts, *each.reward.not_applicable)}
             scores = [float(not sample) for sample in range(len(lengths))]
             rewards = [Reward(score, score, dict.fromkeys(parts, score)) for score in scores]
             episodes = [

@@ -40,6 +40,7 @@ class Trainer(ModelRunner):
         """Shard the policy as the settings say. `prefix` sets a second trainer's files and counts apart."""
         super().__init__(policy, settings, ranks)
         self.prefix, self.nonfinite_streak = prefix, 0
+        self.users_loss: str | None = None  # its setting, file and line, as the first suspect if the run diverges
         if ranks.sequence.size > 1 and not policy.shared_prefix:
             raise InputError(f"model.path: {policy.source.name} runs its own attention; set parallel.sequence=1")
         self.backend = _make_backend(policy, ranks, settings)
@@ -83,8 +84,9 @@ class Trainer(ModelRunner):
         norm = self.backend.step(lr, self.hooks.reduce_gradients)
         self.nonfinite_streak = 0 if math.isfinite(norm) else self.nonfinite_streak + 1
         if self.nonfinite_streak >= MAX_NONFINITE_STREAK:
+            suspect = f"check that {self.users_loss} and its gradient stay finite, or " if self.users_loss else ""
             raise Diverged(
-                f"{self.nonfinite_streak} gradients in a row were not finite; "
+                f"{self.nonfinite_streak} gradients in a row were not finite; {suspect}"
                 f"lower {self.prefix.rstrip('_') or 'train'}.lr and start again"
             )
         self.updates += not self.nonfinite_streak

@@ -25,7 +25,6 @@ RejectionRule = Literal[
 # These advantages compare the samples of a group, so they are 0 in a group of one.
 GROUP_RELATIVE = ("grpo", "dr_grpo", "rloo", "gpg", "gdpo", "reinforce_plus_plus_baseline")
 PER_TOKEN = ("reinforce_plus_plus", "remax", "ppo")
-_WHITENED = ("reinforce_plus_plus", "reinforce_plus_plus_baseline", "gdpo")
 _CLIPPED_LOSSES = ("clipped", "gspo", "gspo_token")
 _RATIO_LOSSES = (*_CLIPPED_LOSSES, "cispo", "sapo", "gmpo")
 
@@ -84,15 +83,6 @@ class ObjectiveSettings(Section):
         """Return the name of a setting under which the loss depends on the engine's log-probs, if any is set."""
         keys = ("importance_cap", "rejection", "bypass_mode")
         return next((f"objective.{key}" for key in keys if getattr(self, key)), None)
-
-    @property
-    def whitens(self) -> bool:
-        """Return whether the advantage function's values are whitened. PPO's critic whitens its own."""
-        return self.whiten or self.advantage in _WHITENED
-
-    @property
-    def samples_greedily(self) -> bool:
-        return self.greedy_baseline or self.advantage == "remax"
 
     @model_validator(mode="after")
     def _parts_go_together(self) -> Self:
