@@ -81,3 +81,8 @@ def test_an_unknown_advantage_or_loss_points_to_the_setting_for_ones_own(tmp_pat
 def test_the_note_on_the_embedded_engine_undoes_the_servers_size(tmp_path):
     (script := tmp_path / "run.sh").write_text(f"{START} {R}.name=vllm")
     assert "rollout.engine=embedded rollout.tensor_parallel=1" in reelrl_in_process("from-verl", script)
+
+
+def test_text_that_looks_like_a_number_stays_text(tmp_path):
+    (script := tmp_path / "run.sh").write_text(f"""{START} "+data.apply_chat_template_kwargs.tag='1e5'" """)
+    assert "{tag: '1e5'}" in reelrl_in_process("from-verl", script)

@@ -80,7 +80,7 @@ def test_files_are_found_from_another_folder(project, monkeypatch, file):
 
 
 def test_the_config_that_a_run_saved_as_json(project):
-    config = yaml.safe_load(CONFIG)
+    config = yaml.safe_load(CONFIG.replace("2e-2", "0.02"))
     config["worker"]["reward"] |= {"reward_function": "./recipes/length.py", "reward_function_name": "score"}
     config["worker"]["actor"] |= {"kl_coef": 0.02, "disable_kl": False, "global_batch_size_per_device": -1}
     Path("saved.json").write_text(json.dumps(config, indent=2))

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from reelrl.config.load import FIELDS, nest
+from reelrl.config.yaml_text import Dumper
 from reelrl.launch_scripts.translation import Translation
 
 
@@ -48,8 +49,8 @@ def _section(values: dict[str, Any], prefix: str, sources: dict[str, list[str]])
             yield f"{indent}{name}:"
             yield from _section(value, f"{prefix}{name}.", sources)
         else:
-            written = yaml.safe_dump(
-                [value], default_flow_style=True, sort_keys=False, width=1 << 30, allow_unicode=True
+            written = yaml.dump(
+                [value], Dumper=Dumper, default_flow_style=True, sort_keys=False, width=1 << 30, allow_unicode=True
             ).strip()[1:-1]
             keys = ", ".join(sources[prefix + name])
             yield f"{indent}{name}: {json.dumps(value) if chr(10) in written else written}" + f"  # {keys}" * bool(keys)

@@ -40,15 +40,7 @@ def read_keys(command: Command, config_text: str | None) -> tuple[dict[str, Any]
 
 
 def _parse(text: str | bytes, origin: str) -> dict[str, Any]:
-    if not isinstance(config := parse_yaml(text, origin, lambda _: True) or {}, dict):
+    config = parse_yaml(text, origin, is_typed=lambda _: True, has_exponents=lambda _: True) or {}
+    if not isinstance(config, dict):
         raise InputError(f"{origin} holds no keys; give a YAML file with the sections data, worker and trainer")
-    return dict(_with_exponents(config))
-
-
-def _with_exponents(value: Any) -> Any:
-    """Convert numbers such as `1e-6`, which are text to YAML and floats to OmegaConf."""
-    if isinstance(value, dict):
-        return {key: _with_exponents(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_exponents(item) for item in value]
-    return float(value) if isinstance(value, str) and re.fullmatch(r"[+-]?\d+(\.\d*)?[eE][+-]?\d+", value) else value
+    return config
