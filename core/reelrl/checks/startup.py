@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache, partial
 
-from reelrl.algo.plugins import load_plugins
+from reelrl.algo.plugins import load_plugins, with_built_in_names
 from reelrl.checks.ground_truth import unrouted_box
 from reelrl.checks.inputs import Inputs, Job, JobData
 from reelrl.config import Settings
@@ -45,8 +45,8 @@ log = logging.getLogger(__name__)
 @contextmanager
 def checked_inputs(settings: Settings, job: Job) -> Iterator[Inputs]:
     """Yield the job's inputs, or raise the first problem with them."""
-    check_settings(settings, job)
     with pinned_sources(), ExitStack() as stack:
+        check_settings(settings, job)
         plugins = load_plugins(settings.objective) if job == "train" else {}
         data = open_data(stack, settings, job)
         model = find_model(settings.model)
@@ -86,10 +86,11 @@ def check_settings(settings: Settings, job: Job) -> None:
     _check_functions(settings, job)
     if (settings.eval.max_turns or 1) > 1 and settings.rollout.max_turns == 1:
         raise InputError("eval.max_turns is above 1, and rollout.max_turns=1 turns further turns off; raise that too")
-    if job == "train" and settings.rollout.samples < 2 and settings.objective.advantage in GROUP_RELATIVE:
+    trains_on_one_sample = job == "train" and settings.rollout.samples == 1
+    if trains_on_one_sample and with_built_in_names(settings.objective).advantage in GROUP_RELATIVE:
         raise InputError("rollout.samples is 1, and advantages compare the samples of a group; set it to 2 or more")
     filters_ties = settings.train.filter_low is None and settings.train.filter_high is None
-    if job == "train" and settings.rollout.samples == 1 and settings.train.refill_rounds and filters_ties:
+    if trains_on_one_sample and settings.train.refill_rounds and filters_ties:
         raise InputError("a group of one has zero variance, so all would be replaced; set train.refill_rounds=0")
     if job == "train" and settings.objective.advantage != "ppo" and settings.critic != CriticSettings():
         log.warning("the critic's settings are not used, because objective.advantage is not ppo")
