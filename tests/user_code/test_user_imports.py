@@ -58,7 +58,7 @@ def test_an_installed_package_and_a_folder_that_the_file_adds_keep_their_place(t
 
 def test_two_modules_of_one_name_are_refused(tmp_path):
     write_tree(tmp_path, {"A/rw.py": USES_UTILS, "A/utils.py": "K = 1", "B/rw.py": USES_UTILS, "B/utils.py": "K = 2"})
-    with pinned_sources(), pytest.raises(InputError, match=r"B/utils\.py, and .*A/utils\.py as utils too; rename one"):
+    with pinned_sources(), pytest.raises(InputError, match=r"B/utils\.py and .*A/utils\.py, both as utils; rename"):
         import_function("A/rw.py:f")
         load_function("objective.loss", "B/rw.py:f", ())
 

@@ -18,12 +18,10 @@ from reelrl.runs.folder import Metrics, RunFolder, has_trained
 from reelrl.runs.mirror import Mirror
 from reelrl.runs.uploads import start_uploaders
 from reelrl.types import ShowProgress, no_progress
-from reelrl.user_code.imports import pinned_sources
 
 log = logging.getLogger(__name__)
 
 
-@pinned_sources()
 def train(settings: Settings, show: ShowProgress = no_progress, job: Job = "train") -> list[Metrics]:
     """Train, or go on training, in the run's folder, and return the metrics of each step."""
     folder, stop = RunFolder(settings.run.folder), StopSignal()
@@ -76,7 +74,6 @@ def _begin(stack: ExitStack, folder: RunFolder, inputs: Inputs, start: Start, ra
         log.warning(f"{changed} has changed since step {start.progress.step}")
 
 
-@pinned_sources()
 def evaluate(settings: Settings, show: ShowProgress = no_progress) -> tuple[Metrics, Path]:
     """Score a checkpoint, or the model itself, on `data.val`, and return the metrics and the trajectories' file."""
     checkpoint, out = _checkpoint_to_score(settings), settings.run.folder / "eval"

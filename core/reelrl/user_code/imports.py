@@ -61,7 +61,7 @@ def expect_modules(files: Mapping[str, Path], folders: Sequence[Path]) -> None:
         return
     for name, file in files.items():
         if (other := _finder.files.get(name, file)) != file:
-            raise Unloadable(f"it imports {file}, and another function imports {other} as {name} too; rename one")
+            raise Unloadable(f"two functions import {file} and {other}, both as {name}; rename one of the files")
     new = {name.partition(".")[0] for name in files} - {name.partition(".")[0] for name in _finder.files}
     loaded = {name for name in new & sys.modules.keys() if any(map(is_users, _places(name)))}
     for name in [name for name in sys.modules if name.partition(".")[0] in loaded]:
