@@ -36,7 +36,6 @@ class _Returns:
 
     rewards: list[float] = field(default_factory=list)
     accuracy: float | None = None
-    has_accuracy: bool = False  # a step has given one, or null to say that nothing graded the answer
 
     def add(self, result: Any) -> None:
         """Take the reward and the accuracy from OpenEnv's StepResult."""
@@ -44,10 +43,8 @@ class _Returns:
             if not isinstance(reward, int | float) or not math.isfinite(reward):
                 raise EpisodeFailed(f"the step's reward was {reward!r:.60}")
             self.rewards.append(reward)
-        accuracy = result.metadata.get("accuracy", "") if isinstance(result.metadata, dict) else ""
-        if isinstance(accuracy, int | float):
+        if isinstance(result.metadata, dict) and isinstance(accuracy := result.metadata.get("accuracy"), int | float):
             self.accuracy = float(accuracy)
-        self.has_accuracy |= isinstance(accuracy, int | float | None)
 
 
 class OpenEnv:
@@ -122,7 +119,7 @@ class OpenEnv:
                     break
                 messages += [reply, observation]
         value = float(sum(returns.rewards if self._settings.reward == "sum" else returns.rewards[-1:]))
-        return Reward(value, returns.accuracy if returns.has_accuracy else value)
+        return Reward(value, value if returns.accuracy is None else returns.accuracy)
 
     async def _step(
         self, connection: Connection, reply: Reply, session: Session, returns: _Returns
