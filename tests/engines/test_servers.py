@@ -20,7 +20,7 @@ from mock_servers import MockSglang
 from recorded_vllm import GENERATE, SERVER_INFO, Replay
 from reelrl.config import load_settings
 from reelrl.engines.limits import RULES, Limit
-from reelrl.engines.servers import processes, sglang
+from reelrl.engines.servers import http, processes, sglang
 from reelrl.engines.servers.sglang import Sglang
 from reelrl.errors import Diverged, InputError, Interrupted, ReelError
 from reelrl.trainer.runner import ModelRunner
@@ -319,7 +319,7 @@ def test_a_stop_during_sampling_is_no_failure_while_sglang_has_requests(given, s
 
     monkeypatch.setattr(processes.Placement, "beside", classmethod(lambda cls, *_: cls("127.0.0.1", 1, True)))
     monkeypatch.setattr(ModelRunner, "offloaded", lambda _: nullcontext())
-    monkeypatch.setattr(sglang, "FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr(http, "FIRST_PAUSE_S", 0.001)
     server.meddle = meddle
     with pytest.raises(Interrupted):
         train(given([server]))

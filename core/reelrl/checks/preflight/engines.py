@@ -4,7 +4,7 @@ import subprocess
 
 from reelrl.checks.preflight.planned_run import PlannedRun, PreflightWarning
 from reelrl.distributed.ranks import Ranks
-from reelrl.engines.servers.pool import KINDS, ServerPool, run_refusal
+from reelrl.engines.servers.pool import KINDS, ServerPool, raise_problems, run_problems
 from reelrl.engines.servers.processes import Placement, interpreter
 from reelrl.errors import InputError, count
 
@@ -43,14 +43,13 @@ def engine(run: PlannedRun) -> str:
         return "embedded"
     title, media = KINDS[name].title, run.data.media if run.has_data else set()
     if not settings.rollout.url:
-        problems = [run_refusal(run.family, settings, media, Placement.beside(run.launch, settings))]
+        problems = run_problems(run.family, settings, media, Placement.beside(run.launch, settings))
         if subprocess.run([python := interpreter(settings), "-c", _FIND, name], capture_output=True).returncode:
             problems.append(
                 f"{python} has no {name}; install it in an environment of its own, and set server.python, "
                 "or set rollout.engine=embedded"
             )
-        if any(problems):
-            raise InputError(". Also, ".join(filter(None, problems)))
+        raise_problems(problems)
         return f"{title} is installed for {python}, and starts with the run"
     pool = ServerPool(run.stack, run.model.folder, run.family, media, Ranks(), settings)
     if run.has_data:

@@ -26,6 +26,16 @@ def read_api_key(settings: ServerSettings) -> str:
     return key
 
 
+def retrying(error: type[Exception], tries: int) -> AsyncRetrying:
+    """Return a caller that tries again after this kind of error, with a pause that doubles each time."""
+    return AsyncRetrying(
+        retry=retry_if_exception_type(error),
+        stop=stop_after_attempt(tries),
+        wait=wait_exponential(FIRST_PAUSE_S),
+        reraise=True,
+    )
+
+
 class Client:
     """A Client talks to one server, and turns its failures into messages with a remedy."""
 
@@ -60,13 +70,7 @@ class Client:
         await self._client.aclose()
 
     async def _send(self, method: str, route: str, body: JsonBody | None, retries: int, seconds: float) -> Any:
-        retrying = AsyncRetrying(
-            retry=retry_if_exception_type(EngineLost),
-            stop=stop_after_attempt(retries + 1),
-            wait=wait_exponential(FIRST_PAUSE_S),
-            reraise=True,
-        )
-        return await retrying(self._send_once, method, route, body, seconds)
+        return await retrying(EngineLost, retries + 1)(self._send_once, method, route, body, seconds)
 
     async def _send_once(self, method: str, route: str, body: JsonBody | None, seconds: float) -> Any:
         try:

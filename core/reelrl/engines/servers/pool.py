@@ -26,15 +26,21 @@ POLL_S = 0.5
 log = logging.getLogger(__name__)
 
 
-def run_refusal(family: Family, settings: Settings, media: set[str], placement: Placement) -> str:
-    """Say why the engine can't take the run, as far as that can be known without a server. Empty means that it can."""
+def run_problems(family: Family, settings: Settings, media: set[str], placement: Placement) -> list[str]:
+    """List the reasons why the engine can't take the run, as far as they can be known without a server."""
     reasons = [KINDS[settings.rollout.engine].unsupported_reason(family, settings, media)]
     if settings.server.transport == "broadcast" and placement.is_colocated:
         reasons.append("NCCL can't broadcast to the sender's GPU; name server.gpus, or set server.transport=folder")
     on_cpu = choose_device(settings.model).type == "cpu"
     if settings.server.transport == "broadcast" and settings.rollout.engine == "vllm" and on_cpu:
         reasons.append("vLLM takes a broadcast only from a GPU; set server.transport=folder")
-    return ". Also, ".join(filter(None, reasons))
+    return [reason for reason in reasons if reason]
+
+
+def raise_problems(problems: list[str]) -> None:
+    """Raise one InputError that names all the problems, if there are any."""
+    if problems:
+        raise InputError(". Also, ".join(problems))
 
 
 class ServerPool:
@@ -53,9 +59,9 @@ class ServerPool:
         """Start or find the servers, and return when all are ready. `media` are the kinds in the data."""
         kind, launch = KINDS[settings.rollout.engine], Launch.from_environment() if ranks.size > 1 else Launch()
         place = placement or Placement.beside(launch, settings)
-        refusal = run_refusal(family, settings, media, place)
-        if refusal and not settings.rollout.url:
-            raise InputError(refusal)
+        problems = run_problems(family, settings, media, place)
+        if not settings.rollout.url:  # running servers are asked first, so that all problems show at once
+            raise_problems(problems)
         self._media, self._settings, self.is_colocated = media, settings, place.is_colocated
         self.loop, self.family = EventLoop(stack), family
         self._asleep: set[Server] = set()
@@ -78,11 +84,10 @@ class ServerPool:
             )
             ranks.run_and_gather(lambda: self.loop.run_all(self._inspect(server) for server in self.servers))
         except ReelError as error:
-            if not refusal or isinstance(error, Interrupted):
+            if not problems or isinstance(error, Interrupted):
                 raise
-            refusal += f". Also, {error}"
-        if refusal:
-            raise InputError(refusal)
+            problems.append(str(error))
+        raise_problems(problems)
         for process in self._processes.values():
             process.mark_log()  # the inspection provokes errors, which must not be blamed for a later crash
         infos = [

@@ -11,14 +11,13 @@ from typing import Any
 import safetensors.torch
 import torch
 from PIL import Image
-from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 from torch import Tensor
 
 from reelrl.config import Settings
 from reelrl.engines.base import EngineLost
 from reelrl.engines.limits import RULES, LengthRule, Limit
 from reelrl.engines.servers.broadcast import ProcessGroupBroadcast
-from reelrl.engines.servers.http import FIRST_PAUSE_S, RequestRefused
+from reelrl.engines.servers.http import RequestRefused, retrying
 from reelrl.engines.servers.media_items import MediaItem
 from reelrl.engines.servers.request_body import Base64
 from reelrl.engines.servers.server import Buckets, GenerateRequest, GenerateResponse, LaunchSpec, Server, ServerInfo
@@ -195,13 +194,7 @@ class Sglang(Server):
     async def sleep(self) -> None:
         """Free the memory, which SGLang refuses while it has requests. It is slow to notice those that we gave up."""
         await self.client.post("/abort_request", {"abort_all": True})
-        retrying = AsyncRetrying(
-            retry=retry_if_exception_type(RequestRefused),
-            stop=stop_after_attempt(RELEASE_TRIES),
-            wait=wait_exponential(FIRST_PAUSE_S),
-            reraise=True,
-        )
-        await retrying(self.client.post, "/release_memory_occupation")
+        await retrying(RequestRefused, RELEASE_TRIES)(self.client.post, "/release_memory_occupation")
 
     async def wake(self) -> None:
         await self.client.post("/resume_memory_occupation")
