@@ -39,6 +39,8 @@ class RolloutSettings(Section):
     """The number of GPUs for each server that the trainer starts (verl's `tensor_model_parallel_size`)."""
     samples: PositiveInt = 8
     """The number of samples for each prompt, which form a group (verl's `rollout.n`)."""
+    lag: NonNegativeInt = 0
+    """The number of steps by which sampling [runs ahead](async.md) of the update."""
     temperature: PositiveFloat = 1.0
     """The sampling temperature. The trainer's log-probs use it too."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
