@@ -46,6 +46,7 @@ class ServerEngine:
         self.pool, self._ranks, self._stop_ids, self._offload_trainer = pool, ranks, stop_ids, offload_trainer
         self.weight_sync = WeightSync(pool, ranks, settings)
         self.sync_seconds = 0.0
+        self.restarts = 0  # how often a server that this rank owns was lost; the caller resets it
         self._served: dict[tuple[Server, Span, float], ServedReplies] = {}
         self._awake, self._version, self._group_size = ExitStack(), 0, settings.rollout.samples
         self._reset()

@@ -63,7 +63,7 @@ class ServerPool:
         if not settings.rollout.url:  # running servers are asked first, so that all problems show at once
             raise_problems(problems)
         self._media, self._settings, self.is_colocated = media, settings, place.is_colocated
-        self.loop, self.family = EventLoop(stack), family
+        self.stack, self.loop, self.family = stack, EventLoop(stack), family
         self._asleep: set[Server] = set()
         self._processes: dict[str, ServerProcess] = {}
         owner = 0 if settings.rollout.url else ranks.rank - launch.local_rank
