@@ -15,7 +15,7 @@ from reelrl.config.schema import ObjectiveSettings
 from reelrl.config.schema.objective import RejectionRule
 
 Bounds = float | tuple[float, float]
-_SQUARES = "correction/weight_squared"
+_SQUARES, _RATIO_SQUARES = "correction/weight_squared", "correction/ratio_squared"
 
 
 def importance_weights(log_ratio: Tensor, inputs: LossInputs, settings: ObjectiveSettings) -> Tensor:
@@ -63,14 +63,18 @@ def correction_metrics(
     log_ratio: Tensor, weights: Tensor | None, kept: Tensor | None, cap: float | None
 ) -> dict[str, Tensor]:
     """Return the metrics of each token. `weights` are from before their normalisation."""
-    metrics = {"correction/kl": _divergence(log_ratio, "k3")}
+    ratio = bounded_exp(log_ratio).double()  # in float32, the squares would round a small spread away
+    metrics = {"correction/kl": _divergence(log_ratio, "k3"), "correction/ratio": ratio, _RATIO_SQUARES: ratio.square()}
     if weights is not None and cap:
         metrics |= {"correction/weight": weights, _SQUARES: weights.square(), "correction/capped": weights.eq(cap)}
     return metrics | ({} if kept is None else {"correction/rejected": ~kept})
 
 
 def with_sample_size(means: dict[str, float]) -> dict[str, float]:
-    """Replace the step's mean squared weight by the effective sample size, as a share of the tokens."""
-    others = {name: value for name, value in means.items() if name != _SQUARES}
-    squares = means.get(_SQUARES)
-    return others | ({"correction/effective_share": means["correction/weight"] ** 2 / squares} if squares else {})
+    """Replace the step's mean squares by the ratio's standard deviation and the effective sample size, as a share."""
+    metrics = dict(means)
+    if squares := metrics.pop(_RATIO_SQUARES, None):
+        metrics["correction/ratio_std"] = math.sqrt(max(0.0, squares - means["correction/ratio"] ** 2))
+    if squares := metrics.pop(_SQUARES, None):
+        metrics["correction/effective_share"] = means["correction/weight"] ** 2 / squares
+    return metrics

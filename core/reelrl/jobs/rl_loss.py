@@ -20,7 +20,7 @@ class RLLoss:
 
     def __init__(self, trainer: Trainer, plugin: Plugin) -> None:
         self._trainer, self._plugin = trainer, plugin
-        self._settings = with_built_in_names(trainer.settings.objective)
+        self._settings = with_built_in_names(trainer.settings.corrected_objective)
         self._policy_loss = plugin.loss if plugin.is_users else plugin.function
         self.loss_fn = whole_loss(self._policy_loss, self._settings)
         if plugin.is_users:

@@ -19,6 +19,8 @@ from reelrl.config.schema.run import MirrorSettings, RunSettings
 from reelrl.config.schema.tools import ToolSettings
 from reelrl.config.schema.train import ParallelSettings, SftSettings, TrainSettings
 
+LAG_IMPORTANCE_CAP = 2.0
+
 
 class Settings(Section):
     """Settings holds all sections of a run's configuration."""
@@ -39,6 +41,18 @@ class Settings(Section):
     eval: EvalSettings = EvalSettings()
     run: RunSettings = RunSettings()
     mirror: MirrorSettings = MirrorSettings()
+
+    @property
+    def sampler_correction(self) -> str | None:
+        """Return the name of a setting under which the loss depends on the engine's log-probs, if any is set."""
+        return self.objective.sampler_correction or ("rollout.lag" if self.rollout.lag else None)
+
+    @property
+    def corrected_objective(self) -> ObjectiveSettings:
+        """Return the objective, with capped importance weights if the rollouts are stale and nothing corrects that."""
+        if self.rollout.lag and not self.objective.sampler_correction:
+            return self.objective.model_copy(update={"importance_cap": LAG_IMPORTANCE_CAP})
+        return self.objective
 
     @model_validator(mode="after")
     def _parts_go_together(self) -> Self:
