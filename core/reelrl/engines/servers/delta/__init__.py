@@ -1,0 +1,1 @@
+"""Send the servers only the weights that changed. The receiving side needs no torch."""
