@@ -23,7 +23,8 @@ def disk(run: PlannedRun) -> str:
     # The oldest checkpoint is deleted only after the newest has been written.
     more = max(1, min(saves, train.keep_checkpoints + 1 if train.keep_checkpoints else saves) - len(present))
     needs: dict[str, tuple[Path, float]] = {"run.dir": (settings.run.folder, each * more)}
-    if settings.rollout.engine != "embedded" and settings.server.transport == "folder":
+    writes_weights = settings.server.transport != "broadcast" and not settings.server.receiver
+    if settings.rollout.engine != "embedded" and writes_weights:
         needs["server.weights_dir"] = weights_folder(settings), sizes.model_bytes
     by_disk: dict[int, float] = {}
     for key, (folder, needed) in needs.items():

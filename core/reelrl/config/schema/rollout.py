@@ -101,10 +101,12 @@ class ServerSettings(Section):
     """The port of each node's first server. With 0, free ports are chosen."""
     memory: Annotated[float, Field(gt=0, lt=1), OPERATIONAL] = 0.8
     """The share of a GPU's memory that a server uses (verl's `gpu_memory_utilization`)."""
-    transport: Annotated[Literal["folder", "broadcast"], OPERATIONAL] = "folder"
-    """How updated weights are sent to the servers."""
+    transport: Annotated[Literal["folder", "broadcast", "delta"], OPERATIONAL] = "folder"
+    """How updated weights are [sent to the servers](weight-sync.md)."""
+    receiver: Annotated[Addresses, OPERATIONAL] = []
+    """For deltas with no shared disk, the address of one receiver for all servers, or of one for each `rollout.url`."""
     weights_dir: Annotated[str | None, OPERATIONAL] = None
-    """Where the `folder` transport writes, such as `/dev/shm` for local servers. By default it is in `run.dir`."""
+    """Where `folder` and `delta` write, such as `/dev/shm` for local servers. By default it is in `run.dir`."""
     concurrency: Annotated[PositiveInt, OPERATIONAL] = 256
     """The most requests that one rank has in flight to one server."""
     timeout_s: Annotated[PositiveFloat, OPERATIONAL] = 1200
@@ -112,7 +114,7 @@ class ServerSettings(Section):
     retries: Annotated[int, Field(ge=0, le=8), OPERATIONAL] = 2
     """How many times a failed request is retried."""
     restarts: Annotated[NonNegativeInt, OPERATIONAL] = 2
-    """How many times one rollout batch is sampled again after a server is lost."""
+    """How many times one request is sent again after its server is lost."""
     wait_s: Annotated[PositiveFloat, OPERATIONAL] = 900
     """The time limit for a server to start, or to come back."""
     api_key_env: Annotated[str, OPERATIONAL] = "ROLLOUT_API_KEY"
@@ -124,4 +126,10 @@ class ServerSettings(Section):
     def _gpus_differ(self) -> Self:
         if len(set(self.gpus)) < len(self.gpus):
             raise ValueError("server.gpus names a GPU twice; name each once")
+        return self
+
+    @model_validator(mode="after")
+    def _receiver_takes_deltas(self) -> Self:
+        if self.receiver and self.transport != "delta":
+            raise ValueError("server.receiver is set, and only deltas go through it; set server.transport=delta too")
         return self

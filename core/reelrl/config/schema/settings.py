@@ -65,6 +65,13 @@ class Settings(Section):
             raise ValueError("the anchor can't replay objective.kl_reward_coef; set objective.kl_coef instead")
         if self.env.url and self.train.data_epochs:
             raise ValueError("an environment has no last row, so train.data_epochs can't be used; set train.steps")
+        if self.server.receiver and not self.rollout.url:
+            raise ValueError("servers that the trainer starts need no server.receiver; unset it, or set rollout.url")
+        if len(self.server.receiver) not in (0, 1, len(self.rollout.url)):
+            raise ValueError(
+                f"server.receiver has {len(self.server.receiver)} addresses, and rollout.url has "
+                f"{len(self.rollout.url)}; give one for all servers, or one for each in the same order"
+            )
         return self
 
     @model_validator(mode="after")

@@ -73,7 +73,7 @@ class ServerEngine:
                 self._awake.callback(ranks.run_and_gather, pool.sleep)
                 ranks.world.all_gather_object(None)  # all ranks have made room
             ranks.run_and_gather(pool.ensure_running, may_stop=True)
-            ranks.run_and_gather(self.weight_sync.send)
+            ranks.run_and_gather(lambda: self.weight_sync.send(pool.owned))
         self.sync_seconds += time.perf_counter() - started
 
     def sleep(self) -> None:

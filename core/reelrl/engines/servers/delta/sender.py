@@ -4,8 +4,9 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any, cast
 
 from rich.filesize import decimal
 
@@ -17,6 +18,8 @@ from reelrl.engines.servers.delta.receiver import ROUTE
 from reelrl.engines.servers.delta.snapshot import Snapshot
 from reelrl.engines.servers.delta.store import StoreStatus, WeightStore
 from reelrl.engines.servers.http import Client, RequestRefused, retrying
+from reelrl.engines.servers.pool import ServerPool
+from reelrl.engines.servers.server import Buckets, Server
 from reelrl.errors import InputError, ReelError
 from reelrl.event_loop import EventLoop
 
@@ -40,36 +43,43 @@ class LocalReceiver:
         return await self._loop.compute(lambda: self._store.apply(message))
 
 
-class RemoteReceiver:
+class _Upload:
+    """An _Upload is a request's content for httpx. It is produced in a thread, while it is sent."""
+
+    def __init__(self, message: Iterable[bytes]) -> None:
+        self._chunks, self.headers = iter(message), {"Content-Type": "application/octet-stream"}
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while chunk := await asyncio.to_thread(next, self._chunks, b""):
+            yield chunk
+
+
+class RemoteReceiver(Client):
     """A RemoteReceiver is the client for a receiver beside the servers."""
 
     def __init__(self, url: str, settings: ServerSettings) -> None:
-        self.name, self.client, self._settings = f"the receiver {url}", Client(url, settings, HINT), settings
+        super().__init__(url, settings, HINT)
+        self.name = f"the receiver {url}"
 
     async def status(self, wait_s: float) -> StoreStatus:
         """Ask what the receiver holds. If it is down, wait this long for it."""
         deadline = time.monotonic() + wait_s
-        if problem := await self.client.health_error(ROUTE):
+        if problem := await self.health_error(ROUTE):
             if wait_s:
                 log.warning(f"{self.name} is down; waiting up to {wait_s:g} s for it")
             while problem and time.monotonic() < deadline:
                 await asyncio.sleep(POLL_S)
-                problem = await self.client.health_error(ROUTE)
+                problem = await self.health_error(ROUTE)
             if problem:
                 raise ReelError(f"the receiver {problem}; start it, or correct server.receiver, and run this again")
         try:
-            return StoreStatus(**await self.client.get(ROUTE))
+            return StoreStatus(**await self.get(ROUTE))
         except TypeError as error:
-            raise InputError(f"{self.client.url} is no receiver; {HINT}") from error
+            raise InputError(f"{self.url} is no receiver; {HINT}") from error
 
     async def put(self, message: Iterable[bytes], model_bytes: int) -> StoreStatus:
         seconds = self._settings.timeout_s * max(1, model_bytes / 1e9)
-        return StoreStatus(**await self.client.put(ROUTE, _produced_in_thread(iter(message)), seconds))
-
-
-async def _produced_in_thread(message: Iterator[bytes]) -> AsyncIterator[bytes]:
-    while chunk := await asyncio.to_thread(next, message, b""):
-        yield chunk
+        return StoreStatus(**await self._send("PUT", ROUTE, cast(Any, _Upload(message)), 0, seconds))
 
 
 Receiver = LocalReceiver | RemoteReceiver
@@ -83,26 +93,40 @@ def remote_receivers(settings: Settings) -> dict[str, RemoteReceiver]:
 
 
 class DeltaSender:
-    """The DeltaSender sends a snapshot to each receiver once, however many servers load from it."""
+    """The DeltaSender updates each receiver once for each version, however many servers load from it."""
 
-    def __init__(self, settings: ServerSettings) -> None:
-        self._settings = settings
+    def __init__(self, pool: ServerPool, settings: Settings, folder: Path, count_bytes: Callable[[int], None]) -> None:
+        """Check the receivers of the servers that this rank owns. If none is named, keep the files in `folder`."""
+        self._settings, self._count_bytes = settings.server, count_bytes
+        self._config = pool.family.config.to_json_string()
+        self._snapshot: Snapshot | None = None
         self._locks = defaultdict[Receiver, asyncio.Lock](asyncio.Lock)
-        self._bytes_sent = 0
+        self._receivers: Mapping[str, Receiver] = {}  # by the server's address
+        if pool.owned and settings.server.receiver:
+            self._receivers = remote = remote_receivers(settings)
+            pool.stack.callback(lambda: pool.loop.run_all(receiver.close() for receiver in set(remote.values())))
+            pool.loop.run_all(receiver.status(0) for receiver in set(remote.values()))
+        elif pool.owned:
+            local = LocalReceiver(WeightStore(pool.stack, folder), pool.loop)
+            self._receivers = {server.url: local for server in pool.owned}
 
-    def take_bytes_sent(self) -> int:
-        """Return the bytes that were sent since the last call."""
-        sent, self._bytes_sent = self._bytes_sent, 0
-        return sent
+    def stage(self, version: str, buckets: Buckets) -> None:
+        """Take the trainer's weights: all of them the first time, and after that those that training changes."""
+        if self._snapshot:
+            self._snapshot.advance(version, buckets)
+        else:
+            self._snapshot = Snapshot(version, self._config, buckets)
 
-    async def update(self, receiver: Receiver, snapshot: Snapshot) -> Path:
-        """Make the receiver hold the snapshot, and return its folder, as the receiver's node sees it."""
-        async with self._locks[receiver]:
-            status: StoreStatus = await retrying(EngineLost, self._settings.retries + 1)(self._send, receiver, snapshot)
+    async def update(self, server: Server) -> Path:
+        """Give the staged weights to the server's receiver, and return their folder, as the server sees it."""
+        async with self._locks[receiver := self._receivers[server.url]]:
+            status: StoreStatus = await retrying(EngineLost, self._settings.retries + 1)(self._send, receiver)
         assert status.folder
         return Path(status.folder)
 
-    async def _send(self, receiver: Receiver, snapshot: Snapshot) -> StoreStatus:
+    async def _send(self, receiver: Receiver) -> StoreStatus:
+        snapshot = self._snapshot
+        assert snapshot
         status, size = await receiver.status(self._settings.wait_s), sum(snapshot.file_sizes)
         if status.version == snapshot.version:
             return status
@@ -122,5 +146,5 @@ class DeltaSender:
 
     def _counted(self, message: Iterable[bytes]) -> Iterator[bytes]:
         for chunk in message:
-            self._bytes_sent += len(chunk)
+            self._count_bytes(len(chunk))
             yield chunk
