@@ -5,6 +5,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from itertools import cycle
 from pathlib import Path
 from typing import Any, cast
 
@@ -85,11 +86,13 @@ class RemoteReceiver(Client):
 Receiver = LocalReceiver | RemoteReceiver
 
 
-def remote_receivers(settings: Settings) -> dict[str, RemoteReceiver]:
-    """Return the receiver of each server in `rollout.url`. Servers that name the same one share its client."""
-    urls, named = settings.rollout.url, settings.server.receiver
+def check_receivers(pool: ServerPool, settings: Settings) -> dict[str, RemoteReceiver]:
+    """Raise unless all in `server.receiver` answer, and return each server's. Servers may share one."""
+    named = settings.server.receiver
     clients = {url: RemoteReceiver(url, settings.server) for url in named}
-    return {url: clients[named[number % len(named)]] for number, url in enumerate(urls)} if named else {}
+    pool.stack.callback(lambda: pool.loop.run_all(client.close() for client in clients.values()))
+    pool.loop.run_all(client.status(0) for client in clients.values())
+    return {server: clients[url] for server, url in zip(settings.rollout.url, cycle(named))}
 
 
 class DeltaSender:
@@ -103,9 +106,7 @@ class DeltaSender:
         self._locks = defaultdict[Receiver, asyncio.Lock](asyncio.Lock)
         self._receivers: Mapping[str, Receiver] = {}  # by the server's address
         if pool.owned and settings.server.receiver:
-            self._receivers = remote = remote_receivers(settings)
-            pool.stack.callback(lambda: pool.loop.run_all(receiver.close() for receiver in set(remote.values())))
-            pool.loop.run_all(receiver.status(0) for receiver in set(remote.values()))
+            self._receivers = check_receivers(pool, settings)
         elif pool.owned:
             local = LocalReceiver(WeightStore(pool.stack, folder), pool.loop)
             self._receivers = {server.url: local for server in pool.owned}
