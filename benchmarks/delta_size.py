@@ -21,7 +21,7 @@ from reelrl.jobs.export import export
 from reelrl.trainer.trainer import Trainer
 
 BASE = Path(__file__).parents[1] / "commands/base.yaml"
-SETTINGS = ["model.dtype=bfloat16", "train.lr=1e-6", "train.save_freq=0", "train.test_freq=0", "data.val=null"]
+SETTINGS = ["model.dtype=bfloat16", "train.lr=1e-6", "train.save_freq=20", "train.test_freq=0", "data.val=null"]
 
 
 class Meter:

@@ -290,7 +290,9 @@ def test_a_wrong_receiver_is_named_at_the_start(stack, model_folder, make_policy
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trained", ["model.lora.rank=2", "model.lora.rank=0"])
+@pytest.mark.parametrize(
+    "trained", ["model.lora.rank=2", pytest.param("model.lora.rank=0", marks=pytest.mark.exhaustive)]
+)
 def test_two_shards_keep_a_server_current(trained, stack, model_folder, tmp_path):
     server = stack.enter_context(MockSglang(model_folder("llama")))
     receiver = start_receiver(stack, tmp_path / "node", "127.0.0.1", 0, ServerSettings())

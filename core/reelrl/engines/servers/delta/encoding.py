@@ -32,7 +32,8 @@ _BLOCK = struct.Struct("<IBI32s")  # the fields of a Block, before its payload
 _GAP = np.dtype("<u4")
 
 Bytes = NDArray[np.uint8]
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 class BadMessage(ReelError):

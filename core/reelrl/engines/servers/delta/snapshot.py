@@ -57,7 +57,8 @@ class Snapshot:
             blocks.update(map_in_threads(_overwrite, self._with_new_content(bucket)))
         self.delta = [frame(Header(version=version, base=self.base, file_sizes=self.file_sizes))]
         for part in self._parts:  # the digests of frozen weights go too, so that the receiver checks all its files
-            self.delta.append(frame(blocks.pop(part, None) or Block(len(part.content), part.width, 0, part.digest)))
+            unchanged = Block(len(part.content), part.width, 0, part.digest)
+            self.delta.append(frame(blocks.pop(part, unchanged)))
 
     def _with_new_content(self, bucket: dict[str, Tensor]) -> Iterator[tuple[_Part, Bytes]]:
         for name, tensor in bucket.items():
