@@ -163,7 +163,7 @@ class WeightSync:
     async def _load_whole(self, server: Server, whole: Buckets, label: str) -> None:
         folder = weights_folder(self._settings) / f"{label}-{uuid.uuid4().hex[:12]}"
         try:
-            await self._pool.loop.compute(lambda: self._write(folder, whole))
+            await asyncio.to_thread(self._write, folder, whole)
             await self._load(server, folder, label)
             self._count(_size(folder))
         finally:

@@ -22,7 +22,6 @@ from reelrl.engines.servers.http import Client, RequestRefused, retrying
 from reelrl.engines.servers.pool import ServerPool
 from reelrl.engines.servers.server import Buckets, Server
 from reelrl.errors import InputError, ReelError
-from reelrl.event_loop import EventLoop
 
 POLL_S = 0.5
 HINT = "in server.receiver, give the address that `reelrl serve` or `reelrl receive` prints"
@@ -34,14 +33,14 @@ class LocalReceiver:
 
     name = "the folder in server.weights_dir"
 
-    def __init__(self, store: WeightStore, loop: EventLoop) -> None:
-        self._store, self._loop = store, loop
+    def __init__(self, store: WeightStore) -> None:
+        self._store = store
 
     async def status(self, wait_s: float) -> StoreStatus:
         return self._store.status()
 
     async def put(self, message: Iterable[bytes], model_bytes: int) -> StoreStatus:
-        return await self._loop.compute(lambda: self._store.apply(message))
+        return await asyncio.to_thread(self._store.apply, message)
 
 
 class _Upload:
@@ -108,7 +107,7 @@ class DeltaSender:
         if pool.owned and settings.server.receiver:
             self._receivers = check_receivers(pool, settings)
         elif pool.owned:
-            local = LocalReceiver(WeightStore(pool.stack, folder), pool.loop)
+            local = LocalReceiver(WeightStore(pool.stack, folder))
             self._receivers = {server.url: local for server in pool.owned}
 
     def stage(self, version: str, buckets: Buckets) -> None:

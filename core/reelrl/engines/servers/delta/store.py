@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 
 from reelrl.engines.servers.delta.encoding import BadMessage, Block, Bytes, Header, frame, map_in_threads, read_frames
 from reelrl.errors import ReelError, brief
 from reelrl.files import scratch_folder
+
+CLOSE_S = 30
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,14 @@ class WeightStore:
             raise self._unwritable(error) from error
         self._incomplete = self._root / "incomplete"
         self._held: tuple[Header, Path] | None = None
-        self._numbers, self._lock = count(), threading.Lock()
+        self._numbers, self._lock, self._is_open = count(), threading.Lock(), True
+        stack.callback(self._close)
+
+    def _close(self) -> None:
+        """Cut off a message that another thread is applying, so that the folder can be removed."""
+        self._is_open = False
+        if self._lock.acquire(timeout=CLOSE_S):
+            self._lock.release()
 
     def status(self) -> StoreStatus:
         free = shutil.disk_usage(self._root).free
@@ -59,7 +68,7 @@ class WeightStore:
 
     def apply(self, message: Iterable[bytes]) -> StoreStatus:
         """Take whole weights or a delta. A delta that raises BadMessage has changed nothing."""
-        frames = read_frames(message)
+        frames = takewhile(lambda _: self._is_open, read_frames(message))
         header = Header.decode(next(frames, b""))
         with self._lock:
             try:
