@@ -1,9 +1,11 @@
 """Run coroutines on a background event loop, while the calling thread does their heavy work."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+import signal
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -25,6 +27,8 @@ class EventLoop:
     def __init__(self, stack: ExitStack) -> None:
         self._portal = stack.enter_context(start_blocking_portal())
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._interruptible: threading.Thread | None = None
+        self._is_interrupted = False
 
     def run(self, coroutine: Coroutine[Any, Any, _T]) -> _T:
         """Return the coroutine's result. If this thread is interrupted, the coroutine is cancelled."""
@@ -33,6 +37,7 @@ class EventLoop:
             task = self._portal.start_task_soon(_await_until, coroutine, abandoned)
             task.add_done_callback(lambda _: self._jobs.put(None))
             while not task.done():
+                self.raise_if_interrupted()
                 if job := self._jobs.get():
                     _execute(*job)
             return task.result()
@@ -42,6 +47,26 @@ class EventLoop:
     def run_all(self, coroutines: Iterable[Awaitable[_T]]) -> list[_T]:
         """Run the coroutines concurrently, and return their results in order."""
         return self.run(gather(coroutines))
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Let `interrupt` stop this thread inside the block. It is for a background thread, which gets no signals."""
+        self._interruptible = threading.current_thread()
+        try:
+            self.raise_if_interrupted()
+            yield
+        finally:
+            self._interruptible = None
+
+    def interrupt(self) -> None:
+        """Make `run` raise Interrupted in every `interruptible` block from now on."""
+        self._is_interrupted = True
+        self._jobs.put(None)
+
+    def raise_if_interrupted(self) -> None:
+        """Raise Interrupted if this thread has to stop. Long work that is passed to `compute` calls this."""
+        if self._is_interrupted and threading.current_thread() is self._interruptible:
+            raise Interrupted(signal.SIGTERM)
 
     async def compute(self, work: Callable[[], _T]) -> _T:
         """Execute `work` on the thread that called `run`."""

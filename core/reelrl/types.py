@@ -400,7 +400,8 @@ class RolloutBatch:
 
     groups: tuple[Group, ...] = ()
     skips: tuple[Skip, ...] = ()
-    questions: int = 0
+    questions: tuple[Question, ...] = ()  # as they were drawn from the data
+    metrics: Mapping[str, float] = field(default_factory=dict)  # the engine's, while it sampled them
 
     def __add__(self, other: RolloutBatch) -> RolloutBatch:
         return RolloutBatch(self.groups + other.groups, self.skips + other.skips, self.questions + other.questions)

@@ -45,7 +45,7 @@ def exchange(rendezvous):
         sent, gather = [], ranks.world.all_gather_object
         ranks.world.all_gather_object = lambda value: sent.append(len(pickle.dumps(value))) or gather(value)
         batch = make_groups(ranks, QUESTIONS, OWNERS, lambda own: list(map(make_group, own)))
-    assert batch.questions == 5 and batch.skips == (Skip(QUESTIONS[2], "it can't be read"),)
+    assert len(batch.questions) == 5 and batch.skips == (Skip(QUESTIONS[2], "it can't be read"),)
     assert [(group.question.id, group.owner) for group in batch.groups] == [
         ("a", 1),
         ("b", 0),

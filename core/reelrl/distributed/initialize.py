@@ -54,6 +54,14 @@ def init_distributed(launch: Launch, settings: ParallelSettings, on_gpu: bool) -
     dist.destroy_process_group()
 
 
+def second_world(ranks: Ranks) -> Ranks:
+    """Return the same ranks over a connection of their own, for a thread whose collectives run beside the trainer's.
+
+    They can exchange only objects, and only among all ranks.
+    """
+    return Ranks([_group([list(range(ranks.size))], on_gpu=False)])
+
+
 def _group(partition: list[list[int]], on_gpu: bool) -> RankGroup:
     def make(backend: str) -> Any:
         return dist.new_subgroups_by_enumeration(partition, COLLECTIVE_TIMEOUT, backend)[0]

@@ -126,9 +126,15 @@ class Step:
         return batches[-1].tree.length
 
     def _sample(self, prompt: Span) -> None:
-        """Fill the embedded engine. Beside a sharded trainer it has a whole copy of the weights, until it returns."""
+        """Fill the embedded engine. Beside a sharded trainer it has a whole copy of the weights, until it returns.
+
+        With `rollout.lag` it always has a copy of what trains, and all that it took stays taken during the update.
+        """
         plan, policy, settings = self._plan, self.policy, self._plan.settings
         self._device.begin(ROLLOUT)
+        before = self._device.peaks[ROLLOUT]
+        if settings.rollout.lag and self._ranks.shards.size == 1:
+            self._engine_memory = [weight.detach().clone() for weight in policy.trainable_weights().values()]
         if self._ranks.shards.size > 1:
             policy = Policy(
                 plan.source, policy.family, settings, feature_cache=policy.feature_cache, kernels=policy.kernels
@@ -138,6 +144,9 @@ class Step:
         rehearse_sampling(policy, settings.rollout, prompt, settings.rollout.samples, groups, turn)
         del policy
         gc.collect()  # a model's modules refer to each other
+        if settings.rollout.lag:
+            self._engine_memory = []
+            self._engine_memory = [torch.empty(self._device.peaks[ROLLOUT] - before, dtype=torch.uint8, device="meta")]
 
     def _update(self, trainer: Trainer, mini_batch: MiniBatch, loss: Any) -> None:
         self._device.begin(UPDATE)

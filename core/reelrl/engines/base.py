@@ -45,7 +45,8 @@ class Engine(Protocol):
     """An Engine generates tokens from the weights that `load_weights` last gave it.
 
     For each batch of rollouts, all ranks call `load_weights`, then their episodes call `generate` concurrently, and
-    then all ranks call `sleep`.
+    then all ranks call `sleep`. With `rollout.lag`, the trainer's weights change once `load_weights` has returned, and
+    several batches may follow one call of it.
     """
 
     def load_weights(self, update: WeightUpdate) -> None:

@@ -33,7 +33,10 @@ class EmbeddedEngine:
     """
 
     def __init__(self, policy: Policy, settings: RolloutSettings, loop: EventLoop, owns_weights: bool = False) -> None:
-        """Sample from `policy`: the trainer's own, or with `owns_weights` a copy that `load_weights` fills."""
+        """Sample from `policy`: the trainer's own, or with `owns_weights` a copy that `load_weights` fills.
+
+        `sleep` frees that copy, unless there is a `rollout.lag`, under which the engine samples beside the update.
+        """
         self._policy, self._settings, self._loop, self._owns_weights = policy, settings, loop, owns_weights
         self._version = self._episodes = 0
         self.draft_counts = Counter[str]()  # of tokens that were `drafted` and `accepted`, until the caller clears it
@@ -45,11 +48,16 @@ class EmbeddedEngine:
         self._version = update.version
         self._reset()
         for name, weight in update.parameters() if self._owns_weights else ():
-            self._policy.model.get_parameter(name).data = weight.to(self._policy.dtype, copy=True)
+            own = self._policy.model.get_parameter(name)
+            own.data = weight.to(own.device, self._policy.dtype, copy=own.requires_grad)  # frozen ones can be shared
+
+    def trained_weights(self) -> dict[str, Tensor]:
+        """Return those of the engine's weights that training changes."""
+        return {name: weight.detach() for name, weight in self._policy.trainable_weights().items()}
 
     def sleep(self) -> None:
         self._reset()
-        for weight in self._policy.parameters() if self._owns_weights else ():
+        for weight in self._policy.parameters() if self._owns_weights and not self._settings.lag else ():
             weight.data = weight.new_empty(0)
 
     def _reset(self) -> None:
@@ -107,6 +115,7 @@ class EmbeddedEngine:
         with self._packed.in_use():
             scheduler.step()
             while self._settings.repeatable and scheduler.requests:
+                self._loop.raise_if_interrupted()
                 scheduler.step()
         return bool(scheduler.requests)
 
@@ -127,6 +136,7 @@ class EmbeddedEngine:
         policy, context, running = self._policy, batch[0].context, list(range(len(batch)))
 
         def pick(ids: Tensor, logits: Tensor) -> Tensor:
+            self._loop.raise_if_interrupted()
             requests = [batch[row] for row in running]
             sampler = Sampler(policy, [request.sequence for request in requests], batch[0].params, steps=1)
             tokens = sampler.step(logits[running])

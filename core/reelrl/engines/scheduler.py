@@ -156,7 +156,9 @@ class BatchScheduler:
         """Replace the cache and the decoder. Their tensors are made in the first pass, when the old ones are gone."""
         self.cache = KVCache(tokens, self._interval)
         self._prefixes = PrefixCache(self._policy, self.cache)
-        self._decoder = Decoder(self._policy, self.cache, rows, self._settings.cuda_graphs)
+        # A capture turns deterministic kernels off in the whole process, and so also for an update that runs beside it.
+        use_graphs = self._settings.cuda_graphs and not (self._settings.lag and self._settings.repeatable)
+        self._decoder = Decoder(self._policy, self.cache, rows, use_graphs)
 
     def _fit_cache(self) -> None:
         """Allocate `rollout.batch_tokens`, but no more than the requests can use, and enough for any one of them."""

@@ -1,7 +1,7 @@
 """Check that the servers sample from the trainer's model, by running some of their replies through it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,14 +9,17 @@ from torch import Tensor
 from reelrl.batching.examples import Example
 from reelrl.batching.micro_batch import LogprobOptions, MicroBatch
 from reelrl.distributed.ranks import Ranks
-from reelrl.engines.servers.engine import ServedReplies
+from reelrl.engines.base import SamplingParams
+from reelrl.engines.servers.engine import ServedReplies, ServerEngine
 from reelrl.engines.servers.server import Server
 from reelrl.errors import ReelError
+from reelrl.event_loop import gather
+from reelrl.rollout.guard import ContextGuard
 from reelrl.trainer.runner import ModelRunner
 from reelrl.types import Span
 
 FLOAT32_GAP, HALF_GAP = 0.01, 0.25  # the defaults of `server.max_gap`
-CHECKED_SAMPLES = 4
+CHECKED_SAMPLES, PROBE_TOKENS = 4, 8
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,22 @@ class _Probe:
     modality: str
     batches: Sequence[MicroBatch]
     max_gap: float
+
+
+async def sample_probes(
+    engine: ServerEngine, prompts: Sequence[Span], params: SamplingParams, guard: ContextGuard
+) -> None:
+    """Have the servers sample a few short replies to check, with a prompt for each modality and each server."""
+    shortest = sorted(set(prompts), key=lambda prompt: (prompt.end, prompt.key))
+    chosen = [*{_modality(prompt): prompt for prompt in reversed(shortest)}.values(), *shortest]
+    count = max(len(engine.pool.servers), len(set(map(_modality, prompts))))
+    await gather(
+        engine.generate(
+            prompt, replace(params, max_new_tokens=guard.budget(prompt.end, PROBE_TOKENS), min_new_tokens=0), n
+        )
+        for prompt in list(dict.fromkeys(chosen))[:count]
+        for n in range(CHECKED_SAMPLES)
+    )
 
 
 def check_agreement(served: Sequence[ServedReplies], runner: ModelRunner, ranks: Ranks) -> list[tuple[str, float]]:

@@ -35,7 +35,7 @@ def draw_usable(
     while count:
         made = make(ranks.run_on_each(partial(data.take, count)))
         rollouts, count = rollouts + made, len(made.skips)
-        check_skips(rollouts.skips, rollouts.questions, limits, SMALLEST_SAMPLE)
+        check_skips(rollouts.skips, len(rollouts.questions), limits, SMALLEST_SAMPLE)
     return rollouts
 
 

@@ -41,14 +41,21 @@ def train(settings: Settings, show: ShowProgress = no_progress, job: Job = "trai
                     from reelrl.checks.preflight import require
                     from reelrl.jobs.loop import train_loop
                     from reelrl.jobs.rl import RLAlgorithm
+                    from reelrl.jobs.rollout_source import RolloutSource
                     from reelrl.jobs.rollout_worker import RolloutWorker
                     from reelrl.jobs.run import Run
+                    from reelrl.jobs.sample_ahead import SampleAhead
                     from reelrl.jobs.sft import SFTAlgorithm
 
                     if job == "train":
                         require(inputs, ranks)
                     algorithm = (SFTAlgorithm if job == "sft" else RLAlgorithm)(inputs, RolloutWorker(inputs, ranks))
-                    run = Run(inputs, algorithm, folder, start, show)
+                    data = inputs.data.order(inputs.settings)
+                    if isinstance(algorithm, RLAlgorithm) and settings.rollout.lag:
+                        rollouts: RolloutSource = SampleAhead(stack, algorithm, data)
+                    else:
+                        rollouts = RolloutSource(algorithm, data)
+                    run = Run(inputs, algorithm, rollouts, folder, start, show)
                 train_loop(run, algorithm)
         return ranks.run_on_rank0(folder.metrics)
 

@@ -11,8 +11,7 @@ def train_loop(run: Run, algorithm: Algorithm) -> None:
     """Train from the run's last checkpoint to its last step."""
     with run.saving_on_failure():
         for step in run.steps():
-            rollouts = algorithm.collect(run.data, step)  # sampled and scored, with skipped rows replaced
-            run.mark_rollout_done()
+            rollouts = run.rollouts.take(step)  # sampled and scored: now, or with `rollout.lag` during earlier updates
             run.record(step, rollouts, train_step(algorithm, rollouts, step))  # metrics, checkpoint, validation
 
 
@@ -26,4 +25,5 @@ def train_step(algorithm: Algorithm, rollouts: RolloutBatch, step: int) -> StepR
             # The first mini-batch is on-policy, so its first pass also yields its old log-probs, for later epochs.
             mini_batches[number] = trainer.forward_backward(mini_batch, loss_fn)
             trainer.optimizer_step(batch.lr)
-    return algorithm.summarize(rollouts.groups, replace(batch, mini_batches=mini_batches), step)
+    record = algorithm.summarize(rollouts.groups, replace(batch, mini_batches=mini_batches), step)
+    return replace(record, metrics=record.metrics | dict(rollouts.metrics))

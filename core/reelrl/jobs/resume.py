@@ -24,6 +24,7 @@ class Start:
     progress: Progress
     checkpoint: Checkpoint | None = None
     keeps_history: bool = True  # false where the folder holds only another experiment's false start
+    keeps_rollouts: bool = True  # false for a branch with other settings than those that sampled ahead
 
 
 def find_start(folder: RunFolder, inputs: Inputs) -> Start:
@@ -46,7 +47,8 @@ def find_start(folder: RunFolder, inputs: Inputs) -> Start:
         return Start(own.progress, own)
     if inputs.settings.run.branch_from:
         parent = Checkpoint.read(Path(inputs.settings.run.branch_from).expanduser())
-        return Start(_branch(parent, inputs), parent, not changes)
+        is_same = not _changes(parent.settings, parent.digests, inputs)
+        return Start(_branch(parent, inputs), parent, not changes, keeps_rollouts=is_same)
     return Start(Progress(0, {}, {"step": 0}), None, not changes)
 
 

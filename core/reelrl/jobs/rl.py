@@ -10,6 +10,7 @@ from reelrl.algo.plugins import built_in
 from reelrl.batching.micro_batch import flatten, split_by_example
 from reelrl.checks.inputs import Inputs
 from reelrl.data.stream import DataSampler
+from reelrl.distributed.ranks import Ranks
 from reelrl.jobs.algorithm import StepRecord, TrainingBatch, make_trainer
 from reelrl.jobs.incidents import check_error_rate, draw_usable, stop_early
 from reelrl.jobs.metrics import ToolCounts, number_text, rollout_metrics
@@ -18,7 +19,7 @@ from reelrl.jobs.rl_loss import RLLoss
 from reelrl.jobs.rollout_worker import RolloutWorker
 from reelrl.runs.folder import Metrics
 from reelrl.runs.trajectories import trajectory
-from reelrl.types import Group, RolloutBatch, ShowProgress
+from reelrl.types import Group, Question, RolloutBatch, ShowProgress
 
 _NO_UPDATE: Metrics = {"loss": 0.0, "grad_norm": 0.0, "lr": 0.0, "comm/bytes_sent": 0, "comm/bytes_dense": 0}
 
@@ -27,7 +28,7 @@ class RLAlgorithm:
     """RLAlgorithm is the Algorithm of `reelrl train`: GRPO and its relatives, or PPO with a critic."""
 
     def __init__(self, inputs: Inputs, worker: RolloutWorker) -> None:
-        self._worker, self._settings, objective = worker, inputs.settings, inputs.settings.objective
+        self.worker, self._settings, objective = worker, inputs.settings, inputs.settings.objective
         estimator = inputs.plugins.get("objective.advantage") or built_in("advantage", objective)
         loss = inputs.plugins.get("objective.loss") or built_in("loss", objective)
         self._samples_greedily = objective.greedy_baseline or estimator.needs.greedy_baseline
@@ -40,31 +41,37 @@ class RLAlgorithm:
         frozen = [reference.copy] if reference and reference.copy else []
         worker.use_weights_of(self.trainer, [*self.trainers[1:], *frozen])
 
-    def collect(self, data: DataSampler, step: int) -> RolloutBatch:
-        """Return the groups to train on, and then those that refills replaced."""
-        train, worker = self._settings.train, self._worker
+    def collect(self, data: DataSampler, step: int, background: Ranks | None = None) -> RolloutBatch:
+        """Return the groups to train on, and then those that refills replaced.
+
+        With `background`, the ranks of a thread that runs beside the update, the engine keeps the weights that it has.
+        """
+        train, worker, ranks = self._settings.train, self.worker, background or self.worker.ranks
         wanted, filtered = train.prompts_per_step, partial(is_filtered, settings=train)
-        rollouts = self._sample_more(RolloutBatch(), data, wanted, step)
+        rollouts = self._sample_more(RolloutBatch(), data, wanted, step, background)
         for _ in range(train.refill_rounds):
             if not (missing := wanted - sum(not filtered(group) for group in rollouts.groups)):
                 break
-            rollouts = self._sample_more(rollouts, data, missing, step)
+            rollouts = self._sample_more(rollouts, data, missing, step, background)
         if len(rollouts.groups) > wanted:
             rollouts = replace(rollouts, groups=tuple(sorted(rollouts.groups, key=filtered)))
         if step < train.steps:
-            upcoming = worker.ranks.run_on_each(partial(data.peek, wanted))
+            upcoming = ranks.run_on_each(partial(data.peek, wanted))
             worker.rollouts.prefetch(upcoming, worker.params, self._settings.rollout.samples)
-        return rollouts
+        return replace(rollouts, metrics=worker.engine_metrics(ranks))
 
-    def _sample_more(self, rollouts: RolloutBatch, data: DataSampler, count: int, step: int) -> RolloutBatch:
+    def _sample_more(
+        self, rollouts: RolloutBatch, data: DataSampler, count: int, step: int, background: Ranks | None
+    ) -> RolloutBatch:
         """Add `count` groups, and stop the run if too many of the step's rewards so far have failed."""
-        settings, worker, greedy = self._settings, self._worker, self._samples_greedily
+        settings, worker, greedy = self._settings, self.worker, self._samples_greedily
         samples, limit = settings.rollout.samples, settings.reward.max_error_rate
         on_reward = stop_early(limit, (len(rollouts.groups) + count) * (samples + greedy))
-        sample = partial(
-            worker.sample, params=worker.params, samples=samples, key=step, on_reward=on_reward, greedy=greedy
-        )
-        rollouts = draw_usable(rollouts, data, worker.ranks, count, sample, settings.data)
+
+        def sample(questions: list[Question]) -> RolloutBatch:
+            return worker.sample(questions, worker.params, samples, step, on_reward, greedy, background)
+
+        rollouts = draw_usable(rollouts, data, background or worker.ranks, count, sample, settings.data)
         check_error_rate([(group.question, each.reward) for group in rollouts.groups for each in group.episodes], limit)
         check_error_rate([(group.question, group.greedy.reward) for group in rollouts.groups if group.greedy], limit)
         return rollouts
@@ -87,7 +94,7 @@ class RLAlgorithm:
             metrics |= with_sample_size(self.trainer.end_step(step))
         else:
             metrics |= _NO_UPDATE
-        metrics |= batch.metrics | self._worker.engine_metrics(self._logprob_gaps(groups, batch))
+        metrics |= batch.metrics | self.worker.gap_metrics(self._logprob_gaps(groups, batch))
         metrics |= ToolCounts().add(episode for group in groups for episode in group.episodes).metrics(self._settings)
         lines = []
         for number, group in enumerate(groups):
@@ -106,10 +113,10 @@ class RLAlgorithm:
             for example, own in split_by_example(batches, gaps)
             if len(own)
         ]
-        return [gap for own in self._worker.ranks.world.all_gather_object(local) for gap in own]
+        return [gap for own in self.worker.ranks.world.all_gather_object(local) for gap in own]
 
     def validate(self, show: ShowProgress) -> StepRecord:
-        return self._worker.validate(show)
+        return self.worker.validate(show)
 
     def describe(self, metrics: Metrics) -> tuple[str, float]:
         replies = self._settings.rollout.samples * metrics["response_length"]

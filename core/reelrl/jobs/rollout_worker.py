@@ -7,11 +7,12 @@ from contextlib import ExitStack, contextmanager
 from itertools import islice
 
 import torch
+from torch.nn.attention import sdpa_kernel
 
 from reelrl.checks.inputs import Inputs
 from reelrl.distributed.ranks import Ranks
 from reelrl.engines.base import Engine, SamplingParams
-from reelrl.engines.embedded import EmbeddedEngine
+from reelrl.engines.embedded import WITHOUT_CUDNN, EmbeddedEngine
 from reelrl.engines.servers.engine import ServerEngine
 from reelrl.engines.servers.pool import ServerPool
 from reelrl.envs.base import Env
@@ -19,7 +20,7 @@ from reelrl.envs.function import FunctionEnv
 from reelrl.envs.openenv.env import OpenEnv
 from reelrl.errors import count
 from reelrl.event_loop import EventLoop
-from reelrl.jobs.agreement import check_agreement
+from reelrl.jobs.agreement import check_agreement, sample_probes
 from reelrl.jobs.algorithm import StepRecord
 from reelrl.jobs.incidents import Incidents, check_error_rate, check_skips, stop_early
 from reelrl.jobs.metrics import GAP, ToolCounts, mean_accuracy, validation_metrics
@@ -31,7 +32,7 @@ from reelrl.rollout.scheduler import OnReward
 from reelrl.runs.folder import Metrics
 from reelrl.runs.trajectories import skipped_trajectory, trajectory
 from reelrl.trainer.runner import ModelRunner
-from reelrl.types import Question, Reward, RolloutBatch, ShowProgress
+from reelrl.types import Group, Question, Reward, RolloutBatch, ShowProgress
 
 VALIDATION_BATCH = 32  # questions whose media a rank holds at one time
 log = logging.getLogger(__name__)
@@ -61,9 +62,9 @@ class RolloutWorker:
         if inputs.job != "sft" and rollout.engine != "embedded":  # first, while the GPUs are free
             pool = ServerPool(inputs.resources, inputs.model.folder, family, inputs.data.media, ranks, settings)
             self.encoder.guard.limit = pool.limit.within(rollout.context)
-        loop = pool.loop if pool else EventLoop(inputs.resources)
-        self.policy, self.engine = self._load_policy(pool, loop)
-        self.rollouts = RolloutManager(self.engine, self._make_env(), self.encoder, loop, ranks, settings)
+        self.loop = pool.loop if pool else EventLoop(inputs.resources)
+        self.policy, self.engine = self._load_policy(pool, self.loop)
+        self.rollouts = RolloutManager(self.engine, self._make_env(), self.encoder, self.loop, ranks, settings)
         self.use_weights_of(ModelRunner(self.policy, settings))
         self._gaps: list[tuple[str, float]] = []
         log.info(_describe(self.policy, ranks))
@@ -79,9 +80,12 @@ class RolloutWorker:
         policy = Policy(inputs.model, inputs.family, settings)
         if pool:
             return policy, ServerEngine(pool, self.ranks, settings, policy.stop_ids, self._offloaded)
-        if self.ranks.shards.size == 1 or inputs.job == "eval":
+        if runs_ahead := inputs.job == "train" and settings.rollout.lag > 0:
+            # The engine's choice of kernels holds for the whole process, so the update must always have the same one.
+            inputs.resources.enter_context(sdpa_kernel(WITHOUT_CUDNN))
+        if (self.ranks.shards.size == 1 or inputs.job == "eval") and not runs_ahead:
             return policy, EmbeddedEngine(policy, settings.rollout, loop)
-        # Ranks decode for different lengths, so they can't share sharded weights. The engine frees its copy at once.
+        # The engine needs its own weights beside an update, and beside shards, as ranks decode for different lengths.
         engine = EmbeddedEngine(policy, settings.rollout, loop, owns_weights=True)
         return Policy(inputs.model, inputs.family, settings, feature_cache=policy.feature_cache), engine
 
@@ -107,31 +111,59 @@ class RolloutWorker:
         key: int | str,
         on_reward: OnReward,
         greedy: bool = False,
+        background: Ranks | None = None,
     ) -> RolloutBatch:
-        """Return scored groups from the current weights. Some of a server's replies are checked against the policy."""
-        rollouts = self.rollouts.collect(questions, self.runner.weights(), params, samples, key, on_reward, greedy)
-        if isinstance(self.engine, ServerEngine):
+        """Return scored groups from the current weights. Some of a server's replies are checked against the policy.
+
+        A thread that samples beside the update gives its own ranks as `background`. It never touches the trainer, and
+        samples from the weights that the engine has.
+        """
+        ranks, weights = (background, None) if background else (self.ranks, self.runner.weights())
+        rollouts = self.rollouts.collect(ranks, weights, questions, params, samples, key, on_reward, greedy)
+        if isinstance(self.engine, ServerEngine) and not background:
             self._gaps += check_agreement(self.engine.served, self.runner, self.ranks)
         return rollouts
 
-    def engine_metrics(self, trained_gaps: list[tuple[str, float]]) -> Metrics:
-        """Return the engine's metrics since the last call, with the largest log-prob gap for each modality.
+    def publish(self, groups: Sequence[Group]) -> None:
+        """Give the engine the trainer's weights, for sampling in the background.
+
+        The trainer will have moved on before those replies are in, so servers are checked now, on these prompts.
+        """
+        self.engine.load_weights(self.runner.weights())
+        if isinstance(engine := self.engine, ServerEngine):
+            prompts = [group.prompt for group in groups if group.owner == self.ranks.rank]
+            probes = sample_probes(engine, prompts, self.params, self.encoder.guard)
+            self.ranks.run_and_gather(lambda: self.loop.run(probes), may_stop=True)
+            engine.sleep()
+            self._gaps += check_agreement(engine.served, self.runner, self.ranks)
+
+    def engine_metrics(self, ranks: Ranks) -> Metrics:
+        """Return the engine's metrics since the last call, over all ranks."""
+        if isinstance(engine := self.engine, ServerEngine):
+            counts = ranks.world.all_gather_object((engine.weight_sync.bytes_sent, engine.restarts))
+            sent, restarts = sum(own for own, _ in counts), sum(own for _, own in counts)
+            metrics = {
+                "comm/weight_bytes": sent,
+                "time/weight_sync_s": engine.sync_seconds,
+                "engine/restarts": restarts,
+            }
+            engine.weight_sync.bytes_sent, engine.sync_seconds, engine.restarts = 0, 0.0, 0
+            return metrics
+        if isinstance(engine, EmbeddedEngine) and self._inputs.settings.rollout.speculate:
+            drafts = ranks.world.all_gather_object(engine.draft_counts.copy())
+            engine.draft_counts.clear()
+            return {f"engine/{kind}_tokens": sum(own[kind] for own in drafts) for kind in ("drafted", "accepted")}
+        return {}
+
+    def gap_metrics(self, trained_gaps: list[tuple[str, float]]) -> Metrics:
+        """Return the largest log-prob gap between engine and trainer for each modality, since the last call.
 
         `trained_gaps` come from the update. They mean nothing where a server gives raw log-probs.
         """
-        gaps, metrics, self._gaps = self._gaps + trained_gaps, {}, []
-        if isinstance(engine := self.engine, ServerEngine):
-            gaps = gaps[: len(gaps) - len(trained_gaps)] if engine.pool.raw_logprobs else gaps
-            sent = sum(self.ranks.world.all_gather_object(engine.weight_sync.bytes_sent))
-            metrics = {"comm/weight_bytes": sent, "time/weight_sync_s": engine.sync_seconds}
-            metrics["engine/restarts"] = self.rollouts.restarts
-            engine.weight_sync.bytes_sent, engine.sync_seconds, self.rollouts.restarts = 0, 0.0, 0
-        elif isinstance(engine, EmbeddedEngine) and self._inputs.settings.rollout.speculate:
-            counts = self.ranks.world.all_gather_object(engine.draft_counts)
-            metrics = {f"engine/{kind}_tokens": sum(own[kind] for own in counts) for kind in ("drafted", "accepted")}
-            engine.draft_counts.clear()
+        has_raw_logprobs = isinstance(self.engine, ServerEngine) and self.engine.pool.raw_logprobs
+        gaps, self._gaps = self._gaps + ([] if has_raw_logprobs else trained_gaps), []
         modalities = sorted({modality for modality, _ in gaps})
-        return {GAP + name: max(gap for modality, gap in gaps if modality == name) for name in modalities} | metrics
+        return {GAP + name: max(gap for modality, gap in gaps if modality == name) for name in modalities}
 
     def validate(self, show: ShowProgress) -> StepRecord:
         """Sample and score each question in `data.val`. Every validation draws the same random numbers."""

@@ -16,6 +16,7 @@ from reelrl.jobs.algorithm import Algorithm, StepRecord
 from reelrl.jobs.incidents import Incidents
 from reelrl.jobs.metrics import number_text
 from reelrl.jobs.resume import Start
+from reelrl.jobs.rollout_source import RolloutSource
 from reelrl.runs.checkpoint import Progress, prune_checkpoints, save_checkpoint
 from reelrl.runs.folder import VALIDATED, Metrics, RunFolder, has_trained
 from reelrl.runs.trajectories import skipped_trajectory
@@ -29,16 +30,21 @@ class Run:
     """A Run records each step, so that a stop at any moment leaves a folder from which the same command goes on."""
 
     def __init__(
-        self, inputs: Inputs, algorithm: Algorithm, folder: RunFolder, start: Start, show: ShowProgress
+        self,
+        inputs: Inputs,
+        algorithm: Algorithm,
+        rollouts: RolloutSource,
+        folder: RunFolder,
+        start: Start,
+        show: ShowProgress,
     ) -> None:
-        """Restore the trainers and the data's order from the checkpoint that the run starts from, if any."""
+        """Restore the trainers and the rollouts from the checkpoint that the run starts from, if any."""
         self._inputs, self._algorithm, self._folder, self._show = inputs, algorithm, folder, show
         self._settings, self._ranks = inputs.settings, algorithm.trainer.ranks
-        self.data = inputs.data.order(inputs.settings)
-        self.data.seek(start.progress.position)
+        self.rollouts = rollouts
+        rollouts.restore(start)
         self._progress = start.progress  # always that of the last whole step
-        self._saved_step, train = start.progress.step, inputs.settings.train
-        self._last_step = min(train.steps, train.stop_step or train.steps)
+        self._saved_step, self._last_step = start.progress.step, inputs.settings.train.last_step
         if start.checkpoint:
             for trainer in algorithm.trainers:
                 load_trainer(trainer, start.checkpoint)
@@ -52,6 +58,7 @@ class Run:
         except (Diverged, Unrecorded, LossFailed):  # the weights are no longer those of a recorded step
             raise
         except ReelError as error:
+            self.rollouts.stop()
             self._save()
             if isinstance(error, Interrupted):
                 message = f"stopped after step {self._progress.step}; run the same command to go on"
@@ -69,25 +76,18 @@ class Run:
         self._record_start()
         for step in range(self._progress.step + 1, self._last_step + 1):
             self._show("training", step - 1, self._settings.train.steps)
-            self._started = time.perf_counter()
             yield step
-
-    def mark_rollout_done(self) -> None:
-        """Stop the clock for `time/rollout_s`."""
-        self._sampled = time.perf_counter()
 
     def record(self, step: int, rollouts: RolloutBatch, record: StepRecord) -> None:
         """Write the step's trajectories and metrics, with a checkpoint and a validation if they are due."""
         metrics = {"step": step} | record.metrics | Incidents().add(rollouts).report()
         lines = [*record.trajectories, *map(skipped_trajectory, rollouts.skips)]
         self._write(self._folder.write_trajectories, "train", step, lines)
-        ended = time.perf_counter()
-        metrics |= {
-            "time/rollout_s": self._sampled - self._started,
-            "time/update_s": ended - self._sampled,
-            "time/step_s": ended - self._started,
-        }
-        self._progress = Progress(step, self.data.position, metrics, **self._counts())
+        try:
+            self.rollouts.end_step()
+        finally:  # the step is whole, even if the sampling for a later one fails
+            metrics |= self.rollouts.step_metrics()
+            self._progress = Progress(step, self.rollouts.position, metrics, **self._counts())
         log.info(self._describe(metrics))
         self._show("training", step, self._settings.train.steps)
         if self._is_due(self._settings.train.save_freq):
@@ -155,4 +155,5 @@ class Run:
         self._write(prune_checkpoints, folder, self._settings.train.keep_checkpoints)
 
     def _write_tensors(self, folder: Path) -> list[Path]:
-        return [path for trainer in self._algorithm.trainers for path in save_trainer(trainer, folder)]
+        paths = [path for trainer in self._algorithm.trainers for path in save_trainer(trainer, folder)]
+        return paths + self.rollouts.save(folder, self._progress.step)

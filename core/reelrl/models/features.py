@@ -1,5 +1,6 @@
 """Cache a frozen vision tower's outputs by the digest of its inputs."""
 
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -27,6 +28,7 @@ class FeatureCache:
         self._room, self._in_use_budget = budget, max(budget, MIN_IN_USE_BYTES)
         self._for_the_run: dict[bytes, Features] = {}
         self._while_in_use = WeakKeyDictionary[EncodedMedia, tuple[Features, int]]()  # each with its size
+        self._lock = threading.Lock()  # with `rollout.lag`, the engine and the trainer each have a thread
 
     def get(self, media: EncodedMedia, compute: Callable[[], Features]) -> Features:
         """Return the cached features, or compute and cache them."""
@@ -36,12 +38,16 @@ class FeatureCache:
             # From a GPU, this copies into pinned memory without waiting. Only the same stream reads the copy.
             features = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", non_blocking=True), compute())
         size = ENTRY_BYTES + sum(leaf.nbytes for leaf in tree_leaves(features) if isinstance(leaf, Tensor))
+        with self._lock:
+            self._add(media, features, size)
+        return features
+
+    def _add(self, media: EncodedMedia, features: Features, size: int) -> None:
         if size <= self._room:
             self._for_the_run[media.digest], self._room = features, self._room - size
-            return features
+            return
         excess = size + sum(held for _, held in self._while_in_use.values()) - self._in_use_budget
         for oldest in list(self._while_in_use):
             if excess > 0:
                 excess -= self._while_in_use.pop(oldest)[1]
         self._while_in_use[media] = features, size
-        return features

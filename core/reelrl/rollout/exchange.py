@@ -42,7 +42,7 @@ def make_groups(
             groups += [replace(g, owner=owner, question=g.question if g.from_env else question) for g in made]
         else:
             skips.append(made if isinstance(made, Skip) else Skip(question, made))
-    return RolloutBatch(tuple(groups), tuple(skips), len(questions))
+    return RolloutBatch(tuple(groups), tuple(skips), tuple(questions))
 
 
 def _without_pixels(group: Group) -> Group:

@@ -1,13 +1,12 @@
 """The rollout manager turns questions into scored groups, on all ranks together."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from reelrl.config import Settings
 from reelrl.distributed.ranks import Ranks
-from reelrl.engines.base import Engine, EngineLost, SamplingParams, WeightUpdate
+from reelrl.engines.base import Engine, SamplingParams, WeightUpdate
 from reelrl.envs.base import Env
 from reelrl.errors import Interrupted, ReelError
 from reelrl.event_loop import EventLoop
@@ -17,23 +16,21 @@ from reelrl.rollout.scheduler import OnReward, run_groups
 from reelrl.rollout.session import GroupPrompts, SessionContext
 from reelrl.types import Episode, Group, Question, Reward, RolloutBatch, Skip, derive_seed
 
-log = logging.getLogger(__name__)
-
 
 class RolloutManager:
-    """The RolloutManager wakes the engine with the newest weights, runs a batch of episodes, and puts it to sleep."""
+    """The RolloutManager wakes the engine with its weights, runs a batch of episodes, and puts it to sleep."""
 
     def __init__(
         self, engine: Engine, env: Env, encoder: Encoder, loop: EventLoop, ranks: Ranks, settings: Settings
     ) -> None:
         self._engine, self._env, self._encoder, self._loop = engine, env, encoder, loop
         self._ranks, self._settings = ranks, settings
-        self.restarts = 0  # batches that were sampled again after a server was lost
 
     def collect(
         self,
+        ranks: Ranks,
+        weights: WeightUpdate | None,
         questions: Sequence[Question],
-        weights: WeightUpdate,
         params: SamplingParams,
         samples: int,
         key: int | str,
@@ -43,7 +40,7 @@ class RolloutManager:
         """Return the groups of all ranks. Each rank gives the same questions, and samples some of them.
 
         A sample's randomness depends on the run's seed, `key` (the step), its question's id and its number alone.
-        With `greedy`, each group also gets a greedy episode.
+        With `greedy`, each group also gets a greedy episode. Without `weights`, the engine keeps those that it has.
         """
         settings, step = self._settings, key if isinstance(key, int) else None  # validation has a name for its key
         max_turns = (settings.eval.max_turns if step is None else None) or settings.rollout.max_turns
@@ -62,23 +59,16 @@ class RolloutManager:
                 groups = [_with_greedy(group, baseline) for group, baseline in zip(groups, baselines, strict=True)]
             return [group if isinstance(group, Skip) else [group] for group in groups]
 
-        allowed = settings.server.restarts
-        for attempt in range(allowed + 1):
-            try:
+        try:
+            if weights:
                 self._engine.load_weights(weights)
-                return make_groups(self._ranks, questions, self._owners(questions, params, samples), sample)
-            except EngineLost as error:
-                lost = error
-                if attempt < allowed:
-                    log.warning(f"{error}; sampling this batch again ({attempt + 1} of {allowed})")
-                    self.restarts += 1
-            except Interrupted:
-                with suppress(ReelError):  # a server that won't sleep must not turn the stop into a failure
-                    self._engine.sleep()
-                raise
-            finally:
+            return make_groups(ranks, questions, self._owners(questions, params, samples), sample)
+        except Interrupted:
+            with suppress(ReelError):  # a server that won't sleep must not turn the stop into a failure
                 self._engine.sleep()
-        raise ReelError(f"{lost}, and server.restarts={allowed} is used up; see the server's log, and run this again")
+            raise
+        finally:
+            self._engine.sleep()
 
     def prefetch(self, questions: Sequence[Question], params: SamplingParams, samples: int) -> None:
         """Start to decode and encode the prompts of this rank's part of the next `collect`."""

@@ -29,6 +29,11 @@ def estimate_memory(run: PlannedRun, sizes: ModelSizes) -> MemoryEstimate:
     engine_copy = caches = 0
     if settings.rollout.engine == "embedded":  # it samples from an unsharded trainer's own weights
         engine_copy, caches = sizes.model_bytes * (sizes.shards > 1), _kv_cache(run, sizes.itemsize)
+        if (
+            settings.rollout.lag
+        ):  # its copy stays, apart from the frozen weights that it can share, and it runs meanwhile
+            resident += engine_copy or sizes.trained * sizes.itemsize
+            engine_copy, training, offloaded_reference = 0, training + caches, offloaded_reference + caches
     required = max(resident + engine_copy, sizes.model_bytes)
     return MemoryEstimate(required, max(required, resident + max(training, engine_copy + caches, offloaded_reference)))
 

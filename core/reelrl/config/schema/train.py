@@ -72,6 +72,11 @@ class TrainSettings(Section):
     """The number of steps between validations, which also run at the start and the end. 0 turns validation off."""
 
     @property
+    def last_step(self) -> int:
+        """Return the step after which this command stops."""
+        return min(self.steps, self.stop_step or self.steps)
+
+    @property
     def mini_batch(self) -> int:
         """Return the number of prompts in one optimizer step."""
         return min(self.mini_batch_prompts or self.prompts_per_step, self.prompts_per_step)
