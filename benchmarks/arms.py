@@ -2,6 +2,7 @@
 
 five       the five commands, with 500 held-out questions, and their verdict
 parity     commands 1 and 2 on three other seeds of the sample, with 500 held-out questions
+lag        command 2, which is the demo, on the same three seeds with rollout.lag at 0 and at 1
 projector  command 3 at several ranks and stage counts
 """
 
@@ -80,16 +81,25 @@ def five(out: Path) -> None:
     reelrl("verdict", *(str(out / arm) for arm in ARMS), f"--out={out}", check=False)
 
 
-def parity(out: Path) -> None:
-    header("seed", "command", "accuracy", "images", "videos", "gradient saving")
-    found: dict[str, list[float]] = {arm: [] for arm in ARMS[:2]}
+def over_seeds(out: Path, variants: dict[str, tuple[str, ...]]) -> None:
+    """Compare these runs, each given as a command and its settings, on three seeds."""
+    header("seed", "run", "accuracy", "images", "videos", "gradient saving")
+    found: dict[str, list[float]] = {name: [] for name in variants}
     for seed in SEEDS:
-        for arm in found:
-            lines = train(out / f"{arm}-seed{seed}", arm, *larger_sample(out, seed))
-            found[arm].append(lines[-1][KINDS[0]])
-            row(seed, arm, *(f"{lines[-1][kind]:.3f}" for kind in KINDS), saving(lines))
-    for arm, accuracies in found.items():
-        row("mean", arm, f"{fmean(accuracies):.3f}", "", "", "")
+        for name, variant in variants.items():
+            lines = train(out / f"{name}-seed{seed}", *variant, *larger_sample(out, seed))
+            found[name].append(lines[-1][KINDS[0]])
+            row(seed, name, *(f"{lines[-1][kind]:.3f}" for kind in KINDS), saving(lines))
+    for name, accuracies in found.items():
+        row("mean", name, f"{fmean(accuracies):.3f}", "", "", "")
+
+
+def parity(out: Path) -> None:
+    over_seeds(out, {arm: (arm,) for arm in ARMS[:2]})
+
+
+def lag(out: Path) -> None:
+    over_seeds(out, {ARMS[1]: (ARMS[1],), f"{ARMS[1]}-lag1": (ARMS[1], "rollout.lag=1")})
 
 
 def projector(out: Path) -> None:
@@ -106,7 +116,7 @@ def projector(out: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    studies = {study.__name__: study for study in (five, parity, projector)}
+    studies = {study.__name__: study for study in (five, parity, lag, projector)}
     parser.add_argument("study", choices=studies)
     parser.add_argument("--out", type=Path, default=ROOT / "runs/arms")
     options = parser.parse_args()
