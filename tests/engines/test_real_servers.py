@@ -23,7 +23,7 @@ from reelrl.distributed.layout import Launch
 from reelrl.distributed.ranks import Ranks
 from reelrl.engines.base import SamplingParams
 from reelrl.engines.limits import RULES, Limit
-from reelrl.engines.servers import broadcast
+from reelrl.engines.servers import broadcast, http, media_cache
 from reelrl.engines.servers.engine import ServerEngine
 from reelrl.engines.servers.http import RequestRefused
 from reelrl.engines.servers.pool import KINDS, ServerPool
@@ -74,11 +74,40 @@ def test_logprobs_match_before_and_after_the_tower_changes(server, models, make_
     assert_whole_run(history, tmp_path, make_policy(models(MODEL))[0])
 
 
+def test_media_go_once_and_again_after_a_miss(server, models, tmp_path, monkeypatch):
+    sent, send = [], http.Client._send_once
+
+    async def counting(self, method, route, body, seconds):
+        if route == media_cache.ROUTE or route.endswith("/generate"):
+            sent.append(int(body.headers["Content-Length"]))
+        return await send(self, method, route, body, seconds)
+
+    async def do_nothing(*_):
+        pass
+
+    def bytes_of_a_step(name, *more, skipping=None):
+        sent.clear()
+        with monkeypatch.context() as patch:
+            if skipping:
+                patch.setattr(media_cache.MediaUploader, skipping, do_nothing)
+            assert_agrees(train(arguments(models(MODEL), tmp_path / name, *server, "train.steps=1", *more)))
+        return sum(sent)
+
+    monkeypatch.setattr(http.Client, "_send_once", counting)
+    inline, cached = bytes_of_a_step("inline", skipping="detect"), bytes_of_a_step("cached")
+    print(f"{inline:,} bytes of requests with the media inside, and {cached:,} with the cache")
+    assert cached < inline * 0.75
+    bytes_of_a_step("missed", "data.image.max_pixels=4096", skipping="_upload")  # a size that it has never seen
+
+
 def test_a_recording_can_be_replayed(engine, server, models, tmp_path):
     """With RECORD=1, it replaces the one that the quick suite replays."""
     if engine != "vllm":
         pytest.skip("CI runs SGLang itself")
     with Recorder(server[1].partition("=")[2]) as recorder:
+        recorder.meddle = lambda route, _: (
+            (404, {}) if route == media_cache.ROUTE else None
+        )  # so pixels show in the keys
         recorded = train(arguments(models(MODEL), tmp_path / "a", server[0], f"rollout.url={recorder.url}"))
     recorder.save(path := RECORDING if os.environ.get("RECORD") else tmp_path / "replies.json")
     with Replay(path) as replay:
@@ -229,7 +258,7 @@ def test_vllm_reads_the_requests_of_a_broadcast(make_policy, monkeypatch):
     with Loopback() as listener:
         listener.answer = lambda route, body: (200, {})
         client = Vllm(listener.url, policy.family, settings)
-        client.info = ServerInfo("", "", Limit(None, RULES["vllm"]), "float32", workers=2)
+        client.info = ServerInfo("", Limit(None, RULES["vllm"]), "float32", workers=2)
         asyncio.run(client.load_from_broadcast([{"a": torch.ones(2), "b": torch.ones(3, 1)}], "1"))
     command = [
         real_servers.ROOT / ".venv/engines/vllm/bin/python",

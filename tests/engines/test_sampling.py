@@ -158,7 +158,9 @@ def test_ids_that_the_tokenizer_lacks_are_never_sampled(make_policy, questions, 
 def test_a_server_is_told_of_those_ids_and_a_stray_one_has_no_loss(make_policy, model_folder, questions, padded_model):
     policy, settings = make_policy(padded_model)
     with MockSglang(model_folder("llama")) as server:  # only for its address: nothing is sent
-        body = Vllm(server.url, policy.family, settings).body(GenerateRequest([5], [], [0], SamplingParams(1), []), [0])
+        body = Vllm(server.url, policy.family, settings).body(
+            GenerateRequest([5], [], [0], SamplingParams(1), []), [0], []
+        )
     bias = list(map(int, body["sampling_params"]["logit_bias"]))
     assert bias == [*policy.family.placeholder_ids, *range(263, 263 + 1022)]
     prompt = encode(policy, settings, questions["text"])

@@ -67,6 +67,7 @@ class MockSglang(Loopback):
     def __init__(self, folder, port=0, context=512):
         super().__init__(port)
         self._folder, self._context, self._lock = folder, context, threading.Lock()
+        self.release = "1.0.1"
         self.restart()
 
     def restart(self):
@@ -78,7 +79,7 @@ class MockSglang(Loopback):
                 case "/ready" | "/abort_request":
                     return 200, {}
                 case "/server_info":
-                    facts = {"version": "1.0.1", "dtype": "float32", "tp_size": 1, "page_size": 1}
+                    facts = {"version": self.release, "dtype": "float32", "tp_size": 1, "page_size": 1}
                     sizes = {"max_req_input_len": self._context - 6, "max_total_num_tokens": 10**6}
                     return 200, facts | sizes | {"allow_auto_truncate": False, "enable_deterministic_inference": True}
                 case "/model_info":

@@ -33,6 +33,11 @@ def build(name, folder):
         vision["out_hidden_size"] = 128
     if name.startswith("qwen3"):
         text["head_dim"] = 32
+    if name.startswith("qwen3_5"):  # it rotates a quarter of each head, and its linear heads have their real size
+        text["rope_parameters"] |= {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.25}
+        text |= {"head_dim": 64, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+        text |= {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
+        text["full_attention_interval"] = 2
     return tiny.build(name, folder, None if name in tiny.TEXT_MODELS else vision, **text)
 
 

@@ -4,12 +4,18 @@ import subprocess
 
 from reelrl.checks.preflight.planned_run import PlannedRun, PreflightWarning
 from reelrl.distributed.ranks import Ranks
+from reelrl.engines.servers.delta.sender import check_receivers
 from reelrl.engines.servers.pool import KINDS, ServerPool, raise_problems, run_problems
 from reelrl.engines.servers.processes import Placement, interpreter
 from reelrl.errors import InputError, count
 
 HEADS = {"num_attention_heads": "attention", "linear_num_key_heads": "linear-attention"}
-_FIND = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
+# It prints the package's version without importing it, which would take many seconds.
+_PRINT_VERSION = """
+import importlib.metadata, importlib.util, sys
+if importlib.util.find_spec(name := sys.argv[1]):
+    print(next((found.version for found in importlib.metadata.distributions(name=name)), "of an unknown version"))
+"""
 
 
 def tensor_parallel(run: PlannedRun) -> str:
@@ -37,26 +43,36 @@ def tensor_parallel(run: PlannedRun) -> str:
 
 
 def engine(run: PlannedRun) -> str:
-    """Check that the engine can serve this model and its media. A running server also limits the context."""
+    """Check that the engine's version can serve this model and its media. A running server also limits the context."""
     settings, name = run.settings, run.settings.rollout.engine
     if name == "embedded":
         return "embedded"
-    title, media = KINDS[name].title, run.data.media if run.has_data else set()
+    kind, media = KINDS[name], run.data.media if run.has_data else set()
     if not settings.rollout.url:
         problems = run_problems(run.family, settings, media, Placement.beside(run.launch, settings))
-        if subprocess.run([python := interpreter(settings), "-c", _FIND, name], capture_output=True).returncode:
+        command = [python := interpreter(settings), "-c", _PRINT_VERSION, name]
+        if not (release := subprocess.run(command, capture_output=True, text=True).stdout.strip()):
             problems.append(
                 f"{python} has no {name}; install it in an environment of its own, and set server.python, "
                 "or set rollout.engine=embedded"
             )
+        elif reason := kind.releases.refusal(release):
+            problems.append(f"{python} has {reason}")
         raise_problems(problems)
-        return f"{title} is installed for {python}, and starts with the run"
+        if warning := kind.releases.warning(release):
+            raise PreflightWarning(warning)
+        return f"{kind.title} {release} is installed for {python}, and starts with the run"
     pool = ServerPool(run.stack, run.model.folder, run.family, media, Ranks(), settings)
+    check_receivers(pool, settings)
     if run.has_data:
         run.encoder.guard.limit = pool.limit.within(settings.rollout.context)
+    releases = sorted({server.release for server in pool.servers})
+    warnings = [warning for release in releases if (warning := kind.releases.warning(release))]
     if (context := pool.limit.context or 0) < (settings.rollout.context or 0):
-        raise PreflightWarning(
+        warnings.append(
             f"rollout.context is {settings.rollout.context}, and a server has only {context}; restart it with more"
         )
-    info = pool.servers[0].info
-    return f"{count(len(pool.servers), 'server')} of {title} {info.release}, with a context of {context:,}"
+    if warnings:
+        raise PreflightWarning(". Also, ".join(warnings))
+    served = f"{count(len(pool.servers), 'server')} of {kind.title} {' and '.join(releases)}"
+    return f"{served}, with a context of {context:,}"

@@ -1,25 +1,28 @@
 """The server engine samples from a pool of vLLM or SGLang servers."""
 
 import asyncio
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
 from reelrl.config import Settings
 from reelrl.distributed.ranks import Ranks
 from reelrl.engines.base import EngineLost, SamplingParams, WeightUpdate
+from reelrl.engines.servers.media_cache import Payload
 from reelrl.engines.servers.media_items import MediaItem, media_items
 from reelrl.engines.servers.pool import ServerPool
+from reelrl.engines.servers.recovery import Recovery, restarts_used_up
 from reelrl.engines.servers.server import GenerateRequest, GenerateResponse, SerializedMedia, Server
 from reelrl.engines.servers.weight_sync import WeightSync
 from reelrl.errors import Diverged, ReelError
 from reelrl.types import Completion, Span, StopReason
 
 NOT_FINITE = -9999.0  # how vLLM writes NaN
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,8 @@ class ServerEngine:
         self.pool, self._ranks, self._stop_ids, self._offload_trainer = pool, ranks, stop_ids, offload_trainer
         self.weight_sync = WeightSync(pool, ranks, settings)
         self.sync_seconds = 0.0
-        self.restarts = 0  # how often a server that this rank owns was lost; the caller resets it
+        self._recovery, self._settings = Recovery(pool, self.weight_sync, settings.server), settings.server
+        pool.stack.callback(lambda: pool.loop.run(self._recovery.stop()))
         self._served: dict[tuple[Server, Span, float], ServedReplies] = {}
         self._awake, self._version, self._group_size = ExitStack(), 0, settings.rollout.samples
         self._reset()
@@ -56,27 +60,58 @@ class ServerEngine:
         """Return what the servers have sampled since the last `load_weights`."""
         return list(self._served.values())
 
+    @property
+    def restarts(self) -> int:
+        """Return how often a server that this rank owns was lost. The caller resets it."""
+        return self._recovery.restarts
+
+    @restarts.setter
+    def restarts(self, value: int) -> None:
+        self._recovery.restarts = value
+
     def _reset(self) -> None:
         servers, first = self.pool.servers, self._ranks.rank % len(self.pool.servers)
         self._load = dict.fromkeys(servers[first:] + servers[:first], 0)  # ranks begin at different servers
         self._server_of: dict[Span, Server] = {}  # by prompt, and by an episode's first reply
+        for server in servers:
+            server.media.forget()
+        self._moved: dict[tuple[Span, Server], Server] = {}  # by prompt, and the server that was lost
         self._first_turns = Counter[Span]()  # by prompt
-        self._serialized: dict[tuple[Server, Span], asyncio.Task[list[tuple[MediaItem, Any]]]] = {}
+        self._serialized: dict[tuple[Server, Span], asyncio.Task[list[tuple[MediaItem, Payload]]]] = {}
         self._unsent: dict[tuple[Server, Span, SamplingParams], tuple[list[int], asyncio.Task[list[Completion]]]] = {}
 
     def load_weights(self, update: WeightUpdate) -> None:
-        pool, ranks, started = self.pool, self._ranks, time.perf_counter()
+        pool, started = self.pool, time.perf_counter()
+        pool.loop.run(self._recovery.stop())
         self._version, self._served = update.version, {}
+        for attempt in range(self._settings.restarts + 1):
+            try:
+                updated = self._update_servers(update)
+                break
+            except EngineLost as error:  # which all ranks raise together
+                self._awake.close()
+                if attempt == self._settings.restarts:
+                    raise restarts_used_up(error, self._settings) from error
+                log.warning(f"{error}; sending the weights again")
+                self.restarts += self._ranks.rank == 0
+        pool.loop.run(self._recovery.start(server for server in pool.servers if server.url not in updated))
+        self.sync_seconds += time.perf_counter() - started
+
+    def _update_servers(self, update: WeightUpdate) -> list[str]:
+        """Send the weights to the servers that are up, and return the addresses of this rank's among them."""
+        pool, ranks, running = self.pool, self._ranks, list[Server]()
         with self.weight_sync.staged(update):
             if pool.is_colocated:
                 self._awake.enter_context(self._offload_trainer())
                 self._awake.callback(ranks.run_and_gather, pool.sleep)
                 ranks.world.all_gather_object(None)  # all ranks have made room
-            ranks.run_and_gather(pool.ensure_running, may_stop=True)
-            ranks.run_and_gather(lambda: self.weight_sync.send(pool.owned))
-        self.sync_seconds += time.perf_counter() - started
+            ranks.run_and_gather(lambda: running.extend(pool.running()), may_stop=True)
+            ranks.run_and_gather(lambda: self.weight_sync.send(running))
+        return ranks.run_and_gather(lambda: [server.url for server in running])[pool.owner]
 
     def sleep(self) -> None:
+        if self.pool.is_colocated:  # other servers keep their weights, and may be asked for more
+            self.pool.loop.run(self._recovery.stop())
         self._reset()
         self._awake.close()
 
@@ -104,17 +139,43 @@ class ServerEngine:
         if later and later[0] in self._server_of:
             return self._server_of[later[0]]
         if self._first_turns[prompt] % self._group_size == 0:
-            self._server_of[prompt] = min(self._load, key=self._load.__getitem__)
+            self._server_of[prompt] = self._least_loaded()
             self._load[self._server_of[prompt]] += context.end
         self._first_turns[prompt] += 1
         self._load[self._server_of[prompt]] += params.max_new_tokens
         return self._server_of[prompt]
+
+    def _least_loaded(self) -> Server:
+        return min(self._load, key=lambda server: (self._recovery.is_lost(server), self._load[server]))
+
+    async def _replacement(self, server: Server, prompt: Span) -> Server:
+        """Return the server, or if it is lost the one to which the prompt's group moves. It may wait for one."""
+        await self._recovery.wait_for_any()
+        if not self._recovery.is_lost(server):
+            return server
+        if self._recovery.is_lost(self._moved.get((prompt, server), server)):
+            self._moved[prompt, server] = other = self._least_loaded()
+            self._load[other] += prompt.end
+        return self._moved[prompt, server]
 
     async def _send_group(self, key: tuple[Server, Span, SamplingParams]) -> list[Completion]:
         seeds, _ = self._unsent.pop(key)
         return await self._send(*key, seeds)
 
     async def _send(self, server: Server, context: Span, params: SamplingParams, seeds: list[int]) -> list[Completion]:
+        """Send a request until a server answers it from the current weights, or `server.restarts` is used up."""
+        for _ in range(self._settings.restarts + 1):
+            server = await self._replacement(server, context.path[0])
+            try:
+                return await self._send_once(server, context, params, seeds)
+            except EngineLost as error:
+                lost = error
+            await self._recovery.check(self.pool.servers)  # all, since a node takes several with it
+        raise restarts_used_up(lost, self._settings) from lost
+
+    async def _send_once(
+        self, server: Server, context: Span, params: SamplingParams, seeds: list[int]
+    ) -> list[Completion]:
         media = [
             SerializedMedia(item, span.start + item.start, payload)
             for span in context.path
@@ -137,10 +198,10 @@ class ServerEngine:
         served.completions.extend(completions)
         return completions
 
-    def _serialize(self, server: Server, span: Span) -> asyncio.Task[list[tuple[MediaItem, Any]]]:
+    def _serialize(self, server: Server, span: Span) -> asyncio.Task[list[tuple[MediaItem, Payload]]]:
         """Serialise a span's media once, for all the turns that follow it."""
 
-        def serialize() -> list[tuple[MediaItem, Any]]:
+        def serialize() -> list[tuple[MediaItem, Payload]]:
             return [(item, server.serialize(item)) for item in media_items(server.family, span)]
 
         if (server, span) not in self._serialized:

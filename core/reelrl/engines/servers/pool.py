@@ -31,6 +31,11 @@ def run_problems(family: Family, settings: Settings, media: set[str], placement:
     reasons = [KINDS[settings.rollout.engine].unsupported_reason(family, settings, media)]
     if settings.server.transport == "broadcast" and placement.is_colocated:
         reasons.append("NCCL can't broadcast to the sender's GPU; name server.gpus, or set server.transport=folder")
+    if settings.rollout.lag and placement.is_colocated:
+        reasons.append(
+            "rollout.lag needs servers that sample while the trainer trains, and these take turns on its GPUs; "
+            "name server.gpus or rollout.url, or set rollout.lag=0"
+        )
     on_cpu = choose_device(settings.model).type == "cpu"
     if settings.server.transport == "broadcast" and settings.rollout.engine == "vllm" and on_cpu:
         reasons.append("vLLM takes a broadcast only from a GPU; set server.transport=folder")
@@ -65,8 +70,9 @@ class ServerPool:
         self._media, self._settings, self.is_colocated = media, settings, place.is_colocated
         self.stack, self.loop, self.family = stack, EventLoop(stack), family
         self._asleep: set[Server] = set()
+        self._starting: set[Server] = set()  # those that were found down, and have not been inspected since
         self._processes: dict[str, ServerProcess] = {}
-        owner = 0 if settings.rollout.url else ranks.rank - launch.local_rank
+        self.owner = owner = 0 if settings.rollout.url else ranks.rank - launch.local_rank
 
         def start() -> list[tuple[str, str | None]]:
             if ranks.rank == owner and not settings.rollout.url:
@@ -105,13 +111,25 @@ class ServerPool:
 
     def ensure_running(self) -> None:
         """Wake this rank's servers, and restart or wait for any that are down."""
-        self.loop.run_all(map(self._ensure_running, self.owned))
+        self.loop.run_all(map(self.revive, self.owned))
+
+    def running(self) -> list[Server]:
+        """Return the servers of this rank that are up. It waits for the others only if a batch can't begin without."""
+        if not self.is_colocated:
+            errors = self.loop.run_all(server.client.health_error(server.health_route) for server in self.owned)
+            if up := [server for server, error in zip(self.owned, errors, strict=True) if not error]:
+                self.loop.run_all(map(self.revive, up))
+                return up
+        self.ensure_running()
+        return self.owned
 
     def sleep(self) -> None:
         """Have this rank's servers free their GPU memory, if they share the trainer's GPUs."""
 
         async def put_to_sleep(server: Server) -> None:
-            with suppress(EngineLost):  # it holds no memory then, and the next `ensure_running` restarts it
+            if server in self._starting and (process := self._processes.get(server.url)):
+                return await asyncio.to_thread(process.stop)  # it would take the memory during the update
+            with suppress(EngineLost):  # it holds no memory then, and the next batch restarts it
                 await server.sleep()
                 self._asleep.add(server)
 
@@ -119,21 +137,26 @@ class ServerPool:
             put_to_sleep(server) for server in self.owned if self.is_colocated and server not in self._asleep
         )
 
-    async def _ensure_running(self, server: Server) -> None:
+    async def revive(self, server: Server) -> None:
+        """Wake one of this rank's servers, or restart it or wait for it. A call that is cancelled can be made again."""
         process = self._processes.get(server.url)
         if server in self._asleep:
             self._asleep.remove(server)
             with suppress(EngineLost):
                 await server.wake()
-        if not await server.client.health_error(server.health_route):
+        if await server.client.health_error(server.health_route):
+            if not process:
+                log.warning(f"{server.url} is down; waiting up to {self._settings.server.wait_s:g} s for it")
+            elif process.has_exited or server not in self._starting:
+                log.warning(f"{server.url} is down ({process.last_error()}); starting it again")
+                await asyncio.to_thread(process.stop)
+                process.start()
+            self._starting.add(server)
+        if server not in self._starting:
             return
-        if process:
-            log.warning(f"{server.url} is down ({process.last_error()}); starting it again")
-            await asyncio.to_thread(process.start)
-        else:
-            log.warning(f"{server.url} is down; waiting up to {self._settings.server.wait_s:g} s for it")
         await self._wait_for(server, self._settings.server.wait_s)
         await self._inspect(server)
+        self._starting.discard(server)
         if process:
             process.mark_log()
 
@@ -159,6 +182,9 @@ class ServerPool:
 
     async def _inspect(self, server: Server) -> None:
         try:
+            server.release = await server.read_release()
+            if reason := server.releases.refusal(server.release):
+                raise InputError(f"{server.url} runs {reason}")
             server.info = await server.read_info()
         except (KeyError, TypeError, IndexError) as error:
             raise InputError(
@@ -171,6 +197,8 @@ class ServerPool:
             )
         if reason := server.misconfiguration(self._media):
             raise InputError(f"{server.url} {reason}")
+        if self.family.sees_media:
+            await server.media.detect()
 
     def _close(self) -> None:
         async def disconnect(server: Server) -> None:

@@ -15,7 +15,9 @@ from reelrl.config import Settings
 from reelrl.engines.base import SamplingParams
 from reelrl.engines.limits import Limit
 from reelrl.engines.servers.http import Client
+from reelrl.engines.servers.media_cache import MediaUploader, Payload
 from reelrl.engines.servers.media_items import MediaItem
+from reelrl.engines.servers.releases import Releases
 from reelrl.models.families import Family
 
 Buckets = Iterable[dict[str, Tensor]]
@@ -26,7 +28,6 @@ MAX_LOGIT_BIAS = 1024  # the most ids that vLLM takes in one request
 class ServerInfo:
     """ServerInfo is what a running server says of itself."""
 
-    release: str
     architecture: str | None  # None where it runs several by one class
     limit: Limit
     dtype: str
@@ -37,11 +38,11 @@ class ServerInfo:
 
 @dataclass(frozen=True)
 class SerializedMedia:
-    """SerializedMedia is a media item in the form in which a server takes it."""
+    """SerializedMedia is a media item with its place in a request, and the payload that carries it."""
 
     item: MediaItem
     start: int  # in the request's ids
-    payload: Any
+    payload: Payload
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,10 @@ class GenerateRequest:
     seeds: Sequence[int]
     params: SamplingParams
     stop_ids: list[int]
+
+    @property
+    def payloads(self) -> list[Payload]:
+        return [medium.payload for medium in self.media]
 
 
 @dataclass(frozen=True)
@@ -85,16 +90,19 @@ class Server(ABC):
     """A Server is the client for one running server. A subclass supplies its engine's routes and bodies."""
 
     title: ClassVar[str]
+    releases: ClassVar[Releases]
     health_route: ClassVar[str]  # a route that answers once it can sample
     missing_route_hint: ClassVar[str]  # the remedy for a 404
     stale_features_hint: ClassVar[str]  # the remedy for vision features that were cached under older weights
     batches_samples: ClassVar[bool]  # whether one HTTP request can ask for several samples of a prompt
+    release: str
     info: ServerInfo
     _broadcaster: Any = None  # the trainer's end of the weight update group
 
     def __init__(self, url: str, family: Family, settings: Settings, key: str | None = None) -> None:
         self.url, self.family, self.settings = url, family, settings
         self.client = Client(url, settings.server, self.missing_route_hint, key)
+        self.media = MediaUploader(self.client)
         self.semaphore = asyncio.Semaphore(settings.server.concurrency)
         # Should a model have more blocked ids than this, the others can be sampled, and then carry no loss.
         self.logit_bias = {str(token): -100.0 for token in family.blocked_ids[:MAX_LOGIT_BIAS]} or None
@@ -110,15 +118,19 @@ class Server(ABC):
         """Return why the engine can't take this run with media of these kinds, and the remedy, or None if it can."""
 
     @abstractmethod
+    async def read_release(self) -> str:
+        """Ask the server for its engine's version, by a route that old releases have too."""
+
+    @abstractmethod
     async def read_info(self) -> ServerInfo:
-        """Ask the server for its version, model and limits."""
+        """Ask the server for its model and limits."""
 
     @abstractmethod
     def misconfiguration(self, kinds: set[str]) -> str | None:
         """Return why this server, as it was started, can't take the run, and the remedy, or None if it can."""
 
     @abstractmethod
-    def serialize(self, item: MediaItem) -> Any:
+    def serialize(self, item: MediaItem) -> Payload:
         """Return a media item as the payload that this server's requests carry."""
 
     @abstractmethod

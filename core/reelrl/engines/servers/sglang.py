@@ -5,6 +5,7 @@ import io
 import uuid
 import zlib
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,18 @@ from torch import Tensor
 
 from reelrl.config import Settings
 from reelrl.engines.base import EngineLost
-from reelrl.engines.limits import RULES, LengthRule, Limit
+from reelrl.engines.limits import LengthRule, Limit
 from reelrl.engines.servers.broadcast import ProcessGroupBroadcast
 from reelrl.engines.servers.http import RequestRefused, retrying
+from reelrl.engines.servers.media_cache import PLUGIN, Payload
 from reelrl.engines.servers.media_items import MediaItem
-from reelrl.engines.servers.request_body import Base64
+from reelrl.engines.servers.releases import Releases
 from reelrl.engines.servers.server import Buckets, GenerateRequest, GenerateResponse, LaunchSpec, Server, ServerInfo
 from reelrl.event_loop import gather
 from reelrl.models.families import Family
 from reelrl.models.families.pixels import CHANNELS
 from reelrl.models.families.qwen import Qwen3VL
 
-PLUGIN = Path(__file__).with_name("plugin")
 SCHEME, HANDSHAKE = "reelrl:", "reelrl plugin 1"  # as in the plugin, which can't import reelrl
 RELEASE_TRIES = 6  # over about 8 s, in which an aborted pass has ended
 INPUT_MARGIN = 6  # between its context, or a smaller cache, and the `max_req_input_len` that it reports
@@ -36,6 +37,7 @@ class Sglang(Server):
     """This client sends one request for each sample."""
 
     title, health_route = "SGLang", "/ready"
+    releases = Releases(title, oldest="1.0", newest="1.0.1")
     missing_route_hint = "give the address of an SGLang server of version 1.0 or later, or use `reelrl serve`"
     stale_features_hint = "start it with SGLANG_VLM_CACHE_SIZE_MB=0"
     batches_samples = False
@@ -67,6 +69,9 @@ class Sglang(Server):
             return "SGLang serves only Qwen's vision models, and text models; set rollout.engine=embedded or vllm"
         return None
 
+    async def read_release(self) -> str:
+        return str((await self.client.get("/server_info"))["version"])
+
     async def read_info(self) -> ServerInfo:
         server, model = await self.client.get("/server_info"), await self.client.get("/model_info")
         self._truncates = server["allow_auto_truncate"]
@@ -77,11 +82,9 @@ class Sglang(Server):
         context = server["max_req_input_len"] + INPUT_MARGIN
         # Where the KV cache is what limits the context, its scheduler reserves a page and a token of it.
         reserved = max(0, context + server["page_size"] + 1 - server["max_total_num_tokens"])
-        rule = RULES["sglang"] if server["version"].startswith("0.") else LengthRule(INPUT_MARGIN, reserved)
         return ServerInfo(
-            release=server["version"],
             architecture=model["architectures"][0],
-            limit=Limit(context, rule),
+            limit=Limit(context, LengthRule(INPUT_MARGIN, reserved)),
             dtype={"float": "float32", "half": "float16"}.get(server["dtype"], server["dtype"]),
             workers=server["tp_size"],
         )
@@ -104,25 +107,25 @@ class Sglang(Server):
             )
         return None
 
-    def serialize(self, item: MediaItem) -> str:
+    def serialize(self, item: MediaItem) -> Payload:
         assert item.grid is not None
         if item.kind == "video" and (reason := self.misconfiguration({"video"})):
             raise RequestRefused(f"{self.url} {reason}")
         values = item.pixels.view(len(item.pixels), CHANNELS, -1)
         if not self.has_plugin:
             processor = self.family.processor.image_processor
-            return _png(values, item.grid, processor.patch_size, processor.merge_size)
+            return Payload.of(_png(values, item.grid, processor.patch_size, processor.merge_size))
         tensors = {item.kind: values, "grid": torch.tensor([item.grid])}
         tensors |= self.family.normalisation(item.kind).tensors()
         tensors |= {} if item.seconds is None else {"seconds": torch.tensor([item.seconds])}
-        return Base64(SCHEME + base64.b64encode(zlib.compress(safetensors.torch.save(tensors), 1)).decode())
+        return Payload.of(SCHEME + base64.b64encode(zlib.compress(safetensors.torch.save(tensors), 1)).decode())
 
     async def sample(self, request: GenerateRequest) -> list[GenerateResponse]:
         return await gather(self._sample(request, seed) for seed in request.seeds)
 
     async def _sample(self, request: GenerateRequest, seed: int) -> GenerateResponse:
         async with self.semaphore:
-            found = await self.client.post("/generate", self.body(request, seed), idempotent=True)
+            found = await self.media.post("/generate", request.payloads, partial(self.body, request, seed))
         meta = found["meta_info"]
         finish = meta["finish_reason"]
         if finish["type"] == "abort" and finish.get("status_code") == 400:
@@ -136,7 +139,8 @@ class Sglang(Server):
             versions={str(meta["weight_version"])},
         )
 
-    def body(self, request: GenerateRequest, seed: int) -> dict[str, Any]:
+    def body(self, request: GenerateRequest, seed: int, media: list[str]) -> dict[str, Any]:
+        """Return the request's body, with this data or reference for each of its media."""
         params, ids = request.params, list(request.ids)
         for medium in () if self.has_plugin else reversed(request.media):  # it expands one placeholder for each image
             del ids[medium.start + 1 : medium.start + medium.item.length]
@@ -155,8 +159,7 @@ class Sglang(Server):
             "logit_bias": self.logit_bias,
         }
         body = {"input_ids": ids, "sampling_params": parameters, "return_logprob": True}
-        media = {"image_data": [medium.payload for medium in request.media]} if request.media else {}
-        return body | media | {"return_prompt_token_ids": True}
+        return body | ({"image_data": media} if media else {}) | {"return_prompt_token_ids": True}
 
     async def weight_version(self) -> str:
         return str((await self.client.get("/model_info"))["weight_version"])
@@ -206,4 +209,4 @@ def _png(patches: Tensor, grid: tuple[int, int, int], side: int, merge: int) -> 
     squares = patches.view(down // merge, across // merge, merge, merge, 3, -1, side, side)[..., 0, :, :]
     pixels = squares.permute(0, 2, 5, 1, 3, 6, 4).reshape(down * side, across * side, 3)
     Image.fromarray(pixels.numpy()).save(file := io.BytesIO(), "PNG", compress_level=1)
-    return Base64("data:image/png;base64," + base64.b64encode(file.getvalue()).decode())
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()

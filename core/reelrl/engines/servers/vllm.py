@@ -1,8 +1,8 @@
 """Talk to vLLM by its token route. It gets the trainer's own pixel tensors, so that its processor never runs."""
 
 import base64
-import hashlib
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from torch import Tensor
 from reelrl.config import Settings
 from reelrl.engines.limits import RULES, Limit
 from reelrl.engines.servers.broadcast import NcclBroadcast
+from reelrl.engines.servers.media_cache import PLUGIN, Payload
 from reelrl.engines.servers.media_items import MediaItem
-from reelrl.engines.servers.request_body import Base64
+from reelrl.engines.servers.releases import Releases
 from reelrl.engines.servers.server import (
     Buckets,
     GenerateRequest,
@@ -30,6 +31,7 @@ from reelrl.models.families.qwen import INPUTS, Qwen3VL
 from reelrl.models.families.smolvlm import SmolVLM
 from reelrl.types import KINDS, MediaKind
 
+GENERATE = "/inference/v1/generate"
 RAW_VIEW = 3  # the msgpack extension in which vLLM takes a tensor's bytes
 RELOAD_MODE = "VLLM_RELOAD_MODE"  # in its other modes, vLLM may refuse an update that lacks some of the weights
 
@@ -45,6 +47,7 @@ class Vllm(Server):
     """This client asks for all samples of a prompt in one request."""
 
     title, health_route = "vLLM", "/health"
+    releases = Releases(title, oldest="0.32", newest="0.36.0")
     missing_route_hint = (
         "start vLLM 0.32 or later with VLLM_SERVER_DEV_MODE=1 and --enable-scale-out, or use `reelrl serve`"
     )
@@ -58,17 +61,18 @@ class Vllm(Server):
         arguments += ["--host", spec.host, "--port", str(spec.port), "--served-model-name", server.name]
         arguments += ["--tensor-parallel-size", str(rollout.tensor_parallel), "--enable-scale-out"]
         arguments += ["--generation-config", "vllm", "--disable-uvicorn-access-log"]
+        arguments += ["--middleware", "reelrl_media.MediaCache"]
         arguments += ["--logprobs-mode", "raw_logprobs" if _truncates_distribution(settings) else "processed_logprobs"]
         arguments += ["--max-model-len", str(rollout.context or -1)]  # -1: the model's own, or as much as fits
         arguments += ["--gpu-memory-utilization", str(server.memory)] * spec.on_gpu
         arguments += ["--enable-sleep-mode"] * spec.can_sleep
         arguments += ["--weight-transfer-config", '{"backend": "nccl"}'] * (server.transport == "broadcast")
         variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-        return arguments, variables | {RELOAD_MODE: "layerwise"}
+        return arguments, variables | {RELOAD_MODE: "layerwise", "PYTHONPATH": str(PLUGIN)}
 
     @staticmethod
     def unsupported_reason(family: Family, settings: Settings, kinds: set[str]) -> str | None:
-        correction = settings.objective.sampler_correction
+        correction = settings.sampler_correction
         if _truncates_distribution(settings) and correction and settings.rollout.temperature != 1:
             return (
                 "with top_p, top_k or min_new_tokens, vLLM gives log-probs only at temperature 1, so that "
@@ -82,6 +86,9 @@ class Vllm(Server):
                 return f"vLLM takes this model's tiles only at their full size; set data.{small[0]}.max_pixels={tile}"
         return None
 
+    async def read_release(self) -> str:
+        return str((await self.client.get("/version"))["version"])
+
     async def read_info(self) -> ServerInfo:
         found = await self.client.get("/server_info?config_format=json")
         config = found["vllm_config"]
@@ -93,7 +100,6 @@ class Vllm(Server):
         name = layers["results"][0].partition("(")[0]
         is_generic = name.startswith("Transformers") or (name == "LlamaForCausalLM" and not self.family.sees_media)
         return ServerInfo(
-            release=(await self.client.get("/version"))["version"],
             architecture=None if is_generic else name,
             limit=Limit(model["max_model_len"], RULES["vllm"]),
             dtype=str(model["dtype"]).removeprefix("torch."),
@@ -103,7 +109,7 @@ class Vllm(Server):
         )
 
     def misconfiguration(self, kinds: set[str]) -> str | None:
-        settings, correction = self.settings, self.settings.objective.sampler_correction
+        settings, correction = self.settings, self.settings.sampler_correction
         if not self.info.raw_logprobs and _truncates_distribution(settings):
             return (
                 "normalises its log-probs again after top_p, top_k and min_new_tokens, and the trainer does not; "
@@ -118,18 +124,15 @@ class Vllm(Server):
             return """takes no broadcast; start it with --weight-transfer-config '{"backend": "nccl"}'"""
         return None
 
-    def serialize(self, item: MediaItem) -> tuple[MediaKind, str, str]:
-        """Serialise an item. Qwen3's pair of frames goes as an image, since the ids hold its time."""
-        kind: MediaKind = "video" if item.seconds is not None else "image"
-        pixels = self._pixels(item)
+    def serialize(self, item: MediaItem) -> Payload:
+        kind, pixels = _modality(item), self._pixels(item)
         if item.grid:
             fields = dict(zip(INPUTS[kind], (_flat(pixels), _batched(item.grid)), strict=True))
             fields |= {"second_per_grid_ts": _batched(item.seconds)} if kind == "video" else {}
         else:
             mask = torch.ones_like(pixels[:, 0], dtype=torch.bool)
             fields = {"pixel_values": _flat(pixels), "pixel_attention_mask": _flat(mask), "num_patches": _batched(1)}
-        data = msgpack.packb(fields)
-        return kind, hashlib.sha256(data).hexdigest(), Base64(base64.b64encode(data).decode())
+        return Payload.of(base64.b64encode(msgpack.packb(fields)).decode())
 
     def _pixels(self, item: MediaItem) -> Tensor:
         """Return floats in the server's dtype, or the values from which the server's own normalisation makes those."""
@@ -151,7 +154,7 @@ class Vllm(Server):
 
     async def _sample(self, request: GenerateRequest, seeds: Sequence[int]) -> list[GenerateResponse]:
         async with self.semaphore:
-            found = await self.client.post("/inference/v1/generate", self.body(request, seeds), idempotent=True)
+            found = await self.media.post(GENERATE, request.payloads, partial(self.body, request, seeds))
         return [
             GenerateResponse(
                 ids=choice["token_ids"],
@@ -164,7 +167,8 @@ class Vllm(Server):
             for choice in sorted(found["choices"], key=lambda choice: choice["index"])
         ]
 
-    def body(self, request: GenerateRequest, seeds: Sequence[int]) -> dict[str, Any]:
+    def body(self, request: GenerateRequest, seeds: Sequence[int], media: list[str]) -> dict[str, Any]:
+        """Return the request's body, with this data or reference for each of its media."""
         params = request.params
         parameters = {
             "n": len(seeds),
@@ -181,8 +185,8 @@ class Vllm(Server):
             "logit_bias": self.logit_bias,
         } | ({"stop": [params.stop_text], "skip_special_tokens": False} if params.stop_text else {})
         features: dict[str, dict[str, list[Any]]] = {"mm_hashes": {}, "mm_placeholders": {}, "kwargs_data": {}}
-        for medium in request.media:
-            kind, digest, data = medium.payload
+        for medium, data in zip(request.media, media, strict=True):
+            kind, digest = _modality(medium.item), medium.payload.digest
             place = {"offset": medium.start, "length": medium.item.length}
             for by_kind, value in zip(features.values(), (digest, place, data), strict=True):
                 by_kind.setdefault(kind, []).append(value)
@@ -240,6 +244,11 @@ class Vllm(Server):
 
     async def wake(self) -> None:
         await self.client.post("/wake_up")
+
+
+def _modality(item: MediaItem) -> MediaKind:
+    """Return what an item is to vLLM. Qwen3's pair of frames goes as an image, since the ids hold its time."""
+    return "video" if item.seconds is not None else "image"
 
 
 def _field(tensor: Tensor, kind: str, **options: Any) -> dict[str, Any]:
