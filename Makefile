@@ -64,6 +64,7 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/decoding.py
 	$(BIN)/python benchmarks/speculation.py
 	$(BIN)/python benchmarks/tool_episodes.py
+	$(BIN)/python benchmarks/lag.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/long_context.py
 	$(BIN)/python benchmarks/dry_runs.py

@@ -96,6 +96,7 @@ HALF = "model.dtype=bfloat16"
         (1, [HALF, "objective.kl_coef=0.1"], "parallel.backend=fsdp2"),
         slow(1, ["compress.gradients.method=powersgd"], "parallel.backend=fsdp2"),
         slow(1, [HALF, "objective.advantage=ppo", "model.trainable=layers"], "parallel.backend=fsdp2"),
+        slow(1, ["rollout.lag=1", "model.trainable=mlp"], "parallel.backend=fsdp2"),
         slow(2, [HALF], "parallel.replicas=2"),
         slow(2, [HALF, "model.trainable=mlp"], "parallel.replicas=1"),
         slow(2, ["objective.kl_coef=0.1", "model.offload_optimizer=true"], "parallel.replicas=1"),
