@@ -63,6 +63,14 @@ def test_other_ways_to_train_do_not_wait_for_the_gpu(model_folder, settings):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("replicas", [1, 8])
+def test_with_a_lag_the_engine_keeps_its_memory_during_the_update(model_folder, replicas):
+    settings = ["data.video.max_pixels=16384", f"parallel.replicas={replicas}"]
+    plain, lagged = (dry_run(plan(model_folder("qwen3_vl"), *settings, f"rollout.lag={lag}")) for lag in (0, 1))
+    assert lagged.syncs == {} and lagged.peaks[step.UPDATE] > max(plain.peaks[step.UPDATE], plain.peaks[step.ROLLOUT])
+
+
+@pytest.mark.slow
 def test_a_fault_in_the_real_step_is_found(model_folder, monkeypatch):
     score, small = Head.score, plan(model_folder("llama"), launch=Launch())
     monkeypatch.setattr(

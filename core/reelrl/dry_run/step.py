@@ -105,7 +105,7 @@ class Step:
 
     def run(self, examples: list[Example]) -> int:
         """Take the step, and return the tokens in its largest micro-batch."""
-        trainer, device, objective = self._trainer, self._device, self._plan.settings.objective
+        trainer, device, objective = self._trainer, self._device, self._plan.settings.corrected_objective
         device.begin(OPTIMIZER)
         for each in filter(None, (trainer, self._critic)):  # from its first step on, Adam holds its moments
             each.optimizer_step(0.0)
