@@ -249,6 +249,28 @@ def test_other_models(kind, name, kinds, more, models, tmp_path, monkeypatch):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["sglang", "vllm"])
+def test_qwen3_5_with_video(kind, models, tmp_path, monkeypatch):
+    """One part of each fused projection trains, so the second step's log-probs show a partial update."""
+    more, variables, tolerance = real_servers.QWEN3_5[kind]
+    for variable, value in (real_servers.ENVIRONMENTS[kind] | variables).items():
+        monkeypatch.setenv(variable, value)
+
+    def unseeded(*asked, body=Vllm.body):  # on a CPU, vLLM fails if it splits the prefill of a request with a seed
+        del (found := body(*asked))["sampling_params"]["seed"]
+        return found
+
+    monkeypatch.setattr(Vllm, "body", unseeded)
+    trained = [r"model.trainable=linear_attn\.(in_proj_z|in_proj_a|conv1d|A_log)", "train.lr=3e-2", "train.steps=2"]
+    short = ["rollout.samples=3", "rollout.max_new_tokens=3"]
+    given = arguments(models("qwen3_5+tools"), tmp_path, *real_servers.settings_for(kind), *more, *trained, *short)
+    first, second = history = train(given)
+    print(gaps(history))
+    assert_agrees(history, tolerance)
+    assert first["grad_norm"] > 0 and 0 < second["comm/weight_bytes"] < first["comm/weight_bytes"]
+
+
+@pytest.mark.exhaustive
 def test_vllm_reads_the_requests_of_a_broadcast(make_policy, monkeypatch):
     """The collective itself needs two GPUs."""
     policy, settings = make_policy("llama", "rollout.engine=vllm")

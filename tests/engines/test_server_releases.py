@@ -17,8 +17,9 @@ from samples import row, write_rows
 @pytest.mark.parametrize(
     ("version", "is_refused", "is_warned_of"),
     [
-        ("0.9.2", True, False),
-        ("0.31.0", True, False),
+        ("0.9.2", True, True),
+        ("0.29.0", True, True),
+        ("0.31.0", False, True),
         ("0.32.0rc1", False, False),
         ("0.36.0+cu130", False, False),
         ("0.36.0.post1", False, False),
@@ -36,7 +37,7 @@ def test_versions_are_compared_as_releases(version, is_refused, is_warned_of):
 @pytest.mark.parametrize(
     ("version", "words"),
     [
-        ("0.31.0", "has vLLM 0.31.0, which lacks"),
+        ("0.29.0", "has vLLM 0.29.0, which lacks"),
         ("0.35.0", "vLLM 0.35.0 is installed"),
         ("9.0", "vLLM 9.0 is not among the versions"),
     ],
@@ -56,8 +57,8 @@ def test_a_run_refuses_an_old_server_and_warns_of_a_new_one(run_arguments, model
     shard = write_rows(tmp_path / "text.parquet", [row(f"Question {i}?") for i in range(8)])
     with MockSglang(model_folder("llama")) as server:
         served = ["rollout.engine=sglang", f"rollout.url={server.url}", f"data.train={shard}", "train.steps=1"]
-        server.release = "0.5.23"
-        with pytest.raises(InputError, match=r"runs SGLang 0\.5\.23, which lacks.*install a version from 1\.0"):
+        server.release = "0.5.19"
+        with pytest.raises(InputError, match=r"runs SGLang 0\.5\.19, which lacks.*install a version from 1\.0"):
             train(run_arguments("run", *served, model="llama"))
         server.release = "1.1.0"
         assert train(run_arguments("run", *served, model="llama"))

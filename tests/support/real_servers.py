@@ -22,6 +22,15 @@ ENVIRONMENTS = {
     },
     "vllm": {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"},
 }
+# What Qwen3.5 needs on a CPU: settings, variables, and the tolerance for log-probs.
+QWEN3_5 = {
+    "sglang": (
+        [f"server.args={ARGUMENTS['sglang']} --max-running-requests 8 --mamba-radix-cache-strategy no_buffer"],
+        {"TRITON_INTERPRET": "1", "SGLANG_MAMBA_CONV_DTYPE": "float32"},
+        1e-3,
+    ),
+    "vllm": (["model.dtype=bfloat16"], {}, 0.25),
+}
 
 
 def build(name, folder):
@@ -37,7 +46,7 @@ def build(name, folder):
         text["rope_parameters"] |= {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.25}
         text |= {"head_dim": 64, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
         text |= {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
-        text["full_attention_interval"] = 2
+        text["full_attention_interval"], vision["deepstack_visual_indexes"] = 2, []  # SGLang has other defaults
     return tiny.build(name, folder, None if name in tiny.TEXT_MODELS else vision, **text)
 
 

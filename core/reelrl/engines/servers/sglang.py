@@ -16,7 +16,7 @@ from torch import Tensor
 
 from reelrl.config import Settings
 from reelrl.engines.base import EngineLost
-from reelrl.engines.limits import LengthRule, Limit
+from reelrl.engines.limits import RULES, LengthRule, Limit
 from reelrl.engines.servers.broadcast import ProcessGroupBroadcast
 from reelrl.engines.servers.http import RequestRefused, retrying
 from reelrl.engines.servers.media_cache import PLUGIN, Payload
@@ -37,7 +37,7 @@ class Sglang(Server):
     """This client sends one request for each sample."""
 
     title, health_route = "SGLang", "/ready"
-    releases = Releases(title, oldest="1.0", newest="1.0.1")
+    releases = Releases(title, oldest="1.0", newest="1.0.1", fails_below="0.5.20")
     missing_route_hint = "give the address of an SGLang server of version 1.0 or later, or use `reelrl serve`"
     stale_features_hint = "start it with SGLANG_VLM_CACHE_SIZE_MB=0"
     batches_samples = False
@@ -82,9 +82,10 @@ class Sglang(Server):
         context = server["max_req_input_len"] + INPUT_MARGIN
         # Where the KV cache is what limits the context, its scheduler reserves a page and a token of it.
         reserved = max(0, context + server["page_size"] + 1 - server["max_total_num_tokens"])
+        rule = RULES["sglang"] if server["version"].startswith("0.") else LengthRule(INPUT_MARGIN, reserved)
         return ServerInfo(
             architecture=model["architectures"][0],
-            limit=Limit(context, LengthRule(INPUT_MARGIN, reserved)),
+            limit=Limit(context, rule),
             dtype={"float": "float32", "half": "float16"}.get(server["dtype"], server["dtype"]),
             workers=server["tp_size"],
         )

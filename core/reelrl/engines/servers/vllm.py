@@ -47,7 +47,7 @@ class Vllm(Server):
     """This client asks for all samples of a prompt in one request."""
 
     title, health_route = "vLLM", "/health"
-    releases = Releases(title, oldest="0.32", newest="0.36.0")
+    releases = Releases(title, oldest="0.32", newest="0.36.0", fails_below="0.30")
     missing_route_hint = (
         "start vLLM 0.32 or later with VLLM_SERVER_DEV_MODE=1 and --enable-scale-out, or use `reelrl serve`"
     )
