@@ -71,6 +71,7 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/verify_speed.py
 	$(BIN)/python benchmarks/data_scale.py
 	$(BIN)/python benchmarks/video_speed.py
+	$(BIN)/python benchmarks/delta_size.py
 	$(BIN)/python benchmarks/slow_link.py
 
 # docs/gpu.md explains these variables.

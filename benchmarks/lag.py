@@ -16,7 +16,10 @@ from statistics import fmean
 import measure
 from workloads import MODEL, Workload
 
-CASES = {"environment": Workload("text", 0, 512, new_tokens=32), "sampling": Workload("text", 0, 512, new_tokens=64)}
+CASES = {
+    "environment": Workload("text", 0, 512, samples=64, new_tokens=6),
+    "sampling": Workload("text", 0, 512, new_tokens=64),
+}
 KEYS = ("time/step_s", "time/rollout_s", "time/update_s", "time/trainer_idle_s", "time/sampler_idle_s")
 
 
@@ -43,6 +46,7 @@ def main(folder: Path, cases: list[str], steps: int) -> None:
         if case == "environment":
             times = timed(folder, workload, 2, 0, wait_s)
             wait_s = max(0.0, times["time/update_s"] - times["time/rollout_s"])
+            case += f", which waits {wait_s:.1f} s"
         runs = [timed(folder, workload, steps, lag, wait_s) for lag in (0, 1)]
         for lag, times in enumerate(runs):
             cells = " | ".join(f"{times[key]:.1f} s" if key in times else "" for key in KEYS)
@@ -52,7 +56,7 @@ def main(folder: Path, cases: list[str], steps: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES))
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=4)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch), options.cases, options.steps)
