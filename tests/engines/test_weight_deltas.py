@@ -188,7 +188,7 @@ def test_a_receiver_beyond_loopback_needs_a_key(stack, tmp_path, monkeypatch):
     ("given", "message"),
     [
         (["rollout.url=a:1", "server.receiver=a:2"], "set server.transport=delta too"),
-        (["server.transport=delta", "server.receiver=a:2"], "need no server.receiver"),
+        (["server.transport=delta", "server.receiver=a:2"], "need server.receiver"),
         (["server.transport=delta", "rollout.url=a:1", "server.receiver=a:2,b:2"], "one for each"),
     ],
 )

@@ -141,6 +141,15 @@ def test_sigterm_does_not_wait_for_the_sampling(lagged, tmp_path):
     assert outcome(tmp_path / "run") == expected
 
 
+def test_only_a_branch_that_changes_nothing_takes_its_parents_rollouts(run_arguments, tmp_path):
+    settings = ["rollout.lag=1", "train.steps=3", "train.save_freq=1", "train.keep_checkpoints=0"]
+    train(run_arguments("parent", *settings))
+    settings.append(f"run.branch_from={tmp_path}/parent/checkpoints/global_step_1")
+    same, other = train(run_arguments("same", *settings)), train(run_arguments("other", *settings, "train.lr=1e-4"))
+    assert [[line["rollout/staleness"] for line in history[-2:]] for history in (same, other)] == [[1, 1], [0, 1]]
+    assert sampled(tmp_path / "same", 3) == sampled(tmp_path / "parent", 3)
+
+
 def test_a_damaged_file_of_rollouts_is_refused(run_arguments, tmp_path):
     train(run_arguments("run", "rollout.lag=1", "train.steps=1"))
     with (tmp_path / "run/checkpoints/global_step_1/rollouts.safetensors").open("ab") as file:

@@ -96,6 +96,8 @@ def check_settings(settings: Settings, job: Job) -> None:
         log.warning("the critic's settings are not used, because objective.advantage is not ppo")
     elif job == "train" and settings.critic.warmup_steps >= settings.train.steps and not settings.train.data_epochs:
         log.warning("critic.warmup_steps covers all of train.steps, so the policy never learns")
+    if job == "train" and settings.rollout.engine == "embedded" and settings.server.transport != "folder":
+        log.warning("server.transport is not used, because rollout.engine is embedded")
     if job == "sft" and settings.env.url:
         raise InputError("an environment has no replies to teach; unset env.url for `reelrl sft`")
     if job == "eval" and settings.env.url and not settings.env.val_episodes:

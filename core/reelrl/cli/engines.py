@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from reelrl.cli.options import Arguments, prepare_libraries
+from reelrl.errors import InputError
 
 
 def serve(
@@ -34,7 +35,7 @@ def serve(
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with progress(), suppress(KeyboardInterrupt):
-        serve(settings, host, lambda urls, receivers: _announce(host, urls, receivers))
+        serve(settings, host, lambda urls, receivers: _announce(host, urls, receivers, settings.rollout.engine))
 
 
 def receive(
@@ -51,14 +52,17 @@ def receive(
     from reelrl.config.schema import ServerSettings
     from reelrl.engines.servers.delta.receiver import start_receiver
 
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file; give a folder for the weights")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with progress(), suppress(KeyboardInterrupt), ExitStack() as stack:
         _announce(host, [], [start_receiver(stack, folder, host, port, ServerSettings(api_key_env=api_key_env))])
         threading.Event().wait()
 
 
-def _announce(host: str, urls: list[str], receivers: list[str]) -> None:
+def _announce(host: str, urls: list[str], receivers: list[str], engine: str = "") -> None:
     """Print the settings that point a trainer at this node, on one line."""
     settings = [f"rollout.url={','.join(urls)}"] if urls else []
     settings += ["server.transport=delta", f"server.receiver={','.join(receivers)}"] if receivers else []
+    settings += [f"rollout.engine={engine}"] if urls and receivers else []  # scripts read the address alone otherwise
     print(" ".join(settings).replace("127.0.0.1", socket.gethostname() if host == "0.0.0.0" else host), flush=True)

@@ -24,7 +24,7 @@ class Start:
     progress: Progress
     checkpoint: Checkpoint | None = None
     keeps_history: bool = True  # false where the folder holds only another experiment's false start
-    keeps_rollouts: bool = True  # false for a branch with other settings than those that sampled ahead
+    branch_changes: tuple[str, ...] = ()  # how a branch differs from the experiment that wrote its checkpoint
 
 
 def find_start(folder: RunFolder, inputs: Inputs) -> Start:
@@ -47,8 +47,8 @@ def find_start(folder: RunFolder, inputs: Inputs) -> Start:
         return Start(own.progress, own)
     if inputs.settings.run.branch_from:
         parent = Checkpoint.read(Path(inputs.settings.run.branch_from).expanduser())
-        is_same = not _changes(parent.settings, parent.digests, inputs)
-        return Start(_branch(parent, inputs), parent, not changes, keeps_rollouts=is_same)
+        others = [c for c in _changes(parent.settings, parent.digests, inputs) if not c.startswith("run.branch_from")]
+        return Start(_branch(parent, inputs), parent, not changes, tuple(others))
     return Start(Progress(0, {}, {"step": 0}), None, not changes)
 
 

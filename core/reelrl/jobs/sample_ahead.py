@@ -55,6 +55,9 @@ class SampleAhead(RolloutSource):
         if self._worker.policy.device.type == "cuda":  # each thread has its own current GPU
             self._executor.submit(torch.cuda.set_device, torch.cuda.current_device()).result()
         stack.callback(self._close)
+        if (settings := algorithm.trainer.settings).corrected_objective != settings.objective:
+            cap = settings.corrected_objective.importance_cap
+            log.info(f"rollout.lag={self._lag} makes the rollouts stale, so objective.importance_cap={cap:g} applies")
         self._sampled: dict[int, SampledStep] = {}  # by step, from the one that is being trained on
         self._sampling: Future[None] | None = None
         self._version = EngineVersion(0, 0)
@@ -64,7 +67,9 @@ class SampleAhead(RolloutSource):
     def restore(self, start: Start) -> None:
         """Take the rollouts that the checkpoint holds, and go on from the place in the data after them."""
         super().restore(start)
-        if start.checkpoint and start.keeps_rollouts:
+        if start.branch_changes:
+            log.info(f"this branch changes {', '.join(start.branch_changes)}, so it takes no rollouts from its parent")
+        elif start.checkpoint:
             self._sampled = load_steps(start.checkpoint, self._data, self._ranks)
             if isinstance(self._worker.engine, EmbeddedEngine):
                 self._interrupted = load_engine_weights(start.checkpoint, self._ranks)
@@ -79,7 +84,7 @@ class SampleAhead(RolloutSource):
             self._wait()
         version = EngineVersion(step - 1, self._worker.runner.updates)
         if step > 1 and (missing := self._missing(step - 1 + self._lag)):
-            log.info(f"the checkpoint has no rollouts for step {missing[0]}, so they come from its own weights")
+            log.info(f"step {missing[0]} was not sampled ahead, so its rollouts come from the checkpoint's own weights")
         if step not in self._sampled:  # there is nothing to train on meanwhile
             self._sample([step], version, background=None)
         self._worker.publish(self._sampled[step].rollouts.groups)

@@ -66,7 +66,7 @@ class Settings(Section):
         if self.env.url and self.train.data_epochs:
             raise ValueError("an environment has no last row, so train.data_epochs can't be used; set train.steps")
         if self.server.receiver and not self.rollout.url:
-            raise ValueError("servers that the trainer starts need no server.receiver; unset it, or set rollout.url")
+            raise ValueError("only the servers in rollout.url need server.receiver; unset it, or set rollout.url")
         if len(self.server.receiver) not in (0, 1, len(self.rollout.url)):
             raise ValueError(
                 f"server.receiver has {len(self.server.receiver)} addresses, and rollout.url has "

@@ -82,7 +82,7 @@ class ServerEngine:
 
     def load_weights(self, update: WeightUpdate) -> None:
         pool, started = self.pool, time.perf_counter()
-        pool.loop.run(self._recovery.stop())
+        pool.loop.run(self._recovery.stop_and_count())
         self._version, self._served = update.version, {}
         for attempt in range(self._settings.restarts + 1):
             try:

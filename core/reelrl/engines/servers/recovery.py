@@ -45,6 +45,13 @@ class Recovery:
         await asyncio.gather(*tasks, *self._restoring.values(), return_exceptions=True)
         self._watchers, self._checks, self._lost, self._restoring = [], {}, {}, {}
 
+    async def stop_and_count(self) -> None:
+        """Stop watching, and count the servers of this rank that have gone down unnoticed."""
+        unnoticed = [server for server in self._pool.owned if not self.is_lost(server)]
+        await self.stop()
+        errors = await asyncio.gather(*(server.client.health_error(server.health_route) for server in unnoticed))
+        self.restarts += sum(map(bool, errors))
+
     def is_lost(self, server: Server) -> bool:
         return server in self._lost
 

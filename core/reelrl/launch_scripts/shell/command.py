@@ -26,6 +26,11 @@ class Entrypoint:
             return InputError(f"it starts {other.trainer}; use `reelrl from-{other.trainer.lower()}`")
         if "sft_trainer" in word:
             return InputError(f"it starts {word}, and only RL is translated; for SFT, see `reelrl sft --help`")
+        if re.search("one_step_off|fully_async", word):
+            return InputError(
+                f"it starts {word}, which samples while it trains; write {self.module} there, remove the recipe's own "
+                "options, and train the result with rollout.lag=1, and with server.gpus or rollout.url for the samplers"
+            )
         return InputError(
             f"it starts {word}, whose defaults are not known; to take {self.trainer}'s, write {self.module} there"
         )

@@ -7,6 +7,7 @@ import hmac
 import ipaddress
 import json
 import logging
+import logging
 import socket
 import threading
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from reelrl.errors import InputError, ReelError, brief, printable
 
 ROUTE = "/weights"
 READ_BYTES = 1 << 20
+log = logging.getLogger(__name__)
 log = logging.getLogger(__name__)
 
 
@@ -110,6 +112,8 @@ def start_receiver(stack: ExitStack, folder: Path, host: str, port: int, setting
         raise InputError(
             f"the receiver can't listen on {host}, port {port} ({brief(error)}); change the host or the port"
         ) from error
+    if not key:
+        log.warning(f"${settings.api_key_env} is not set, so every user of this node can send the receiver weights")
     listener.store, listener.key = WeightStore(stack, folder), key
     threading.Thread(target=listener.serve_forever, args=(0.05,), daemon=True).start()
     stack.callback(listener.shutdown)
