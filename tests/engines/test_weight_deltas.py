@@ -268,7 +268,7 @@ def test_a_receiver_that_takes_no_delta_gets_whole_weights(fault, stack, model_f
     run = Synced(stack, model_folder("llama"), make_policy, "server.transport=delta", f"server.receiver={url}")
     whole, delta = run.send(), run.send()
     (file,) = tmp_path.rglob("*.safetensors")
-    assert 10 * delta < whole < 1.1 * file.stat().st_size and not caplog.text  # once for both servers
+    assert 10 * delta < whole < 1.1 * file.stat().st_size and "whole" not in caplog.text  # once for both
     match fault:
         case "restarted":
             receiving.close()

@@ -7,7 +7,6 @@ import hmac
 import ipaddress
 import json
 import logging
-import logging
 import socket
 import threading
 from collections.abc import Iterator
@@ -26,7 +25,6 @@ from reelrl.errors import InputError, ReelError, brief, printable
 
 ROUTE = "/weights"
 READ_BYTES = 1 << 20
-log = logging.getLogger(__name__)
 log = logging.getLogger(__name__)
 
 
