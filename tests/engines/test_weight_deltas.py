@@ -21,7 +21,7 @@ from reelrl.config import load_settings
 from reelrl.config.schema import ServerSettings
 from reelrl.distributed.ranks import Ranks
 from reelrl.engines.servers.delta import encoding
-from reelrl.engines.servers.delta.encoding import BadMessage, Block, Header, frame, read_frames
+from reelrl.engines.servers.delta.encoding import BadMessage, Header, TensorBlock, frame, read_frames
 from reelrl.engines.servers.delta.receiver import start_receiver
 from reelrl.engines.servers.delta.snapshot import Snapshot
 from reelrl.engines.servers.delta.store import WeightStore
@@ -115,7 +115,7 @@ def test_a_damaged_or_truncated_delta_changes_nothing(synced):
 )
 def test_a_wrong_block_with_a_right_checksum_changes_nothing(synced, change):
     store, snapshot = synced
-    last = Block.decode(*read_frames(snapshot.delta[-1:]))
+    last = TensorBlock.decode(*read_frames(snapshot.delta[-1:]))
     assert last.changes == 1  # so the blocks before it could have been applied already
     with pytest.raises(BadMessage):
         store.apply([*snapshot.delta[:-1], frame(replace(last, **change))])

@@ -15,7 +15,7 @@ from reelrl.engines.base import EngineLost, SamplingParams, WeightUpdate
 from reelrl.engines.servers.media_cache import Payload
 from reelrl.engines.servers.media_items import MediaItem, media_items
 from reelrl.engines.servers.pool import ServerPool
-from reelrl.engines.servers.recovery import Recovery, restarts_used_up
+from reelrl.engines.servers.recovery import ServerRecovery, restarts_used_up
 from reelrl.engines.servers.server import GenerateRequest, GenerateResponse, SerializedMedia, Server
 from reelrl.engines.servers.weight_sync import WeightSync
 from reelrl.errors import Diverged, ReelError
@@ -49,7 +49,7 @@ class ServerEngine:
         self.pool, self._ranks, self._stop_ids, self._offload_trainer = pool, ranks, stop_ids, offload_trainer
         self.weight_sync = WeightSync(pool, ranks, settings)
         self.sync_seconds = 0.0
-        self._recovery, self._settings = Recovery(pool, self.weight_sync, settings.server), settings.server
+        self._recovery, self._settings = ServerRecovery(pool, self.weight_sync, settings.server), settings.server
         pool.stack.callback(lambda: pool.loop.run(self._recovery.stop()))
         self._served: dict[tuple[Server, Span, float], ServedReplies] = {}
         self._awake, self._version, self._group_size = ExitStack(), 0, settings.rollout.samples

@@ -20,8 +20,8 @@ WATCH_S = 2.0
 log = logging.getLogger(__name__)
 
 
-class Recovery:
-    """Recovery tracks which servers can sample the current batch, and brings back those that can't."""
+class ServerRecovery:
+    """ServerRecovery tracks which servers can sample the current batch, and brings back those that can't."""
 
     def __init__(self, pool: ServerPool, weight_sync: WeightSync, settings: ServerSettings) -> None:
         self._pool, self._weight_sync, self._settings = pool, weight_sync, settings

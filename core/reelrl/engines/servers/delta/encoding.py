@@ -28,7 +28,7 @@ BLOCK_BYTES = 1 << 23
 MAX_FRAME_BYTES = 8 * BLOCK_BYTES
 THREADS = min(16, os.cpu_count() or 1)
 _FRAME = struct.Struct("<II")  # the length and the CRC
-_BLOCK = struct.Struct("<IBI32s")  # the fields of a Block, before its payload
+_BLOCK = struct.Struct("<IBI32s")  # the fields of a TensorBlock, before its payload
 _GAP = np.dtype("<u4")
 
 Bytes = NDArray[np.uint8]
@@ -60,8 +60,8 @@ class Header(BaseModel):
 
 
 @dataclass(frozen=True)
-class Block:
-    """A Block holds the values of a stretch of a file, or the changes to them."""
+class TensorBlock:
+    """A TensorBlock holds the values of a stretch of a file, or the changes to them."""
 
     size: int  # in bytes
     width: int  # of one value, in bytes
@@ -70,11 +70,11 @@ class Block:
     payload: bytes = b""
 
     @classmethod
-    def whole(cls, content: Bytes, width: int, digest: bytes) -> "Block":
+    def whole(cls, content: Bytes, width: int, digest: bytes) -> "TensorBlock":
         return cls(len(content), width, 0, digest, _compress(content.view(f"<u{width}")))
 
     @classmethod
-    def between(cls, old: Bytes, new: Bytes, width: int) -> "Block":
+    def between(cls, old: Bytes, new: Bytes, width: int) -> "TensorBlock":
         """Return the changes from `old` to `new`. Bits are compared, so NaN and the sign of zero are kept."""
         before, after = old.view(f"<i{width}"), new.view(f"<i{width}")
         positions = np.flatnonzero(before != after)
@@ -107,7 +107,7 @@ class Block:
         return _BLOCK.pack(self.size, self.width, self.changes, self.digest) + self.payload
 
     @classmethod
-    def decode(cls, body: bytes) -> "Block":
+    def decode(cls, body: bytes) -> "TensorBlock":
         if len(body) >= _BLOCK.size:
             size, width, changes, digest = _BLOCK.unpack_from(body)
             if width in (1, 2, 4, 8) and 0 < size <= BLOCK_BYTES and not size % width and changes * width <= size:
@@ -119,7 +119,7 @@ def sha256(content: Bytes) -> bytes:
     return hashlib.sha256(content.data).digest()
 
 
-def frame(part: Header | Block) -> bytes:
+def frame(part: Header | TensorBlock) -> bytes:
     body = part.encode()
     return _FRAME.pack(len(body), zlib.crc32(body)) + body
 

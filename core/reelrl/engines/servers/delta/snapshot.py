@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from reelrl.engines.servers.delta import encoding
-from reelrl.engines.servers.delta.encoding import Block, Bytes, Header, frame, map_in_threads, sha256
+from reelrl.engines.servers.delta.encoding import Bytes, Header, TensorBlock, frame, map_in_threads, sha256
 
 
 @dataclass(eq=False)
@@ -52,12 +52,12 @@ class Snapshot:
     def advance(self, version: str, buckets: Iterable[dict[str, Tensor]]) -> None:
         """Take the weights that may have changed, and make `delta` the message that leads to them."""
         self.base, self.version, self.delta = self.version, version, []
-        blocks: dict[_Part, Block] = {}
+        blocks: dict[_Part, TensorBlock] = {}
         for bucket in buckets:
             blocks.update(map_in_threads(_overwrite, self._with_new_content(bucket)))
         self.delta = [frame(Header(version=version, base=self.base, file_sizes=self.file_sizes))]
         for part in self._parts:  # the digests of frozen weights go too, so that the receiver checks all its files
-            unchanged = Block(len(part.content), part.width, 0, part.digest)
+            unchanged = TensorBlock(len(part.content), part.width, 0, part.digest)
             self.delta.append(frame(blocks.pop(part, unchanged)))
 
     def _with_new_content(self, bucket: dict[str, Tensor]) -> Iterator[tuple[_Part, Bytes]]:
@@ -70,7 +70,7 @@ class Snapshot:
         """Yield the message for a receiver that holds anything else. It is compressed as it is read."""
         parts = [(part.content, part.width, part.digest) for part in self._parts]
         yield frame(Header(version=self.version, base=None, file_sizes=self.file_sizes))
-        yield from map_in_threads(lambda part: frame(Block.whole(*part)), parts)
+        yield from map_in_threads(lambda part: frame(TensorBlock.whole(*part)), parts)
 
 
 def _split(content: Bytes, width: int) -> list[_Part]:
@@ -78,8 +78,8 @@ def _split(content: Bytes, width: int) -> list[_Part]:
     return [_Part(content[start : start + size], width) for start in range(0, len(content), size)]
 
 
-def _overwrite(change: tuple[_Part, Bytes]) -> tuple[_Part, Block]:
+def _overwrite(change: tuple[_Part, Bytes]) -> tuple[_Part, TensorBlock]:
     part, new = change
-    block = Block.between(part.content, new, part.width)
+    block = TensorBlock.between(part.content, new, part.width)
     part.content[:], part.digest = new, block.digest
     return part, block

@@ -10,7 +10,15 @@ from functools import partial
 from itertools import count, takewhile
 from pathlib import Path
 
-from reelrl.engines.servers.delta.encoding import BadMessage, Block, Bytes, Header, frame, map_in_threads, read_frames
+from reelrl.engines.servers.delta.encoding import (
+    BadMessage,
+    Bytes,
+    Header,
+    TensorBlock,
+    frame,
+    map_in_threads,
+    read_frames,
+)
 from reelrl.errors import ReelError, brief
 from reelrl.files import scratch_folder
 
@@ -28,7 +36,7 @@ class StoreStatus:
 
 @dataclass(frozen=True)
 class _PlacedBlock:
-    block: Block
+    block: TensorBlock
     file: str
     offset: int
 
@@ -129,7 +137,7 @@ def _patched(folder: Path, placed: _PlacedBlock) -> tuple[_PlacedBlock, Bytes]:
 
 def _place(header: Header, frames: Iterable[bytes]) -> Iterator[_PlacedBlock]:
     """Yield each block with its place. Raise unless the blocks cover the files exactly."""
-    blocks = map(Block.decode, frames)
+    blocks = map(TensorBlock.decode, frames)
     for number, size in enumerate(header.file_sizes):
         file, offset = f"model-{number:05d}.safetensors" if number else "config.json", 0
         while offset < size:
