@@ -337,7 +337,10 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Episode:
-    """An Episode is one sample for a question: the model's replies, each following the last, and their reward."""
+    """An Episode is one sample for a question: the model's replies in the order of sampling, and their reward.
+
+    Each reply follows the last, unless an agent has rewritten its history. The episode then has several branches.
+    """
 
     completions: tuple[Completion, ...]
     reward: Reward = Reward()
@@ -348,8 +351,30 @@ class Episode:
 
     @property
     def spans(self) -> list[Span]:
-        """Return the prompt, and then the replies with the observations between them."""
+        """Return the prompt, and then the replies with the observations between them, up to the last reply."""
         return self.completions[-1].span.path if self.completions else []
+
+    @property
+    def branch_turns(self) -> list[list[int]]:
+        """Return the indices of each branch's completions. A reply that several branches hold counts in the first."""
+        branches: list[list[int]] = []
+        by_tip: dict[Span, list[int]] = {}
+        for turn, completion in enumerate(self.completions):
+            ancestor = completion.span.parent
+            while ancestor and ancestor not in by_tip:
+                ancestor = ancestor.parent
+            if ancestor:
+                branch = by_tip.pop(ancestor)
+            else:
+                branches.append(branch := [])
+            branch.append(turn)
+            by_tip[completion.span] = branch
+        return branches
+
+    @property
+    def branches(self) -> list[Episode]:
+        """Return an episode for each branch. Any other replies among its spans are only its context."""
+        return [replace(self, completions=tuple(self.completions[n] for n in turns)) for turns in self.branch_turns]
 
     @property
     def observations(self) -> list[Span]:

@@ -1,6 +1,6 @@
 """A micro-batch holds a token tree, and what the loss needs for each sampled token in it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reelrl.batching.examples import EpisodeIndex, Example
+from reelrl.batching.examples import Example
 from reelrl.batching.tree import Node, TokenTree
 from reelrl.distributed.sequence import SequenceSplit
 
@@ -91,13 +91,11 @@ def _weights_and_advantages(
     }
 
 
-def with_advantages(
-    mini_batch: MiniBatch, examples: Mapping[EpisodeIndex, Example], blocked: frozenset[int]
-) -> MiniBatch:
+def with_advantages(mini_batch: MiniBatch, examples: Sequence[Example], blocked: frozenset[int]) -> MiniBatch:
     """Give packed episodes the weights and advantages of these examples. One that has no example gets no loss."""
-    batches = []
+    batches, given = [], {(example.index, example.branch): example for example in examples}
     for batch in mini_batch.micro_batches:
-        own = [examples.get(example.index) or replace(example, weight=0.0) for example in batch.tree.examples]
+        own = [given.get((each.index, each.branch)) or replace(each, weight=0.0) for each in batch.tree.examples]
         columns, device = _weights_and_advantages(own, batch.lengths, blocked), batch.labels.device
         on_device: dict[str, Any] = {name: column.to(device, non_blocking=True) for name, column in columns.items()}
         batches.append(replace(batch, **on_device))

@@ -62,12 +62,18 @@ def load_examples(records: list[dict[str, Any]], read: Callable[[str], Tensor], 
         with_media = {tuple(place.tolist()): encoded for place, *encoded in observations}
         for row, (ids, mask) in enumerate(episodes):
             spans, completions = [prompt], []
-            for is_sampled, run in groupby(zip(ids.tolist(), mask.tolist(), strict=True), lambda pair: pair[1]):
-                if encoded := with_media.get((row, spans[-1].end - prompt.end)):
+            # A span ends where the mask changes, or where one with media starts.
+            ends = {
+                len(ids),
+                *(mask.diff().nonzero()[:, 0] + 1).tolist(),
+                *(at for own, at in with_media if own == row),
+            }
+            while (start := spans[-1].end - prompt.end) < len(ids):
+                if encoded := with_media.get((row, start)):
                     spans.append(family.make_span(spans[-1], encoded[0], features=encoded[1]))
                 else:
-                    spans.append(Span(spans[-1], tuple(token for token, _ in run)))
-                if is_sampled:
+                    spans.append(Span(spans[-1], tuple(ids[start : min(end for end in ends if end > start)].tolist())))
+                if mask[start]:
                     completions.append(Completion(spans[-1], (0.0,) * len(spans[-1].tokens)))
             advantage, weight, index = (
                 record["advantages"][row],

@@ -62,14 +62,18 @@ class Critic:
     def _estimate(
         self, mini_batches: list[MiniBatch], groups: Sequence[Group], penalties: Mapping[EpisodeIndex, TokenValues]
     ) -> tuple[list[MiniBatch], dict[EpisodeIndex, float], Metrics]:
-        """Add values, returns and advantages. The advantages are whitened over the whole step, on all ranks."""
+        """Add values, returns and advantages. The advantages are whitened over the whole step, on all ranks.
+
+        Each branch of an episode is a sequence that ends in the episode's reward.
+        """
         batches, world, settings = flatten(mini_batches), self._ranks.world, self._settings
         old_values = self.trainer.compute_logprobs(batches)
         indices, raw, returns, blocked = [], [], [], self.trainer.policy.tree_options().blocked_ids
         for example, values in split_by_example(batches, old_values):
             reward = groups[example.index[0]].episodes[example.index[1]].reward.value or 0
             indices.append(example.index)
-            penalty = torch.tensor(penalties[example.index][example.has_loss(blocked)] if penalties else 0.0)
+            own = penalties[example.index][example.token_indices][example.has_loss(blocked)] if penalties else 0.0
+            penalty = torch.tensor(own)
             raw.append(gae(values, reward, settings.gamma, settings.lam, penalty))
             returns.append(raw[-1] + values)
         mean, deviation = mean_and_deviation(world.all_gather_object(moments(raw)))
@@ -83,6 +87,9 @@ class Critic:
         mini_batches = with_values(
             mini_batches, old_values=old_values, returns=by_micro_batch(returns), advantages=by_micro_batch(advantages)
         )
-        local = {index: float(own.mean()) for index, own in zip(indices, advantages, strict=True)}
+        by_episode: dict[EpisodeIndex, list[Tensor]] = {}
+        for index, branch in zip(indices, advantages, strict=True):
+            by_episode.setdefault(index, []).append(branch)
+        local = {index: float(torch.cat(branches).mean()) for index, branches in by_episode.items()}
         means = {index: value for own in world.all_gather_object(local) for index, value in own.items()}
         return mini_batches, means, {"value": mean_return - mean, "explained_variance": 1 - (deviation / spread) ** 2}

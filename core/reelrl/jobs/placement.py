@@ -39,14 +39,16 @@ def local_examples(
 
 
 def _tokens(examples: list[Example], shared_prefix: bool) -> int:
-    repeats = (len(examples) - 1) * examples[0].prompt.end
+    prompts = [example.prompt for example in examples]
+    repeats = sum(prompt.end for prompt in prompts) - sum(prompt.end for prompt in set(prompts))
     return sum(example.spans[-1].end for example in examples) - repeats * shared_prefix
 
 
 def _cost_of_moving(group: Group) -> float:
     """Return infinity for a group whose pixels another rank can't make again from the question."""
-    has_observed_media = any(span.media for episode in group.episodes for span in episode.observations)
-    has_other_prompts = any(span != group.prompt for episode in group.episodes for span in episode.spans[:1])
+    branches = [branch for episode in group.episodes for branch in episode.branches]
+    has_observed_media = any(span.media for branch in branches for span in branch.observations)
+    has_other_prompts = any(branch.spans[0] != group.prompt for branch in branches)
     if group.events or group.from_env or has_observed_media or has_other_prompts:
         return math.inf
     return group.prompt.end if group.prompt.media else 0

@@ -52,9 +52,9 @@ class BatchBuilder:
         trainer = self._trainer
         batch = self._pack(groups, dict.fromkeys(scored_episodes(groups), 0.0), step)
         batch = self._add_logprobs(batch, step, are_needed_first=True)
-        penalties, kl_metrics = kl_penalties(batch.mini_batches, trainer)
+        penalties, kl_metrics = kl_penalties(batch.mini_batches, groups, trainer)
         advantages = self._advantages(groups, penalties)
-        examples = {example.index: example for own in self._examples(groups, advantages.values) for example in own}
+        examples = [example for own in self._examples(groups, advantages.values) for example in own]
         blocked = trainer.policy.tree_options().blocked_ids
         batch = replace(
             batch,

@@ -1,0 +1,3 @@
+#!/bin/bash
+if [ "$(cat /app/out.txt)" = hello ]; then reward=1; else reward=0; fi
+echo $reward > /logs/verifier/reward.txt
