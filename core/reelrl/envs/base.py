@@ -1,12 +1,12 @@
 """An Env runs one episode by chatting with the model through a Session."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from reelrl.rewards import Response, Scorer
-from reelrl.types import Episode, Event, Medium, Message, Question, Reward, StopReason, ToolCall
+from reelrl.types import Completion, Episode, Event, MediaRef, Medium, Message, Question, Reward, StopReason, ToolCall
 
 
 class ContextOverflow(Exception):
@@ -40,12 +40,44 @@ class Observation:
 ChatMessage = Message | Reply | Observation
 
 
+class BadRequest(Exception):
+    """An agent's request can't be answered. The agent gets OpenAI's error 400, and may go on with another request."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param, self.code = param, code
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    """A ChatRequest is an agent's whole conversation, as text. Its last message is not the assistant's."""
+
+    messages: tuple[Message, ...]
+    media: tuple[MediaRef, ...] = ()
+    tools: tuple[dict[str, Any], ...] = ()  # in OpenAI's format
+    may_call: bool = True  # if not, a call stays in the reply's text
+    thinking: bool | None = None  # the chat template's `enable_thinking`
+    max_tokens: int | None = None  # can only lower the session's limit
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ChatResult:
+    """A ChatResult is the reply to a ChatRequest, as the message that the agent gets and as it was sampled."""
+
+    message: Message
+    is_truncated: bool
+    completion: Completion
+    decode: Callable[[int], str]  # gives a token's text
+
+
 class Session(Protocol):
     """A Session is one episode's conversation with the model. It encodes, guards the context, and records."""
 
     sample: int  # the episode's number in its group, from 0
     step: int | None  # None in validation
     seed: int  # keyed by the run's seed, the step, the question's id and the sample
+    max_turns: int  # `rollout.max_turns`, or `eval.max_turns` in validation
     parts: dict[str, float]  # are added to those of the episode's reward
 
     async def chat(self, messages: Sequence[ChatMessage]) -> Reply:
@@ -54,6 +86,13 @@ class Session(Protocol):
         The first call takes the question's messages. Each later one takes the conversation so far, with the last
         reply and one observation added. Earlier replies keep their sampled tokens, and are never encoded again. Any
         other list of messages is an InputError.
+        """
+
+    async def complete(self, question: Question, request: ChatRequest) -> ChatResult:
+        """Return the reply to an agent's request, which is shown with the question's media, or raise BadRequest.
+
+        The history may differ from the last call's in any way. Earlier replies in it keep their sampled tokens, and a
+        change starts a branch of the episode. Await one call at a time. One that is cancelled records nothing.
         """
 
     async def encode_prompt(self) -> None:

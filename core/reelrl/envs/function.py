@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 from reelrl.config import Settings
 from reelrl.config.schema import EnvSettings
@@ -20,6 +21,9 @@ from reelrl.media.geometry import Size
 from reelrl.rewards import Scorer
 from reelrl.types import Medium, Question, Reward, StopReason
 from reelrl.user_code import as_number, defined_at, describe_failure, load_function
+
+if TYPE_CHECKING:
+    from reelrl.envs.proxy import ChatProxy
 
 # Each episode that is in a call holds a thread, also while it waits for one of `tools.workers`. With a small pool,
 # those episodes would keep the built-in tools from running. Threads start only as calls overlap.
@@ -43,6 +47,12 @@ def load_env(settings: EnvSettings) -> Callable[..., Any]:
     return function
 
 
+def _open_proxy(stack: ExitStack, settings: Settings) -> "ChatProxy":
+    from reelrl.envs.proxy import ChatProxy  # the base install has no HTTP server
+
+    return ChatProxy(stack, settings)
+
+
 class FunctionEnv:
     """A FunctionEnv calls the function for each episode. What that raises is the episode's reward error."""
 
@@ -57,7 +67,8 @@ class FunctionEnv:
         view_size: Callable[[Medium], Size],
     ) -> None:
         self._function, self._settings = load_env(settings.env), settings.env
-        self._services = Services(settings, toolbox, scorer, view_size, threads := ThreadPoolExecutor(TOOL_THREADS))
+        threads, proxy = ThreadPoolExecutor(TOOL_THREADS), partial(_open_proxy, stack.enter_context(ExitStack()))
+        self._services = Services(settings, toolbox, scorer, view_size, threads, cache(partial(proxy, settings)))
         stack.callback(threads.shutdown, wait=False, cancel_futures=True)
 
     async def run(self, question: Question, session: base.Session) -> Reward | Scorer:
@@ -78,7 +89,7 @@ class FunctionEnv:
         if isinstance(result, Misuse):
             raise self._wrong(f"went wrong: {describe_failure(result).partition(': ')[2]}") from result
         has_failed = isinstance(result, BaseException) or (isinstance(result, Reward) and result.error)
-        if self._settings.function and not public.question and (has_failed or calls.deadline.expired()):
+        if self._settings.function and (has_failed or calls.deadline.expired()):
             await session.encode_prompt()
         if calls.deadline.expired():
             session.record(StopReason.TIMEOUT)

@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Executor
-from contextlib import contextmanager, nullcontext
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
+from typing import TYPE_CHECKING
 
 from PIL.Image import Image
 
@@ -21,6 +22,9 @@ from reelrl.media.load import image_medium
 from reelrl.rewards import Scorer
 from reelrl.types import Episode, Medium, Message, Question, Reward, StopReason, derive_seed
 from reelrl.user_code import as_number
+
+if TYPE_CHECKING:
+    from reelrl.envs.proxy import ChatProxy
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +49,7 @@ class Services:
     scorer: Scorer
     view_size: Callable[[Medium], Size]
     tool_threads: Executor
+    proxy: Callable[[], "ChatProxy"]  # opens its port when it is first called
     warn_once: Callable[[str], None] = field(default_factory=lambda: cache(log.warning))
 
 
@@ -74,7 +79,7 @@ class EnvSession:
         self._tokens, self._services, self._guard = tokens, services, contextmanager(guard)
         self._messages: list[ChatMessage] = []  # up to the last reply
         self._tool_context: ToolContext | None = None
-        self._is_over = False
+        self._row, self._has_agent, self._is_over = question, False, False
         self._scores = scores  # gets each result of `score`
 
     @property
@@ -110,6 +115,20 @@ class EnvSession:
         self._messages = [*question.messages, reply]
         self._tool_context = ToolContext(question, reply.seen, self._services.view_size)
         return reply
+
+    @asynccontextmanager
+    async def openai_url(self, question: Question | None = None) -> AsyncIterator[str]:
+        """Yield a base URL for OpenAI's clients. Each reply that an agent gets there is a turn of this episode.
+
+        The model sees the media of the row's question, or of this changed copy, with the agent's first user message.
+        """
+        if self._messages:
+            raise Misuse("session.openai_url takes the place of session.start; use one of them")
+        if not isinstance(question := self._row if question is None else question, Question):
+            raise Misuse(f"session.openai_url takes a changed copy of the question, and got {question!r:.60}")
+        self._tool_context, self._has_agent = ToolContext(question, (), self._services.view_size), True
+        async with self._services.proxy().episode(question, self._tokens, self._guard) as url:
+            yield url
 
     async def respond(self, *parts: str | Image | Medium) -> Reply | None:
         """Answer the last reply with text and images, and return the next one.
@@ -161,7 +180,12 @@ class EnvSession:
         A reward that takes a batch gets this episode alone, and one that takes the group is refused. To score the
         group together, return None.
         """
-        (context, reply), scorer = self._started("score"), self._services.scorer
+        if self._has_agent and self._tool_context:
+            context, may_reply = self._tool_context, True
+        else:
+            context, reply = self._started("score")
+            may_reply = not (reply.is_last_turn or self._is_over)
+        scorer = self._services.scorer
         alone = "session.score(), or a changed `answer` or `extra`, scores an episode alone"
         remedy = "to score the group together, return None, and mark episodes with session.add_parts"
         if scorer.compares_samples:
@@ -169,7 +193,7 @@ class EnvSession:
         if scorer.needs_group:
             self._services.warn_once(f"env.function: {alone}, so the reward gets batches of one; {remedy}")
         # While the model may still reply, the engine has to wait for this episode, or the run would not repeat.
-        with self._guard(), self._tokens.not_generating() if reply.is_last_turn or self._is_over else nullcontext():
+        with self._guard(), nullcontext() if may_reply else self._tokens.not_generating():
             (reward,) = await scorer.score_group(context.question, [self._tokens.response()])
         self._scores.append(reward)
         return reward
@@ -183,6 +207,8 @@ class EnvSession:
 
     def _started(self, call: str) -> tuple[ToolContext, Reply]:
         """Return the conversation's media and its last reply."""
+        if self._has_agent:
+            raise Misuse(f"session.{call} can't be used with session.openai_url, where the agent holds the history")
         if not self._tool_context or not isinstance(reply := self._messages[-1], Reply):
             raise Misuse(f"session.{call} needs a reply; first await session.start(question)")
         return self._tool_context, reply

@@ -14,6 +14,7 @@ from reelrl.errors import InputError, Unusable
 from reelrl.media.recovery import Recovery
 from reelrl.models.families import Family
 from reelrl.models.taught_turn import TaughtTurn
+from reelrl.rollout.agent_encoding import AgentEncoder
 from reelrl.rollout.guard import ContextGuard, Fitted
 from reelrl.rollout.loading import MediaLoader
 from reelrl.types import Event, Group, Medium, Message, Question, Skip, Span, recovery_events
@@ -38,6 +39,7 @@ class Encoder:
         self.toolbox = Toolbox(tools, family.template.source(with_tools=True), settings)
         limit = Limit(settings.rollout.context or family.context, RULES[settings.rollout.engine])
         self.guard = ContextGuard(limit, settings, family.closing_length)
+        self.agent = AgentEncoder(family, self.guard, self.loader, settings)
         self._sft_reply = settings.sft.reply
         self.keeps_media = False  # for a reward that looks at them
 

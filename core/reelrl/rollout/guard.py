@@ -57,8 +57,20 @@ class ContextGuard:
         return fitted.span, fitted
 
     def fit_observation(self, encode: Encode, media: Sequence[Medium], before: int, wanted: int) -> Fitted:
-        """Encode an observation that follows `before` tokens, shrunk if need be."""
+        """Encode an observation that follows `before` tokens, shrunk if need be. After 0, it is a prompt."""
         return self._fit(encode, media, before, self.reserve(wanted), may_shrink=True)
+
+    def overflow(self, before: int, length: int, wanted: int) -> str:
+        """Return the message for an agent's history that does not fit. Clients recognise it by its opening words."""
+        if not before and self._max_prompt and length > self._max_prompt:
+            return (
+                f"This model's maximum context length is {self._max_prompt} tokens before the first reply "
+                f"(data.max_prompt_tokens), and the messages have {length}; shorten them"
+            )
+        return (
+            f"This model's maximum context length is {self.limit.context} tokens, and the messages have at least "
+            f"{before + length}, which leaves no room for {self.reserve(wanted)} of the reply; shorten them"
+        )
 
     def too_long(self, question: Question, length: int, room: int) -> str:
         """Return the message for a prompt that does not fit."""

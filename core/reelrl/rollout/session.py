@@ -1,18 +1,22 @@
 """A session turns an environment's messages into tokens, and records the episode that results."""
 
 import asyncio
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
 from reelrl.engines.base import Engine, SamplingParams
-from reelrl.envs.base import ChatMessage, ContextOverflow, Observation, Reply
+from reelrl.envs.base import BadRequest, ChatMessage, ChatRequest, ChatResult, ContextOverflow, Observation, Reply
 from reelrl.errors import InputError, Unusable
 from reelrl.event_loop import EventLoop
 from reelrl.rewards.extraction import Response, prompt_opens_thinking
+from reelrl.rollout.agent_encoding import as_message, show_media
 from reelrl.rollout.encoding import EncodedPrompt, Encoder
 from reelrl.rollout.equality import are_equal
+from reelrl.rollout.guard import Fitted
+from reelrl.rollout.history import History, PastReply, Plan
 from reelrl.rollout.responses import make_response
 from reelrl.types import (
     Completion,
@@ -31,6 +35,7 @@ from reelrl.types import (
 )
 
 PROMPT_END_TOKENS = 32  # enough to hold an opening think tag, a byte at a time
+OUT_OF_TURNS = "max_turns_exceeded"
 
 
 @dataclass(frozen=True)
@@ -45,12 +50,24 @@ class SessionContext:
     step: int | None = None  # None in validation
 
 
+@dataclass(frozen=True)
+class _AgentContext:
+    """This is an agent's request in tokens, with what is to be recorded of it once it has a reply."""
+
+    span: Span
+    seen: Sequence[Medium]
+    earlier: tuple[ChatMessage, ...]
+    prompt: EncodedPrompt | None  # if the request has a new one
+    events: list[Event]
+
+
 class GroupPrompts:
     """GroupPrompts encodes a question once for all the episodes of a group that open with it."""
 
     def __init__(self, shared: SessionContext) -> None:
         self._shared = shared
         self._tasks: list[tuple[Question, asyncio.Task[EncodedPrompt | Skip]]] = []
+        self._agent_tasks: list[tuple[tuple[Question, int], asyncio.Task[Fitted]]] = []
 
     async def get(self, question: Question) -> EncodedPrompt | Skip:
         """Return the question's prompt. Only the first episode that asks for it starts the work."""
@@ -62,6 +79,26 @@ class GroupPrompts:
         shared = self._shared
         return await asyncio.wrap_future(shared.encoder.submit_prompt(question, shared.params.max_new_tokens))
 
+    async def get_for_agent(self, row: Question, asked: Question, reply_tokens: int) -> Fitted:
+        """Return the prompt of an agent's request. An agent that hangs up leaves the work running for the others."""
+        key = asked, reply_tokens
+        if not (task := next((task for known, task in self._agent_tasks if are_equal(known, key)), None)):
+            task = asyncio.create_task(encode_for_agent(self._shared.encoder, row, asked, None, reply_tokens))
+            self._agent_tasks.append((key, task))
+        return await asyncio.shield(task)
+
+
+async def encode_for_agent(
+    encoder: Encoder, row: Question, asked: Question, reply: Span | None, reply_tokens: int
+) -> Fitted:
+    """Encode an agent's messages on a worker thread. Their decoded frames are kept only if a reward looks at them."""
+
+    def encode() -> Fitted:
+        fitted = encoder.agent.encode(row, asked, reply, reply_tokens)
+        return replace(fitted, media=list(map(encoder.family.as_seen, fitted.media)) if encoder.keeps_media else [])
+
+    return await asyncio.to_thread(encode)
+
 
 class TokenSession:
     """A TokenSession implements `envs.base.Session`. The ids that it records are exactly those that were sampled."""
@@ -71,7 +108,7 @@ class TokenSession:
     ) -> None:
         self._shared, self._prompts, self.seed, self.sample, self.step = shared, prompts, seed, sample, shared.step
         self._decode = shared.encoder.family.tokenizer.decode
-        self.parts: dict[str, float] = {}
+        self.max_turns, self.parts = shared.max_turns, dict[str, float]()
         self.reset(question)
 
     def reset(self, question: Question) -> None:
@@ -81,6 +118,7 @@ class TokenSession:
         self._completions: list[Completion] = []
         self._calls: list[ToolCall] = []
         self._events: list[Event] = []
+        self._history, self._no_reply = History(), "the engine gave no tokens"
 
     async def chat(self, messages: Sequence[ChatMessage]) -> Reply:
         match messages:
@@ -90,13 +128,74 @@ class TokenSession:
                 context, seen = await self._append_observation(observation)
             case _:
                 raise InputError(f"{self._question.origin}: the environment {self._describe_misuse(messages)}")
-        turn, completion = len(self._completions), await self._generate(context)
-        ids, is_truncated = list(completion.span.tokens), completion.stop_reason is not StopReason.END
-        family, is_last = self._shared.encoder.family, turn + 1 == self._shared.max_turns
-        is_thinking = prompt_opens_thinking(self._decode(list(context.tokens[-PROMPT_END_TOKENS:])))
-        reply = Reply(family.decode_text(ids), self._decode(ids), turn, is_truncated, is_thinking, is_last, tuple(seen))
+        reply = self._last_reply(await self._generate(context, self._shared.params), context, seen)
         self._messages = [*messages, reply]
         return reply
+
+    def _last_reply(self, completion: Completion, context: Span, seen: Sequence[Medium]) -> Reply:
+        ids, is_truncated = list(completion.span.tokens), completion.stop_reason is not StopReason.END
+        turn, text = len(self._completions) - 1, self._shared.encoder.family.decode_text(ids)
+        is_thinking = prompt_opens_thinking(self._decode(list(context.tokens[-PROMPT_END_TOKENS:])))
+        return Reply(text, self._decode(ids), turn, is_truncated, is_thinking, turn + 1 == self.max_turns, tuple(seen))
+
+    async def complete(self, question: Question, request: ChatRequest) -> ChatResult:
+        try:
+            return await self._complete(question, show_media(question, request))
+        except BadRequest as refusal:
+            self._no_reply = f"the agent got no reply: {refusal}"
+            raise
+
+    async def _complete(self, question: Question, request: ChatRequest) -> ChatResult:
+        if len(self._completions) >= self.max_turns:
+            self.record(StopReason.TURNS)
+            raise BadRequest(f"the episode has used its turns (rollout.max_turns={self.max_turns})", code=OUT_OF_TURNS)
+        params, plan = self._shared.params, await asyncio.to_thread(self._history.plan, request)
+        wanted = min(params.max_new_tokens, request.max_tokens or params.max_new_tokens)
+        params = replace(params, max_new_tokens=wanted, min_new_tokens=min(params.min_new_tokens, wanted))
+        context = await self._build_context(question, request, plan, wanted)
+        try:
+            completion = await self._generate(context.span, replace(params, stop_text=None), request.stop)
+        except ContextOverflow:
+            raise self._overflow(context.span.end, 0, wanted) from None
+        # Nothing is awaited from here on, so a turn is recorded whole or not at all.
+        reply = self._last_reply(completion, context.span, context.seen)
+        end = min((reply.text.index(stop) for stop in request.stop if stop in reply.text), default=len(reply.text))
+        # An agent may put back the stop text that it was not sent.
+        texts = [reply.text[:end], *(reply.text[:end] + s for s in request.stop if reply.text.startswith(s, end))]
+        message, *others = (as_message(text, reply, request, self.seed) for text in texts)
+        self._history.add(plan, PastReply(completion.span, message, reply, context.earlier), [message, *others])
+        self._messages, self.prompt = [*context.earlier, reply], self.prompt or context.prompt
+        self.record(*(event for event in context.events if not self.prompt or event not in self.prompt.events))
+        self.record(*(ToolCall(reply.turn, call.name, call.arguments) for call in message.calls))
+        return ChatResult(message, reply.is_truncated, completion, lambda token: self._decode([token]))
+
+    async def _build_context(self, row: Question, request: ChatRequest, plan: Plan, wanted: int) -> _AgentContext:
+        """Encode what is new in a request, and put the sampled tokens of earlier replies between its parts."""
+        encoder, prompt, events = self._shared.encoder, None, list[Event]()
+        reply, earlier = (plan.start.span, [*plan.start.earlier, plan.start.reply]) if plan.start else (None, [])
+        for messages, past in plan.steps:
+            asked = encoder.agent.select(row, request, messages)
+            if reply:
+                fitted = await encode_for_agent(encoder, row, asked, reply, wanted)
+                earlier.append(Observation(tuple(message.text for message in messages)))
+            else:
+                fitted = await self._prompts.get_for_agent(row, asked, wanted)
+            if not fitted.span:
+                self.record(*(event for event in fitted.events if event not in self._events))
+                raise self._overflow(reply.end if reply else 0, fitted.full_length, wanted)
+            if not reply:
+                prompt = EncodedPrompt(asked, fitted.span, (), tuple(fitted.events), tuple(fitted.media))
+            events += fitted.events
+            if past:
+                reply = Span(fitted.span, past.span.tokens)
+                earlier.append(replace(past.reply, seen=tuple(fitted.media)))
+        assert fitted.span
+        return _AgentContext(fitted.span, fitted.media, tuple(earlier), prompt, events)
+
+    def _overflow(self, before: int, length: int, wanted: int) -> BadRequest:
+        self.record(StopReason.CONTEXT)
+        message = self._shared.encoder.guard.overflow(before, length, wanted)
+        return BadRequest(message, "messages", "context_length_exceeded")
 
     def _describe_misuse(self, messages: Sequence[ChatMessage]) -> str:
         """Say why `chat` can't take these messages, and what to pass."""
@@ -133,12 +232,13 @@ class TokenSession:
             raise ContextOverflow
         return fitted.span, fitted.media
 
-    async def _generate(self, context: Span) -> Completion:
+    async def _generate(self, context: Span, params: SamplingParams, stops: Sequence[str] = ()) -> Completion:
         """Sample a reply. This is the only way to the engine, so no request asks for more than the context leaves."""
-        params, turn = self._shared.params, len(self._completions)
+        turn = len(self._completions)
         budget = self._shared.encoder.guard.budget(context.end, params.max_new_tokens)
         seed = derive_seed(self.seed, turn) if turn else self.seed
-        completion = await self._shared.engine.generate(context, replace(params, max_new_tokens=budget), seed)
+        asked = replace(params, max_new_tokens=budget, stop_text=stops[0] if stops else params.stop_text)
+        completion = self._end_at(stops, await self._shared.engine.generate(context, asked, seed))
         self.record(completion.stop_reason)
         if budget < params.max_new_tokens:
             self.record(Event("lowered", f"{budget} new tokens after {context.end}"))
@@ -150,6 +250,19 @@ class TokenSession:
             raise ContextOverflow
         self._completions.append(completion)
         return completion
+
+    def _end_at(self, stops: Sequence[str], completion: Completion) -> Completion:
+        """End a reply with the token that completes its first stop text, since an engine watches for only one."""
+        tokens, decode = completion.span.tokens, self._shared.encoder.family.decode_text
+
+        def has_stopped(length: int) -> bool:
+            return any(map(decode(tokens[:length]).__contains__, stops))
+
+        if not stops or not has_stopped(len(tokens)):
+            return completion
+        length = bisect_left(range(len(tokens)), True, key=has_stopped)
+        span = Span(completion.span.parent, tokens[:length])
+        return replace(completion, span=span, logprobs=completion.logprobs[:length], stop_reason=StopReason.END)
 
     def record(self, *items: ToolCall | Event | StopReason) -> None:
         for item in items:
@@ -181,7 +294,7 @@ class TokenSession:
 
     def episode(self, reward: Reward) -> Episode:
         """Return the finished episode, and release the decoded frames of its observations."""
-        self._messages = []
+        self._messages, self._history = [], History()
         if not self._completions and not reward.error:
-            reward = Reward(error="the engine gave no tokens")
+            reward = Reward(error=self._no_reply)
         return replace(self.episode_so_far(), reward=replace(reward, parts=reward.parts | self.parts))

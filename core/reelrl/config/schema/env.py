@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    Field,
     JsonValue,
     NonNegativeInt,
     PositiveFloat,
@@ -17,6 +18,26 @@ from reelrl.config.schema.base import OPERATIONAL, Names, Section, server_addres
 
 def _is_environment(url: str) -> str:
     return server_address(re.sub(r"^ws(s?)://", r"http\1://", url), "/ws", "http://127.0.0.1:8000")
+
+
+def _is_host(host: str) -> str:
+    if not re.fullmatch(r"[\w.-]+|[\da-fA-F.]*(:[\da-fA-F.]*){2,}", host):
+        raise ValueError("not a host; give a name or an IP address, without a scheme or a port")
+    return host
+
+
+Host = Annotated[str, AfterValidator(_is_host)]
+
+
+class ProxySettings(Section):
+    """These settings say where [agents](environments.md#agents) reach the model."""
+
+    host: Annotated[Host, OPERATIONAL] = "127.0.0.1"
+    """The address that the proxy listens on. An agent on another machine needs `0.0.0.0`."""
+    port: Annotated[int, Field(ge=0, le=65535), OPERATIONAL] = 0
+    """The port of a node's first rank; each further rank takes the next. With 0, each picks a free one."""
+    advertise: Annotated[Host | None, OPERATIONAL] = None
+    """The host in the URLs that agents get. By default it is `env.proxy.host`, or the node's name for `0.0.0.0`."""
 
 
 class EnvSettings(Section):
@@ -54,6 +75,7 @@ class EnvSettings(Section):
     """The time limit for the server to come back, or to accept another session."""
     replays: Annotated[NonNegativeInt, OPERATIONAL] = 2
     """How many times an episode is restarted after its connection is lost."""
+    proxy: ProxySettings = ProxySettings()
 
     @model_validator(mode="after")
     def _one_environment(self) -> Self:

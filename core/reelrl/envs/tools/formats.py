@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from reelrl.data.turn_fields import as_json_text
+from reelrl.data.values import clean_text
 from reelrl.envs.tools import zoom
 from reelrl.envs.tools.tool import Tool, ToolError
 from reelrl.files import MAX_NESTING
@@ -15,6 +17,7 @@ CallText = str  # the text between a call's tags
 ParsedCall = tuple[str, dict[str, Any]]  # a tool's name, and its arguments
 Schemas = Sequence[dict[str, Any]]  # of tools, in OpenAI's format
 _RESPONSE = "<tool_response>\n{result}\n</tool_response>"
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.S)
 _PYTHON_LITERALS = {"True": True, "False": False, "None": None}
 
 
@@ -55,8 +58,12 @@ def _parse_json(text: str) -> Any:
 
 
 def _parse_tool_call(text: CallText, tools: Sequence[Tool]) -> ParsedCall:
+    return _parse_either(text, {name: tool.parameters for tool in tools for name in (tool.name, *tool.aliases)})
+
+
+def _parse_either(text: CallText, parameters: dict[str, Any]) -> ParsedCall:
     """Accept both JSON and XML, since a row's prompt may ask for another format than the chat template does."""
-    return _parse_xml(text, tools) if text.lstrip().startswith("<") else _parse_hermes(text)
+    return _parse_xml(text, parameters) if text.lstrip().startswith("<") else _parse_hermes(text)
 
 
 def _parse_hermes(text: CallText) -> ParsedCall:
@@ -68,25 +75,37 @@ def _parse_hermes(text: CallText) -> ParsedCall:
     raise ToolError('the call must be {"name": ..., "arguments": {...}}')
 
 
-def _parse_xml(text: CallText, tools: Sequence[Tool]) -> ParsedCall:
+def _parse_xml(text: CallText, parameters: dict[str, Any]) -> ParsedCall:
+    """Parse a call in XML. `parameters` has each tool's JSON schema, by its name."""
     if not (call := re.fullmatch(r"\s*<function=([^>\n]+)>(.*)</function>\s*", text, re.S)):
         raise ToolError("the call must be <function=NAME>, its parameters, and </function>")
     name, arguments = call[1].strip(), {}
-    schemas: dict[str, Any] = next((t.parameters["properties"] for t in tools if name in (t.name, *t.aliases)), {})
+    schemas = _field(parameters.get(name), "properties")
     for part in call[2].split("<parameter=")[1:]:
         if not (found := re.fullmatch(r"([^>\n]+)>\n?(.*?)\n?</parameter>\s*", part, re.S)):
             raise ToolError("each parameter must be <parameter=NAME>, its value, and </parameter>")
-        arguments[found[1].strip()] = _parse_parameter(found[2], schemas.get(found[1].strip(), {}))
+        arguments[found[1].strip()] = _parse_parameter(found[2], _field(schemas, found[1].strip()))
     return name, arguments
 
 
-def _parse_parameter(text: str, schema: dict[str, Any]) -> Any:
+def _field(schema: Any, name: str) -> Any:
+    """Return a field of a JSON schema, or None. An agent's schema may have any shape."""
+    return schema.get(name) if isinstance(schema, dict) else None
+
+
+def _types(schema: Any) -> list[Any]:
+    """Return the types that a JSON schema allows."""
+    if isinstance(options := _field(schema, "anyOf") or _field(schema, "oneOf"), list):
+        return [kind for option in options for kind in _types(option)]
+    return kinds if isinstance(kinds := _field(schema, "type"), list) else [kinds]
+
+
+def _parse_parameter(text: str, schema: Any) -> Any:
     """Convert an XML parameter to its type.
 
     The template writes lists as JSON and scalars as Python does, so only the schema tells "1" from 1.
     """
-    types = {option.get("type") for option in schema.get("anyOf", [schema])}
-    if "string" in types:
+    if "string" in (types := _types(schema)):
         return None if "null" in types and text == "None" else text
     try:
         return _PYTHON_LITERALS[text.strip()] if text.strip() in _PYTHON_LITERALS else _parse_json(text)
@@ -150,6 +169,19 @@ FORMATS = {
         "grounding", _parse_grounding, _describe_grounding, "Observation {number}:\n{result}", True
     ),
 }
+
+
+def split_calls(text: str, tools: Schemas) -> tuple[str, list[FunctionCall]]:
+    """Return a reply's words and its calls of an agent's tools. If a call can't be parsed, all of it is words."""
+    parameters = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+    try:
+        parsed = [_parse_either(call, parameters) for call in _TAGGED_CALL.findall(text)]
+    except ToolError:
+        return text, []
+    if not parsed or not all(name for name, _ in parsed):
+        return text, []
+    calls = [FunctionCall(clean_text(name), as_json_text(arguments)) for name, arguments in parsed]
+    return _TAGGED_CALL.sub("", text).strip(), calls
 
 
 def template_format(template: str) -> str | None:

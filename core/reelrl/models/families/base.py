@@ -80,14 +80,17 @@ class Family:
             inputs = self._process(text[: len(text) - cut], media)
         return self.make_span(None, _tensors(inputs), media)
 
-    def encode_observation(self, question: Question, message: Message, media: Sequence[Medium], reply: Span) -> Span:
+    def encode_observation(
+        self, question: Question, observed: Message | Sequence[Message], media: Sequence[Medium], reply: Span
+    ) -> Span:
         """Return what the chat template writes from the end of `reply` to the start of the next one.
 
         The reply itself is never rendered: that would encode it again, and some templates rewrite earlier turns.
         """
         if media and not self.sees_media:
             raise InputError(f"{question.origin}: a tool returned media, and the model reads only text; return text")
-        messages = Message("user", ("?",)), Message("assistant", (MARKER,)), message
+        observed = (observed,) if isinstance(observed, Message) else observed
+        messages = Message("user", ("?",)), Message("assistant", (MARKER,)), *observed
         with _refusals(question):
             _, found, text = self._render(replace(question, messages=messages, tools=()), media).partition(MARKER)
             if not found:

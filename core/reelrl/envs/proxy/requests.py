@@ -1,0 +1,182 @@
+"""Read the body of a chat completions request. Media must be in it, since nothing that it names is ever opened."""
+
+import base64
+import json
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+from urllib.parse import unquote
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
+
+from reelrl.data.turn_fields import read_calls, read_tools
+from reelrl.envs.base import BadRequest, ChatRequest
+from reelrl.errors import InputError
+from reelrl.types import MediaOptions, MediaRef, Message
+
+# The parameters that would change the sampling in a way that no engine here offers, with the values that don't.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "min_p": (0,),
+    "logit_bias": ({},),
+    "top_logprobs": (0,),
+    "response_format": ({"type": "text"},),
+    "tool_choice": ("auto", "none"),
+    "functions": ([],),
+}
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+
+class _Url(_Model):
+    url: str
+
+
+_UrlOrText = Annotated[_Url, BeforeValidator(lambda value: {"url": value} if isinstance(value, str) else value)]
+
+
+class _Part(_Model):
+    type: Literal["text", "refusal", "image_url", "video_url", "video"]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: _UrlOrText | None = None
+    video_url: _UrlOrText | None = None
+    video: list[_UrlOrText] | _UrlOrText | None = None
+    fps: PositiveFloat | None = None
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else [] if content is None else content
+
+
+class _Message(_Model):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[list[_Part], BeforeValidator(_as_parts)] = []
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+
+
+class _StreamOptions(_Model):
+    include_usage: bool | None = None
+
+
+class _TemplateOptions(_Model):
+    enable_thinking: bool | None = None
+
+
+class Body(_Model):
+    """A Body is a chat completions request: OpenAI's parameters, and those of vLLM's that clients often add."""
+
+    model: str = ""
+    messages: Annotated[list[_Message], Field(min_length=1)]
+    tools: list[dict[str, Any]] | None = None
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    stop: Annotated[list[str] | None, BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] = None
+    n: Annotated[int, Field(ge=1, le=128)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_tokens: Annotated[int, Field(ge=0)] | None = None
+    seed: int | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    logprobs: bool | None = None
+    return_token_ids: bool | None = None
+    chat_template_kwargs: _TemplateOptions | None = None
+
+    @property
+    def unsupported(self) -> list[str]:
+        """Return the parameters that ask for something that can't be done, such as a penalty or a JSON grammar."""
+        given = self.model_extra or {}
+        return [name for name, neutral in _NEUTRAL.items() if given.get(name) not in (None, *neutral)]
+
+
+def read_request(content: bytes) -> tuple[Body, ChatRequest]:
+    """Return a request's parameters and its conversation, or raise BadRequest."""
+    try:
+        body = Body.model_validate(json.loads(content))
+    except ValidationError as error:
+        first = error.errors()[0]
+        param = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"]).lstrip(".")
+        problem = f"{param}: {first['msg']}" if param else "the body must be a JSON object"
+        raise BadRequest(problem, param or None) from error
+    except (ValueError, RecursionError) as error:
+        raise BadRequest("the body is not valid JSON") from error
+    media: list[MediaRef] = []
+    messages = [_read_message(message, media, f"messages[{i}]") for i, message in enumerate(body.messages)]
+    if messages[-1].role == "assistant":
+        raise BadRequest("the last message is the assistant's; end with a user's or a tool's message", "messages")
+    if len(tools := read_tools(body.tools or [])) != len(body.tools or []):
+        raise BadRequest('each tool must be {"type": "function", "function": {"name": ...}}', "tools")
+    return body, ChatRequest(
+        _with_one_system_message(messages),
+        tuple(media),
+        tools,
+        may_call=(body.model_extra or {}).get("tool_choice") != "none",
+        thinking=body.chat_template_kwargs.enable_thinking if body.chat_template_kwargs else None,
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        stop=tuple(filter(None, body.stop or ())),
+    )
+
+
+def _read_message(message: _Message, media: list[MediaRef], param: str) -> Message:
+    """Return the message with its adjacent texts joined, and add its images and videos to `media`."""
+    parts: list[str | int] = []
+    for index, part in enumerate(message.content):
+        where = f"{param}.content[{index}]"
+        if (value := getattr(part, part.type)) is None:
+            raise BadRequest(f"{where} has the type {part.type}, and no such field", where)
+        if not isinstance(value, str):
+            if message.role not in ("user", "tool"):
+                raise BadRequest(f"{where}: only a user's or a tool's message may hold media", where)
+            parts.append(len(media))
+            media.append(_read_medium(part, value, where))
+        elif parts and isinstance(parts[-1], str):
+            parts[-1] += value
+        elif value:
+            parts.append(value)
+    if message.role == "tool":
+        return Message("tool", tuple(parts), name=message.name or "", call_id=message.tool_call_id or "")
+    if message.role != "assistant":
+        return Message("user" if message.role == "user" else "system", tuple(parts))
+    try:
+        calls = read_calls(message.tool_calls or [])
+    except InputError as error:
+        raise BadRequest(f"{param}: {error}", f"{param}.tool_calls") from error
+    return Message("assistant", tuple(parts), message.reasoning_content or message.reasoning or "", calls)
+
+
+def _read_medium(part: _Part, value: _Url | list[_Url], param: str) -> MediaRef:
+    if isinstance(value, list):
+        frames = tuple(frame for each in value for frame in _read_data_url(each.url, param))
+        return MediaRef("video", frames, MediaOptions(sample_fps=part.fps))
+    files = _read_data_url(value.url, param)
+    if part.type == "image_url":
+        return MediaRef("image", b"".join(files))
+    if value.url.startswith("data:video/jpeg"):  # vLLM's form for frames, which stand between commas
+        return MediaRef("video", files, MediaOptions(sample_fps=part.fps))
+    return MediaRef("video", b"".join(files), MediaOptions(fps=part.fps))
+
+
+def _read_data_url(url: str, param: str) -> tuple[bytes, ...]:
+    head, _, data = url.partition(",")
+    if not head.startswith("data:") or not head.endswith(";base64"):
+        raise BadRequest(f"{param}: no URL or file is opened; send the medium as data:TYPE;base64,DATA", param)
+    try:
+        return tuple(base64.b64decode("".join(unquote(each).split()), validate=True) for each in data.split(","))
+    except ValueError as error:
+        raise BadRequest(f"{param}: its data is not valid base64", param) from error
+
+
+def _with_one_system_message(messages: list[Message]) -> tuple[Message, ...]:
+    """Join the opening system messages, and make later ones the user's. Chat templates drop or refuse all but one."""
+    opening = next((i for i, message in enumerate(messages) if message.role != "system"), len(messages))
+    system = [Message("system", ("\n\n".join(message.text for message in messages[:opening]),))] if opening else []
+    return (*system, *(replace(m, role="user") if m.role == "system" else m for m in messages[opening:]))

@@ -1,0 +1,115 @@
+"""Serve OpenAI's chat completions over HTTP. The proxy and `reelrl serve` differ only in the Backend behind it."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from reelrl.envs.base import BadRequest, ChatRequest, ChatResult
+from reelrl.envs.proxy.requests import Body, read_request
+from reelrl.envs.proxy.responses import completion_response, error_response, json_response
+from reelrl.errors import InputError
+
+MAX_BODY_MB = 512
+KEEP_ALIVE_S = 3600  # longer than any client keeps a connection, so that none is closed under a request
+
+
+class Backend(Protocol):
+    """A Backend answers chat requests."""
+
+    model: str
+
+    async def complete(self, body: Body, request: ChatRequest) -> Sequence[ChatResult]:
+        """Return a result for each choice, or raise BadRequest or HTTPException. A client that hangs up cancels it."""
+
+
+def listen(host: str, port: int, remedy: str) -> socket.socket:
+    """Open a port, or raise an InputError that ends with the remedy."""
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"can't listen on {host}:{port} ({error}); {remedy}") from error
+
+
+def http_address(host: str, port: int) -> str:
+    """Return the URL at which others reach a server that listens on this host and port."""
+    host = socket.gethostname() if host in ("0.0.0.0", "::") else host
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+class ChatServer:
+    """A ChatServer answers under `prefix`/v1. `find_backend` may refuse a request, before its body is read."""
+
+    def __init__(self, prefix: str, find_backend: Callable[[Request], Backend]) -> None:
+        self._find_backend, self._created = find_backend, int(time.time())
+        routes = [
+            Route(f"{prefix}/v1/chat/completions", self._chat, methods=["POST"]),
+            Route(f"{prefix}/v1/models", self._models),
+            Route(f"{prefix}/v1/models/{{name:path}}", self._models),
+        ]
+        app = Starlette(routes=routes, exception_handlers={HTTPException: _refuse, BadRequest: _refuse})
+        # An access log would hold the secrets in the URLs.
+        config = uvicorn.Config(
+            app, log_config=None, log_level="error", access_log=False, lifespan="off", timeout_keep_alive=KEEP_ALIVE_S
+        )
+        self._server = uvicorn.Server(config)
+
+    async def serve(self, listener: socket.socket) -> None:
+        """Answer requests until `stop`, or until this is cancelled, and then close the listener."""
+        try:
+            await self._server.serve([listener])
+        finally:
+            for server in self._server.servers if self._server.started else ():
+                server.close()
+            listener.close()
+
+    def stop(self) -> None:
+        """Make `serve` return soon. Any thread may call this."""
+        self._server.should_exit = self._server.force_exit = True
+
+    async def _models(self, request: Request) -> Response:
+        name = request.path_params.get("name")
+        own = self._find_backend(request).model
+        model = {"id": name or own, "object": "model", "created": self._created, "owned_by": "reelrl"}
+        return json_response(model if name else {"object": "list", "data": [model]})
+
+    async def _chat(self, request: Request) -> Response:
+        backend = self._find_backend(request)
+        body, chat = await asyncio.to_thread(read_request, await _read_body(request))
+        # Once the body is read, all that can still come from the client is its hanging up.
+        work, hang_up = asyncio.create_task(backend.complete(body, chat)), asyncio.create_task(request.receive())
+        try:
+            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            hang_up.cancel()
+            is_abandoned = work.cancel() or work.cancelled()
+        if is_abandoned:
+            raise HTTPException(404, "the episode or the connection ended before the reply did")
+        return completion_response(body, backend.model, work.result())
+
+
+async def _read_body(request: Request) -> bytes:
+    content = bytearray()
+    try:
+        async for chunk in request.stream():
+            content += chunk
+            if len(content) > MAX_BODY_MB * 10**6:
+                raise HTTPException(413, f"the request has over {MAX_BODY_MB} MB; send fewer or smaller media")
+    except ClientDisconnect as error:
+        raise BadRequest("the connection ended before the body did") from error
+    return bytes(content)
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, BadRequest):
+        return error_response(400, str(error), error.param, error.code)
+    assert isinstance(error, HTTPException)
+    return error_response(error.status_code, error.detail, code="invalid_api_key" if error.status_code == 401 else None)
