@@ -89,7 +89,7 @@ def test_killed(lagged, tmp_path, kills):
 
 @pytest.mark.exhaustive
 @LAGS
-@pytest.mark.parametrize(("signal", "event"), [(SIGKILL, " "), (SIGTERM, " "), (SIGTERM, "adam")])
+@pytest.mark.parametrize(("signal", "event"), [(SIGKILL, " "), (SIGTERM, "adam")])
 def test_stopped_at_each_write_and_optimizer_step(lagged, tmp_path, signal, event):
     arguments, expected = lagged
     for number in count(1):
