@@ -7,11 +7,12 @@ import json
 import os
 import socket
 import tarfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self, TypeVar
 
 from reelrl.envs.sandbox.bubblewrap import (
     ENVIRONMENT,
@@ -28,6 +29,7 @@ from reelrl.errors import InputError, ReelError, brief, printable
 _START_TIMEOUT_S, _STOP_TIMEOUT_S, _TRANSFER_TIMEOUT_S = 120, 10, 600
 _PIPE_BYTES = MB  # the most that a pipe can hold, so one read empties it
 _MFD_CLOEXEC = 1
+_T = TypeVar("_T")
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -155,13 +157,14 @@ class Sandbox:
         *,
         cwd: str = "/",
         env: Mapping[str, str] | None = None,
-        stdin: bytes = b"",
+        stdin: bytes | Path = b"",
         timeout_s: float | None = None,
-        output_bytes: int | None = None,
+        stdout_bytes: int | None = None,
     ) -> CommandResult:
         """Run a program, named by its absolute path, until it exits. What it starts in the background lives on.
 
-        At the time limit, or when the caller is cancelled, its process group is killed.
+        At the time limit, or when the caller is cancelled, its process group is killed. `stdout_bytes` replaces
+        the limit on its standard output. Give a path as `stdin` only to a trusted program, which could open it to write.
         """
         if not self._socket:
             raise SandboxError("the sandbox is not running")
@@ -169,10 +172,10 @@ class Sandbox:
         control, theirs = socket.socketpair()
         with control:
             with theirs, ExitStack() as sent:
-                outputs = [_Output(output_bytes or self.limits.output_bytes, self._outputs) for _ in range(2)]
+                outputs = [_Output(size or self.limits.output_bytes, self._outputs) for size in (stdout_bytes, None)]
                 for output in outputs:
                     sent.callback(os.close, output.write_fd)
-                inputs = [sent.enter_context(_memory_file(data)).fileno() for data in (request, stdin)]
+                inputs = [sent.enter_context(_open(data)).fileno() for data in (request, stdin)]
                 try:
                     socket.send_fds(self._socket, [b"r"], [theirs.fileno(), *inputs, *(o.write_fd for o in outputs)])
                 except OSError as error:
@@ -189,7 +192,7 @@ class Sandbox:
         stdout, stderr = (bytes(output.data) for output in outputs)
         return CommandResult(int(code) if code else None, stdout, stderr, any(o.truncated for o in outputs))
 
-    async def write(self, path: str, data: bytes, mode: int = 0o644) -> None:
+    async def write(self, path: str, data: bytes | Path, mode: int = 0o644) -> None:
         """Write a file in the sandbox, and make the folders above it."""
         script = f'mkdir -p -- "$2" && cat > "$1" && chmod {mode & 0o777:o} -- "$1"'
         await self._transfer(f"write {path}", script, path, str(PurePosixPath(path).parent), stdin=data)
@@ -224,16 +227,22 @@ class Sandbox:
         except tarfile.TarError as error:
             raise TransferError(f"could not read {folder} in the sandbox: {printable(brief(error))}") from error
 
-    async def _transfer(self, action: str, script: str, *arguments: str, stdin: bytes = b"") -> bytes:
+    async def _transfer(self, action: str, script: str, *arguments: str, stdin: bytes | Path = b"") -> bytes:
         limit = self.limits.download_mb * MB
         argv = ["/usr/bin/env", "bash", "-o", "pipefail", "-c", f"({script}) | head -c {limit + 1}", "-", *arguments]
-        result = await self.run(argv, stdin=stdin, timeout_s=_TRANSFER_TIMEOUT_S, output_bytes=limit)
-        if result.truncated:
+        result = await self.run(argv, stdin=stdin, timeout_s=_TRANSFER_TIMEOUT_S, stdout_bytes=limit)
+        if result.truncated and len(result.stdout) == limit:
             raise TransferError(f"could not {action} in the sandbox: it is over {self.limits.download_mb} MB")
         if result.exit_code != 0:
             reason = printable(result.stderr[:300].decode(errors="replace").strip()) or "it is not a file"
             raise TransferError(f"could not {action} in the sandbox: {reason}")
         return result.stdout
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, _T]) -> _T:
+    """Run a coroutine to its end on a thread of its own, since the caller's may have an event loop, as in a notebook."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, coroutine).result()
 
 
 def check_sandbox() -> None:
@@ -247,7 +256,7 @@ def check_sandbox() -> None:
     if not find_program("bwrap"):
         raise InputError(f"the sandbox needs bubblewrap, and there is no bwrap on PATH; {install}")
     try:
-        asyncio.run(start_and_stop())
+        run_blocking(start_and_stop())
     except SandboxError as error:
         allow = "it needs user namespaces, and docs/sandboxes.md says how to allow them on a host and in a container"
         raise InputError(f"{error}; {install if 'Unknown option' in str(error) else allow}") from error
@@ -270,7 +279,10 @@ async def _map_root_to_nobody(setup: socket.socket) -> None:
     setup.send(b"1")
 
 
-def _memory_file(data: bytes) -> BinaryIO:
+def _open(data: bytes | Path) -> BinaryIO:
+    """Open a file, or bytes as a file in memory, to pass to a command."""
+    if isinstance(data, Path):
+        return data.open("rb")
     # conda-forge's Python is built without os.memfd_create.
     if (fd := _libc.memfd_create(b"sandbox", _MFD_CLOEXEC)) < 0:
         raise SandboxError(f"could not send a command to the sandbox: {os.strerror(ctypes.get_errno())}")

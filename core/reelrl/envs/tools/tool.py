@@ -29,6 +29,7 @@ class ToolContext:
     prompt_images: Sequence[Medium]
     view_size: Callable[[Medium], Size]  # the size at which the model gets an image
     returned_images: list[Medium] = field(default_factory=list)
+    returned_videos: list[Medium] = field(default_factory=list)
     state: bytes = pickle.dumps({})  # the `episode_state` of the user's tools, which only their workers unpickle
 
     @property
@@ -37,8 +38,9 @@ class ToolContext:
         return [*self.prompt_images, *self.returned_images]
 
     def add_returned(self, media: Sequence[Medium]) -> None:
-        """Let later calls use the images that a tool has returned."""
+        """Let later calls use the images and videos that a tool has returned."""
         self.returned_images += [medium for medium in media if medium.kind == "image"]
+        self.returned_videos += [medium for medium in media if medium.kind == "video"]
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,13 @@ from reelrl.envs.tools import zoom
 from reelrl.envs.tools.clip import clip_tool
 from reelrl.envs.tools.custom import custom_tool, inspect_tool
 from reelrl.envs.tools.formats import FORMATS, CallText, template_format
+from reelrl.envs.tools.python import python_tool
 from reelrl.envs.tools.tool import Tool, ToolContext, ToolError, UnreadableMedia, quoted
 from reelrl.errors import InputError, suggest
 from reelrl.types import Event, Medium, Message, Question, ToolCall
 from reelrl.workers import WorkerPool
 
-_BUILT_IN = {"zoom": zoom.zoom_tool, "clip": clip_tool}
+_BUILT_IN = {"zoom": zoom.zoom_tool, "clip": clip_tool, "python": python_tool}
 log = logging.getLogger(__name__)
 
 
