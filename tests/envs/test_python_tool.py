@@ -19,7 +19,7 @@ from scripted import ScriptedEngine, run_group
 pytestmark = pytest.mark.usefixtures("bwrap")
 PICTURE, TIMES = noise(300, 200), [i / 4 for i in range(16)]
 ASKED = question("<image>What?", [PICTURE])
-ON = ["rollout.max_turns=9", "tools.use=python,zoom,clip"]
+ON = ["rollout.max_turns=9", "tools.use=[python, zoom, clip]"]
 
 
 def call(name="python", **arguments):

@@ -67,6 +67,7 @@ def test_the_users_files_variables_and_servers_are_out_of_reach(monkeypatch, tmp
     (private := tmp_path / "private").write_text(marker)
     sh = request.getfixturevalue("sh")
     assert sh(f"ls {private} {__file__} {reelrl.__file__} 2>/dev/null; ls -A /home /tmp") == "/home:\n\n/tmp:"
+    assert not sh("find /opt -path '*/site-packages/*'")
     assert "PATH=" in (variables := sh("env")) and marker not in variables
     assert (
         "Read-only" in sh(f"touch /usr/bin/{marker}") and sh("id -un; grep CapEff /proc/self/status")[-16:] == "0" * 16

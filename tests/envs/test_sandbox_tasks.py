@@ -97,8 +97,9 @@ def test_a_dockerfile_is_carried_out_and_the_rest_of_it_is_noted(tmp_path):
         "/tmp/one.txt",
     ]
     write(tmp_path, {"task.toml": '[environment]\nnetwork_mode = "public"', "environment/docker-compose.yaml": ""})
+    write(tmp_path, {"tests/test.sh": "# curl\ncd /app && uvx pytest", "solution/solve.sh": "echo curl"})
     expected = [":5: the image python:3", ":15: `apt-get update`", "install -y jq", "curl -s localhost | sh", "--from"]
-    expected += ["`pip install rich`", "USER is ignored", "docker-compose.yaml", "asks for a network"]
+    expected += ["`pip install rich`", "USER is ignored", "docker-compose.yaml", "`uvx pytest`", "asks for a network"]
     assert all(part in note for part, note in zip(expected, dockerfile_notes(tmp_path), strict=True))
 
 
@@ -120,7 +121,7 @@ def test_a_bad_line_is_named(tmp_path, line):
 
 
 TRIALS = """
-import asyncio, json, sys
+import asyncio, json, os, sys
 from harbor.agents.nop import NopAgent
 from harbor.agents.terminus_2.tmux_session import TmuxSession
 from harbor.models.trial.config import TrialConfig
@@ -130,11 +131,13 @@ from reelrl.envs.sandbox import HARBOR_IMPORT_PATH
 class Typist(NopAgent):
     async def run(self, instruction, environment, context):
         await (tmux := TmuxSession("t", environment, "/logs/agent/pane", None, None)).start()
-        await tmux.send_keys(["ls /tests /solution; echo $WORD > answer", "Enter"], block=True)
-        context.metadata = {"screen": await tmux.capture_pane()}
+        first = await tmux.capture_pane()
+        await tmux.send_keys(["ls /tests /solution; cat /shared/$WORD > answer", "Enter"], block=True)
+        context.metadata = {"first": first.strip(), "screen": await tmux.capture_pane()}
 
 async def trial(task, agent):
-    environment = {"import_path": HARBOR_IMPORT_PATH, "kwargs": {"disk_mb": 8, "download_mb": 4}}
+    mounts = [{"type": "bind", "source": os.path.abspath("shared"), "target": "/shared", "read_only": True}]
+    environment = {"import_path": HARBOR_IMPORT_PATH, "mounts": mounts, "kwargs": {"disk_mb": 8, "download_mb": 4}}
     config = TrialConfig(task={"path": task}, trials_dir="trials", agent=agent, environment=environment)
     result = await (await Trial.create(config)).run()
     if result.exception_info:
@@ -168,6 +171,7 @@ def test_harbor_runs_trials_in_the_back_end(tmp_path):
     }
     for name, files in changes.items():
         write(tmp_path / name, TASK | files)
+    write(tmp_path, {"shared/red": "red"})
     (tmp_path / "path").mkdir()
     (tmp_path / "path/reelrl").symlink_to(Path(reelrl.__file__).parent)
     trials = [
@@ -179,4 +183,4 @@ def test_harbor_runs_trials_in_the_back_end(tmp_path):
     done = subprocess.run([python, "-c", TRIALS, json.dumps(trials)], cwd=tmp_path, env=env, stdout=subprocess.PIPE)
     (reward, typed), *others = json.loads(done.stdout)
     assert others == [[0, None], [1, None], [1, None], "RewardFileNotFoundError", "SandboxBuildFailedError"]
-    assert reward == 1 and "root@sandbox:/app# " in typed["screen"] and typed["screen"].count("No such file") == 2
+    assert reward == 1 and typed["first"] == "root@sandbox:/app#" and typed["screen"].count("No such file") == 2

@@ -78,12 +78,12 @@ def sandbox_arguments(limits: Limits, read_only: Mapping[str, Path], volumes: Ma
     for path in filter(Path.exists, map(Path, system)):
         arguments += ["--symlink", str(path.readlink())] if path.is_symlink() else ["--ro-bind", str(path)]
         arguments.append(str(path))
-    mounts, files = {f"{OWN}/init.py": Path(__file__).with_name("init.py"), **read_only}, dict(_FILES)
+    files = dict(_FILES)
     for name, program in (("python3", sys.executable), ("tmux", find_program("tmux"))):
         if program:
-            its_mounts, files[f"{OWN}/bin/{name}"] = _relocate(name, Path(program).resolve())
-            mounts |= its_mounts
-    for target, source in mounts.items():
+            mounts, files[f"{OWN}/bin/{name}"] = _relocate(name, Path(program).resolve())
+            arguments += mounts
+    for target, source in {f"{OWN}/init.py": Path(__file__).with_name("init.py"), **read_only}.items():
         arguments += ["--ro-bind", str(source), target]
     rlimits = {
         "RLIMIT_DATA": limits.memory_mb * MB,
@@ -96,12 +96,17 @@ def sandbox_arguments(limits: Limits, read_only: Mapping[str, Path], volumes: Ma
     return [*arguments, "--remount-ro", "/dev", "--chdir", "/", "--as-pid-1", *init]
 
 
-def _relocate(name: str, program: Path) -> tuple[dict[str, Path], str]:
+def _relocate(name: str, program: Path) -> tuple[list[str], str]:
     """Return the mounts that bring a program and its libraries into the sandbox, and a script that starts it there."""
     if program.is_relative_to("/usr") and program.parts[2] in _SYSTEM:
-        return {}, f'#!/bin/sh\nexec {program} "$@"\n'
+        return [], f'#!/bin/sh\nexec {program} "$@"\n'
     prefix, moved = Path(sys.base_prefix) if name == "python3" else program.parent.parent, f"{OWN}/{name}"
-    mounts = {f"{moved}/{folder}": prefix / folder for folder in ("lib", "lib64") if (prefix / folder).is_dir()}
+    mounts = ["--ro-bind", str(program), f"{moved}/bin/{name}"]
+    for folder in ("lib", "lib64"):
+        mounts += ["--ro-bind-try", str(prefix / folder), f"{moved}/{folder}"]
+        for packages in prefix.glob(f"{folder}/python*/site-packages"):  # the user's own code may be installed there
+            hidden = f"{moved}/{packages.relative_to(prefix)}"
+            mounts += [] if packages.is_symlink() else ["--tmpfs", hidden, "--remount-ro", hidden]
     # A Python may name its libpython by an absolute path. tmux must not pass such a variable on to the task's shell.
     libraries = f"LD_LIBRARY_PATH={moved}/lib " if name == "python3" else ""
-    return {**mounts, f"{moved}/bin/{name}": program}, f'#!/bin/sh\n{libraries}exec {moved}/bin/{name} "$@"\n'
+    return mounts, f'#!/bin/sh\n{libraries}exec {moved}/bin/{name} "$@"\n'

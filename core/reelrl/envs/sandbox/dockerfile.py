@@ -106,6 +106,11 @@ def dockerfile_notes(task_dir: Path) -> list[str]:
     notes = read_dockerfile(task_dir / "environment").notes
     for path in sorted((task_dir / "environment").glob("*compose.y*ml")):
         notes.append(f"{path.name} is not used, so its services don't run")
+    for script in ("solution/solve.sh", "tests/test.sh"):
+        with suppress(InputError):  # a script need not be UTF-8
+            commands = (command for line in _lines(task_dir / script) for command in _COMMAND.findall(line))
+            if online := next((each for each in commands if _starts_with(_SKIPPED["needs a network"], each)), None):
+                notes.append(f"{script}: {_shown(online)} may need a network, and the sandbox has none")
     config = {}
     with suppress(OSError, ValueError):  # whoever loads the task reports a bad task.toml
         config = tomllib.loads((task_dir / "task.toml").read_text(encoding="utf-8"))
@@ -211,9 +216,8 @@ def _add_run(instruction: _Instruction, recipe: Recipe, origin: str) -> None:
 
     def replace_skipped(command: re.Match[str]) -> str:
         for reason, pattern in _SKIPPED.items():
-            if match := re.match(rf"{_COMMAND_START}(?:{pattern})(?!\S)", re.sub(r"\s+", " ", command[0])):
-                shown = " ".join(command[0].split())[:80]
-                recipe.notes.append(f"Dockerfile:{instruction.line}: `{shown}` is skipped, because it {reason}")
+            if match := _starts_with(pattern, command[0]):
+                recipe.notes.append(f"Dockerfile:{instruction.line}: {_shown(command[0])} is skipped; it {reason}")
                 return f"{match['keywords']}true "
         return command[0]
 
@@ -229,6 +233,14 @@ def _add_run(instruction: _Instruction, recipe: Recipe, origin: str) -> None:
     script = _COMMAND.sub(replace_skipped, shlex.join(argv) if argv else text)
     script += "".join(f"\n{body}{end}" for end, _, body in heredocs)
     recipe.steps.append(Run(origin, (*recipe.shell, script), recipe.workdir, {**recipe.args, **recipe.env}))
+
+
+def _starts_with(programs: str, command: str) -> re.Match[str] | None:
+    return re.match(rf"{_COMMAND_START}(?:{programs})(?!\S)", re.sub(r"\s+", " ", command))
+
+
+def _shown(command: str) -> str:
+    return f"`{' '.join(command.split())[:80]}`"
 
 
 def _add_copy(instruction: _Instruction, recipe: Recipe, variables: dict[str, str], origin: str) -> None:

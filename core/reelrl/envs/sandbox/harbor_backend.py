@@ -1,5 +1,6 @@
 """Run Harbor's trials in bubblewrap. Only Harbor's own Python can import this module."""
 
+import re
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,11 @@ from reelrl.envs.sandbox.bubblewrap import Limits
 from reelrl.envs.sandbox.build import BuildError, build
 from reelrl.envs.sandbox.dockerfile import read_dockerfile
 from reelrl.envs.sandbox.sandbox import Sandbox
+
+# terminus-2 reads its first screen as soon as tmux has started. On a busy machine the shell's prompt may come later.
+_OPENS_TERMINAL = re.compile(r"tmux new-session .*'bash --login'")
+_AWAIT_PROMPT = "until tmux capture-pane -p | grep -q .; do sleep 0.01; done"
+_PROMPT_TIMEOUT_S = 10
 
 
 class BubblewrapEnvironment(BaseEnvironment):  # type: ignore[misc]
@@ -30,7 +36,9 @@ class BubblewrapEnvironment(BaseEnvironment):  # type: ignore[misc]
         # Logs have space of their own, so an agent that floods its terminal still gets verified and its log still fits
         # in a download.
         logs = dict.fromkeys(("/logs/agent", "/logs/verifier"), max(1, limits.download_mb // 4))
-        self._sandbox = Sandbox(limits, volumes=logs)
+        for mount in (mount for mount in self._host_mounts if mount["type"] != "bind" or not mount.get("read_only")):
+            raise ValueError(f"bubblewrap takes only read-only bind mounts; make {mount['target']} one, or remove it")
+        self._sandbox = Sandbox(limits, {mount["target"]: Path(mount["source"]) for mount in self._host_mounts}, logs)
 
     @staticmethod
     def type() -> str:
@@ -86,6 +94,8 @@ class BubblewrapEnvironment(BaseEnvironment):  # type: ignore[misc]
         )
         if result.exit_code is None:
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
+        if result.exit_code == 0 and _OPENS_TERMINAL.search(command):
+            await self._sandbox.run(["/bin/bash", "-c", _AWAIT_PROMPT], timeout_s=_PROMPT_TIMEOUT_S)
         stdout, stderr = (data.decode(errors="replace") for data in (result.stdout, result.stderr))
         if result.truncated:
             stderr += f"\n[the output was cut at {self._sandbox.limits.output_bytes} bytes]"

@@ -47,7 +47,7 @@ def become_command(request_fd: int, streams: list[int], rlimits: dict[str, int])
             os.dup2(stream, number)
         request = json.loads(os.pread(request_fd, os.fstat(request_fd).st_size, 0))
         signal.set_wakeup_fd(-1)
-        os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+        os.closerange(3, max(int(path.name) for path in Path("/proc/self/fd").iterdir()) + 1)
         for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored, signal.SIG_DFL)
         for name, value in rlimits.items():

@@ -164,7 +164,7 @@ class Sandbox:
         """Run a program, named by its absolute path, until it exits. What it starts in the background lives on.
 
         At the time limit, or when the caller is cancelled, its process group is killed. `stdout_bytes` replaces
-        the limit on its standard output. Give a path as `stdin` only to a trusted program, which could open it to write.
+        the limit on its standard output. Give a path as `stdin` only to a trusted program: it could write there.
         """
         if not self._socket:
             raise SandboxError("the sandbox is not running")
@@ -240,7 +240,7 @@ class Sandbox:
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, _T]) -> _T:
-    """Run a coroutine to its end on a thread of its own, since the caller's may have an event loop, as in a notebook."""
+    """Run a coroutine on a thread of its own, since the caller's may have an event loop, as in a notebook."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(asyncio.run, coroutine).result()
 
