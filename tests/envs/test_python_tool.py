@@ -117,6 +117,15 @@ def test_code_sees_only_the_prompts_frames_of_a_video_that_is_not_shown_whole(tm
     assert json.loads(text(result)) == expected
 
 
+@pytest.mark.slow
+def test_frames_of_a_rotated_video_are_upright_as_in_the_prompt(tmp_path):
+    write_video(path := tmp_path / "v.mp4", [noise(96, 64)] * 4, TIMES[:4], rotation=90)
+    asked = question("<video>", videos=[str(path)])
+    (medium,) = load_media(asked, load_settings([]).data)
+    (result,) = results([call(code="next(read_frames(videos[0]))[1]")], asked=asked)
+    assert np.abs(np.asarray(shown(result)[0], int) - np.asarray(medium.frames[0])).mean() < 10
+
+
 def fake_bwrap(monkeypatch, folder, script):
     """Put a script in bubblewrap's place, or nothing."""
     monkeypatch.setattr(sys, "prefix", str(folder))

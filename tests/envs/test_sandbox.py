@@ -18,6 +18,7 @@ import pytest
 import reelrl
 from reelrl.envs.sandbox import Limits, Sandbox, SandboxError, TransferError
 from reelrl.envs.sandbox.bubblewrap import NOBODY, is_host_root
+from reelrl.errors import InputError
 from sandboxes import bwrap, eventually, installed, processes_with  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("bwrap")
@@ -145,6 +146,15 @@ def test_a_download_stays_in_its_target_even_if_the_task_has_its_own_tar(sh, tmp
     with pytest.raises(TransferError, match="outside"):
         sh.wait(sh.sandbox.download("/tmp", tmp_path / "out"))
     assert [path.name for path in tmp_path.rglob("*")] == ["out"]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [({"memory": 5}, "did you mean memory_mb"), ({"disk_mb": "1G"}, "disk_mb is '1G'"), ({"processes": 0}, "above 0")],
+)
+def test_a_wrong_limit_is_named(keywords, message):
+    with pytest.raises(InputError, match=message):
+        Limits.from_keywords(keywords)
 
 
 PARENT = """

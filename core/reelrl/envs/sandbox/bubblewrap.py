@@ -5,10 +5,11 @@ import os
 import shutil
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any, Self
 
-from reelrl.errors import ReelError
+from reelrl.errors import InputError, ReelError, suggest
 
 MB = 2**20
 NOBODY = 65534
@@ -51,6 +52,17 @@ class Limits:
     processes: int = 256  # threads count too
     output_bytes: int = MB  # kept of each command's stdout, and of its stderr
     download_mb: int = 64  # for each copy out of the sandbox
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
+        """Return the limits that a user has written, or raise InputError."""
+        names = [field.name for field in fields(cls)]
+        for name, value in keywords.items():
+            if name not in names:
+                raise InputError(f"the bubblewrap sandbox has no limit named {name}; {suggest(name, names)}")
+            if type(value) is not int or value < 1:
+                raise InputError(f"the bubblewrap sandbox's {name} is {value!r}; make it a whole number above 0")
+        return cls(**keywords)
 
 
 def find_program(name: str) -> str | None:

@@ -11,7 +11,7 @@ from harbor.environments.capabilities import EnvironmentCapabilities
 from reelrl.envs.sandbox.bubblewrap import Limits
 from reelrl.envs.sandbox.build import BuildError, build
 from reelrl.envs.sandbox.dockerfile import read_dockerfile
-from reelrl.envs.sandbox.sandbox import Sandbox
+from reelrl.envs.sandbox.sandbox import Sandbox, check_sandbox
 
 # terminus-2 reads its first screen as soon as tmux has started. On a busy machine the shell's prompt may come later.
 _OPENS_TERMINAL = re.compile(r"tmux new-session .*'bash --login'")
@@ -26,7 +26,7 @@ class BubblewrapEnvironment(BaseEnvironment):  # type: ignore[misc]
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        limits = Limits(**{field.name: kwargs.pop(field.name) for field in fields(Limits) if field.name in kwargs})
+        limits = Limits.from_keywords({f.name: kwargs.pop(f.name) for f in fields(Limits) if f.name in kwargs})
         super().__init__(*args, **kwargs)
         limits = replace(
             limits,
@@ -44,6 +44,11 @@ class BubblewrapEnvironment(BaseEnvironment):  # type: ignore[misc]
     def type() -> str:
         """Return the back end's name."""
         return "bubblewrap"
+
+    @classmethod
+    def preflight(cls, kwargs: dict[str, Any] | None = None) -> None:
+        """Raise an InputError with the remedy if a keyword argument is wrong, or this machine can't start a sandbox."""
+        check_sandbox(Limits.from_keywords(kwargs or {}))
 
     @property
     def capabilities(self) -> EnvironmentCapabilities:

@@ -245,11 +245,11 @@ def run_blocking(coroutine: Coroutine[Any, Any, _T]) -> _T:
         return thread.submit(asyncio.run, coroutine).result()
 
 
-def check_sandbox() -> None:
+def check_sandbox(limits: Limits | None = None) -> None:
     """Start a sandbox and stop it again. If this machine can't, raise an InputError with the remedy."""
 
     async def start_and_stop() -> None:
-        async with Sandbox(Limits()):
+        async with Sandbox(limits or Limits()):
             pass
 
     install = "run `make harbor`, or install your system's bubblewrap, 0.8 or later"
