@@ -1,4 +1,4 @@
-"""The `serve` and `receive` commands run on a node that serves a trainer elsewhere."""
+"""The `serve` command serves a model to chat clients or to a trainer elsewhere, and `receive` takes its weights."""
 
 import signal
 import socket
@@ -10,26 +10,90 @@ from typing import Annotated
 
 import typer
 
-from reelrl.cli.options import Arguments, prepare_libraries
-from reelrl.errors import InputError
+from reelrl.cli.options import prepare_libraries
+from reelrl.errors import InputError, require_extra
+
+CHAT_PORT = 8000
 
 
 def serve(
-    arguments: Arguments = None,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL_OR_RUN] [CONFIG.yaml ...] [key=value ...]",
+            help="A model's folder or Hub name, a checkpoint or a run; then settings.",
+            show_default=False,
+        ),
+    ] = None,
     host: Annotated[
-        str, typer.Option(help="The address to listen on. Whoever reaches it can replace the weights.")
+        str, typer.Option(help="The address to listen on. Whoever reaches vLLM or SGLang can replace the weights.")
     ] = "127.0.0.1",
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help=f"The port for chat: {CHAT_PORT} by default, 0 for a free one.")
+    ] = None,
+    media_root: Annotated[
+        Path | None, typer.Option(exists=True, file_okay=False, help="A folder whose files chat requests may name.")
+    ] = None,
 ) -> None:
-    """Run vLLM or SGLang on this node's GPUs, set up for a trainer elsewhere. Prints its rollout.url.
+    """Serve OpenAI's chat API for a model or a run, or run vLLM or SGLang for a trainer elsewhere.
 
-    With server.transport=delta it also receives the weights, on the port after the servers'.
+    With MODEL_OR_RUN it prints the API's base URL. With rollout.engine=vllm or sglang it prints the trainer's
+    rollout.url, and with server.transport=delta it also receives the weights, on the port after the servers'.
+
+    Example: reelrl serve runs/reelrl/demo --port 8000
 
     Example: reelrl serve commands/base.yaml rollout.engine=vllm server.python=/opt/vllm server.port=8000
     """
+    arguments, asks_for_chat = arguments or [], port is not None or media_root is not None
+    if arguments and _names_model(arguments[0]) and (asks_for_chat or not _names_rollout_servers(arguments)):
+        _serve_chat(arguments, host, CHAT_PORT if port is None else port, media_root)
+    elif asks_for_chat:
+        raise InputError(
+            "--port and --media-root are for chat; name a model or a run first, or give vLLM or SGLang server.port=N"
+        )
+    else:
+        _serve_rollouts(arguments, host)
+
+
+def _names_model(argument: str) -> bool:
+    """Return whether an argument is a folder or a Hub name, and so neither a settings file nor `key=value`."""
+    path = Path(argument).expanduser()
+    with suppress(OSError):  # too long to be a file's name
+        return path.is_dir() or not ("=" in argument or path.exists() or path.suffix in (".yaml", ".yml"))
+    return False
+
+
+def _names_rollout_servers(arguments: list[str]) -> bool:
+    """Return whether the first argument is a run's folder that stands for its settings, which start vLLM or SGLang."""
+    from reelrl.config import load_settings
+
+    if not (Path(arguments[0]) / "config.yaml").is_file():
+        return False
+    rollout = load_settings(arguments, allow_masks=True).rollout
+    if names_servers := rollout.engine != "embedded" and not rollout.url:
+        from reelrl.cli.display import note
+
+        note(f"starting {rollout.engine} for a trainer; to chat with this run's checkpoint instead, add --port")
+    return names_servers
+
+
+def _serve_chat(arguments: list[str], host: str, port: int, media_root: Path | None) -> None:
+    from reelrl.cli.display import progress
+
+    prepare_libraries()
+    require_extra("train", "the chat API", "starlette", "uvicorn")
+    from reelrl.jobs.serve import serve_chat
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    with progress(), suppress(KeyboardInterrupt):
+        serve_chat(arguments[0], arguments[1:], host, port, media_root, lambda url: print(url, flush=True))
+
+
+def _serve_rollouts(arguments: list[str], host: str) -> None:
     from reelrl.cli.display import progress
     from reelrl.config import load_settings
 
-    settings = load_settings(arguments or [])
+    settings = load_settings(arguments)
     prepare_libraries()
     from reelrl.engines.servers.serving import serve
 

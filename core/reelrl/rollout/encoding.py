@@ -29,6 +29,7 @@ class EncodedPrompt:
     images: tuple[Medium, ...]  # for the tools; none in a run without them
     events: tuple[Event, ...]
     seen: tuple[Medium, ...] = ()  # all its media as the model gets them, if the Encoder keeps those
+    from_agent: bool = False  # if so, it lacks the run's tools, and `reencode_prompt` can't make it again
 
 
 class Encoder:

@@ -23,8 +23,8 @@ class PastReply:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """A Plan says how to build a request's context: from `start`, each step's messages and then its earlier reply."""
+class HistoryMatch:
+    """A HistoryMatch splits a request: after `start` come each step's messages, and then its earlier reply."""
 
     start: PastReply | None  # ends the longest part of the history that is unchanged; None for a new prompt
     steps: list[tuple[tuple[Message, ...], PastReply | None]]  # the last has no reply yet
@@ -38,7 +38,7 @@ class History:
         self._by_text: dict[bytes, list[PastReply]] = {}
         self._by_prefix: dict[bytes, list[PastReply]] = {}
 
-    def plan(self, request: ChatRequest) -> Plan:
+    def match(self, request: ChatRequest) -> HistoryMatch:
         """Split a request's messages at the replies that were sampled. Any other assistant message stays text."""
         messages, keys = request.messages, [_key(message, request.media) for message in request.messages]
         _, *prefixes = accumulate(keys, _chain, initial=_digest([request.tools, request.thinking]))
@@ -52,13 +52,13 @@ class History:
             if keys[index] in self._by_text and index > first and messages[index - 1].role != "assistant":
                 steps.append((messages[first:index], _closest(self._by_text[keys[index]], messages[index])))
                 first = index + 1
-        return Plan(start, [*steps, (messages[first:], None)], prefixes[-1])
+        return HistoryMatch(start, [*steps, (messages[first:], None)], prefixes[-1])
 
-    def add(self, plan: Plan, past: PastReply, forms: Sequence[Message]) -> None:
+    def add(self, match: HistoryMatch, past: PastReply, forms: Sequence[Message]) -> None:
         """Remember the reply to a request, under each of the forms in which the agent may send it back."""
         for key in {_key(form, ()) for form in forms}:
             self._by_text.setdefault(key, []).append(past)
-            self._by_prefix.setdefault(_chain(plan.digest, key), []).append(past)
+            self._by_prefix.setdefault(_chain(match.digest, key), []).append(past)
 
 
 def _closest(candidates: Sequence[PastReply], sent: Message) -> PastReply:

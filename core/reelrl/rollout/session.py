@@ -12,11 +12,11 @@ from reelrl.envs.base import BadRequest, ChatMessage, ChatRequest, ChatResult, C
 from reelrl.errors import InputError, Unusable
 from reelrl.event_loop import EventLoop
 from reelrl.rewards.extraction import Response, prompt_opens_thinking
+from reelrl.rollout.agent_context import AgentContexts, HistoryTooLong
 from reelrl.rollout.agent_encoding import as_message, show_media
 from reelrl.rollout.encoding import EncodedPrompt, Encoder
 from reelrl.rollout.equality import are_equal
-from reelrl.rollout.guard import Fitted
-from reelrl.rollout.history import History, PastReply, Plan
+from reelrl.rollout.history import History, PastReply
 from reelrl.rollout.responses import make_response
 from reelrl.types import (
     Completion,
@@ -50,24 +50,13 @@ class SessionContext:
     step: int | None = None  # None in validation
 
 
-@dataclass(frozen=True)
-class _AgentContext:
-    """This is an agent's request in tokens, with what is to be recorded of it once it has a reply."""
-
-    span: Span
-    seen: Sequence[Medium]
-    earlier: tuple[ChatMessage, ...]
-    prompt: EncodedPrompt | None  # if the request has a new one
-    events: list[Event]
-
-
 class GroupPrompts:
     """GroupPrompts encodes a question once for all the episodes of a group that open with it."""
 
     def __init__(self, shared: SessionContext) -> None:
         self._shared = shared
         self._tasks: list[tuple[Question, asyncio.Task[EncodedPrompt | Skip]]] = []
-        self._agent_tasks: list[tuple[tuple[Question, int], asyncio.Task[Fitted]]] = []
+        self.for_agents = AgentContexts(shared.encoder)
 
     async def get(self, question: Question) -> EncodedPrompt | Skip:
         """Return the question's prompt. Only the first episode that asks for it starts the work."""
@@ -78,26 +67,6 @@ class GroupPrompts:
     async def _encode(self, question: Question) -> EncodedPrompt | Skip:
         shared = self._shared
         return await asyncio.wrap_future(shared.encoder.submit_prompt(question, shared.params.max_new_tokens))
-
-    async def get_for_agent(self, row: Question, asked: Question, reply_tokens: int) -> Fitted:
-        """Return the prompt of an agent's request. An agent that hangs up leaves the work running for the others."""
-        key = asked, reply_tokens
-        if not (task := next((task for known, task in self._agent_tasks if are_equal(known, key)), None)):
-            task = asyncio.create_task(encode_for_agent(self._shared.encoder, row, asked, None, reply_tokens))
-            self._agent_tasks.append((key, task))
-        return await asyncio.shield(task)
-
-
-async def encode_for_agent(
-    encoder: Encoder, row: Question, asked: Question, reply: Span | None, reply_tokens: int
-) -> Fitted:
-    """Encode an agent's messages on a worker thread. Their decoded frames are kept only if a reward looks at them."""
-
-    def encode() -> Fitted:
-        fitted = encoder.agent.encode(row, asked, reply, reply_tokens)
-        return replace(fitted, media=list(map(encoder.family.as_seen, fitted.media)) if encoder.keeps_media else [])
-
-    return await asyncio.to_thread(encode)
 
 
 class TokenSession:
@@ -143,59 +112,33 @@ class TokenSession:
             return await self._complete(question, show_media(question, request))
         except BadRequest as refusal:
             self._no_reply = f"the agent got no reply: {refusal}"
+            if isinstance(refusal, HistoryTooLong):  # an agent may send the same request again and again
+                self.record(StopReason.CONTEXT, *(event for event in refusal.events if event not in self._events))
             raise
 
     async def _complete(self, question: Question, request: ChatRequest) -> ChatResult:
         if len(self._completions) >= self.max_turns:
             self.record(StopReason.TURNS)
             raise BadRequest(f"the episode has used its turns (rollout.max_turns={self.max_turns})", code=OUT_OF_TURNS)
-        params, plan = self._shared.params, await asyncio.to_thread(self._history.plan, request)
+        params, match = self._shared.params, await asyncio.to_thread(self._history.match, request)
         wanted = min(params.max_new_tokens, request.max_tokens or params.max_new_tokens)
         params = replace(params, max_new_tokens=wanted, min_new_tokens=min(params.min_new_tokens, wanted))
-        context = await self._build_context(question, request, plan, wanted)
+        context = await self._prompts.for_agents.build(question, request, match, wanted)
         try:
             completion = await self._generate(context.span, replace(params, stop_text=None), request.stop)
         except ContextOverflow:
-            raise self._overflow(context.span.end, 0, wanted) from None
+            raise HistoryTooLong(self._shared.encoder.guard.overflow(context.span.end, 0, wanted)) from None
         # Nothing is awaited from here on, so a turn is recorded whole or not at all.
         reply = self._last_reply(completion, context.span, context.seen)
         end = min((reply.text.index(stop) for stop in request.stop if stop in reply.text), default=len(reply.text))
         # An agent may put back the stop text that it was not sent.
         texts = [reply.text[:end], *(reply.text[:end] + s for s in request.stop if reply.text.startswith(s, end))]
         message, *others = (as_message(text, reply, request, self.seed) for text in texts)
-        self._history.add(plan, PastReply(completion.span, message, reply, context.earlier), [message, *others])
+        self._history.add(match, PastReply(completion.span, message, reply, context.earlier), [message, *others])
         self._messages, self.prompt = [*context.earlier, reply], self.prompt or context.prompt
         self.record(*(event for event in context.events if not self.prompt or event not in self.prompt.events))
         self.record(*(ToolCall(reply.turn, call.name, call.arguments) for call in message.calls))
         return ChatResult(message, reply.is_truncated, completion, lambda token: self._decode([token]))
-
-    async def _build_context(self, row: Question, request: ChatRequest, plan: Plan, wanted: int) -> _AgentContext:
-        """Encode what is new in a request, and put the sampled tokens of earlier replies between its parts."""
-        encoder, prompt, events = self._shared.encoder, None, list[Event]()
-        reply, earlier = (plan.start.span, [*plan.start.earlier, plan.start.reply]) if plan.start else (None, [])
-        for messages, past in plan.steps:
-            asked = encoder.agent.select(row, request, messages)
-            if reply:
-                fitted = await encode_for_agent(encoder, row, asked, reply, wanted)
-                earlier.append(Observation(tuple(message.text for message in messages)))
-            else:
-                fitted = await self._prompts.get_for_agent(row, asked, wanted)
-            if not fitted.span:
-                self.record(*(event for event in fitted.events if event not in self._events))
-                raise self._overflow(reply.end if reply else 0, fitted.full_length, wanted)
-            if not reply:
-                prompt = EncodedPrompt(asked, fitted.span, (), tuple(fitted.events), tuple(fitted.media))
-            events += fitted.events
-            if past:
-                reply = Span(fitted.span, past.span.tokens)
-                earlier.append(replace(past.reply, seen=tuple(fitted.media)))
-        assert fitted.span
-        return _AgentContext(fitted.span, fitted.media, tuple(earlier), prompt, events)
-
-    def _overflow(self, before: int, length: int, wanted: int) -> BadRequest:
-        self.record(StopReason.CONTEXT)
-        message = self._shared.encoder.guard.overflow(before, length, wanted)
-        return BadRequest(message, "messages", "context_length_exceeded")
 
     def _describe_misuse(self, messages: Sequence[ChatMessage]) -> str:
         """Say why `chat` can't take these messages, and what to pass."""

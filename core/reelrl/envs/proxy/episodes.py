@@ -14,7 +14,7 @@ from starlette.requests import Request
 
 from reelrl.config import Settings
 from reelrl.envs.base import BadRequest, ChatRequest, ChatResult, Session
-from reelrl.envs.proxy.requests import Body
+from reelrl.envs.proxy.requests import ChatBody
 from reelrl.envs.proxy.server import ChatServer, http_address, listen
 from reelrl.types import Question
 
@@ -42,7 +42,7 @@ class ChatProxy:
         """Yield the base URL of the session's episode, which ends in /v1. Each call of the session runs in `guard`.
 
         When the block ends, the URL is dead and unfinished requests are dropped. If the engine or the question's media
-        failed meanwhile, that error is raised, whatever the agent made of its 500.
+        failed meanwhile, that error is raised, in place of whatever the agent made of its 500.
         """
         if not self._serving or self._serving.done():
             self._serving = asyncio.create_task(self._server.serve(self._listener.dup()))
@@ -50,14 +50,11 @@ class ChatProxy:
         episode = self._episodes[secret] = _Episode(question, session, guard, self._warn_once)
         try:
             yield f"{self._address}/{secret}/v1"
-        except Exception:
-            if not episode.failure:
-                raise
         finally:
             del self._episodes[secret]
             await episode.close()
-        if episode.failure:
-            raise episode.failure
+            if episode.failure:
+                raise episode.failure
 
     def _find(self, request: Request) -> "_Episode":
         if not (episode := self._episodes.get(request.path_params["secret"])):
@@ -76,7 +73,7 @@ class _Episode:
         self._requests: set[asyncio.Task[Any]] = set()
         self.failure: Exception | None = None
 
-    async def complete(self, body: Body, request: ChatRequest) -> list[ChatResult]:
+    async def complete(self, body: ChatBody, request: ChatRequest) -> list[ChatResult]:
         if not self._is_open:  # it ended while the body was on its way
             raise HTTPException(404, "no running episode has this URL")
         if (body.n or 1) > 1:

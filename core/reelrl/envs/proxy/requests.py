@@ -1,8 +1,10 @@
-"""Read the body of a chat completions request. Media must be in it, since nothing that it names is ever opened."""
+"""Read the body of a chat completions request. No URL in it is ever fetched."""
 
 import base64
 import json
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import unquote
 
@@ -13,6 +15,7 @@ from reelrl.envs.base import BadRequest, ChatRequest
 from reelrl.errors import InputError
 from reelrl.types import MediaOptions, MediaRef, Message
 
+_FRAMES = "data:video/jpeg"  # vLLM's form for a video's frames, which stand between commas
 # The parameters that would change the sampling in a way that no engine here offers, with the values that don't.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "frequency_penalty": (0,),
@@ -70,8 +73,17 @@ class _TemplateOptions(_Model):
     enable_thinking: bool | None = None
 
 
-class Body(_Model):
-    """A Body is a chat completions request: OpenAI's parameters, and those of vLLM's that clients often add."""
+class _VideoOptions(_Model):
+    num_frames: int | None = None  # vLLM takes -1 for no limit
+    fps: float | None = None
+
+
+class _MediaOptions(_Model):
+    video: _VideoOptions = _VideoOptions()
+
+
+class ChatBody(_Model):
+    """A ChatBody is a chat completions request: OpenAI's parameters, and those of vLLM's that clients often add."""
 
     model: str = ""
     messages: Annotated[list[_Message], Field(min_length=1)]
@@ -90,6 +102,7 @@ class Body(_Model):
     logprobs: bool | None = None
     return_token_ids: bool | None = None
     chat_template_kwargs: _TemplateOptions | None = None
+    media_io_kwargs: _MediaOptions | None = None
 
     @property
     def unsupported(self) -> list[str]:
@@ -98,10 +111,13 @@ class Body(_Model):
         return [name for name, neutral in _NEUTRAL.items() if given.get(name) not in (None, *neutral)]
 
 
-def read_request(content: bytes) -> tuple[Body, ChatRequest]:
-    """Return a request's parameters and its conversation, or raise BadRequest."""
+def read_request(content: bytes, media_root: Path | None = None) -> tuple[ChatBody, ChatRequest]:
+    """Return a request's parameters and its conversation, or raise BadRequest.
+
+    Its media are data URLs, or else files under `media_root`.
+    """
     try:
-        body = Body.model_validate(json.loads(content))
+        body = ChatBody.model_validate(json.loads(content))
     except ValidationError as error:
         first = error.errors()[0]
         param = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"]).lstrip(".")
@@ -109,7 +125,7 @@ def read_request(content: bytes) -> tuple[Body, ChatRequest]:
         raise BadRequest(problem, param or None) from error
     except (ValueError, RecursionError) as error:
         raise BadRequest("the body is not valid JSON") from error
-    media: list[MediaRef] = []
+    media = _MediaReader((body.media_io_kwargs or _MediaOptions()).video, media_root)
     messages = [_read_message(message, media, f"messages[{i}]") for i, message in enumerate(body.messages)]
     if messages[-1].role == "assistant":
         raise BadRequest("the last message is the assistant's; end with a user's or a tool's message", "messages")
@@ -117,7 +133,7 @@ def read_request(content: bytes) -> tuple[Body, ChatRequest]:
         raise BadRequest('each tool must be {"type": "function", "function": {"name": ...}}', "tools")
     return body, ChatRequest(
         _with_one_system_message(messages),
-        tuple(media),
+        tuple(media.refs),
         tools,
         may_call=(body.model_extra or {}).get("tool_choice") != "none",
         thinking=body.chat_template_kwargs.enable_thinking if body.chat_template_kwargs else None,
@@ -126,7 +142,48 @@ def read_request(content: bytes) -> tuple[Body, ChatRequest]:
     )
 
 
-def _read_message(message: _Message, media: list[MediaRef], param: str) -> Message:
+class _MediaReader:
+    """This collects a request's images and videos."""
+
+    def __init__(self, video: _VideoOptions, root: Path | None) -> None:
+        self._frames, self._fps = max(0, video.num_frames or 0) or None, max(0.0, video.fps or 0) or None
+        self._root, self.refs = root, list[MediaRef]()
+
+    def add(self, part: _Part, value: _Url | list[_Url], param: str) -> int:
+        """Return the medium's index."""
+        urls, fps = [each.url for each in (value if isinstance(value, list) else [value])], part.fps or self._fps
+        sources = tuple(source for url in urls for source in self._sources(url, param))
+        if part.type == "image_url":
+            self.refs.append(MediaRef("image", sources[0]))
+        elif isinstance(value, list) or urls[0].startswith(_FRAMES):
+            self.refs.append(MediaRef("video", sources, MediaOptions(sample_fps=fps)))
+        else:
+            options = MediaOptions(fps=fps, max_frames=self._frames) if fps else MediaOptions(nframes=self._frames)
+            self.refs.append(MediaRef("video", sources[0], options))
+        return len(self.refs) - 1
+
+    def _sources(self, url: str, param: str) -> list[Path | bytes]:
+        if self._root and url.startswith("file://"):
+            return [self._file(self._root, url.removeprefix("file://"), param)]
+        head, _, data = url.partition(",")
+        if not head.startswith("data:") or not head.endswith(";base64"):
+            raise BadRequest(f"{param}: this URL is not opened; send the medium as data:TYPE;base64,DATA", param)
+        try:
+            files = data.split(",") if head.startswith(_FRAMES) else [data]
+            return [base64.b64decode("".join(unquote(each).split()), validate=True) for each in files]
+        except ValueError as error:
+            raise BadRequest(f"{param}: its data is not valid base64", param) from error
+
+    def _file(self, root: Path, name: str, param: str) -> Path:
+        """Return a file under the root. lmms-eval writes its name as it is, and other clients quote it."""
+        for spelling in (name, unquote(name)):
+            with suppress(OSError, ValueError, RuntimeError):  # too long, with a null byte, or a loop of links
+                if (path := Path(spelling).resolve()).is_relative_to(root.resolve()) and path.is_file():
+                    return path
+        raise BadRequest(f"{param}: {name:.200} is not a file under the server's --media-root", param)
+
+
+def _read_message(message: _Message, media: _MediaReader, param: str) -> Message:
     """Return the message with its adjacent texts joined, and add its images and videos to `media`."""
     parts: list[str | int] = []
     for index, part in enumerate(message.content):
@@ -136,8 +193,7 @@ def _read_message(message: _Message, media: list[MediaRef], param: str) -> Messa
         if not isinstance(value, str):
             if message.role not in ("user", "tool"):
                 raise BadRequest(f"{where}: only a user's or a tool's message may hold media", where)
-            parts.append(len(media))
-            media.append(_read_medium(part, value, where))
+            parts.append(media.add(part, value, where))
         elif parts and isinstance(parts[-1], str):
             parts[-1] += value
         elif value:
@@ -151,28 +207,6 @@ def _read_message(message: _Message, media: list[MediaRef], param: str) -> Messa
     except InputError as error:
         raise BadRequest(f"{param}: {error}", f"{param}.tool_calls") from error
     return Message("assistant", tuple(parts), message.reasoning_content or message.reasoning or "", calls)
-
-
-def _read_medium(part: _Part, value: _Url | list[_Url], param: str) -> MediaRef:
-    if isinstance(value, list):
-        frames = tuple(frame for each in value for frame in _read_data_url(each.url, param))
-        return MediaRef("video", frames, MediaOptions(sample_fps=part.fps))
-    files = _read_data_url(value.url, param)
-    if part.type == "image_url":
-        return MediaRef("image", b"".join(files))
-    if value.url.startswith("data:video/jpeg"):  # vLLM's form for frames, which stand between commas
-        return MediaRef("video", files, MediaOptions(sample_fps=part.fps))
-    return MediaRef("video", b"".join(files), MediaOptions(fps=part.fps))
-
-
-def _read_data_url(url: str, param: str) -> tuple[bytes, ...]:
-    head, _, data = url.partition(",")
-    if not head.startswith("data:") or not head.endswith(";base64"):
-        raise BadRequest(f"{param}: no URL or file is opened; send the medium as data:TYPE;base64,DATA", param)
-    try:
-        return tuple(base64.b64decode("".join(unquote(each).split()), validate=True) for each in data.split(","))
-    except ValueError as error:
-        raise BadRequest(f"{param}: its data is not valid base64", param) from error
 
 
 def _with_one_system_message(messages: list[Message]) -> tuple[Message, ...]:

@@ -9,7 +9,7 @@ from typing import Any
 from starlette.responses import Response
 
 from reelrl.envs.base import ChatResult
-from reelrl.envs.proxy.requests import Body
+from reelrl.envs.proxy.requests import ChatBody
 from reelrl.types import Message
 
 Json = dict[str, Any]
@@ -26,7 +26,7 @@ def error_response(status: int, message: str, param: str | None = None, code: st
     return json_response({"error": {"message": message, "type": kind, "param": param, "code": code}}, status)
 
 
-def completion_response(body: Body, model: str, results: Sequence[ChatResult]) -> Response:
+def completion_response(body: ChatBody, model: str, results: Sequence[ChatResult]) -> Response:
     """Return the replies to one request: as one object, or as server-sent events if it asked for a stream."""
     head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": body.model or model}
     context = results[0].completion.span.parent
@@ -45,7 +45,7 @@ def completion_response(body: Body, model: str, results: Sequence[ChatResult]) -
     return Response("".join(f"data: {event}\n\n" for event in events), media_type="text/event-stream")
 
 
-def _choice(body: Body, index: int, result: ChatResult) -> Json:
+def _choice(body: ChatBody, index: int, result: ChatResult) -> Json:
     message, completion = result.message, result.completion
     reason = "length" if result.is_truncated else "tool_calls" if message.calls else "stop"
     choice: Json = {"index": index, "message": _message(message), "finish_reason": reason, "logprobs": None}

@@ -1,9 +1,11 @@
-"""Serve OpenAI's chat completions over HTTP. The proxy and `reelrl serve` differ only in the Backend behind it."""
+"""Serve OpenAI's chat completions over HTTP. The proxy and `reelrl serve` differ only in the ChatBackend behind it."""
 
 import asyncio
+import ipaddress
 import socket
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Protocol
 
 import uvicorn
@@ -14,7 +16,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from reelrl.envs.base import BadRequest, ChatRequest, ChatResult
-from reelrl.envs.proxy.requests import Body, read_request
+from reelrl.envs.proxy.requests import ChatBody, read_request
 from reelrl.envs.proxy.responses import completion_response, error_response, json_response
 from reelrl.errors import InputError
 
@@ -22,12 +24,12 @@ MAX_BODY_MB = 512
 KEEP_ALIVE_S = 3600  # longer than any client keeps a connection, so that none is closed under a request
 
 
-class Backend(Protocol):
-    """A Backend answers chat requests."""
+class ChatBackend(Protocol):
+    """A ChatBackend answers chat requests."""
 
     model: str
 
-    async def complete(self, body: Body, request: ChatRequest) -> Sequence[ChatResult]:
+    async def complete(self, body: ChatBody, request: ChatRequest) -> Sequence[ChatResult]:
         """Return a result for each choice, or raise BadRequest or HTTPException. A client that hangs up cancels it."""
 
 
@@ -39,6 +41,11 @@ def listen(host: str, port: int, remedy: str) -> socket.socket:
         raise InputError(f"can't listen on {host}:{port} ({error}); {remedy}") from error
 
 
+def is_loopback(listener: socket.socket) -> bool:
+    """Return whether only this machine can reach the listener."""
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
 def http_address(host: str, port: int) -> str:
     """Return the URL at which others reach a server that listens on this host and port."""
     host = socket.gethostname() if host in ("0.0.0.0", "::") else host
@@ -48,8 +55,11 @@ def http_address(host: str, port: int) -> str:
 class ChatServer:
     """A ChatServer answers under `prefix`/v1. `find_backend` may refuse a request, before its body is read."""
 
-    def __init__(self, prefix: str, find_backend: Callable[[Request], Backend]) -> None:
-        self._find_backend, self._created = find_backend, int(time.time())
+    def __init__(
+        self, prefix: str, find_backend: Callable[[Request], ChatBackend], media_root: Path | None = None
+    ) -> None:
+        """A request may name files under `media_root`, and no others."""
+        self._find_backend, self._media_root, self._created = find_backend, media_root, int(time.time())
         routes = [
             Route(f"{prefix}/v1/chat/completions", self._chat, methods=["POST"]),
             Route(f"{prefix}/v1/models", self._models),
@@ -83,7 +93,7 @@ class ChatServer:
 
     async def _chat(self, request: Request) -> Response:
         backend = self._find_backend(request)
-        body, chat = await asyncio.to_thread(read_request, await _read_body(request))
+        body, chat = await asyncio.to_thread(read_request, await _read_body(request), self._media_root)
         # Once the body is read, all that can still come from the client is its hanging up.
         work, hang_up = asyncio.create_task(backend.complete(body, chat)), asyncio.create_task(request.receive())
         try:
