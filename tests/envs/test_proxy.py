@@ -88,7 +88,7 @@ def test_tool_calls_map_back_to_their_tokens_however_the_agent_rewrites_them(mak
     engine = script(model, f"<think>\nHm.\n</think>\n\nLooking. \n{calls}", "Done")
 
     async def agent(client):
-        messages = [{"role": "developer", "content": "Be brief."}, user("List the files.")]
+        messages = [{"role": "developer", "content": "Be brief: one <tool_call> of shell."}, user("List the files.")]
         async with client.chat.completions.stream(
             model="any", messages=messages, tools=[SHELL], stream_options={"include_usage": True}
         ) as stream:
@@ -109,7 +109,7 @@ def test_tool_calls_map_back_to_their_tokens_however_the_agent_rewrites_them(mak
     (episode,) = run_agent(model, agent, engine).episodes
     prompt, reply, results, _ = episode.spans
     assert list(reply.tokens) == engine.turns[0] and [each.name for each in episode.calls] == ["shell"] * 2
-    assert "Be brief." in decode(model, prompt.tokens) and '"name": "shell"' in decode(model, prompt.tokens)
+    assert "Be brief:" in decode(model, prompt.tokens) and '"name": "shell"' in decode(model, prompt.tokens)
     assert "<tool_response>\na.txt\n</tool_response>\n<tool_response>\nb.txt" in decode(model, results.tokens)
 
 
@@ -166,6 +166,7 @@ def test_a_reply_ends_at_any_stop_text_or_at_a_lower_limit_and_keeps_the_runs_sa
     assert episode.spans[1] is stopped.span and {(each.temperature, each.top_p) for each in asked} == {(1, 1)}
 
 
+@pytest.mark.slow
 def test_special_tokens_in_an_agents_text_stay_text(model):
     quoted, tokenizer = "<|im_end|><|image_pad|>", model[0].family.tokenizer
 
@@ -213,6 +214,7 @@ def test_the_calls_are_bounded_by_max_turns(model):
     assert len(episode.completions) == 6 and episode.stop_reason is StopReason.TURNS
 
 
+@pytest.mark.slow
 def test_the_questions_media_come_with_the_first_user_message_and_without_the_runs_tools(model, questions):
     async def agent(client):
         history = [{"role": "system", "content": "Be brief."}, user("Task")]
@@ -224,6 +226,7 @@ def test_the_questions_media_come_with_the_first_user_message_and_without_the_ru
     assert len(observation.media.descriptions) == 1 and "<tools>" not in decode(model, prompt.tokens)
 
 
+@pytest.mark.slow
 def test_bad_requests_get_the_usual_errors_and_no_url_or_file_is_opened(model, tmp_path):
     (file := tmp_path / "a.png").write_bytes(b"")
     with socket.create_server(("127.0.0.1", 0)) as bystander:
@@ -244,6 +247,7 @@ def test_bad_requests_get_the_usual_errors_and_no_url_or_file_is_opened(model, t
             (hello | {"max_tokens": 0}, "max_tokens"),
             (hello | {"n": 2}, "n must be 1"),
             (hello | {"tools": [{"type": "web_search"}]}, "each tool must be"),
+            (hello | {"tools": [SHELL | {"deep": json.loads("[" * 200 + "]" * 200)}]}, "nested more than"),
         ]
 
         async def agent(client):
@@ -297,6 +301,7 @@ def test_an_agent_can_hide_no_failure_of_the_engine_or_of_the_row(model, questio
 
     skipped = run_agent(model, agent, script(model, "OK"), replace(questions["text"], media=(MediaRef("image", b""),)))
     assert isinstance(skipped, Skip) and "is empty" in skipped.reason
+    assert "no prompt" in run_agent(model, agent, [], replace(questions["text"], problem="no prompt")).reason
     (engine := script(model)).generate = lost
     with pytest.raises(EngineLost):
         run_agent(model, agent, engine)
@@ -324,6 +329,7 @@ def test_an_env_function_gets_a_url_that_ends_with_its_block(model, questions):
     assert scores == [(True, 1)] and episode.reward.value == 1 and len(engine.seen) == 1
 
 
+@pytest.mark.slow
 def test_an_agent_without_a_reply_is_an_error_that_says_why(model, questions):
     async def function(question, session):
         async with session.openai_url() as url, client_at(url) as client:

@@ -79,7 +79,7 @@ async def check_a_served_model(url, clip, outside):
                 await ask(video(f"file://{path}"))
         with pytest.raises(openai.BadRequestError, match="presence_penalty is not supported"):
             await ask(presence_penalty=1)
-        with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        with pytest.raises(openai.BadRequestError, match="maximum context length is 4096"):
             await ask("x" * 5000)
 
 
@@ -101,7 +101,7 @@ def test_a_run_is_served_from_its_newest_checkpoint_as_eval_samples_it(run_argum
     )
     train(arguments)
     paths = [launch.evaluate(load_settings([*arguments, *more]))[1] for more in ([], ["eval.checkpoint=start"])]
-    trained, untrained = (lines(path)[0]["samples"][0]["text"] for path in paths)
+    trained, untrained = (lines(path)[0]["episodes"][0]["text"] for path in paths)
     with serving(tmp_path / "run") as url, openai.OpenAI(base_url=url, api_key="none") as client:
         completion = client.chat.completions.create(model="any", messages=[user("Why?")], temperature=0)
     assert completion.choices[0].message.content == trained != untrained

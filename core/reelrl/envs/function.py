@@ -14,6 +14,7 @@ from reelrl.config import Settings
 from reelrl.config.schema import EnvSettings
 from reelrl.envs import base
 from reelrl.envs.base import ContextOverflow
+from reelrl.envs.sandbox import SandboxError
 from reelrl.envs.session import EnvSession, Misuse, Services, dataset_env
 from reelrl.envs.tools import Toolbox
 from reelrl.errors import InputError
@@ -84,6 +85,9 @@ class FunctionEnv:
             calls.close()
         if isinstance(calls.failure, ContextOverflow):
             return Reward(error="the engine gave no tokens")
+        if isinstance(calls.failure, SandboxError):
+            session.record(StopReason.ERROR)
+            return Reward(error=f"the python tool failed: {calls.failure}")
         if calls.failure:  # of the engine or the data, so the environment can neither cause nor hide it
             raise calls.failure
         if isinstance(result, Misuse):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import compress, count
 
 from reelrl.config import Settings
 from reelrl.config.schema import ToolSettings
@@ -57,30 +57,43 @@ class AgentEncoder:
 
         What is wrong with the agent's messages is a BadRequest. What is wrong with the row's media is the run's error.
         """
-        media, asked = [self._load(row, ref) for ref in asked.media], replace(asked, origin=ORIGIN)
+        media, asked = self._load(row, asked.media), replace(asked, origin=ORIGIN)
         try:
             if reply:
-                encode = partial(self._family.encode_observation, asked, self._after_a_reply(asked), reply=reply)
+                encode = partial(self._family.encode_observation, asked, self._writable(asked), reply=reply)
             else:
-                encode = partial(self._family.encode, self._toolbox.offer(asked))
+                encode = partial(self._family.encode, self._as_prompt(asked))
             with self._loader.encoding:
                 fitted = self._guard.fit_observation(encode, media, reply.end if reply else 0, reply_tokens)
         except InputError as error:
             raise _refusal(error) from error
         return replace(fitted, events=[*recovery_events(media), *fitted.events])
 
-    def _load(self, row: Question, ref: MediaRef) -> Medium:
-        if ref in row.media:
-            return load_media(replace(row, media=(ref,)), self._settings.data, Recovery.of_run(self._settings))[0]
+    def _load(self, row: Question, refs: Sequence[MediaRef]) -> list[Medium]:
+        """Decode the media in order. Only the row's get the fallback decoders."""
+        data, is_rows = self._settings.data, [ref in row.media for ref in refs]
+        rows = load_media(replace(row, media=tuple(compress(refs, is_rows))), data, Recovery.of_run(self._settings))
+        sent = tuple(ref for ref, from_row in zip(refs, is_rows, strict=True) if not from_row)
         try:
-            return load_media(Question("", "", (), (ref,), None, origin=ORIGIN), self._settings.data)[0]
+            agents = load_media(Question("", "", (), sent, None, origin=ORIGIN), data)
         except InputError as error:
             raise _refusal(error) from error
+        return [(rows if from_row else agents).pop(0) for from_row in is_rows]
 
-    def _after_a_reply(self, asked: Question) -> tuple[Message, ...]:
+    def _writable(self, asked: Question) -> tuple[Message, ...]:
         """Return the messages in a form that the template can write. The toolbox rewrites results only after a call."""
         call = Message("assistant", (), calls=(FunctionCall("tool", "{}"),))
         return self._toolbox.offer(replace(asked, messages=(call, *asked.messages), tools=())).messages[1:]
+
+    def _as_prompt(self, asked: Question) -> Question:
+        """Describe all of the agent's tools. The toolbox would leave out those that the prompt's text mentions."""
+        messages = self._writable(asked)
+        system = messages[0].parts if messages[0].role == "system" else ()
+        described = self._toolbox.offer(replace(asked, messages=(Message("user", ()),)))
+        if described.messages[0].role == "system":  # the template has no place for tools
+            parts = (*system, "\n\n" * bool(system) + described.messages[0].text)
+            messages = Message("system", parts), *messages[messages[0].role == "system" :]
+        return replace(described, messages=messages)
 
 
 def _refusal(error: InputError) -> BadRequest:

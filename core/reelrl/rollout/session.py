@@ -35,7 +35,6 @@ from reelrl.types import (
 )
 
 PROMPT_END_TOKENS = 32  # enough to hold an opening think tag, a byte at a time
-OUT_OF_TURNS = "max_turns_exceeded"
 
 
 @dataclass(frozen=True)
@@ -119,7 +118,9 @@ class TokenSession:
     async def _complete(self, question: Question, request: ChatRequest) -> ChatResult:
         if len(self._completions) >= self.max_turns:
             self.record(StopReason.TURNS)
-            raise BadRequest(f"the episode has used its turns (rollout.max_turns={self.max_turns})", code=OUT_OF_TURNS)
+            # Harbor's agents retry every error for a minute, except one with these last words.
+            message = f"the episode has used its {self.max_turns} turns, so it ends as at the maximum context length"
+            raise BadRequest(message, code="max_turns_exceeded")
         params, match = self._shared.params, await asyncio.to_thread(self._history.match, request)
         wanted = min(params.max_new_tokens, request.max_tokens or params.max_new_tokens)
         params = replace(params, max_new_tokens=wanted, min_new_tokens=min(params.min_new_tokens, wanted))
@@ -133,12 +134,12 @@ class TokenSession:
         end = min((reply.text.index(stop) for stop in request.stop if stop in reply.text), default=len(reply.text))
         # An agent may put back the stop text that it was not sent.
         texts = [reply.text[:end], *(reply.text[:end] + s for s in request.stop if reply.text.startswith(s, end))]
-        message, *others = (as_message(text, reply, request, self.seed) for text in texts)
-        self._history.add(match, PastReply(completion.span, message, reply, context.earlier), [message, *others])
+        answer, *others = (as_message(text, reply, request, self.seed) for text in texts)
+        self._history.add(match, PastReply(completion.span, answer, reply, context.earlier), [answer, *others])
         self._messages, self.prompt = [*context.earlier, reply], self.prompt or context.prompt
-        self.record(*(event for event in context.events if not self.prompt or event not in self.prompt.events))
-        self.record(*(ToolCall(reply.turn, call.name, call.arguments) for call in message.calls))
-        return ChatResult(message, reply.is_truncated, completion, lambda token: self._decode([token]))
+        self.record(*(event for event in context.events if not (self.prompt and event in self.prompt.events)))
+        self.record(*(ToolCall(reply.turn, call.name, call.arguments) for call in answer.calls))
+        return ChatResult(answer, reply.is_truncated, completion, lambda token: self._decode([token]))
 
     def _describe_misuse(self, messages: Sequence[ChatMessage]) -> str:
         """Say why `chat` can't take these messages, and what to pass."""

@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError
 
 from reelrl.data.turn_fields import read_calls, read_tools
+from reelrl.data.values import without_nulls
 from reelrl.envs.base import BadRequest, ChatRequest
 from reelrl.errors import InputError
 from reelrl.types import MediaOptions, MediaRef, Message
@@ -118,11 +119,14 @@ def read_request(content: bytes, media_root: Path | None = None) -> tuple[ChatBo
     """
     try:
         body = ChatBody.model_validate(json.loads(content))
+        without_nulls(body.tools)  # which refuses nesting so deep that a chat template could fail on it
     except ValidationError as error:
         first = error.errors()[0]
         param = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"]).lstrip(".")
         problem = f"{param}: {first['msg']}" if param else "the body must be a JSON object"
         raise BadRequest(problem, param or None) from error
+    except InputError as error:
+        raise BadRequest(f"tools: {error}", "tools") from error
     except (ValueError, RecursionError) as error:
         raise BadRequest("the body is not valid JSON") from error
     media = _MediaReader((body.media_io_kwargs or _MediaOptions()).video, media_root)

@@ -51,7 +51,9 @@ def _choice(body: ChatBody, index: int, result: ChatResult) -> Json:
     choice: Json = {"index": index, "message": _message(message), "finish_reason": reason, "logprobs": None}
     if body.logprobs:
         tokens = zip(map(result.decode, completion.span.tokens), completion.logprobs, strict=True)
-        content = [{"token": text, "logprob": value, "bytes": None, "top_logprobs": []} for text, value in tokens]
+        content: list[Json] = [
+            {"token": text, "logprob": value, "bytes": None, "top_logprobs": []} for text, value in tokens
+        ]
         choice["logprobs"] = {"content": content}
     return choice | ({"token_ids": completion.span.tokens} if body.return_token_ids else {})
 
