@@ -3,7 +3,8 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # The variables that the user set, for the run's record. Where the nodes meet is left to whoever repeats it.
 GIVEN=()
 for name in MODEL_PATH TRAIN_INDEX VAL_INDEX PROJECT_NAME EXP_NAME NNODES NGPUS_PER_NODE SAVE_FREQ TEST_FREQ \
-  ROLLOUT_ENGINE GEN_TP SERVING_GPUS SERVED_MODEL_NAME NUM_WORKERS; do
+  ROLLOUT_ENGINE GEN_TP SERVING_GPUS SERVED_MODEL_NAME NUM_WORKERS \
+  HARBOR_AGENT_IMPORT_PATH HARBOR_ENVIRONMENT_IMPORT_PATH K8S_KUBECONFIG K8S_NAMESPACE; do
   [[ -z ${!name:-} ]] || GIVEN+=("$name=${!name}")
 done
 GIVEN+=(bash "commands/$(basename "$0")" "$@")
@@ -80,6 +81,9 @@ launch() {
     "train.save_freq=$SAVE_FREQ" "train.test_freq=$TEST_FREQ"
     ${ROLLOUT_ENGINE:+"rollout.engine=$ROLLOUT_ENGINE"} ${GEN_TP:+"rollout.tensor_parallel=$GEN_TP"}
     ${SERVED_MODEL_NAME:+"server.name=$SERVED_MODEL_NAME"} ${NUM_WORKERS:+"env.workers=$NUM_WORKERS"}
+    ${HARBOR_AGENT_IMPORT_PATH:+"harbor.agent=$HARBOR_AGENT_IMPORT_PATH"}
+    ${HARBOR_ENVIRONMENT_IMPORT_PATH:+"harbor.sandbox=$HARBOR_ENVIRONMENT_IMPORT_PATH"}
+    ${K8S_KUBECONFIG:+"harbor.kubeconfig=$K8S_KUBECONFIG"} ${K8S_NAMESPACE:+"harbor.namespace=$K8S_NAMESPACE"}
   )
   [[ -z $ROLLOUT_ENGINE || ! -d $ROOT/.venv-$ROLLOUT_ENGINE ]] || settings+=("server.python=$ROOT/.venv-$ROLLOUT_ENGINE")
   ((SERVING_GPUS == 0)) || settings+=("server.gpus=$(seq -s , "$ranks" $((ranks + SERVING_GPUS - 1)))")

@@ -12,6 +12,7 @@ from reelrl.config.functions import CORRECTABLE
 from reelrl.data.dataset import Dataset
 from reelrl.data.manifest import Split
 from reelrl.data.stream import DataSampler, Stream
+from reelrl.envs.harbor.runner import TrialRunner
 from reelrl.envs.openenv.connection import OpenEnvServer
 from reelrl.envs.openenv.seeds import SeedOrder, held_out
 from reelrl.envs.tools import Tool
@@ -35,6 +36,7 @@ class JobData:
     media: set[str]  # the kinds of media in the checked rows
     checked: dict[Split, int]  # how many rows of each split were checked
     environment: OpenEnvServer | None = None  # replaces the data sets, the scorer and the tools
+    harbor: TrialRunner | None = None  # where some rows are Harbor tasks
 
     def order(self, settings: Settings) -> DataSampler:
         """Return the order in which training draws its questions."""

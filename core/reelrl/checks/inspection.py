@@ -18,6 +18,7 @@ from reelrl.data.dataset import Dataset, check_files
 from reelrl.data.manifest import Split, changed
 from reelrl.data.shards import Shard
 from reelrl.data.tables.table import Record
+from reelrl.data.tasks import TaskShard, task_folder
 from reelrl.data.video_facts import Probe
 from reelrl.envs.tools import open_tools
 from reelrl.errors import InputError
@@ -145,7 +146,7 @@ class Inspection:
             loaded = []
             for question in row.shard.questions(row.number, row.record):
                 check_files(question)
-                if question.answer is not None or not question.reply:  # a reply is enough for SFT
+                if question.answer is not None or not (question.reply or task_folder(question)):  # these need no truth
                     scorer.check(question)
                 for ref in question.media:
                     if (
@@ -231,6 +232,8 @@ def _count(found: Findings, question: Question, row: int) -> None:
 
 def _columns_used(row: _Row) -> str:
     """Say which columns gave the row's question and its ground truth."""
+    if isinstance(row.shard, TaskShard):
+        return "question from a Harbor task's instruction, reward from its verifier"
     values, columns = by_plain_name(row.record.values), row.shard.reader.columns
     has_reward_model = values.get("reward_model") and "answer" not in columns.mapped
     truths = (

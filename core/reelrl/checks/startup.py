@@ -16,8 +16,11 @@ from reelrl.data.data_warnings import log_data_warnings
 from reelrl.data.dataset import Dataset
 from reelrl.data.manifest import Split
 from reelrl.data.stream import Stream
+from reelrl.data.tasks import task_folder
 from reelrl.data.turns import assistant_turns
 from reelrl.envs.function import load_env
+from reelrl.envs.harbor.defaults import with_agent_defaults
+from reelrl.envs.harbor.runner import TrialRunner
 from reelrl.envs.openenv.connection import OpenEnvServer
 from reelrl.envs.tools import open_tools
 from reelrl.errors import InputError, count
@@ -49,6 +52,7 @@ def checked_inputs(settings: Settings, job: Job) -> Iterator[Inputs]:
         check_settings(settings, job)
         plugins = load_plugins(settings.objective) if job == "train" else {}
         data = open_data(stack, settings, job)
+        settings = with_agent_defaults(settings) if data.harbor else settings
         model = find_model(settings.model)
         for split, dataset in data.sets.items():
             if (checked := data.checked[split]) < len(dataset):
@@ -150,13 +154,18 @@ def open_data(stack: ExitStack, settings: Settings, job: Job) -> JobData:
     sets = {split: Dataset(settings.data, split) for split in wanted if wanted[split]}
     if training:
         Stream(sets["train"], settings.data, settings.train.seed)  # checks data.weights
+    harbor = None
+    if any(dataset.has_tasks for dataset in sets.values()):
+        if job == "sft":
+            raise InputError("Harbor tasks have no replies to teach; give `reelrl sft` conversations")
+        settings, harbor = with_agent_defaults(settings), stack.enter_context(closing(TrialRunner(settings.harbor)))
     scorer, tools = stack.enter_context(closing(Scorer(settings.reward))), stack.enter_context(open_tools(settings))
     scorer.set_run(settings)
     media: set[str] = set()
     checked = {s: data.check(partial(_check_question, job, s, settings, scorer, media)) for s, data in sets.items()}
     scorer.routes.check_sources({source for dataset in sets.values() for source in dataset.rows_by_source})
     scorer.check_columns()
-    return JobData(sets, scorer, tools, media, checked)
+    return JobData(sets, scorer, tools, media, checked, harbor=harbor)
 
 
 def _check_question(
@@ -165,6 +174,8 @@ def _check_question(
     """Check that the job can use the question, and add its kinds of media to `media`."""
     media.update(medium.kind for medium in question.media)
     log_data_warnings(question)
+    if task_folder(question):
+        return
     if job == "sft":
         assistant_turns(question, settings.sft.reply)
     elif question.reply and str(question.answer) not in question.reply.text:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from reelrl.cli import data, engines, environments, evidence, fixes, launch_scripts, preflight, release, score, train
+from reelrl.cli import data, engines, environments, evidence, fixes, launch_scripts, preflight, release, score, tasks, train
 from reelrl.cli.display import note
 from reelrl.errors import DISK_FULL, Interrupted, ReelError, brief, print_json_error
 from reelrl.masking import mask_standard_streams
@@ -56,7 +56,7 @@ app.command()(evidence.report)
 app.command()(evidence.bundle)
 app.command()(evidence.reproduce)
 app.command()(evidence.backfill)
-_GROUPS = {"data": data.app, "release": release.app, "fixes": fixes.app}
+_GROUPS = {"data": data.app, "tasks": tasks.app, "release": release.app, "fixes": fixes.app}
 for name, group in _GROUPS.items():
     app.add_typer(group, name=name)
 for group in (app, *_GROUPS.values()):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from reelrl.data.columns import normalize_name
+from reelrl.data.tasks import task_folder
 from reelrl.data.turns import turn_warnings
 from reelrl.data.values import LOST_BACKSLASH, parse_structured
 from reelrl.types import Question
@@ -44,6 +45,8 @@ log = logging.getLogger(__name__)
 
 def data_warnings(question: Question) -> list[str]:
     """Return a description of each likely mistake in a question, worded to follow "rows with"."""
+    if task_folder(question):  # its agent writes the prompt
+        return list(question.warnings)
     extra = {normalize_name(str(key)): value for key, value in question.extra.items()}
     texts = [part for message in question.messages for part in message.parts if isinstance(part, str)]
     prompt = "\n".join(texts)

@@ -22,6 +22,7 @@ from reelrl.data.selection import hold_out, limit_rows, row_indices
 from reelrl.data.shards import Block, Shard, read_blocks, with_problem
 from reelrl.data.sources import find_files, is_hub_name
 from reelrl.data.tables.table import NotADataTable
+from reelrl.data.tasks import TaskShard, find_tasks
 from reelrl.data.video_facts import Probe, ProbeCache
 from reelrl.errors import InputError, count, suggest
 from reelrl.files import file_digests, joint_digest
@@ -94,6 +95,11 @@ class Dataset:
         """Apply `data.format_prompt` and `data.system_prompt` to a row's question."""
         question = self._format(question) if self._format else question
         return _with_system_prompt(question, text) if (text := self._settings.system_prompt) else question
+
+    @property
+    def has_tasks(self) -> bool:
+        """Return whether any of the rows are Harbor tasks."""
+        return any(isinstance(shard, TaskShard) for shard in self.shards)
 
     def __len__(self) -> int:
         return self.rows_by_source.total()
@@ -183,9 +189,11 @@ class Dataset:
             log.warning(f"{count(len(damaged), 'video')} will be recovered or skipped. First {damaged[0]}")
 
     def _check_mapped_columns(self) -> None:
-        found = {column for shard in self.shards if not shard.entry for column in shard.table.columns}
+        tables = (shard.table for shard in self.shards if not shard.entry and not isinstance(shard, TaskShard))
+        found = {column for table in tables for column in table.columns}
+        unchecked = ("ignore", "task") if self.has_tasks else ("ignore",)
         for role, names in mapped_columns(self._settings.columns).items():
-            for name in (name for name in names if found and role != "ignore"):
+            for name in (name for name in names if found and role not in unchecked):
                 if not has_column(set(map(normalize_name, found)), normalize_name(name)):
                     raise InputError(f"data.columns.{role} names {name}, which no file has; {suggest(name, found)}")
 
@@ -204,6 +212,8 @@ class Dataset:
 
     def _open(self, name: str, locate: Locate | None = None) -> list[Shard]:
         """Open the shards under a path. JSON files that hold no rows, such as configs, are skipped with a warning."""
+        if tasks := find_tasks(name, self._file_split):
+            return [TaskShard.of_folders(name, tasks, self._settings)]
         shards, non_tables = [], []
         for path in find_files(name, self._file_split, self._label):
             try:
@@ -222,7 +232,8 @@ class Dataset:
         settings = self._settings
         root = Path(settings.media_root).expanduser() if settings.media_root else path.parent
         if not is_manifest(path):
-            return [Shard(path, settings, locate or Locator(root, (), settings.allow_urls), self._rewrite)]
+            shard = Shard(path, settings, locate or Locator(root, (), settings.allow_urls), self._rewrite)
+            return [TaskShard.of_index(shard, settings) or shard]
         manifest = Manifest.read(path)
         self.videos |= {root / entry.path: entry for entry in manifest.videos}
         self._probes |= {root / name: probe for name, probe in ProbeCache.read(path.parent).videos.items()}
@@ -254,7 +265,7 @@ def _first_shards(blocks: list[Block], budget: int) -> Iterator[Block]:
     """Yield blocks shard by shard, until the shards' file sizes exceed `budget` bytes."""
     for shard, run in groupby(blocks, lambda block: block.shard):
         yield from run
-        if (budget := budget - shard.path.stat().st_size) <= 0:
+        if (budget := budget - shard.size) <= 0:
             return
 
 

@@ -86,9 +86,14 @@ class Shard:
         self._settings, self._locate, self._rewrite = settings, locate, rewrite
 
     @cached_property
+    def raw_table(self) -> Table:
+        """Open the file, whatever its columns are."""
+        return open_table(self.path, self._settings, self._columns().role_of)
+
+    @cached_property
     def table(self) -> Table:
         """Open the file. Raise NotADataTable if it has no prompt column."""
-        table = open_table(self.path, self._settings, self._columns().role_of)
+        table = self.raw_table
         if self.entry and self.entry.rows != sum(len(group.rows) for group in table.groups):
             raise changed(self.path)
         columns = self._columns(table.columns)
@@ -117,6 +122,11 @@ class Shard:
     @property
     def rows(self) -> int:
         return sum(len(group.rows) for group in self.groups)
+
+    @property
+    def size(self) -> int:
+        """Return the bytes that reading the shard costs."""
+        return self.path.stat().st_size
 
     @cached_property
     def _actual_digest(self) -> str:

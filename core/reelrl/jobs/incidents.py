@@ -8,6 +8,7 @@ from functools import partial
 
 from reelrl.config.schema import DataSettings
 from reelrl.data.stream import DataSampler
+from reelrl.data.tasks import task_folder
 from reelrl.distributed.ranks import Ranks
 from reelrl.envs.openenv.seeds import SOURCE
 from reelrl.errors import InputError, ReelError
@@ -45,9 +46,10 @@ def check_error_rate(rewards: Sequence[tuple[Question, Reward]], limit: float, t
     if len(failed) > limit * total:
         question, reward = failed[0]
         is_environment = question.source == SOURCE or str(reward.error).startswith("env.function")
+        culprit = "task or its sandbox" if task_folder(question) else "environment" if is_environment else "reward"
         raise ReelError(
             f"{len(failed)} of {total} rewards failed, first for {question.origin} ({reward.error}); "
-            f"fix the {'environment' if is_environment else 'reward'}, or raise reward.max_error_rate"
+            f"fix the {culprit}, or raise reward.max_error_rate"
         )
 
 
@@ -83,7 +85,7 @@ class Incidents:
     def add(self, batch: RolloutBatch) -> "Incidents":
         self.skips += batch.skips
         for group in batch.groups:
-            self.has_environment |= group.from_env
+            self.has_environment |= group.from_env or bool(task_folder(group.question))
             self.counts.update({f"rows/{event.action}" for event in group.events})
             self.lines += [f"{event.action} {group.question.origin}: {event.reason}" for event in group.events]
             for episode in group.episodes:
@@ -91,7 +93,8 @@ class Incidents:
                 if ending := _ENDINGS.get(episode.stop_reason):
                     self.counts[ending] += 1
                     self.has_environment |= ending.startswith("env/")
-                    self.lines += [f"{group.question.origin}: {episode.reward.error}"] * ending.startswith("env/")
+                    if ending.startswith("env/") and episode.reward.error:
+                        self.lines.append(f"{group.question.origin}: {episode.reward.error}")
         return self
 
     def report(self, prefix: str = "") -> Metrics:

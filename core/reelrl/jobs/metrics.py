@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from reelrl.config import Settings
+from reelrl.data.tasks import task_folder
 from reelrl.runs.folder import Metrics
 from reelrl.types import Episode, Group, Question, Reward, StopReason
 
@@ -57,7 +58,7 @@ class ToolCounts:
     def add(self, episodes: Iterable[Episode]) -> "ToolCounts":
         for episode in episodes:
             self.episodes += 1
-            self.turns += 1 + len(episode.observations)
+            self.turns += max(1, len(episode.completions))
             self.calls += len(episode.calls)
             self.errors += sum(call.error is not None for call in episode.calls)
             self.out_of_turns += episode.stop_reason is StopReason.TURNS
@@ -78,9 +79,11 @@ def validation_metrics(scores: Sequence[tuple[Question, list[Reward]]]) -> Metri
         pairs += [
             (f"val/accuracy{part}", accuracy) for part in ("", f"/{question.modality}", f"/source/{question.source}")
         ]
+        pairs += [("val/resolve_rate", accuracy)] if task_folder(question) else []
         pairs += _means(("val/reward", reward.value) for reward in rewards).items()
     errors = sum(reward.error is not None for _, rewards in scores for reward in rewards)
-    return {"val/accuracy": None, **_means(pairs), "val/questions": len(scores), "val/reward_errors": errors}
+    unknown = dict.fromkeys(key for key, _ in pairs if key == "val/resolve_rate")  # if every trial failed
+    return {"val/accuracy": None, **unknown, **_means(pairs), "val/questions": len(scores), "val/reward_errors": errors}
 
 
 def number_text(value: float | None) -> str:

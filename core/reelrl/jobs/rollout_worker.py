@@ -17,6 +17,7 @@ from reelrl.engines.servers.engine import ServerEngine
 from reelrl.engines.servers.pool import ServerPool
 from reelrl.envs.base import Env
 from reelrl.envs.function import FunctionEnv
+from reelrl.envs.harbor.env import HarborEnv
 from reelrl.envs.openenv.env import OpenEnv
 from reelrl.errors import count
 from reelrl.event_loop import EventLoop
@@ -30,7 +31,7 @@ from reelrl.rollout.encoding import Encoder
 from reelrl.rollout.manager import RolloutManager
 from reelrl.rollout.scheduler import OnReward
 from reelrl.runs.folder import Metrics
-from reelrl.runs.trajectories import skipped_trajectory, trajectory
+from reelrl.runs.trajectories import episode_record, skipped_trajectory, trajectory
 from reelrl.trainer.runner import ModelRunner
 from reelrl.types import Group, Question, Reward, RolloutBatch, ShowProgress
 
@@ -55,6 +56,8 @@ class RolloutWorker:
         inputs.data.scorer.set_run(settings)  # `train.data_epochs` has been turned into steps by now
         inputs.resources.callback(self.encoder.loader.close)
         if inputs.job != "train":  # whose preflight has tried each source, while a mistake still costs only seconds
+            if inputs.data.harbor:
+                inputs.data.harbor.check()
             for dataset in inputs.data.sets.values():
                 self.encoder.encode_prompts(dataset.examples(), self._val_params.max_new_tokens * (inputs.job != "sft"))
         _make_repeatable(settings.train.deterministic)
@@ -94,7 +97,11 @@ class RolloutWorker:
         if data.environment:
             return OpenEnv(data.environment, family.escape_special_tokens, self.ranks.size)
         resources, settings = self._inputs.resources, self._inputs.settings
-        return FunctionEnv(resources, settings, self.encoder.toolbox, data.scorer, family.view_size)
+        env = FunctionEnv(resources, settings, self.encoder.toolbox, data.scorer, family.view_size)
+        if not data.harbor:
+            return env
+        context = self.encoder.guard.limit.context
+        return HarborEnv(resources, settings, data.harbor, env, self.ranks.size, context, episode_record)
 
     @contextmanager
     def _offloaded(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ from statistics import median
 from reelrl.algo.plugins import load_plugins
 from reelrl.checks.preflight.planned_run import PlannedRun, PreflightWarning
 from reelrl.checks.startup import check_settings, with_steps
+from reelrl.envs.harbor.defaults import with_agent_defaults
 from reelrl.errors import InputError, count
 from reelrl.models.source import weight_files
 from reelrl.release.tensors import tensor_names
@@ -37,6 +38,8 @@ def data(run: PlannedRun) -> str:
     data = run.data
     if data.environment:
         return data.environment.describe()
+    if data.harbor:
+        run.settings = with_agent_defaults(run.settings)
     if run.settings.train.data_epochs:
         run.settings = with_steps(run.settings, data)
     return "; ".join(

@@ -33,6 +33,7 @@ CHECKS: dict[str, tuple[Callable[[PlannedRun], str], tuple[str, ...]]] = {
     "prompts": (contents.prompts, ("model", "data", "media")),
     "memory": (memory.memory, ("model", "devices", "batch", "sequence")),
     "disk": (disk.disk, ("model", "devices", "batch")),
+    "harbor": (services.harbor, ("data",)),
     "trackers": (services.trackers, ()),
     "mirror": (services.mirror, ()),
 }

@@ -1,4 +1,4 @@
-"""Check the experiment trackers and the mirror's bucket."""
+"""Check the experiment trackers, the mirror's bucket, and Harbor with its sandboxes."""
 
 from reelrl.checks.preflight.planned_run import PlannedRun, PreflightWarning
 from reelrl.errors import InputError, ReelError
@@ -15,6 +15,11 @@ def trackers(run: PlannedRun) -> str:
     except InputError as error:
         raise PreflightWarning(str(error)) from error
     return ", ".join(run.settings.run.trackers) or "none is on"
+
+
+def harbor(run: PlannedRun) -> str:
+    """Check Harbor's Python, the agent and the sandbox. For Kubernetes, that is its namespace and permissions."""
+    return run.data.harbor.check() if run.data.harbor else "the data has no Harbor tasks"
 
 
 def mirror(run: PlannedRun) -> str:

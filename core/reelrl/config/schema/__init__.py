@@ -11,6 +11,7 @@ from reelrl.config.schema.compress import (
 from reelrl.config.schema.data import ColumnSettings, DataSettings, ImageSettings, VideoSettings
 from reelrl.config.schema.env import EnvSettings
 from reelrl.config.schema.evaluation import EvalSettings
+from reelrl.config.schema.harbor import HarborSettings
 from reelrl.config.schema.model import LoraSettings, ModelSettings
 from reelrl.config.schema.objective import Aggregation, CriticSettings, ObjectiveSettings
 from reelrl.config.schema.reward import GroundingSettings, JudgeSettings, RewardSettings
@@ -33,6 +34,7 @@ __all__ = [
     "EvalSettings",
     "GradientSettings",
     "GroundingSettings",
+    "HarborSettings",
     "ImageSettings",
     "JudgeSettings",
     "LoraSettings",

@@ -75,6 +75,8 @@ class ColumnSettings(Section):
     """The column that holds the question's id."""
     system: str | None = None
     """The column that holds the system message."""
+    task: str | None = None
+    """The column that holds the folders of [Harbor tasks](agents.md). Use a dot for a field of a struct."""
     ignore: Paths = []
     """Columns that are not read."""
 

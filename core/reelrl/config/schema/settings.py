@@ -11,6 +11,7 @@ from reelrl.config.schema.compress import CompressSettings
 from reelrl.config.schema.data import DataSettings
 from reelrl.config.schema.env import EnvSettings
 from reelrl.config.schema.evaluation import EvalSettings
+from reelrl.config.schema.harbor import HarborSettings
 from reelrl.config.schema.model import ModelSettings
 from reelrl.config.schema.objective import PER_TOKEN, CriticSettings, ObjectiveSettings
 from reelrl.config.schema.reward import RewardSettings
@@ -32,6 +33,7 @@ class Settings(Section):
     server: ServerSettings = ServerSettings()
     tools: ToolSettings = ToolSettings()
     env: EnvSettings = EnvSettings()
+    harbor: HarborSettings = HarborSettings()
     objective: ObjectiveSettings = ObjectiveSettings()
     critic: CriticSettings = CriticSettings()
     train: TrainSettings = TrainSettings()

@@ -1,0 +1,90 @@
+"""Check Harbor tasks with no model: the oracle must score, and an agent that does nothing must not."""
+
+import asyncio
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from reelrl.config import Settings
+from reelrl.data.dataset import Dataset
+from reelrl.data.tasks import task_folder
+from reelrl.envs.harbor.rewards import reward_of
+from reelrl.envs.harbor.runner import TrialRunner, trial_name
+from reelrl.envs.sandbox.dockerfile import dockerfile_notes
+from reelrl.errors import InputError
+from reelrl.event_loop import gather
+from reelrl.media import load_media
+from reelrl.types import Question, Reward, ShowProgress
+
+
+@dataclass
+class TaskFindings:
+    """TaskFindings is the report of `tasks check`. Its fields are the keys of `--json`."""
+
+    tasks: int
+    problems: list[dict[str, str]] = field(default_factory=list)
+    notes: list[dict[str, str]] = field(default_factory=list)
+
+
+def check_tasks(path: str, settings: Settings, trials: Path, show: ShowProgress) -> TaskFindings:
+    """Run both agents on every task at the path, and keep their trials in the folder `trials`."""
+    dataset = Dataset(settings.data, None, [path])
+    if not dataset.has_tasks:
+        raise InputError(f"{path} holds no Harbor tasks; give a folder of them, or name its column in data.columns.task")
+    with closing(TrialRunner(settings.harbor)) as runner:
+        runner.check(agent="nop", agent_kwargs={})
+        return asyncio.run(_TaskCheck(settings, runner, trials, show).run(list(dataset.draw_all())))
+
+
+class _TaskCheck:
+    def __init__(self, settings: Settings, runner: TrialRunner, trials: Path, show: ShowProgress) -> None:
+        self._settings, self._runner, self._trials, self._show = settings, runner, trials.absolute(), show
+        self._slots, self._done = asyncio.Semaphore(settings.env.workers), 0
+
+    async def run(self, questions: list[Question]) -> TaskFindings:
+        found = TaskFindings(len(questions))
+        problems = await gather(self._counted(question, len(questions)) for question in questions)
+        for question, messages in zip(questions, problems, strict=True):
+            found.problems += [{"task": question.id, "message": message} for message in messages]
+            found.notes += [{"task": question.id, "message": note} for note in self._notes(question)]
+        return found
+
+    def _notes(self, question: Question) -> list[str]:
+        folder, is_local = task_folder(question), self._settings.harbor.chosen_sandbox == "bubblewrap"
+        notes = [f"it has {warning}" for warning in question.warnings]
+        return notes + (dockerfile_notes(folder) if folder and is_local else [])
+
+    async def _counted(self, question: Question, total: int) -> list[str]:
+        problems = await self._problems(question)
+        self._done += 1
+        self._show("tasks", self._done, total)
+        return problems
+
+    async def _problems(self, question: Question) -> list[str]:
+        if question.problem or not (folder := task_folder(question)):
+            return [question.problem or "it is not a Harbor task"]
+        try:
+            load_media(question, self._settings.data)
+        except InputError as error:
+            return [str(error)]
+        oracle, nop = await gather(self._trial(folder, agent) for agent in ("oracle", "nop"))
+        if oracle.error and nop.error:
+            return [f"the oracle got no reward: {oracle.error}"]
+        problems = []
+        if oracle.error:
+            problems.append(f"the oracle got no reward: {oracle.error}")
+        elif (oracle.value or 0) <= 0:
+            problems.append(f"the oracle scored {oracle.value:g}; correct solution/solve.sh or tests/test.sh")
+        if nop.error:
+            problems.append(f"an agent that does nothing got no reward, where it should get 0: {nop.error}")
+        elif (nop.value or 0) > 0:
+            problems.append(f"an agent that does nothing scored {nop.value:g}; make tests/test.sh check the work")
+        return problems
+
+    async def _trial(self, task: Path, agent: str) -> Reward:
+        async with self._slots:
+            folder = self._trials / trial_name(task, agent)
+            outcome = await self._runner.run(task=str(task), folder=str(folder), agent=agent, agent_kwargs={})
+        reward = reward_of(outcome, self._settings.harbor.reward_key)
+        has_timed_out = outcome.exception == "AgentTimeoutError" and not reward.value
+        return Reward(error=outcome.problem) if has_timed_out else reward
