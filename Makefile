@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+CONDA := micromamba create --quiet --yes --channel conda-forge --prefix
 # Tiny models gain nothing from threads, so the tests use processes. They start hundreds, which share cached bytecode.
 ONE_BY_ONE := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q
 PYTEST := $(ONE_BY_ONE) --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo release test test-all test-engines test-engines-all test-installs test-ranks test-learning test-release test-verl soak lint bench payload
+.PHONY: demo release harbor test test-all test-harbor test-engines test-engines-all test-installs test-ranks test-learning test-release test-verl soak lint bench payload
 
 demo: .venv/.train  ## What a recipient does: verify, apply fixes, convert, train with compressed sync, and report
 	$(BIN)/reelrl release verify .
@@ -19,11 +20,16 @@ release: .venv/.dev  ## SFT, export and pack
 	$(BIN)/reelrl export runs/reelrl/sft --out checkpoints/sft
 	$(BIN)/reelrl release pack . --out dist/release
 
-test: .venv/.dev  ## The quick suite
-	$(PYTEST) -m "not slow and not learning and not exhaustive and not engines and not gpu"
+harbor: .venv/harbor/.ready  ## Harbor in a Python of its own, for training agents on its tasks
 
-test-all: .venv/.dev .venv/.deepspeed .venv/verl/.ready  ## Also the slow tests
-	$(PYTEST) -m "not learning and not exhaustive and not engines and not gpu"
+test: .venv/.dev  ## The quick suite
+	$(PYTEST) -m "not slow and not learning and not exhaustive and not engines and not harbor and not gpu"
+
+test-all: .venv/.dev .venv/.deepspeed .venv/verl/.ready .venv/harbor/.ready  ## Also the slow tests
+	$(PYTEST) -m "not learning and not exhaustive and not engines and not harbor and not gpu"
+
+test-harbor: .venv/.dev .venv/harbor/.ready .venv/kubernetes/.ready  ## Real trials in bubblewrap, and a real Kubernetes API server
+	$(ONE_BY_ONE) -m harbor
 
 test-engines: .venv/.dev .venv/engines/sglang/.ready  ## Train against real SGLang servers
 	$(ONE_BY_ONE) -m "engines and not exhaustive"
@@ -42,7 +48,7 @@ test-learning: .venv/.dev  ## The real model learns, on three seeds of the sampl
 
 # Takes .venv as it finds it, so that a restored environment needs no network.
 test-release: | $(BIN)/pytest  ## The offline suite, which needs nothing outside core.tar
-	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not learning and not exhaustive and not real_model and not repository and not engines and not gpu"
+	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not learning and not exhaustive and not real_model and not repository and not engines and not harbor and not gpu"
 
 test-verl: .venv/.dev .venv/verl/.ready  ## Compare with the published verl: its formulas, keys and defaults
 	$(ONE_BY_ONE) -m verl
@@ -128,6 +134,22 @@ $(BIN)/pip:
 	$(@D)/bin/pip install --quiet torch===2.13.0 torchvision==0.28.0
 	$(@D)/bin/pip uninstall --quiet --yes triton
 	cd $(@D)/lib/python*/site-packages && printf 'Name: vllm\nVersion: 0.32.0+cpu\n' > vllm.egg-info
+	touch $@
+
+# Harbor needs Python 3.12. Without micromamba, bubblewrap and tmux come from the system's packages.
+.venv/harbor/.ready:
+	if [ -x $(@D)/bin/python ]; then :; \
+	elif command -v micromamba >/dev/null; then $(CONDA) $(CURDIR)/$(@D) python=3.12 pip bubblewrap tmux; \
+	elif command -v uv >/dev/null; then uv venv --quiet --seed --python 3.12 $(@D); \
+	elif command -v python3.12 >/dev/null; then python3.12 -m venv $(@D); \
+	else echo "error: Harbor needs Python 3.12; install micromamba, uv or python3.12" >&2; exit 1; fi
+	$(@D)/bin/python -m pip install --quiet harbor==0.26.0 kubernetes==37.0.3
+	@for program in bwrap tmux; do PATH="$(@D)/bin:$$PATH" command -v $$program >/dev/null || \
+		echo "warning: the default sandbox needs $$program; install the packages bubblewrap and tmux" >&2; done
+	touch $@
+
+.venv/kubernetes/.ready:
+	[ -x $(@D)/bin/kube-apiserver ] || $(CONDA) $(CURDIR)/$(@D) kubernetes-server=1.34 etcd
 	touch $@
 
 # Outside site-packages, so that the other tests run without it.

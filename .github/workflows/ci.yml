@@ -19,4 +19,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0  # bubblewrap needs user namespaces
       - run: bash .ci/run

@@ -34,17 +34,17 @@ CALLS = [call("image_zoom_in_tool", bbox_2d=[10 * i, 0, 1000, 500 + 10 * i]) for
 CALLS += [call("crop_video", start_time=i / 50, end_time=1 + i / 20) for i in range(45)]
 
 
-def build(name, folder, vision_options=None, **text_options):
+def build(name, folder, vision_options=None, calls=CALLS, **text_options):
     """Save the model called `name` in `folder`. `text_options` change its language model's configuration.
 
-    With `+tools` after its name, a quarter of its tokens are whole tool calls that end the turn.
+    With `+tools` after its name, a quarter of its tokens are whole tool calls that end the turn, or other `calls`.
     """
-    name, _, calls = name.partition("+")
+    name, _, has_calls = name.partition("+")
     config, processor = _BUILDERS[name](name, text_options)
     if vision_options:
         config.vision_config.update(vision_options)
-    if calls:
-        processor.tokenizer.add_tokens(CALLS)
+    if has_calls:
+        processor.tokenizer.add_tokens(calls)
         config.text_config.vocab_size = len(processor.tokenizer)
     torch.manual_seed(0)
     auto = tf.AutoModelForCausalLM if name in TEXT_MODELS else tf.AutoModelForImageTextToText
@@ -52,8 +52,8 @@ def build(name, folder, vision_options=None, **text_options):
     with torch.no_grad():
         for weight in model.parameters():  # a fresh model barely uses its context, which would hide a wrong position
             weight.add_(torch.randn_like(weight) * (0.6 / weight[0].numel() ** 0.5 if weight.ndim > 1 else 0.1))
-    if calls:
-        ends = processor.tokenizer.convert_tokens_to_ids([processor.tokenizer.eos_token, *CALLS])
+    if has_calls:
+        ends = processor.tokenizer.convert_tokens_to_ids([processor.tokenizer.eos_token, *calls])
         model.generation_config.eos_token_id = ends
     model.save_pretrained(folder)
     processor.save_pretrained(folder)

@@ -10,7 +10,7 @@ from reelrl.data.dataset import Dataset
 from reelrl.data.tasks import task_folder
 from reelrl.envs.harbor.rewards import reward_of
 from reelrl.envs.harbor.runner import TrialRunner, trial_name
-from reelrl.envs.sandbox.dockerfile import dockerfile_notes
+from reelrl.envs.sandbox import dockerfile_notes
 from reelrl.errors import InputError
 from reelrl.event_loop import gather
 from reelrl.media import load_media
@@ -30,7 +30,9 @@ def check_tasks(path: str, settings: Settings, trials: Path, show: ShowProgress)
     """Run both agents on every task at the path, and keep their trials in the folder `trials`."""
     dataset = Dataset(settings.data, None, [path])
     if not dataset.has_tasks:
-        raise InputError(f"{path} holds no Harbor tasks; give a folder of them, or name its column in data.columns.task")
+        raise InputError(
+            f"{path} holds no Harbor tasks; give a folder of them, or name its column in data.columns.task"
+        )
     with closing(TrialRunner(settings.harbor)) as runner:
         runner.check(agent="nop", agent_kwargs={})
         return asyncio.run(_TaskCheck(settings, runner, trials, show).run(list(dataset.draw_all())))
@@ -43,30 +45,29 @@ class _TaskCheck:
 
     async def run(self, questions: list[Question]) -> TaskFindings:
         found = TaskFindings(len(questions))
-        problems = await gather(self._counted(question, len(questions)) for question in questions)
-        for question, messages in zip(questions, problems, strict=True):
-            found.problems += [{"task": question.id, "message": message} for message in messages]
-            found.notes += [{"task": question.id, "message": note} for note in self._notes(question)]
+        results = await gather(self._check(question, len(questions)) for question in questions)
+        for question, (problems, notes) in zip(questions, results, strict=True):
+            found.problems += [{"task": question.id, "message": message} for message in problems]
+            found.notes += [{"task": question.id, "message": message} for message in notes]
         return found
 
-    def _notes(self, question: Question) -> list[str]:
-        folder, is_local = task_folder(question), self._settings.harbor.chosen_sandbox == "bubblewrap"
+    async def _check(self, question: Question, total: int) -> tuple[list[str], list[str]]:
+        """Return a task's problems and its notes."""
         notes = [f"it has {warning}" for warning in question.warnings]
-        return notes + (dockerfile_notes(folder) if folder and is_local else [])
-
-    async def _counted(self, question: Question, total: int) -> list[str]:
-        problems = await self._problems(question)
+        try:
+            if question.problem or not (folder := task_folder(question)):
+                raise InputError(question.problem or "it is not a Harbor task")
+            load_media(question, self._settings.data)
+            notes += dockerfile_notes(folder) if self._settings.harbor.chosen_sandbox == "bubblewrap" else []
+        except InputError as error:
+            problems = [str(error)]
+        else:
+            problems = await self._try_agents(folder)
         self._done += 1
         self._show("tasks", self._done, total)
-        return problems
+        return problems, notes
 
-    async def _problems(self, question: Question) -> list[str]:
-        if question.problem or not (folder := task_folder(question)):
-            return [question.problem or "it is not a Harbor task"]
-        try:
-            load_media(question, self._settings.data)
-        except InputError as error:
-            return [str(error)]
+    async def _try_agents(self, folder: Path) -> list[str]:
         oracle, nop = await gather(self._trial(folder, agent) for agent in ("oracle", "nop"))
         if oracle.error and nop.error:
             return [f"the oracle got no reward: {oracle.error}"]

@@ -6,7 +6,19 @@ from typing import Annotated
 
 import typer
 
-from reelrl.cli import data, engines, environments, evidence, fixes, launch_scripts, preflight, release, score, tasks, train
+from reelrl.cli import (
+    data,
+    engines,
+    environments,
+    evidence,
+    fixes,
+    launch_scripts,
+    preflight,
+    release,
+    score,
+    tasks,
+    train,
+)
 from reelrl.cli.display import note
 from reelrl.errors import DISK_FULL, Interrupted, ReelError, brief, print_json_error
 from reelrl.masking import mask_standard_streams

@@ -152,7 +152,9 @@ class TaskShard(Shard):
         if named:
             return indexes[0]
         group = table.groups[0]
-        first = [record for _, record in table.read(group, group.rows[:8], {present[c.split(".")[0]] for c in candidates})]
+        first = [
+            record for _, record in table.read(group, group.rows[:8], {present[c.split(".")[0]] for c in candidates})
+        ]
         found = (index for index in indexes if any(map(index._names_task, first)))
         has_prompt = any(indexes[0]._roles.role_of(column) == "prompt" for column in table.columns)
         return next(found, None) or (indexes[0] if indexes[0].column in _TASK_COLUMNS and not has_prompt else None)

@@ -40,7 +40,6 @@ class HarborEnv:
         if not (task := task_folder(question)):
             return await self._other_rows.run(question, session)
         settings, is_val = self._settings, session.step is None
-        max_turns = (is_val and settings.eval.max_turns) or settings.rollout.max_turns
         max_new_tokens = (is_val and settings.eval.max_new_tokens) or settings.rollout.max_new_tokens
         step = "val" if is_val else f"step_{session.step:06d}"
         folder = settings.run.folder.absolute() / "trials" / step / trial_name(task, session.sample)
@@ -49,7 +48,7 @@ class HarborEnv:
                 task=str(task),
                 folder=str(folder),
                 url=url,
-                max_turns=max_turns,
+                max_turns=session.max_turns,
                 context=self._context,
                 max_new_tokens=max_new_tokens,
             )
@@ -64,7 +63,7 @@ class HarborEnv:
             session.record(StopReason.TIMEOUT)
         elif reward.error:
             session.record(StopReason.ERROR)
-        elif len(episode.completions) >= max_turns:
+        elif len(episode.completions) >= session.max_turns:
             session.record(StopReason.TURNS)
         if reward.error:
             reward = Reward(error=f"trials/{step}/{folder.name}: {reward.error}")

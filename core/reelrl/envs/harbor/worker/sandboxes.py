@@ -10,8 +10,9 @@ from harbor.models.task.config import TaskConfig
 from harbor.models.trial.config import EnvironmentConfig
 
 from reelrl.envs.harbor.messages import Request
+from reelrl.envs.sandbox import HARBOR_IMPORT_PATH, find_program
 
-_ALIASES = {"bubblewrap": "reelrl.envs.sandbox.harbor_environment:BubblewrapEnvironment", "kubernetes": "ack"}
+_ALIASES = {"bubblewrap": HARBOR_IMPORT_PATH, "kubernetes": "ack"}
 _COMPOSE_PROJECT = "com.docker.compose.project"
 DOCKER_TIMEOUT_S = 60
 
@@ -59,6 +60,8 @@ def check(request: Request) -> str:
     environment_class.parse_options(kwargs)
     if not _is_kubernetes(request):
         environment_class.preflight(kwargs=kwargs)
+        if request.sandbox == "bubblewrap" and request.agent == "terminus-2" and not find_program("tmux"):
+            raise RuntimeError("terminus-2 needs tmux, which the sandbox takes from this machine; install it")
         return request.sandbox
     from reelrl.envs.harbor.worker import pods
 

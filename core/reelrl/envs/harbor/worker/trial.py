@@ -1,5 +1,6 @@
 """Run one trial through Harbor's own `Trial`, with an unmodified agent that finds the model at the episode's URL."""
 
+import asyncio
 import os
 from importlib import metadata
 from pathlib import Path
@@ -130,7 +131,7 @@ async def check(request: Request) -> Outcome:
         problem = f"harbor.agent = {request.agent} can't be used ({failure(error).message})"
         return Outcome({}, "AgentError", f"{problem}; correct it, or harbor.agent_kwargs")
     try:
-        where = sandboxes.check(request)
+        where = await asyncio.to_thread(sandboxes.check, request)
     except (Exception, SystemExit) as error:  # Harbor's own checks exit
         problem = f"harbor.sandbox = {request.sandbox} can't be used"
         return Outcome({}, "SandboxError", f"{problem}: {failure(error).message}")
