@@ -9,12 +9,13 @@ import pytest
 
 import reelrl
 from reelrl.config import load_settings
-from reelrl.envs.tools import Toolbox, ToolContext, open_tools
+from reelrl.envs.tools import open_tools
 from reelrl.errors import InputError
 from reelrl.media import load_media
 from samples import clock_frames, encoded, noise, question, time_shown, write_video
 from sandboxes import bwrap  # noqa: F401
 from scripted import ScriptedEngine, run_group
+from tool_turns import hermes, run_turns
 
 pytestmark = pytest.mark.usefixtures("bwrap")
 PICTURE, TIMES = noise(300, 200), [i / 4 for i in range(16)]
@@ -23,20 +24,11 @@ ON = ["rollout.max_turns=9", "tools.use=[python, zoom, clip]"]
 
 
 def call(name="python", **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+    return hermes(name, **arguments)
 
 
 def results(replies, *arguments, asked=ASKED):
-    """The result of each reply, as turns of one episode."""
-    settings, found = load_settings([*ON, *arguments]), []
-    images = [medium for medium in load_media(asked, settings.data) if medium.kind == "image"]
-    context = ToolContext(asked, images, lambda medium: medium.frames[0].size)
-    with open_tools(settings) as tools:
-        toolbox = Toolbox(tools, "", settings)
-        for turn, reply in enumerate(replies):
-            found.append(toolbox.run(context, toolbox.format.find(reply), turn))
-            context.add_returned(found[-1].observation.media)
-    return found
+    return run_turns(replies, *ON, *arguments, asked=asked)
 
 
 def text(result):

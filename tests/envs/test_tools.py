@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,13 +13,10 @@ from reelrl.envs.tools import Toolbox, ToolContext, open_tools
 from reelrl.errors import InputError
 from reelrl.media import load_media
 from samples import clock_frames, encoded, noise, question, time_shown, write_video
+from tool_turns import hermes, run_turns
 
 ZOOM, PICTURE = "image_zoom_in_tool", noise(800, 400)
 ASKED = question("<image>What?", [PICTURE], place="here")
-
-
-def hermes(name, **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
 def xml(name, **arguments):
@@ -30,18 +28,7 @@ def grounding(**arguments):
     return f"<grounding>{json.dumps(arguments)}</grounding>"
 
 
-def results(replies, *arguments, asked=ASKED):
-    """The result of each reply, as turns of one episode. The model sees an image at a quarter of its size."""
-    settings = load_settings(["rollout.max_turns=9", *arguments])
-    images = [medium for medium in load_media(asked, settings.data) if medium.kind == "image"]
-    context = ToolContext(asked, images, lambda medium: tuple(side // 4 for side in medium.frames[0].size))
-    found = []
-    with open_tools(settings) as tools:
-        toolbox = Toolbox(tools, "", settings)
-        for turn, reply in enumerate(replies):
-            found.append(toolbox.run(context, toolbox.format.find(reply), turn))
-            context.add_returned(found[-1].observation.media)
-    return found
+results = partial(run_turns, asked=ASKED)
 
 
 def pixels(result):

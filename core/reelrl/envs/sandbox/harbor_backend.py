@@ -19,7 +19,7 @@ _AWAIT_PROMPT = "until tmux capture-pane -p | grep -q .; do sleep 0.01; done"
 _PROMPT_TIMEOUT_S = 10
 
 
-class BubblewrapEnvironment(BaseEnvironment):  # type: ignore[misc]
+class BubblewrapEnvironment(BaseEnvironment):
     """This Harbor back end needs no container engine. The fields of `Limits` are its keyword arguments.
 
     A task's own `memory_mb` and `storage_mb` apply where they are lower. Every command runs as the sandbox's root.

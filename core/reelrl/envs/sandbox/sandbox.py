@@ -123,7 +123,7 @@ class Sandbox:
                         user += ["--cap-add", f"CAP_{capability}"]
                 self._process = await asyncio.create_subprocess_exec(
                     *(bwrap, *user, *self._arguments),
-                    stdin=theirs,
+                    stdin=theirs.fileno(),
                     stdout=asyncio.subprocess.DEVNULL,
                     stderr=asyncio.subprocess.PIPE,
                     pass_fds=(info.fileno(), their_setup.fileno()) if as_root else (),

@@ -3,7 +3,7 @@
 import io
 import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from importlib.util import find_spec
@@ -32,7 +32,7 @@ _DESCRIPTION = (
     "its video files. `read_frames(video, start, end)` yields (seconds, image) for each frame. `show(image)` lets you "
     "see an image. Pillow and numpy are installed. Each call starts afresh."
 )
-_Files = dict[str, bytes | Path]  # by their paths in the sandbox
+_Files = Mapping[str, bytes | Path]  # by their paths in the sandbox
 
 
 def python_tool(settings: Settings) -> Tool:
@@ -73,7 +73,7 @@ async def _execute(code: str, images: _Files, videos: _Files, settings: Settings
         mounts |= {f"{OWN}/packages/{p.name}": p for p in (package, package.with_name(libraries)) if p.exists()}
     request = {"code": code, "images": list(images), "videos": list(videos), "max_images": MAX_IMAGES}
     # Media are copied rather than mounted: /proc lists a mount's source, and a file's name may give its label away.
-    files = images | videos
+    files = {**images, **videos}
     try:
         size = sum(len(file) if isinstance(file, bytes) else file.stat().st_size for file in files.values())
         limits = Limits(memory_mb=settings.tools.python_memory_mb, disk_mb=_SCRATCH_MB + size // MB)
