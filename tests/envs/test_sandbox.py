@@ -16,13 +16,13 @@ from pathlib import Path
 import pytest
 
 import reelrl
-from reelrl.envs.sandbox import Limits, Sandbox, SandboxError, TransferError
+from reelrl.envs.sandbox import Sandbox, SandboxError, SandboxLimits, TransferError
 from reelrl.envs.sandbox.bubblewrap import NOBODY, is_host_root
 from reelrl.errors import InputError
 from sandboxes import bwrap, eventually, installed, processes_with  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("bwrap")
-SMALL = Limits(memory_mb=100, disk_mb=8, processes=20, output_bytes=4000, download_mb=1)
+SMALL = SandboxLimits(memory_mb=100, disk_mb=8, processes=20, output_bytes=4000, download_mb=1)
 
 
 class Shell:
@@ -154,15 +154,15 @@ def test_a_download_stays_in_its_target_even_if_the_task_has_its_own_tar(sh, tmp
 )
 def test_a_wrong_limit_is_named(keywords, message):
     with pytest.raises(InputError, match=message):
-        Limits.from_keywords(keywords)
+        SandboxLimits.from_keywords(keywords)
 
 
 PARENT = """
 import asyncio, os
-from reelrl.envs.sandbox import Limits, Sandbox
+from reelrl.envs.sandbox import SandboxLimits, Sandbox
 
 async def main():
-    async with Sandbox(Limits(processes=20)) as sandbox:
+    async with Sandbox(SandboxLimits(processes=20)) as sandbox:
         script = "setsid bash -c 'exec -a $MARKER sleep 999' & touch /file && id -u && ulimit -u; unshare -U true"
         result = await sandbox.run(["/bin/bash", "-c", script], env={"MARKER": os.environ["MARKER"]})
         print(*result.stdout.decode().split(), result.exit_code, flush=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import reelrl
-from reelrl.envs.sandbox import Limits, Sandbox, dockerfile_notes
+from reelrl.envs.sandbox import Sandbox, SandboxLimits, dockerfile_notes
 from reelrl.envs.sandbox.build import BuildError, build
 from reelrl.envs.sandbox.dockerfile import read_dockerfile
 from reelrl.errors import InputError
@@ -29,7 +29,7 @@ def built(folder, script):
     """What a script prints after the folder's Dockerfile."""
 
     async def run():
-        async with Sandbox(Limits(disk_mb=8)) as sandbox:
+        async with Sandbox(SandboxLimits(disk_mb=8)) as sandbox:
             await build(sandbox, recipe := read_dockerfile(folder))
             return await sandbox.run(["/bin/bash", "-c", script], cwd=recipe.workdir, env=recipe.env)
 

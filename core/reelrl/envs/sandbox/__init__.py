@@ -4,7 +4,7 @@ Harbor's Python imports this package too, so it uses only the standard library a
 `harbor_backend`, which needs Harbor.
 """
 
-from reelrl.envs.sandbox.bubblewrap import Limits, SandboxError, find_program
+from reelrl.envs.sandbox.bubblewrap import SandboxError, SandboxLimits, find_program
 from reelrl.envs.sandbox.dockerfile import dockerfile_notes
 from reelrl.envs.sandbox.sandbox import CommandResult, Sandbox, TransferError, check_sandbox
 
@@ -13,9 +13,9 @@ HARBOR_IMPORT_PATH = "reelrl.envs.sandbox.harbor_backend:BubblewrapEnvironment"
 __all__ = [
     "HARBOR_IMPORT_PATH",
     "CommandResult",
-    "Limits",
     "Sandbox",
     "SandboxError",
+    "SandboxLimits",
     "TransferError",
     "check_sandbox",
     "dockerfile_notes",

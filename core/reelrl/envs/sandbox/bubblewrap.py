@@ -44,8 +44,8 @@ class SandboxError(ReelError):
 
 
 @dataclass(frozen=True)
-class Limits:
-    """Limits bound what one sandbox may use."""
+class SandboxLimits:
+    """SandboxLimits bound what one sandbox may use."""
 
     memory_mb: int = 2048  # for all its processes together
     disk_mb: int = 1024  # for its files, which are kept in the host's memory
@@ -77,7 +77,7 @@ def is_host_root() -> bool:
     return os.geteuid() == 0 and any(first <= NOBODY < first + length for first, _, length in ranges)
 
 
-def sandbox_arguments(limits: Limits, read_only: Mapping[str, Path], volumes: Mapping[str, int]) -> list[str]:
+def sandbox_arguments(limits: SandboxLimits, read_only: Mapping[str, Path], volumes: Mapping[str, int]) -> list[str]:
     """Return the arguments of `bwrap` that make the sandbox's files and start its first process."""
     arguments = ["--unshare-all", "--unshare-user", "--hostname", "sandbox", "--die-with-parent", "--new-session"]
     arguments += ["--size", str(limits.disk_mb * MB), "--tmpfs", "/", "--proc", "/proc", "--dev", "/dev"]

@@ -3,7 +3,7 @@
 import tarfile
 from pathlib import Path, PurePosixPath
 
-from reelrl.envs.sandbox.dockerfile import Copy, Recipe, Run, Write
+from reelrl.envs.sandbox.dockerfile import CopyStep, Recipe, RunStep, WriteStep
 from reelrl.envs.sandbox.sandbox import Sandbox, TransferError
 from reelrl.errors import ReelError, printable
 
@@ -17,17 +17,17 @@ async def build(sandbox: Sandbox, recipe: Recipe) -> None:
     for step in recipe.steps:
         try:
             match step:
-                case Run():
+                case RunStep():
                     await _run(sandbox, step)
-                case Write():
+                case WriteStep():
                     await sandbox.write(step.target, step.text.encode(), step.mode)
-                case Copy():
+                case CopyStep():
                     await _copy(sandbox, step, recipe)
         except TransferError as error:
             raise BuildError(f"{step.origin}: {error}") from error
 
 
-async def _run(sandbox: Sandbox, step: Run) -> None:
+async def _run(sandbox: Sandbox, step: RunStep) -> None:
     result = await sandbox.run(["/usr/bin/env", *step.argv], cwd=step.cwd, env=step.env)
     if result.exit_code:
         output = printable((result.stderr or result.stdout)[-300:].decode(errors="replace").strip())
@@ -37,13 +37,13 @@ async def _run(sandbox: Sandbox, step: Run) -> None:
         )
 
 
-async def _copy(sandbox: Sandbox, step: Copy, recipe: Recipe) -> None:
+async def _copy(sandbox: Sandbox, step: CopyStep, recipe: Recipe) -> None:
     source, target = step.source, PurePosixPath(step.target)
     if source.is_dir():
         await sandbox.upload(source, str(target), recipe.includes)
         if step.mode is not None:
             paths = (str(target / path.relative_to(source)) for path in source.rglob("*") if _is_copied(path, recipe))
-            await _run(sandbox, Run(step.origin, ("chmod", "--", f"{step.mode:o}", str(target), *paths), "/", {}))
+            await _run(sandbox, RunStep(step.origin, ("chmod", "--", f"{step.mode:o}", str(target), *paths), "/", {}))
     elif step.unpack and tarfile.is_tarfile(source):
         await sandbox.unpack(source.read_bytes(), str(target))
     else:

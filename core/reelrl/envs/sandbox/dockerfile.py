@@ -38,7 +38,7 @@ _IGNORED = {
 
 
 @dataclass(frozen=True)
-class Run:
+class RunStep:
     """This step runs a command."""
 
     origin: str
@@ -48,7 +48,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Copy:
+class CopyStep:
     """This step copies one of the task's files or folders. A target that ends in a slash is a folder."""
 
     origin: str
@@ -59,7 +59,7 @@ class Copy:
 
 
 @dataclass(frozen=True)
-class Write:
+class WriteStep:
     """This step writes a file whose text is in the Dockerfile."""
 
     origin: str
@@ -74,7 +74,7 @@ class Recipe:
 
     context: Path
     ignore: list[str]  # the patterns in .dockerignore
-    steps: list[Run | Copy | Write] = field(default_factory=list)
+    steps: list[RunStep | CopyStep | WriteStep] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     args: dict[str, str] = field(default_factory=dict)
@@ -193,9 +193,9 @@ def _apply(instruction: _Instruction, recipe: Recipe, global_args: dict[str, str
         recipe.env |= dict(pair.split("=", 1) for pair in pairs)
     elif name == "WORKDIR":
         recipe.workdir = posixpath.normpath(posixpath.join(recipe.workdir, " ".join(_words(text, variables))))
-        recipe.steps.append(Run(origin, ("mkdir", "-p", recipe.workdir), "/", {}))
+        recipe.steps.append(RunStep(origin, ("mkdir", "-p", recipe.workdir), "/", {}))
     elif name == "VOLUME":
-        recipe.steps.append(Run(origin, ("mkdir", "-p", *(_json_list(text) or _words(text, variables))), "/", {}))
+        recipe.steps.append(RunStep(origin, ("mkdir", "-p", *(_json_list(text) or _words(text, variables))), "/", {}))
     elif name == "SHELL":
         if not (shell := _json_list(text)):
             raise ValueError('SHELL takes a JSON list, such as ["/bin/bash", "-c"]')
@@ -227,12 +227,12 @@ def _add_run(instruction: _Instruction, recipe: Recipe, origin: str) -> None:
     if heredocs and _HEREDOC.fullmatch(text):  # the here-document is the script
         text, heredocs = heredocs[0][2], []
         if text.startswith("#!"):
-            recipe.steps.append(Write(origin, text, f"{OWN}/run", 0o755))
+            recipe.steps.append(WriteStep(origin, text, f"{OWN}/run", 0o755))
             argv = [f"{OWN}/run"]
         text = text.replace("\\\n", "")
     script = _COMMAND.sub(replace_skipped, shlex.join(argv) if argv else text)
     script += "".join(f"\n{body}{end}" for end, _, body in heredocs)
-    recipe.steps.append(Run(origin, (*recipe.shell, script), recipe.workdir, {**recipe.args, **recipe.env}))
+    recipe.steps.append(RunStep(origin, (*recipe.shell, script), recipe.workdir, {**recipe.args, **recipe.env}))
 
 
 def _starts_with(programs: str, command: str) -> re.Match[str] | None:
@@ -258,7 +258,7 @@ def _add_copy(instruction: _Instruction, recipe: Recipe, variables: dict[str, st
         recipe.notes.append(f"{where}: {name} copies without its --{flag}")
     for end, is_quoted, body in instruction.heredocs:
         text = body if is_quoted else _substitute(body, variables)
-        recipe.steps.append(Write(origin, text, target + end * target.endswith("/"), mode or 0o644))
+        recipe.steps.append(WriteStep(origin, text, target + end * target.endswith("/"), mode or 0o644))
     for source in (source for source in sources if not source.startswith("<<")):
         if re.match(r"\w+://|git@", source):
             recipe.notes.append(f"{where}: {name} {source} is skipped, because it needs a network")
@@ -270,7 +270,7 @@ def _add_copy(instruction: _Instruction, recipe: Recipe, variables: dict[str, st
         for path in paths:
             if not (path.exists() and path.resolve().is_relative_to(recipe.context)):
                 raise ValueError(f"{name} names {source}, which is a link to nothing in {recipe.context}")
-            recipe.steps.append(Copy(origin, path, target, mode, unpack=name == "ADD"))
+            recipe.steps.append(CopyStep(origin, path, target, mode, unpack=name == "ADD"))
 
 
 def _json_list(text: str) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError
 from harbor.environments.capabilities import EnvironmentCapabilities
 
-from reelrl.envs.sandbox.bubblewrap import Limits
+from reelrl.envs.sandbox.bubblewrap import SandboxLimits
 from reelrl.envs.sandbox.build import BuildError, build
 from reelrl.envs.sandbox.dockerfile import read_dockerfile
 from reelrl.envs.sandbox.sandbox import Sandbox, check_sandbox
@@ -20,13 +20,15 @@ _PROMPT_TIMEOUT_S = 10
 
 
 class BubblewrapEnvironment(BaseEnvironment):
-    """This Harbor back end needs no container engine. The fields of `Limits` are its keyword arguments.
+    """This Harbor back end needs no container engine. The fields of `SandboxLimits` are its keyword arguments.
 
     A task's own `memory_mb` and `storage_mb` apply where they are lower. Every command runs as the sandbox's root.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        limits = Limits.from_keywords({f.name: kwargs.pop(f.name) for f in fields(Limits) if f.name in kwargs})
+        limits = SandboxLimits.from_keywords(
+            {f.name: kwargs.pop(f.name) for f in fields(SandboxLimits) if f.name in kwargs}
+        )
         super().__init__(*args, **kwargs)
         limits = replace(
             limits,
@@ -48,7 +50,7 @@ class BubblewrapEnvironment(BaseEnvironment):
     @classmethod
     def preflight(cls, kwargs: dict[str, Any] | None = None) -> None:
         """Raise an InputError with the remedy if a keyword argument is wrong, or this machine can't start a sandbox."""
-        check_sandbox(Limits.from_keywords(kwargs or {}))
+        check_sandbox(SandboxLimits.from_keywords(kwargs or {}))
 
     @property
     def capabilities(self) -> EnvironmentCapabilities:

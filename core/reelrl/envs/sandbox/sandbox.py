@@ -18,8 +18,8 @@ from reelrl.envs.sandbox.bubblewrap import (
     ENVIRONMENT,
     MB,
     NOBODY,
-    Limits,
     SandboxError,
+    SandboxLimits,
     find_program,
     is_host_root,
     sandbox_arguments,
@@ -82,7 +82,10 @@ class Sandbox:
     """
 
     def __init__(
-        self, limits: Limits, read_only: Mapping[str, Path] | None = None, volumes: Mapping[str, int] | None = None
+        self,
+        limits: SandboxLimits,
+        read_only: Mapping[str, Path] | None = None,
+        volumes: Mapping[str, int] | None = None,
     ) -> None:
         self.limits, self._arguments = limits, sandbox_arguments(limits, read_only or {}, volumes or {})
         self._process: asyncio.subprocess.Process | None = None
@@ -245,11 +248,11 @@ def run_blocking(coroutine: Coroutine[Any, Any, _T]) -> _T:
         return thread.submit(asyncio.run, coroutine).result()
 
 
-def check_sandbox(limits: Limits | None = None) -> None:
+def check_sandbox(limits: SandboxLimits | None = None) -> None:
     """Start a sandbox and stop it again. If this machine can't, raise an InputError with the remedy."""
 
     async def start_and_stop() -> None:
-        async with Sandbox(limits or Limits()):
+        async with Sandbox(limits or SandboxLimits()):
             pass
 
     install = "run `make harbor`, or install your system's bubblewrap, 0.8 or later"

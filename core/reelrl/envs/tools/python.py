@@ -14,7 +14,7 @@ import av
 from PIL import Image
 
 from reelrl.config import Settings
-from reelrl.envs.sandbox import CommandResult, Limits, Sandbox, SandboxError, TransferError, check_sandbox
+from reelrl.envs.sandbox import CommandResult, Sandbox, SandboxError, SandboxLimits, TransferError, check_sandbox
 from reelrl.envs.sandbox.bubblewrap import MB, OWN, PYTHON
 from reelrl.envs.sandbox.sandbox import run_blocking
 from reelrl.envs.tools import python_runner
@@ -76,7 +76,7 @@ async def _execute(code: str, images: _Files, videos: _Files, settings: Settings
     files = {**images, **videos}
     try:
         size = sum(len(file) if isinstance(file, bytes) else file.stat().st_size for file in files.values())
-        limits = Limits(memory_mb=settings.tools.python_memory_mb, disk_mb=_SCRATCH_MB + size // MB)
+        limits = SandboxLimits(memory_mb=settings.tools.python_memory_mb, disk_mb=_SCRATCH_MB + size // MB)
         async with Sandbox(limits, mounts) as sandbox:
             for path, file in files.items():
                 await sandbox.write(path, file)
