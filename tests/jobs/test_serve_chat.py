@@ -4,9 +4,11 @@ import asyncio
 import gc
 import json
 import os
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 import openai
 import pytest
@@ -89,7 +91,10 @@ def test_a_model_answers_text_images_and_videos_with_the_requests_sampling(model
     clip, outside = noise_video(root / "a clip.mp4", 8), noise_video(tmp_path / "outside.mp4", 2)
     (root / "link.mp4").symlink_to(outside)
     arguments = model_folder("qwen3_5"), "data.video.max_pixels=4096", "rollout.max_new_tokens=4", "--media-root", root
-    with serving(*arguments, ROLLOUT_API_KEY="secret") as url:
+    with socket.socket() as unfinished, serving(*arguments, ROLLOUT_API_KEY="secret") as url:
+        unfinished.connect(("127.0.0.1", urlsplit(url).port))  # is still being read when the server is stopped
+        head = "POST /v1/chat/completions HTTP/1.1", "Host: here", "Authorization: Bearer secret", "Content-Length: 9"
+        unfinished.sendall("\r\n".join([*head, "", "{"]).encode())
         asyncio.run(check_a_served_model(url, clip, outside))
 
 

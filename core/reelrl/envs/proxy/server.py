@@ -92,6 +92,12 @@ class ChatServer:
         return json_response(model if name else {"object": "list", "data": [model]})
 
     async def _chat(self, request: Request) -> Response:
+        try:
+            return await self._answer(request)
+        except asyncio.CancelledError:  # the event loop is closing, and uvicorn would log a traceback for each request
+            return error_response(503, "the server is stopping")
+
+    async def _answer(self, request: Request) -> Response:
         backend = self._find_backend(request)
         body, chat = await asyncio.to_thread(read_request, await _read_body(request), self._media_root)
         # Once the body is read, all that can still come from the client is its hanging up.
