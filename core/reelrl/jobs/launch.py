@@ -94,7 +94,7 @@ def evaluate(settings: Settings, show: ShowProgress = no_progress) -> tuple[Metr
         model["chat_template"] = model["chat_template"] or checkpoint.settings["model"].get("chat_template")
         if adapter := settings.model.lora.adapter:  # it may have moved
             model["lora"] = model["lora"] | {"adapter": adapter}
-        settings = Settings.model_validate(settings.model_dump() | {"model": model})
+        settings = Settings.model_validate(settings.model_dump(exclude_unset=True) | {"model": model})
     with start_ranks(settings, "eval") as (inputs, ranks):
         if checkpoint:
             checkpoint.check_model(inputs.model.digest, inputs.model.name)
