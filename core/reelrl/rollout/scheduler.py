@@ -88,4 +88,5 @@ def _assemble(question: Question, prompts: list[EncodedPrompt | None], episodes:
     if not opened:
         return Skip(question, f"{question.origin}: {episodes[0].reward.error}")
     first, events = next(iter(opened.values())), tuple(event for prompt in opened.values() for event in prompt.events)
-    return Group(first.question, first.span, tuple(episodes), events, from_env=not are_equal(first.question, question))
+    from_env = first.from_agent or not are_equal(first.question, question)
+    return Group(first.question, first.span, tuple(episodes), events, from_env=from_env)
