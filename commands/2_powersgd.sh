@@ -19,7 +19,7 @@ ROLLOUT_ENGINE=${ROLLOUT_ENGINE:-}  # vllm or sglang; by default the trainer sam
 GEN_TP=${GEN_TP:-}  # GPUs for each server; by default 1
 SERVING_GPUS=${SERVING_GPUS:-0}  # of each node's, how many only serve; at 0 all take turns
 SERVED_MODEL_NAME=${SERVED_MODEL_NAME:-}
-NUM_WORKERS=${NUM_WORKERS:-}  # sessions at once with an environment (env.url); by default 16
+NUM_WORKERS=${NUM_WORKERS:-}  # Harbor trials, or sessions with env.url, at once; by default 16
 
 launch \
   compress.gradients.method=powersgd \

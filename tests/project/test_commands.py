@@ -31,6 +31,14 @@ def resolved(arm, *arguments, **variables):
     return found | ({"warning": output[end:]} if output[end:].strip() else {})
 
 
+def test_the_scripts_take_the_variables_of_an_agent_run():
+    variables = {"HARBOR_AGENT_IMPORT_PATH": "a:Agent", "HARBOR_ENVIRONMENT_IMPORT_PATH": "b:Pods", "NUM_WORKERS": "3"}
+    found = resolved("1_dense", K8S_KUBECONFIG="/config", K8S_NAMESPACE="trials", **variables)
+    names = ("agent", "sandbox", "kubeconfig", "namespace")
+    assert [found["harbor"][name] for name in names] == ["a:Agent", "b:Pods", "/config", "trials"]
+    assert found["env"]["workers"] == 3
+
+
 @pytest.mark.parametrize("arm", ARMS)
 def test_an_arm_differs_from_the_base_only_by_its_own_settings(arm):
     found = resolved(arm)

@@ -2,12 +2,26 @@
 
 import json
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
+
+import pytest
+
+from sandboxes import installed
 
 SAMPLES = Path(__file__).parents[2] / "examples" / "harbor" / "tasks"
 REWARD = "/logs/verifier/reward.txt"
 CHECK = f"if [ -f /app/done ]; then echo 1; else echo 0; fi > {REWARD}"
+
+
+@pytest.fixture
+def harbor(monkeypatch, tmp_path):
+    """Require Harbor, and return a mark that all processes which the test starts have in their environment."""
+    installed(Path(sys.prefix, "harbor/bin/harbor"), "Harbor")
+    monkeypatch.setenv("TEST_MARK", mark := f"mark-{os.getpid()}-{tmp_path.name}")
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "no-kubeconfig"))
+    return mark
 
 
 def write_task(folder, solve="touch /app/done", test=CHECK, instruction="Make the file done.", config="", run=""):

@@ -10,6 +10,7 @@ from reelrl.config.schema import ColumnSettings
 from reelrl.errors import InputError
 
 FLAT_QUESTIONS = ("question", "query", "instruction", "input")
+TASK_COLUMNS = ("task_path", "task_dir", "task_folder", "harbor_task_path")  # of an index of Harbor tasks
 # For each role, the first of these names that a row fills is taken.
 NAMES = {
     "prompt": ("prompt", "messages", "conversations", "conversation", "problem", *FLAT_QUESTIONS),

@@ -38,6 +38,8 @@ def open_sources(
                 hub.rename(datasets[split].shards)
         elif is_required or _has_val(name):
             datasets[split] = Dataset(settings, split, [name])
+            if datasets[split].has_tasks:
+                raise InputError(f"{name} holds Harbor tasks, which need no import; give it as data.train")
     return datasets
 
 

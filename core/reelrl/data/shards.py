@@ -10,7 +10,7 @@ from itertools import groupby
 from pathlib import Path
 
 from reelrl.config.schema import ColumnSettings, DataSettings
-from reelrl.data.columns import Columns, mapped_columns, normalize_name
+from reelrl.data.columns import TASK_COLUMNS, Columns, mapped_columns, normalize_name
 from reelrl.data.entries import Locate
 from reelrl.data.manifest import ShardEntry, changed
 from reelrl.data.rows import NO_SOURCE, RowReader
@@ -88,7 +88,14 @@ class Shard:
     @cached_property
     def raw_table(self) -> Table:
         """Open the file, whatever its columns are."""
-        return open_table(self.path, self._settings, self._columns().role_of)
+        columns = self._columns()
+
+        def role_of(name: str) -> str | None:
+            """Let a column of Harbor tasks mark a header or a row, as a prompt does."""
+            role = columns.role_of(name)
+            return "prompt" if role == "task" or (not role and normalize_name(name) in TASK_COLUMNS) else role
+
+        return open_table(self.path, self._settings, role_of)
 
     @cached_property
     def table(self) -> Table:

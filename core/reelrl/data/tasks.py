@@ -11,14 +11,14 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from reelrl.config.schema import DataSettings
-from reelrl.data.columns import Columns, by_plain_name, normalize_name
+from reelrl.data.columns import TASK_COLUMNS, Columns, by_plain_name, normalize_name
 from reelrl.data.entries import kind_by_name
 from reelrl.data.layouts import source_of
 from reelrl.data.locate import Locator
 from reelrl.data.manifest import Split
 from reelrl.data.rows import NO_SOURCE
 from reelrl.data.shards import Shard
-from reelrl.data.sources import find_manifest, of_split, split_named, walk_files
+from reelrl.data.sources import find_manifest, of_split, split_named
 from reelrl.data.tables.spooled import SpooledTable
 from reelrl.data.tables.table import Record, RowGroup, Table
 from reelrl.errors import InputError, brief
@@ -28,8 +28,8 @@ from reelrl.types import MediaRef, Message, Question
 
 CONFIG, INSTRUCTION = "task.toml", "instruction.md"
 FOLDER_KEY = "harbor_task"  # the key of a question's `extra` that holds its task's folder
-_TASK_COLUMNS = ("task_path", "task_dir", "task_folder", "harbor_task_path", FOLDER_KEY)
 _OTHER_COLUMNS = ("instance_path", "task", "path", "dir", "folder", "prompt")  # these often mean something else
+_NOT_CONTENT = {".git", ".DS_Store", "__pycache__", ".pytest_cache"}
 _LINK = re.compile(r"""!\[[^\]]*\]\(\s*(?:<([^>]+)>|([^\s)]+))|<img\s[^>]*?src=["']([^"']+)""")
 
 
@@ -56,20 +56,26 @@ def find_tasks(name: str, split: Split | None) -> list[Path]:
 
 
 def _is_task(folder: Path) -> bool:
-    has = [os.path.exists(folder / name) for name in (CONFIG, INSTRUCTION, "tests", "steps")]  # noqa: PTH110
-    return has[0] and any(has[1:])
+    return _has(folder, CONFIG) and any(_has(folder, name) for name in (INSTRUCTION, "tests", "steps"))
 
 
 def _walk_tasks(root: Path) -> Iterator[Path]:
     """Yield the folders that are meant as tasks, so that one which lacks a file is reported and not passed over."""
-    seen = set()
-    for parent, folders, names in os.walk(root, followlinks=True):
-        is_task = CONFIG in names or (INSTRUCTION in names and "tests" in folders)
-        if is_task:
+    for parent, folders, _ in os.walk(root):
+        if _is_meant_as_task(Path(parent)):
             yield Path(parent)
-        goes_on = not is_task and (real := os.path.realpath(parent)) not in seen
-        seen |= {real} if goes_on else set()
-        folders[:] = sorted(name for name in folders if goes_on and name[0] != ".")
+            folders.clear()
+        folders[:] = sorted(name for name in folders if name[0] != ".")
+        links = (Path(parent, name) for name in folders if Path(parent, name).is_symlink())
+        yield from filter(_is_meant_as_task, links)  # other links may lead to large folders of media
+
+
+def _is_meant_as_task(folder: Path) -> bool:
+    return _has(folder, CONFIG) or (_has(folder, INSTRUCTION) and _has(folder, "tests"))
+
+
+def _has(folder: Path, name: str) -> bool:
+    return os.path.exists(folder / name)  # noqa: PTH110  # pathlib raises for a folder that may not be read
 
 
 def read_task(folder: Path, source: str = NO_SOURCE) -> Question:
@@ -120,7 +126,8 @@ def _linked_image(folder: Path, link: str) -> Path | None:
 def _task_digest(folder: Path | None) -> str:
     if not folder:
         return ""
-    files = [name for name in walk_files(folder) if "__pycache__" not in name and (folder / name).is_file()]
+    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    files = sorted(path.as_posix() for path in paths if _NOT_CONTENT.isdisjoint(path.parts))
     return joint_digest([folder.name, *(part for name in files for part in (name, file_digest(folder / name)))])
 
 
@@ -143,7 +150,7 @@ class TaskShard(Shard):
     def of_index(cls, shard: Shard, settings: DataSettings) -> "TaskShard | None":
         """Return the file as an index of tasks, or None if it holds other rows."""
         table, named = shard.raw_table, settings.columns.task
-        usual = [prefix + name for name in (*_TASK_COLUMNS, *_OTHER_COLUMNS) for prefix in ("", "extra_info.")]
+        usual = [prefix + name for name in (*TASK_COLUMNS, *_OTHER_COLUMNS) for prefix in ("", "extra_info.")]
         present = {normalize_name(column): column for column in table.columns}
         candidates = [name for name in ([normalize_name(named)] if named else usual) if name.split(".")[0] in present]
         if not candidates or not table.groups:
@@ -157,7 +164,7 @@ class TaskShard(Shard):
         ]
         found = (index for index in indexes if any(map(index._names_task, first)))
         has_prompt = any(indexes[0]._roles.role_of(column) == "prompt" for column in table.columns)
-        return next(found, None) or (indexes[0] if indexes[0].column in _TASK_COLUMNS and not has_prompt else None)
+        return next(found, None) or (indexes[0] if indexes[0].column in TASK_COLUMNS and not has_prompt else None)
 
     def _names_task(self, record: Record) -> bool:
         return bool((folder := self._folder_or_none(record)) and _is_task(folder))

@@ -13,6 +13,7 @@ _AGENTS_OWN = (
     "OutputLengthExceededError",
     "OutputTokenExceededError",
 )
+# What tmux tells terminus-2 after the model has closed its own terminal, as by typing `exit`.
 _CLOSED_TERMINAL = ("no server running", "can't find session", "can't find pane", "server exited unexpectedly")
 
 
@@ -21,7 +22,7 @@ def reward_of(outcome: Outcome, key: str, was_refused: bool = False) -> Reward:
 
     `was_refused` says that the agent had used up its turns or its context, to which it may react with any exception.
     """
-    has_closed_terminal = any(words in outcome.message for words in _CLOSED_TERMINAL)  # as by typing `exit`
+    has_closed_terminal = any(words in outcome.message for words in _CLOSED_TERMINAL)
     is_agents_own = outcome.exception in _AGENTS_OWN or has_closed_terminal
     if outcome.exception and not is_agents_own and not (was_refused and outcome.rewards):
         return Reward(error=outcome.problem)

@@ -75,7 +75,7 @@ class TrialRunner:
         path = os.pathsep.join([str(self._python.parent), os.environ.get("PATH", os.defpath)])
         with theirs:
             self.worker = subprocess.Popen(
-                [self._python, _START, str(theirs.fileno())],
+                [self._python, _START, str(theirs.fileno()), self._request.sandbox],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._output,

@@ -1,6 +1,7 @@
 """Choose Harbor's environment for a trial, check it, and remove what a killed trial has left of it."""
 
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +18,31 @@ _COMPOSE_PROJECT = "com.docker.compose.project"
 DOCKER_TIMEOUT_S = 60
 
 
-def _selector(request: Request) -> dict[str, Any]:
-    name = _ALIASES.get(request.sandbox, request.sandbox)
+def preload(sandbox: str) -> None:
+    """Import one of Harbor's back ends once for all trials, since the Kubernetes client alone takes seconds."""
+    if ":" not in sandbox or sandbox.startswith("harbor."):  # a user's module may start threads, which a fork loses
+        with suppress(Exception):  # `check` reports it
+            _environment_class(sandbox)
+
+
+def _selector(sandbox: str) -> dict[str, Any]:
+    name = _ALIASES.get(sandbox, sandbox)
     return {"import_path": name} if ":" in name else {"type": name}
 
 
-def _environment_class(request: Request) -> Any:
-    config = EnvironmentConfig(**_selector(request))
+def _environment_class(sandbox: str) -> Any:
+    config = EnvironmentConfig(**_selector(sandbox))
     return EnvironmentFactory.get_environment_class(config.type, config.import_path)
 
 
 def _is_kubernetes(request: Request) -> bool:
     """Return whether the class is Harbor's `ack` or derives from it, without importing the Kubernetes client."""
-    return any(base.__module__ == "harbor.environments.ack" for base in _environment_class(request).__mro__)
+    return any(base.__module__ == "harbor.environments.ack" for base in _environment_class(request.sandbox).__mro__)
 
 
 def _kwargs(request: Request) -> dict[str, Any]:
     """Return the user's arguments. A class of their own gets the Kubernetes settings too, if any is set."""
-    is_own = ":" in request.sandbox and not issubclass(_environment_class(request), DockerEnvironment)
+    is_own = ":" in request.sandbox and not issubclass(_environment_class(request.sandbox), DockerEnvironment)
     cluster = {"kubeconfig": request.kubeconfig, "namespace": request.namespace}
     cluster = {key: value for key, value in cluster.items() if value}
     if _is_kubernetes(request):
@@ -46,7 +54,7 @@ def _kwargs(request: Request) -> dict[str, Any]:
 
 def environment(request: Request, task: TaskConfig, limit_s: float) -> EnvironmentConfig:
     """Return the configuration of a trial's sandbox."""
-    config = EnvironmentConfig(**_selector(request), kwargs=_kwargs(request))
+    config = EnvironmentConfig(**_selector(request.sandbox), kwargs=_kwargs(request))
     if not _is_kubernetes(request):
         return config
     from reelrl.envs.harbor.worker import pods
@@ -56,7 +64,7 @@ def environment(request: Request, task: TaskConfig, limit_s: float) -> Environme
 
 def check(request: Request) -> str:
     """Raise an error if the sandbox can't be used, and otherwise describe it."""
-    kwargs, environment_class = _kwargs(request), _environment_class(request)
+    kwargs, environment_class = _kwargs(request), _environment_class(request.sandbox)
     environment_class.parse_options(kwargs)
     if not _is_kubernetes(request):
         environment_class.preflight(kwargs=kwargs)
@@ -75,7 +83,7 @@ def remove_leftovers(request: Request) -> None:
         from reelrl.envs.harbor.worker import pods
 
         pods.delete_pods(_kwargs(request), name)
-    elif issubclass(_environment_class(request), DockerEnvironment):
+    elif issubclass(_environment_class(request.sandbox), DockerEnvironment):
         _remove_docker(name, ["container", "ls", "--all"], ["container", "rm", "--force", "--volumes"])
         _remove_docker(name, ["network", "ls"], ["network", "rm"])
 

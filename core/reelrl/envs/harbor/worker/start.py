@@ -13,4 +13,4 @@ if __name__ == "__main__":
 
     from reelrl.envs.harbor.worker.supervisor import serve
 
-    serve(int(sys.argv[1]))
+    serve(int(sys.argv[1]), sys.argv[2])

@@ -27,9 +27,10 @@ from reelrl.envs.harbor.worker import sandboxes, trial
 GRACE_S = 5  # for a cancelled trial to stop its own sandbox
 
 
-def serve(descriptor: int) -> None:
+def serve(descriptor: int, sandbox: str) -> None:
     """Take connections from the trainer until it closes this socket, and then wait for the trials to be cleaned up."""
     control = socket.socket(fileno=descriptor)
+    sandboxes.preload(sandbox)
     gc.freeze()  # so that the children's collections don't copy the pages that they share
     while received := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=received[0]) as connection:

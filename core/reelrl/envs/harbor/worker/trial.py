@@ -110,6 +110,12 @@ async def run(request: Request) -> Outcome:
         environment=sandboxes.environment(request, task, time_limit(request)),
     )
     trial = await Trial.create(config)
+
+    async def discard_planted_rewards(event: object) -> None:
+        """Harbor would take a reward.json that the agent wrote over the verifier's reward.txt."""
+        await trial.agent_environment.empty_dirs([trial.agent_env_paths.verifier_dir], chmod=True)
+
+    trial.add_hook(TrialEvent.AGENT_END, discard_planted_rewards)
     trial.add_hook(TrialEvent.AGENT_START, variables.set)
     trial.add_hook(TrialEvent.VERIFICATION_START, variables.restore)
     result = await trial.run()

@@ -1,0 +1,1 @@
+from harbor_tasks import harbor  # noqa: F401
