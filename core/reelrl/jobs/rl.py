@@ -32,6 +32,7 @@ class RLAlgorithm:
         estimator = inputs.plugins.get("objective.advantage") or built_in("advantage", objective)
         loss = inputs.plugins.get("objective.loss") or built_in("loss", objective)
         self._samples_greedily = objective.greedy_baseline or estimator.needs.greedy_baseline
+        self._runs_trials = inputs.data.harbor is not None
         self.trainer = make_trainer(worker.policy, worker.ranks, inputs.settings)
         self._loss = RLLoss(self.trainer, loss)
         self.loss_fn = self._loss.loss_fn
@@ -125,7 +126,9 @@ class RLAlgorithm:
         if "critic/loss" in metrics:
             text += f", value loss {metrics['critic/loss']:.3g}"
             text += " (only the critic learns)" * metrics["critic/warming_up"]
-        if "tools/calls" in metrics:
+        if self._runs_trials and "tools/turns" in metrics:  # an agent runs its own tools
+            text += f", {metrics['tools/turns']:.1f} turns"
+        elif "tools/calls" in metrics:
             kind = "actions" if self._settings.env.url else "tool calls"
             text += f", {metrics['tools/calls']} {kind} ({metrics['tools/errors']} failed)"
         if tied := metrics["groups/zero_variance"]:
