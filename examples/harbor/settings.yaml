@@ -1,7 +1,6 @@
 # GRPO on the sample tasks, with Harbor's terminus-2 agent in bubblewrap, sized for two CPU cores.
 model:
   path: runs/harbor/start  # the export of the SFT run
-  dtype: bfloat16
   trainable: text_model\.layers\.2\d\.self_attn  # the attention of the last 10 of 30 blocks
 
 data:

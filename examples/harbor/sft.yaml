@@ -1,7 +1,6 @@
 # Teach the agent's format, in one pass over the rows of teach.py.
 model:
   path: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
-  dtype: bfloat16
   trainable: text_model\.layers\.2\d\.  # the last 10 of 30 blocks
 
 data:
