@@ -10,6 +10,7 @@ import pytest
 from harbor_tasks import SAMPLES, write_task
 from reelrl.checks.inspection import Inspection
 from reelrl.checks.startup import open_data
+from reelrl.checks.tasks import check_tasks
 from reelrl.config import load_settings
 from reelrl.data.dataset import Dataset
 from reelrl.data.tasks import read_task, task_folder
@@ -17,6 +18,7 @@ from reelrl.envs.harbor.defaults import with_agent_defaults
 from reelrl.envs.harbor.messages import Outcome
 from reelrl.envs.harbor.rewards import reward_of
 from reelrl.errors import InputError
+from reelrl.types import no_progress
 
 
 def dataset(path, *arguments, split="train"):
@@ -64,6 +66,17 @@ def test_an_index_names_tasks(tasks, row, arguments):
     assert (question.id, question.source, task_folder(question)) == ("a", "shell", tasks / "a")
 
 
+def test_a_wrong_column_or_path_names_its_remedy(tasks):
+    path = index(tasks.parent / "index.parquet", [{"where": "tasks/a"}])
+    with pytest.raises(InputError, match=r"task folders in data\.columns\.task"):
+        dataset(path)
+    with pytest.raises(InputError, match="did you mean where"):
+        dataset(path, "data.columns.task=wher")
+    with pytest.raises(InputError, match="is a part of the task"):
+        check_tasks(str(tasks / "a/tests"), load_settings(), tasks, no_progress)
+    assert [question.id for question in dataset(tasks / "a/task.toml")] == ["a"]
+
+
 def test_other_rows_with_such_columns_stay_questions(tasks):
     row = {"question": "Why?", "answer": "So.", "task": "counting", "task_path": "tasks", "harbor_task": "x"}
     (question,) = dataset(index(tasks.parent / "rows.parquet", [row]))
@@ -73,11 +86,13 @@ def test_other_rows_with_such_columns_stay_questions(tasks):
 def test_data_check_reports_each_bad_task(tasks):
     (write_task(tasks / "toml") / "task.toml").write_text("[agent")
     write_task(tasks / "empty", instruction=" ")
-    names = ["tasks/a", "tasks/gone", None, "tasks/toml", "tasks/empty"]
+    (write_task(tasks / "untested") / "tests/test.sh").unlink()
+    names = ["tasks/a", "tasks/gone", None, "tasks/toml", "tasks/empty", "tasks/untested"]
     path = index(tasks.parent / "index.parquet", [{"task_path": name} for name in names])
     found = Inspection(str(path), load_settings()).check()
     assert (found.questions, found.notes) == (1, {})
     expected = ["row 1: tasks/gone is not a folder", "row 2: its task_path is None", "is not valid", "is empty"]
+    expected += ["has no tests/test.sh"]
     assert all(text in problem["message"] for text, problem in zip(expected, found.problems, strict=True))
 
 

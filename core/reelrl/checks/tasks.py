@@ -1,13 +1,14 @@
 """Check Harbor tasks with no model: the oracle must score, and an agent that does nothing must not."""
 
 import asyncio
+import re
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from reelrl.config import Settings
 from reelrl.data.dataset import Dataset
-from reelrl.data.tasks import task_folder
+from reelrl.data.tasks import CONFIG, find_tasks, task_folder
 from reelrl.envs.harbor.rewards import reward_of
 from reelrl.envs.harbor.runner import TrialRunner, trial_name
 from reelrl.envs.sandbox import dockerfile_notes
@@ -15,6 +16,8 @@ from reelrl.errors import InputError
 from reelrl.event_loop import gather
 from reelrl.media import load_media
 from reelrl.types import Question, Reward, ShowProgress
+
+_LACKS_PACKAGE = re.compile(r"command not found|: not found|No module named")
 
 
 @dataclass
@@ -28,6 +31,9 @@ class TaskFindings:
 
 def check_tasks(path: str, settings: Settings, trials: Path, show: ShowProgress) -> TaskFindings:
     """Run both agents on every task at the path, and keep their trials in the folder `trials`."""
+    task = next((folder for folder in Path(path).absolute().parents[:2] if (folder / CONFIG).is_file()), None)
+    if task and Path(path).exists() and not find_tasks(path, None):
+        raise InputError(f"{path} is a part of the task {task}; give that folder")
     dataset = Dataset(settings.data, None, [path])
     if not dataset.has_tasks:
         raise InputError(
@@ -68,23 +74,38 @@ class _TaskCheck:
         return problems, notes
 
     async def _try_agents(self, folder: Path) -> list[str]:
-        oracle, nop = await gather(self._trial(folder, agent) for agent in ("oracle", "nop"))
+        if not any(folder.glob("**/solution/solve.*")):
+            return ["it has no solution/solve.sh, so nothing shows that it can be solved; add one"]
+        trials = {agent: self._trials / trial_name(folder, agent) for agent in ("oracle", "nop")}
+        oracle, nop = await gather(self._trial(folder, agent, trial) for agent, trial in trials.items())
         if oracle.error and nop.error:
             return [f"the oracle got no reward: {oracle.error}"]
         problems = []
         if oracle.error:
             problems.append(f"the oracle got no reward: {oracle.error}")
         elif (oracle.value or 0) <= 0:
-            problems.append(f"the oracle scored {oracle.value:g}; correct solution/solve.sh or tests/test.sh")
+            problems.append(f"the oracle scored {oracle.value:g}{self._explain_failure(trials['oracle'])}")
         if nop.error:
             problems.append(f"an agent that does nothing got no reward, where it should get 0: {nop.error}")
         elif (nop.value or 0) > 0:
             problems.append(f"an agent that does nothing scored {nop.value:g}; make tests/test.sh check the work")
         return problems
 
-    async def _trial(self, task: Path, agent: str) -> Reward:
+    def _explain_failure(self, trial: Path) -> str:
+        """Quote what the solution or the verifier lacked, or else their last output, and add the remedy."""
+        logs = (path for name in ("agent/oracle.txt", "verifier/test-stdout.txt") for path in trial.glob(f"**/{name}"))
+        lines = [
+            line.strip() for path in logs for line in path.read_text(errors="replace").splitlines() if line.strip()
+        ]
+        remedy = "correct solution/solve.sh or tests/test.sh"
+        lacking = [line for line in lines if _LACKS_PACKAGE.search(line)]
+        if lacking and self._settings.harbor.chosen_sandbox == "bubblewrap":
+            lines = lacking
+            remedy = "bubblewrap installs nothing, so install that under /usr, or set harbor.sandbox to use the image"
+        return f", after the output {lines[-1]!r:.200}; {remedy}" if lines else f"; {remedy}"
+
+    async def _trial(self, task: Path, agent: str, folder: Path) -> Reward:
         async with self._slots:
-            folder = self._trials / trial_name(task, agent)
             outcome = await self._runner.run(task=str(task), folder=str(folder), agent=agent, agent_kwargs={})
         reward = reward_of(outcome, self._settings.harbor.reward_key)
         has_timed_out = outcome.exception == "AgentTimeoutError" and not reward.value

@@ -1,5 +1,6 @@
 """`reelrl tasks` works with Harbor tasks."""
 
+from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -35,8 +36,14 @@ def check(
         print_json(asdict(found))
     else:
         for kind, entries in (("note", found.notes), ("problem", found.problems)):
+            by_message = defaultdict(list)
             for entry in entries:
-                echo(f"{kind}: {entry['task']}: {entry['message']}")
+                by_message[entry["message"]].append(entry["task"])
+            for message, (task, *others) in by_message.items():
+                shown = (
+                    [f"{task} and {count(len(others), 'other task')}"] if others and kind == "note" else [task, *others]
+                )
+                echo(*(f"{kind}: {name}: {message}" for name in shown))
         hint = "; --keep FOLDER keeps the trials' logs" if found.problems and not keep else ""
         echo(f"{count(found.tasks, 'task')}, {count(len(found.problems), 'problem')}{hint}")
     raise typer.Exit(int(bool(found.problems)))

@@ -5,7 +5,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
 
@@ -103,11 +103,16 @@ class Shard:
         table = self.raw_table
         if self.entry and self.entry.rows != sum(len(group.rows) for group in table.groups):
             raise changed(self.path)
-        columns = self._columns(table.columns)
-        if table.columns and not any(columns.needed_for("prompt", name) for name in table.columns):
-            found, remedy = ", ".join(table.columns[:12]), "name the question's in data.columns.prompt"
+        if table.columns and not self.has_prompt_column:
+            found = ", ".join(table.columns[:12])
+            remedy = "name the question's in data.columns.prompt, or that of Harbor's task folders in data.columns.task"
             raise NotADataTable(f"{self.path} has no prompt column, only {found:.200}; {remedy}")
         return table
+
+    @property
+    def has_prompt_column(self) -> bool:
+        present = self.raw_table.columns
+        return any(map(partial(self._columns(present).needed_for, "prompt"), present))
 
     def _columns(self, present: list[str] | None = None) -> Columns:
         return Columns(self._settings.columns, present) if mapped_columns(self._settings.columns) else _DEFAULT_COLUMNS

@@ -21,7 +21,7 @@ from reelrl.data.shards import Shard
 from reelrl.data.sources import find_manifest, of_split, split_named
 from reelrl.data.tables.spooled import SpooledTable
 from reelrl.data.tables.table import Record, RowGroup, Table
-from reelrl.errors import InputError, brief
+from reelrl.errors import InputError, brief, suggest
 from reelrl.files import file_digest, joint_digest
 from reelrl.threads import in_threads
 from reelrl.types import MediaRef, Message, Question
@@ -42,6 +42,7 @@ def task_folder(question: Question) -> Path | None:
 def find_tasks(name: str, split: Split | None) -> list[Path]:
     """Return the split's task folders at or under a path or glob. There are none if it holds other data."""
     path = Path(name).expanduser()
+    path = path.parent if path.name == CONFIG else path
     roots = [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207
     tasks = [task for root in roots if root.is_dir() and not find_manifest(root) for task in _walk_tasks(root)]
     if not any(map(_is_task, tasks)):
@@ -88,9 +89,13 @@ def read_task(folder: Path, source: str = NO_SOURCE) -> Question:
         raise InputError(f"{folder / CONFIG} is not valid ({brief(error)}); correct it") from error
     if not text.strip():
         raise InputError(f"{folder / INSTRUCTION} is empty; write what the agent is to do")
+    # A step, or a verifier with an environment of its own, may keep its tests elsewhere.
+    has_own_place = first_step or "environment" in str(config.get("verifier")) or _has(folder, "tests/Dockerfile")
+    if not has_own_place and not any(folder.glob("tests/test.*")):
+        raise InputError(f"{folder} has no tests/test.sh; add a verifier that writes /logs/verifier/reward.txt")
     images = {link: _linked_image(folder, link) for link in map("".join, _LINK.findall(text))}
     media = tuple(MediaRef("image", path) for path in dict.fromkeys(images.values()) if path)
-    unseen = "a link to an image that is not a file of the task, which the model does not see"
+    unseen = f"a link in {INSTRUCTION} to an image that is not a file of the task, which the model does not see"
     return Question(
         folder.name,
         source,
@@ -153,6 +158,10 @@ class TaskShard(Shard):
         usual = [prefix + name for name in (*TASK_COLUMNS, *_OTHER_COLUMNS) for prefix in ("", "extra_info.")]
         present = {normalize_name(column): column for column in table.columns}
         candidates = [name for name in ([normalize_name(named)] if named else usual) if name.split(".")[0] in present]
+        if named and not candidates and not shard.has_prompt_column:
+            raise InputError(
+                f"data.columns.task names {named}, which {shard.path} lacks; {suggest(named, table.columns)}"
+            )
         if not candidates or not table.groups:
             return None
         indexes = [cls(shard.path, settings, table, name) for name in candidates]
@@ -184,9 +193,8 @@ class TaskShard(Shard):
             raise InputError(f"its {self.column} is {written!r:.60}; give the path of a task's folder")
         path = self._locate("image", re.sub(r"[/\\]task\.toml$", "", written.strip()))
         if not isinstance(path, Path) or not os.path.isdir(path):  # noqa: PTH112
-            raise InputError(
-                f"{written:.300} is not a folder in {self._root}; correct it, or set data.media_root to where it starts"
-            )
+            remedy = "correct it, or set data.media_root to where it starts"
+            raise InputError(f"{written:.300} is not a folder in {self._root.absolute()}; {remedy}")
         return Path(os.path.abspath(path))  # noqa: PTH100  # which keeps a link's own name
 
     @cached_property

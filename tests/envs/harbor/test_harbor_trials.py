@@ -95,7 +95,8 @@ def test_a_worker_that_dies_is_replaced_and_mistakes_get_one_message(harbor, tmp
         mistakes = [
             ({"agent": "nowhere:Agent"}, "harbor.agent = nowhere:Agent can't be used"),
             ({"agent_kwargs": {"max_trns": 1}}, "max_trns"),
-            ({"sandbox": "bublewrap"}, "harbor.sandbox = bublewrap can't be used"),
+            ({"sandbox": "bublewrap"}, "harbor.sandbox = bublewrap can't be used; did you mean bubblewrap"),
+            ({"agent": "terminus2"}, "harbor.agent = terminus2 can't be used; did you mean terminus-2"),
             ({"sandbox_kwargs": {"memory": 1}}, "memory_mb"),
         ]
         for fields, message in mistakes:
@@ -108,14 +109,18 @@ def test_tasks_check_tells_problems_from_notes(harbor, tmp_path):
     write_task(tmp_path / "unsolved", solve="true")
     write_task(tmp_path / "silent-on-failure", test=f"[ -f /app/done ] && echo 1 > {REWARD}")
     (write_task(tmp_path / "no-instruction") / "instruction.md").unlink()
+    (write_task(tmp_path / "no-solution") / "solution/solve.sh").unlink()
+    write_task(tmp_path / "no-program", test=f"if no-such-tester; then echo 1; else echo 0; fi > {REWARD}")
     for sample in SAMPLES.iterdir():
         (tmp_path / sample.name).symlink_to(sample)
     with tasks_check(tmp_path) as command:
         found = json.load(command.stdout)
     problems = {problem["task"]: problem["message"] for problem in found["problems"]}
-    assert (command.returncode, found["tasks"], len(problems)) == (1, 4 + len(list(SAMPLES.iterdir())), 4)
+    assert (command.returncode, found["tasks"], len(problems)) == (1, 6 + len(list(SAMPLES.iterdir())), 6)
     assert "does nothing scored 1" in problems["too-easy"]
     assert "the oracle scored 0" in problems["unsolved"]
     assert "does nothing got no reward" in problems["silent-on-failure"]
     assert "needs its instruction.md" in problems["no-instruction"]
+    assert "no solution/solve.sh" in problems["no-solution"]
+    assert "no-such-tester: command not found'; bubblewrap installs nothing" in problems["no-program"]
     assert "greeting" in {note["task"] for note in found["notes"] if "is not used" in note["message"]}

@@ -18,8 +18,10 @@ def with_agent_defaults(settings: Settings) -> Settings:
         raise InputError("the data is Harbor tasks, which harbor.agent runs; unset env.function")
     if settings.data.system_prompt or settings.data.format_prompt:
         _warn_once("data.system_prompt and data.format_prompt don't apply to tasks, whose agent writes the prompt")
-    if settings.reward.overlong_buffer.len or settings.reward.clamp:
-        _warn_once("reward.overlong_buffer and reward.clamp don't apply to tasks, whose verifier gives the reward")
+    if settings.reward.overlong_buffer.len or settings.reward.clamp or settings.reward.all_functions:
+        _warn_once("the reward settings don't apply to tasks, whose verifier gives the reward")
+    if "use" in settings.tools.model_fields_set and settings.tools.use:
+        _warn_once("tools.use does not apply to tasks, whose agent brings its own tools")
     for name, defaults in _AGENT_DEFAULTS.items():
         section = getattr(settings, name)
         unset = {key: value for key, value in defaults.items() if key not in section.model_fields_set}

@@ -24,6 +24,8 @@ def reward_of(outcome: Outcome, key: str, was_refused: bool = False) -> Reward:
     """
     has_closed_terminal = any(words in outcome.message for words in _CLOSED_TERMINAL)
     is_agents_own = outcome.exception in _AGENTS_OWN or has_closed_terminal
+    if outcome.exception == "RewardFileNotFoundError":  # whose message names a temporary folder
+        return Reward(error=f"{outcome.exception}: tests/test.sh must always write /logs/verifier/reward.txt")
     if outcome.exception and not is_agents_own and not (was_refused and outcome.rewards):
         return Reward(error=outcome.problem)
     if not (rewards := outcome.rewards):

@@ -171,7 +171,9 @@ class _MediaReader:
             return [self._file(self._root, url.removeprefix("file://"), param)]
         head, _, data = url.partition(",")
         if not head.startswith("data:") or not head.endswith(";base64"):
-            raise BadRequest(f"{param}: this URL is not opened; send the medium as data:TYPE;base64,DATA", param)
+            files_too = ", or start `reelrl serve` with --media-root" * url.startswith("file://")
+            message = f"{param}: this URL is not opened; send the medium as data:TYPE;base64,DATA{files_too}"
+            raise BadRequest(message, param)
         try:
             files = data.split(",") if head.startswith(_FRAMES) else [data]
             return [base64.b64decode("".join(unquote(each).split()), validate=True) for each in files]

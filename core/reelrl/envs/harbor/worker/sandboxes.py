@@ -7,6 +7,7 @@ from typing import Any
 
 from harbor.environments.docker.docker import DockerEnvironment
 from harbor.environments.factory import EnvironmentFactory
+from harbor.models.environment_type import EnvironmentType
 from harbor.models.task.config import TaskConfig
 from harbor.models.trial.config import EnvironmentConfig
 
@@ -14,6 +15,7 @@ from reelrl.envs.harbor.messages import Request
 from reelrl.envs.sandbox import HARBOR_IMPORT_PATH, find_program
 
 _ALIASES = {"bubblewrap": HARBOR_IMPORT_PATH, "kubernetes": "ack"}
+NAMES = {*_ALIASES, *(kind.value for kind in EnvironmentType)}
 _COMPOSE_PROJECT = "com.docker.compose.project"
 DOCKER_TIMEOUT_S = 60
 

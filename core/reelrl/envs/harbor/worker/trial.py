@@ -9,6 +9,7 @@ from typing import Any
 import openai.resources.chat  # noqa: F401  # every trial would otherwise import it again
 from harbor.agents.factory import AgentFactory
 from harbor.agents.terminus_2 import Terminus2
+from harbor.models.agent.name import AgentName
 from harbor.models.task.config import TaskConfig
 from harbor.models.trial.config import AgentConfig, TrialConfig
 from harbor.trial.hooks import TrialEvent
@@ -16,6 +17,7 @@ from harbor.trial.trial import Trial
 
 from reelrl.envs.harbor.messages import Outcome, Request
 from reelrl.envs.harbor.worker import sandboxes
+from reelrl.errors import suggest
 
 MODEL = "openai/policy"
 AGENT_TIMEOUT_S = 3600  # where a task sets none
@@ -131,6 +133,11 @@ async def run(request: Request) -> Outcome:
 async def check(request: Request) -> Outcome:
     """Check that the agent loads and takes its arguments, and that the sandbox can be used."""
     await _ModelVariables("http://127.0.0.1/v1").set()
+    names = {"agent": (request.agent, AgentName.values()), "sandbox": (request.sandbox, sandboxes.NAMES)}
+    for setting, (name, known) in names.items():
+        if ":" not in name and name not in known:
+            hint = suggest(name, known, "give one of Harbor's names, or your own class as module:Class")
+            return Outcome({}, "UnknownName", f"harbor.{setting} = {name} can't be used; {hint}")
     try:
         AgentFactory.run_preflight(_agent(request), skip_credential_checks=True)
     except Exception as error:
