@@ -91,12 +91,15 @@ def test_killed(lagged, tmp_path, kills):
 @LAGS
 @pytest.mark.parametrize(("signal", "event"), [(SIGKILL, " "), (SIGTERM, "adam")])
 def test_stopped_at_each_write_and_optimizer_step(lagged, tmp_path, signal, event):
-    arguments, expected = lagged
+    (arguments, expected), further = lagged, []
+    if signal == SIGTERM:  # in the last step it cuts short the sampling for a later one, which only that step shows
+        train([*arguments, *(further := ["train.steps=6"]), f"run.dir={tmp_path}/longer"])
+        expected = outcome(tmp_path / "longer")
     for number in count(1):
         shutil.rmtree(tmp_path / "run", ignore_errors=True)
         if signalled(arguments, signal, event, number) == 0:
             break
-        train(arguments)
+        train([*arguments, *further])
         assert outcome(tmp_path / "run") == expected, f"stopped at event {number}"
     assert number > 8
 
