@@ -1,18 +1,23 @@
 """Runs that commit f2df7a5 wrote still resume, and its releases and fixes still verify and apply."""
 
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 from recorded_cases import OLD_RUNS, RESUMED_STEPS, ranks_of, results
 from replay import assert_same_results, read_record, replay, replay_on_rank
+from starlette.testclient import TestClient
 
 from cluster import on_ranks
 from marks import slow
+from reelrl.monitor.status import open_run, read_status
+from reelrl.monitor.watch.app import make_app
 from reelrl.release import apply_fixes
 from reelrl.release.unpack import unpack
 from releases import faults, snapshot
 from runs import lines, saved, status
+from sandboxes import eventually
 
 QUICK = ("dense", "anchor_frozen_tower")
 
@@ -40,3 +45,12 @@ def test_an_old_release_verifies_and_unpacks_and_its_fix_applies_and_reverts(tmp
     assert unfixed != fixed
     assert apply_fixes.main(options) == 0 and snapshot(tmp_path / "trainer") == fixed
     assert apply_fixes.main([*options, "--revert"]) == 0 and snapshot(tmp_path / "trainer") == unfixed
+
+
+def test_an_old_run_has_a_status_and_its_episodes_show_with_their_frames():
+    found = read_status(open_run(Path("runs/dense")))
+    assert (found.state, found.step, found.phase) == ("finished", 2, "rollout")
+    client = TestClient(make_app([Path("runs/dense"), Path("runs/ppo")]), base_url="http://127.0.0.1")
+    assert client.get("/").text.count(">finished<") == 2
+    url = re.search(r'class="open" href="(.*?)"', client.get("/runs/dense/episodes?modality=video").text)[1]
+    assert eventually(lambda: "0.00 s</figcaption>" in client.get(url).text)

@@ -270,3 +270,7 @@ def test_only_unmistakable_names_are_secret_among_a_functions_keywords():
         assert saved["objective"]["loss_kwargs"] == saved["reward"]["functions"][0]["kwargs"] == expected
         assert [MASK in word for word in mask_options(words)] == [kwargs is secret] * len(words)
     assert mask("final_answer_2") == "final_answer_2"
+
+
+def test_no_default_setting_is_taken_for_a_secret():
+    assert "__MASKED__" not in str(masked_settings(load_settings()))

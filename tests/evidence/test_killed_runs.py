@@ -16,7 +16,7 @@ from reelrl.evidence.criteria import Criteria
 from reelrl.evidence.recorded import RecordedRun, read_arms
 from reelrl.evidence.verdict import judge
 from reelrl.runs.folder import RunFolder
-from reelrl.runs.liveness import probing_lock
+from reelrl.runs.liveness import probing_trainer
 from releases import snapshot
 
 HOLD = """
@@ -62,7 +62,7 @@ def test_nothing_trains_in_a_copy_and_reading_it_writes_nothing(run, tmp_path):
 def test_a_trainer_waits_for_a_reader_and_is_refused_only_by_a_trainer(run, monkeypatch):
     (run / ".lock").touch()
     with ExitStack() as reader:
-        assert reader.enter_context(probing_lock(run / ".lock")) is False
+        assert reader.enter_context(probing_trainer(run)) is False
         monkeypatch.setattr(time, "sleep", lambda _: reader.close())  # the reader leaves only once the trainer waits
         with RunFolder(run).locked(), pytest.raises(InputError, match="another process"), RunFolder(run).locked():
             pass

@@ -1,34 +1,17 @@
 """The report, in headless Chromium."""
 
 import json
-import os
 
 import pytest
 
+from browsers import MARKUP
 from made_up_runs import made_up
-from programs import program
 from reelrl.runs.folder import RunFolder
 from releases import reelrl
 from runs import train
 from samples import noise, noise_video, row, write_rows
 
 pytestmark = pytest.mark.slow
-MARKUP = '</pre></p><script>document.title="x"</script><img src="http://127.0.0.1:9/a" onerror="alert(1)"><b>bold'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from selenium import webdriver
-
-    os.environ["SE_AVOID_STATS"] = "true"
-    options = webdriver.ChromeOptions()
-    options.binary_location = program("chromium")
-    # No name resolves, so that Chromium itself calls nobody either.
-    for flag in ("headless", "no-sandbox", "disable-background-networking", "host-resolver-rules=MAP * ~NOTFOUND"):
-        options.add_argument(f"--{flag}")
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver"))) as driver:
-        yield driver
 
 
 def opened(browser, path, width):

@@ -89,8 +89,8 @@ def test_killed(lagged, tmp_path, kills):
 
 @pytest.mark.exhaustive
 @LAGS
-@pytest.mark.parametrize(("signal", "event"), [(SIGKILL, " "), (SIGTERM, "adam")])
-def test_stopped_at_each_write_and_optimizer_step(lagged, tmp_path, signal, event):
+@pytest.mark.parametrize(("signal", "event"), [(SIGKILL, "os.rename"), (SIGTERM, "adam")])
+def test_stopped_before_each_file_appears_and_at_each_optimizer_step(lagged, tmp_path, signal, event):
     (arguments, expected), further = lagged, []
     if signal == SIGTERM:  # in the last step it cuts short the sampling for a later one, which only that step shows
         train([*arguments, *(further := ["train.steps=6"]), f"run.dir={tmp_path}/longer"])

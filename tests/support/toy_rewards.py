@@ -14,6 +14,16 @@ def constant():
     return 0.1
 
 
+def letters_but_wrong(solution_str):
+    """Pays as `letters` does, for an answer that is never right."""
+    return {"score": letters(solution_str), "acc": 0}
+
+
+def half_letters(solution_str):
+    """Is easy to raise, and stops at a half."""
+    return letters(solution_str) / 2
+
+
 def flat_on_text(data_source, solution_str):
     return 0.5 if data_source == "text" else letters(solution_str)
 

@@ -107,6 +107,6 @@ class _TaskCheck:
     async def _trial(self, task: Path, agent: str, folder: Path) -> Reward:
         async with self._slots:
             outcome = await self._runner.run(task=str(task), folder=str(folder), agent=agent, agent_kwargs={})
-        reward = reward_of(outcome, self._settings.harbor.reward_key)
+        reward = reward_of(outcome, self._settings.harbor.reward_name)
         has_timed_out = outcome.exception == "AgentTimeoutError" and not reward.value
         return Reward(error=outcome.problem) if has_timed_out else reward

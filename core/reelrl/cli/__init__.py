@@ -13,11 +13,13 @@ from reelrl.cli import (
     evidence,
     fixes,
     launch_scripts,
+    monitor,
     preflight,
     release,
     score,
     tasks,
     train,
+    try_out,
 )
 from reelrl.cli.display import note
 from reelrl.errors import DISK_FULL, Interrupted, ReelError, brief, print_json_error
@@ -53,7 +55,10 @@ def _global_options(
 
 app.command()(train.demo)
 app.command()(preflight.preflight)
+app.command("try")(try_out.try_out)
 app.command()(train.train)
+app.command()(monitor.status)
+app.command()(monitor.watch)
 app.command()(train.sft)
 app.command()(train.export)
 app.command("eval")(train.evaluate)

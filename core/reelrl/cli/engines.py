@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from reelrl.cli.options import prepare_libraries
-from reelrl.errors import InputError, require_extra
+from reelrl.errors import InputError
 
 CHAT_PORT = 8000
 
@@ -81,7 +81,6 @@ def _serve_chat(arguments: list[str], host: str, port: int, media_root: Path | N
     from reelrl.cli.display import progress
 
     prepare_libraries()
-    require_extra("train", "the chat API", "starlette", "uvicorn")
     from reelrl.jobs.serve import serve_chat
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())

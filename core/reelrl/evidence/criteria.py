@@ -1,8 +1,9 @@
 """Define the criteria of a verdict. Each check returns a Finding, or None if it does not apply."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean, pvariance
@@ -75,29 +76,31 @@ def check_length(arm: Arm, criteria: Criteria) -> Finding | None:
     """Fail if the responses grew to over `collapse_ratio` times their early length, and not because of learning."""
     runs = [run for run in arm.runs if run.curve("response_length")]
     for run in runs:
-        if problem := _runaway_length(run, criteria):
+        if problem := runaway_length(run.curve, criteria, partial(_accuracy_rose, run)):
             return Finding("length", "FAIL", f"{run.name}: the response length blew up, {problem}")
     return Finding("length", "PASS", "the response length did not blow up") if runs else None
 
 
-def _runaway_length(run: RecordedRun, criteria: Criteria) -> str | None:
+def runaway_length(
+    curve: Callable[[str], dict[int, float]], criteria: Criteria, accuracy_rose: Callable[[], bool]
+) -> str | None:
     """Describe the first stretch of steps with long responses that shows a sign of harm, or no gain."""
-    length, cut, reward = (run.curve(key) for key in ("response_length", "response_cut", "reward/mean"))
+    length, cut, reward = (curve(key) for key in ("response_length", "response_cut", "reward/mean"))
     steps, window = list(length), criteria.early_steps
     early = steps[: min(window, max(1, len(steps) // 2))]
     early_length, early_cut = fmean(length[step] for step in early), fmean(cut.get(step, 0) for step in early)
     for stretch in _streaks({step: length[step] > criteria.collapse_ratio * early_length for step in steps}, criteria):
         before = steps[: steps.index(stretch[0])][-window:] or early
         end = stretch[-max(window, len(stretch) // 2) :]
-        gain = _clear_change(reward, early, end)
+        gain = clear_change(reward, early, end)
         is_sudden = length[stretch[0]] > criteria.collapse_ratio * fmean(length[step] for step in before)
         step = stretch[-1]
         if cut_off := _streaks({at: cut.get(at, 0) > early_cut + criteria.cut_rise for at in stretch}, criteria):
             step = cut_off[0][criteria.collapse_steps - 1]
             sign = f"{cut[step]:.0%} of the responses were cut off"
-        elif (drop := -min(gain, _clear_change(reward, before, end))) > criteria.reward_drop:
+        elif (drop := -min(gain, clear_change(reward, before, end))) > criteria.reward_drop:
             sign = f"the reward fell by {drop:.2f}"
-        elif gain <= 0 and (is_sudden or not _accuracy_rose(run)):
+        elif gain <= 0 and (is_sudden or not accuracy_rose()):
             sign = "the reward did not rise"
         else:
             continue
@@ -111,7 +114,7 @@ def _streaks(holds: dict[int, bool], criteria: Criteria) -> list[list[int]]:
     return [steps for steps in series if len(steps) >= criteria.collapse_steps]
 
 
-def _clear_change(curve: dict[int, float], before: Sequence[int], after: Sequence[int]) -> float:
+def clear_change(curve: dict[int, float], before: Sequence[int], after: Sequence[int]) -> float:
     """Return how a metric's mean changed between two sets of steps, or 0 if by less than two standard errors."""
     old, new = (
         [curve[step] for step in steps if math.isfinite(curve.get(step, math.nan))] for steps in (before, after)

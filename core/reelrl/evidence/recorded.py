@@ -22,7 +22,7 @@ from reelrl.errors import InputError, brief
 from reelrl.files import read_json
 from reelrl.masking import mask_options
 from reelrl.runs.folder import ACCURACY, MIRRORED, VALIDATED, Metrics, RunFolder, has_trained
-from reelrl.runs.liveness import probing_lock
+from reelrl.runs.liveness import probing_trainer
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ class RecordedRun:
         self._scores: dict[int, ValidationScores | None] = {}
         if path.is_file():
             raise InputError(f"{path} is a file; give the run's folder")
-        with probing_lock(path / ".lock") as is_locked:  # first, or a run that just finished would seem dead
+        with probing_trainer(path) as self.has_trainer:  # first, or a run that just finished would seem dead
             self.record = read_json(path / "run.json") if (path / "run.json").exists() else {}
         status = self.record.get("status")
-        self.status: str | None = "dead" if status == "running" and not is_locked else status
+        self.status: str | None = "dead" if status == "running" and not self.has_trainer else status
         self.metrics: list[Metrics] = self.folder.metrics()
         for line in self.metrics:
             if not (isinstance(line, dict) and isinstance(line.get("step"), int)) or not all(

@@ -1,5 +1,6 @@
-"""Check that the servers sample from the trainer's model, by running some of their replies through it."""
+"""Measure how far the engine's log-probs are from the trainer's, and check that servers sample from its model."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,12 +15,40 @@ from reelrl.engines.servers.engine import ServedReplies, ServerEngine
 from reelrl.engines.servers.server import Server
 from reelrl.errors import ReelError
 from reelrl.event_loop import gather
+from reelrl.jobs.metrics import GAP
 from reelrl.rollout.guard import ContextGuard
+from reelrl.runs.folder import Metrics
 from reelrl.trainer.runner import ModelRunner
 from reelrl.types import Span
 
 FLOAT32_GAP, HALF_GAP = 0.01, 0.25  # the defaults of `server.max_gap`
+MAX_LOG_RATIO = 5.0  # so that one outlier does not decide the mean KL
 CHECKED_SAMPLES, PROBE_TOKENS = 4, 8
+
+
+@dataclass(frozen=True)
+class LogprobGap:
+    """A LogprobGap says how far the trainer's log-probs of some sampled tokens are from the engine's."""
+
+    modality: str
+    largest: float
+    kl: float  # the k3 estimate, summed over the tokens
+    tokens: int
+
+    @classmethod
+    def of(cls, modality: str, log_ratios: Tensor) -> "LogprobGap":
+        """Sum up the trainer's log-probs less the engine's, which must be on the CPU."""
+        bounded = log_ratios.double().clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+        return cls(modality, float(log_ratios.abs().max()), float((bounded.expm1() - bounded).sum()), len(log_ratios))
+
+
+def gap_metrics(gaps: Sequence[LogprobGap]) -> Metrics:
+    """Return the largest gap for each modality, and the mean KL of a token."""
+    modalities = sorted({gap.modality for gap in gaps})
+    largest = {GAP + name: max(gap.largest for gap in gaps if gap.modality == name) for name in modalities}
+    return largest | (
+        {"rollout/kl": math.fsum(gap.kl for gap in gaps) / sum(gap.tokens for gap in gaps)} if gaps else {}
+    )
 
 
 @dataclass(frozen=True)
@@ -48,14 +77,14 @@ async def sample_probes(
     )
 
 
-def check_agreement(served: Sequence[ServedReplies], runner: ModelRunner, ranks: Ranks) -> list[tuple[str, float]]:
-    """Return each probe's modality and largest log-prob gap, from all ranks. A large mean gap stops the run.
+def check_agreement(served: Sequence[ServedReplies], runner: ModelRunner, ranks: Ranks) -> list[LogprobGap]:
+    """Return each probe's log-prob gap, from all ranks. A large mean gap stops the run.
 
     It is the mean that counts, since a single token can be an outlier in bfloat16.
     """
     probes = list(_choose_probes(served, runner))
     logprobs = iter(runner.compute_logprobs([batch for probe in probes for batch in probe.batches]))
-    gaps = [torch.cat([(next(logprobs) - b.rollout_logprobs).abs() for b in probe.batches]).cpu() for probe in probes]
+    gaps = [torch.cat([next(logprobs) - b.rollout_logprobs for b in probe.batches]).cpu() for probe in probes]
     measured = [(probe, own) for probe, own in zip(probes, gaps, strict=True) if len(own)]
     return [gap for own in ranks.run_and_gather(lambda: _check_gaps(measured)) for gap in own]
 
@@ -88,8 +117,8 @@ def _modality(prompt: Span) -> str:
     return "video" if "video" in kinds else "image" if kinds else "text"
 
 
-def _check_gaps(measured: list[tuple[_Probe, Tensor]]) -> list[tuple[str, float]]:
-    wrong = [(probe, float(gaps.mean())) for probe, gaps in measured if not gaps.mean() <= probe.max_gap]
+def _check_gaps(measured: list[tuple[_Probe, Tensor]]) -> list[LogprobGap]:
+    wrong = [(probe, float(gaps.abs().mean())) for probe, gaps in measured if not gaps.abs().mean() <= probe.max_gap]
     for probe, gap in wrong:
         server, only_media = probe.server, all(other.modality != "text" for other, _ in wrong)
         if only_media and any(other.modality == "text" and other.server is server for other, _ in measured):
@@ -101,4 +130,4 @@ def _check_gaps(measured: list[tuple[_Probe, Tensor]]) -> list[tuple[str, float]
             f"{server.url} disagrees with the trainer: its log-probs after {probe.modality} are {gap:.3g} off on "
             f"average, and server.max_gap allows {probe.max_gap:.3g}. {cause}"
         )
-    return [(probe.modality, float(gaps.max())) for probe, gaps in measured]
+    return [LogprobGap.of(probe.modality, gaps) for probe, gaps in measured]

@@ -4,6 +4,7 @@ import logging
 import os
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from reelrl.checks.inputs import Inputs, Job
 from reelrl.config import Settings
@@ -18,6 +19,9 @@ from reelrl.runs.folder import Metrics, RunFolder, has_trained
 from reelrl.runs.mirror import Mirror
 from reelrl.runs.uploads import start_uploaders
 from reelrl.types import ShowProgress, no_progress
+
+if TYPE_CHECKING:
+    from reelrl.jobs.rollout_worker import RolloutWorker
 
 log = logging.getLogger(__name__)
 
@@ -83,28 +87,12 @@ def _begin(stack: ExitStack, folder: RunFolder, inputs: Inputs, start: Start, ra
 
 def evaluate(settings: Settings, show: ShowProgress = no_progress) -> tuple[Metrics, Path]:
     """Score a checkpoint, or the model itself, on `data.val`, and return the metrics and the trajectories' file."""
-    checkpoint, out = _checkpoint_to_score(settings), settings.run.folder / "eval"
+    checkpoint, out = checkpoint_to_score(settings), settings.run.folder / "eval"
     if not os.access(next(path for path in (out, *out.parents) if path.exists()), os.W_OK):
         named = checkpoint.path if checkpoint else "start"
         raise InputError(f"{out} can't be written; add run.dir=ANOTHER_FOLDER eval.checkpoint={named}")
-    if checkpoint:  # it knows best which weights it trained
-        trained = {key: checkpoint.settings["model"][key] for key in ("freeze_vision", "trainable", "lora")}
-        model = settings.model.model_dump() | trained
-        model["path"] = model["path"] or checkpoint.settings["model"]["path"]
-        model["chat_template"] = model["chat_template"] or checkpoint.settings["model"].get("chat_template")
-        if adapter := settings.model.lora.adapter:  # it may have moved
-            model["lora"] = model["lora"] | {"adapter": adapter}
-        settings = Settings.model_validate(settings.model_dump(exclude_unset=True) | {"model": model})
-    with start_ranks(settings, "eval") as (inputs, ranks):
-        if checkpoint:
-            checkpoint.check_model(inputs.model.digest, inputs.model.name)
-        from reelrl.jobs.rollout_worker import RolloutWorker
-        from reelrl.trainer.checkpointing import load_trained_weights
-
-        worker = RolloutWorker(inputs, ranks)
-        if checkpoint:
-            load_trained_weights(checkpoint, worker.policy.trainable_weights())
-        record = worker.validate(show)
+    with start_ranks(with_trained_model(settings, checkpoint), "eval") as (inputs, ranks):
+        record = load_worker(inputs, ranks, checkpoint).validate(show)
     step = checkpoint.progress.step if checkpoint else 0
     path = out / f"step_{step:06d}_{joint_digest(record.trajectories)[:8]}.jsonl"
     if not ranks.rank:
@@ -112,7 +100,34 @@ def evaluate(settings: Settings, show: ShowProgress = no_progress) -> tuple[Metr
     return {"step": step} | record.metrics, path
 
 
-def _checkpoint_to_score(settings: Settings) -> Checkpoint | None:
+def with_trained_model(settings: Settings, checkpoint: Checkpoint | None) -> Settings:
+    """Return the settings with the checkpoint's own account of which weights it trained."""
+    if not checkpoint:
+        return settings
+    trained = {key: checkpoint.settings["model"][key] for key in ("freeze_vision", "trainable", "lora")}
+    model = settings.model.model_dump() | trained
+    model["path"] = model["path"] or checkpoint.settings["model"]["path"]
+    model["chat_template"] = model["chat_template"] or checkpoint.settings["model"].get("chat_template")
+    if adapter := settings.model.lora.adapter:  # it may have moved
+        model["lora"] = model["lora"] | {"adapter": adapter}
+    return Settings.model_validate(settings.model_dump(exclude_unset=True) | {"model": model})
+
+
+def load_worker(inputs: Inputs, ranks: Ranks, checkpoint: Checkpoint | None) -> "RolloutWorker":
+    """Load the model, with the checkpoint's weights if there is one, for sampling alone."""
+    if checkpoint:
+        checkpoint.check_model(inputs.model.digest, inputs.model.name)
+    from reelrl.jobs.rollout_worker import RolloutWorker
+    from reelrl.trainer.checkpointing import load_trained_weights
+
+    worker = RolloutWorker(inputs, ranks)
+    if checkpoint:
+        load_trained_weights(checkpoint, worker.policy.trainable_weights())
+    return worker
+
+
+def checkpoint_to_score(settings: Settings) -> Checkpoint | None:
+    """Return the checkpoint in `eval.checkpoint`, or else the run's newest. None stands for the starting model."""
     named, folder = settings.eval.checkpoint, RunFolder(settings.run.folder)
     if named:
         return None if named == "start" else Checkpoint.read(Path(named).expanduser())

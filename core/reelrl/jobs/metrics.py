@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, pstdev
 
 from reelrl.config import Settings
 from reelrl.data.tasks import task_folder
@@ -29,12 +29,18 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
     for group in groups:
         for reward in (episode.reward for episode in group.episodes):
             rewards += [("reward/mean", reward.value), (f"reward/mean/{group.question.modality}", reward.value)]
+            rewards += [(f"reward/mean/source/{group.question.source}", reward.value)]
+            rewards += [("reward/accuracy", reward.accuracy)]
+            if reward.answer or reward.no_answer:  # only the built-in rewards look for an answer
+                rewards += [("reward/no_answer", float(not reward.answer))]
             rewards += [(f"reward/part/{name}", value) for name, value in reward.parts.items()]
     baselines = [group.greedy for group in groups if group.greedy]
     rewards += [("reward/greedy", episode.reward.value) for episode in baselines]
+    values = [episode.reward.value for episode in episodes if episode.reward.value is not None]
     return {
         "reward/mean": None,
         **_means(rewards),
+        **({"reward/std": pstdev(values)} if values else {}),
         "reward/errors": sum(episode.reward.error is not None for episode in episodes + baselines),
         "entropy": sum(episode.entropy * episode.response_length for episode in episodes) / max(1, tokens),
         "response_length": tokens / len(episodes),

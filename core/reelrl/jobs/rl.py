@@ -11,6 +11,7 @@ from reelrl.batching.micro_batch import flatten, split_by_example
 from reelrl.checks.inputs import Inputs
 from reelrl.data.stream import DataSampler
 from reelrl.distributed.ranks import Ranks
+from reelrl.jobs.agreement import LogprobGap, gap_metrics
 from reelrl.jobs.algorithm import StepRecord, TrainingBatch, make_trainer
 from reelrl.jobs.incidents import check_error_rate, draw_usable, stop_early
 from reelrl.jobs.metrics import ToolCounts, number_text, rollout_metrics
@@ -95,7 +96,7 @@ class RLAlgorithm:
             metrics |= with_sample_size(self.trainer.end_step(step))
         else:
             metrics |= _NO_UPDATE
-        metrics |= batch.metrics | self.worker.gap_metrics(self._logprob_gaps(groups, batch))
+        metrics |= batch.metrics | gap_metrics(self.worker.take_gaps(self._logprob_gaps(groups, batch)))
         metrics |= ToolCounts().add(episode for group in groups for episode in group.episodes).metrics(self._settings)
         lines = []
         for number, group in enumerate(groups):
@@ -104,14 +105,14 @@ class RLAlgorithm:
             lines.append(trajectory(group, advantages, trained=number < train.prompts_per_step, **greedy))
         return StepRecord(metrics, lines)
 
-    def _logprob_gaps(self, groups: Sequence[Group], batch: TrainingBatch) -> list[tuple[str, float]]:
-        """Return each episode's modality, and the largest gap between a log-prob as sampled and as trained on."""
+    def _logprob_gaps(self, groups: Sequence[Group], batch: TrainingBatch) -> list[LogprobGap]:
+        """Compare each episode's log-probs as they were sampled and as they were trained on, over all ranks."""
         # In bypass mode only the first mini-batch is ever run under the weights that sampled.
         batches = flatten(batch.mini_batches[: 1 if self._settings.objective.bypass_mode else None])
-        gaps = [(each.old_logprobs - each.rollout_logprobs).abs() for each in batches if each.old_logprobs is not None]
+        ratios = [each.old_logprobs - each.rollout_logprobs for each in batches if each.old_logprobs is not None]
         local = [
-            (str(groups[example.index[0]].question.modality), float(own.max()))
-            for example, own in split_by_example(batches, gaps)
+            LogprobGap.of(groups[example.index[0]].question.modality, own)
+            for example, own in split_by_example(batches, ratios)
             if len(own)
         ]
         return [gap for own in self.worker.ranks.world.all_gather_object(local) for gap in own]

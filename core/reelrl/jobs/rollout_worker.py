@@ -21,10 +21,10 @@ from reelrl.envs.harbor.env import HarborEnv
 from reelrl.envs.openenv.env import OpenEnv
 from reelrl.errors import count
 from reelrl.event_loop import EventLoop
-from reelrl.jobs.agreement import check_agreement, sample_probes
+from reelrl.jobs.agreement import LogprobGap, check_agreement, sample_probes
 from reelrl.jobs.algorithm import StepRecord
 from reelrl.jobs.incidents import Incidents, check_error_rate, check_skips, stop_early
-from reelrl.jobs.metrics import GAP, ToolCounts, mean_accuracy, validation_metrics
+from reelrl.jobs.metrics import ToolCounts, mean_accuracy, validation_metrics
 from reelrl.models.policy import Policy
 from reelrl.models.sequence_parallel import check_sequence_size
 from reelrl.rollout.encoding import Encoder
@@ -69,7 +69,7 @@ class RolloutWorker:
         self.policy, self.engine = self._load_policy(pool, self.loop)
         self.rollouts = RolloutManager(self.engine, self._make_env(), self.encoder, self.loop, ranks, settings)
         self.use_weights_of(ModelRunner(self.policy, settings))
-        self._gaps: list[tuple[str, float]] = []
+        self._gaps: list[LogprobGap] = []
         log.info(_describe(self.policy, ranks))
         if self.policy.adapters:
             log.info(self.policy.adapters.describe())
@@ -162,15 +162,14 @@ class RolloutWorker:
             return {f"engine/{kind}_tokens": sum(own[kind] for own in drafts) for kind in ("drafted", "accepted")}
         return {}
 
-    def gap_metrics(self, trained_gaps: list[tuple[str, float]]) -> Metrics:
-        """Return the largest log-prob gap between engine and trainer for each modality, since the last call.
+    def take_gaps(self, trained_gaps: list[LogprobGap]) -> list[LogprobGap]:
+        """Return the log-prob gaps between the engine and the trainer since the last call.
 
         `trained_gaps` come from the update. They mean nothing where a server gives raw log-probs.
         """
         has_raw_logprobs = isinstance(self.engine, ServerEngine) and self.engine.pool.raw_logprobs
         gaps, self._gaps = self._gaps + ([] if has_raw_logprobs else trained_gaps), []
-        modalities = sorted({modality for modality, _ in gaps})
-        return {GAP + name: max(gap for modality, gap in gaps if modality == name) for name in modalities}
+        return gaps
 
     def validate(self, show: ShowProgress) -> StepRecord:
         """Sample and score each question in `data.val`. Every validation draws the same random numbers."""

@@ -17,6 +17,8 @@ from reelrl.jobs.incidents import Incidents
 from reelrl.jobs.metrics import number_text
 from reelrl.jobs.resume import Start
 from reelrl.jobs.rollout_source import RolloutSource
+from reelrl.jobs.throughput import Throughput
+from reelrl.monitor.findings_log import FindingsLog
 from reelrl.runs.checkpoint import Progress, prune_checkpoints, save_checkpoint
 from reelrl.runs.folder import VALIDATED, Metrics, RunFolder, has_trained
 from reelrl.runs.trajectories import skipped_trajectory
@@ -41,7 +43,8 @@ class Run:
         """Restore the trainers and the rollouts from the checkpoint that the run starts from, if any."""
         self._inputs, self._algorithm, self._folder, self._show = inputs, algorithm, folder, show
         self._settings, self._ranks = inputs.settings, algorithm.trainer.ranks
-        self.rollouts = rollouts
+        self.rollouts, self._throughput = rollouts, Throughput(algorithm.trainers)
+        self._findings: FindingsLog | None = None
         rollouts.restore(start)
         self._progress = start.progress  # always that of the last whole step
         self._saved_step, self._last_step = start.progress.step, inputs.settings.train.last_step
@@ -74,6 +77,7 @@ class Run:
     def steps(self) -> Iterator[int]:
         """Record the step that the run starts from, and then yield the steps that are left."""
         self._record_start()
+        self._findings = None if self._ranks.rank else FindingsLog(self._folder, self._settings)
         for step in range(self._progress.step + 1, self._last_step + 1):
             self._show("training", step - 1, self._settings.train.steps)
             yield step
@@ -88,11 +92,15 @@ class Run:
         finally:  # the step is whole, even if the sampling for a later one fails
             metrics |= self.rollouts.step_metrics()
             self._progress = Progress(step, self.rollouts.position, metrics, **self._counts())
-        log.info(self._describe(metrics))
+        text, tokens = self._algorithm.describe(metrics)
+        metrics |= self._throughput.step_metrics(metrics, tokens)
+        log.info(self._describe(metrics, text))
         self._show("training", step, self._settings.train.steps)
         if self._is_due(self._settings.train.save_freq):
             self._save()
-        self._write(self._folder.append_metrics, metrics | self._validate_if_due())
+        self._write(self._folder.append_metrics, line := metrics | self._validate_if_due())
+        if self._findings:
+            self._findings.add(line)
 
     def _write(self, write: Callable[..., None], *arguments: Any) -> None:
         def work() -> None:
@@ -106,11 +114,11 @@ class Run:
 
         self._ranks.run_on_rank0(work)
 
-    def _describe(self, metrics: Metrics) -> str:
-        (text, tokens), seconds = self._algorithm.describe(metrics), metrics["time/step_s"]
+    def _describe(self, metrics: Metrics, text: str) -> str:
+        seconds, rate = metrics["time/step_s"], metrics["time/tokens_per_s"]
         return (
             f"step {metrics['step']}/{self._settings.train.steps}: {text}, grad norm {metrics['grad_norm']:.3g}, "
-            f"length {metrics['response_length']:.1f}, {seconds:.1f} s, {tokens / seconds:,.0f} tokens/s"
+            f"length {metrics['response_length']:.1f}, {seconds:.1f} s, {rate:,.0f} tokens/s"
             + (f", sent {decimal(sent)}" if (sent := metrics["comm/bytes_sent"]) else "")
             + (f", {decimal(served)} of weights" if (served := metrics.get("comm/weight_bytes")) else "")
         )

@@ -17,9 +17,10 @@ from reelrl.engines.embedded import EmbeddedEngine
 from reelrl.engines.servers.http import read_api_key
 from reelrl.envs.base import BadRequest, ChatRequest, ChatResult
 from reelrl.envs.proxy.requests import ChatBody
-from reelrl.envs.proxy.server import ChatServer, http_address, is_loopback, listen
+from reelrl.envs.proxy.server import ChatServer
 from reelrl.errors import InputError, brief
 from reelrl.event_loop import EventLoop, gather
+from reelrl.listening import http_address, is_loopback, listen
 from reelrl.models.families import load_family
 from reelrl.models.policy import Policy
 from reelrl.models.source import find_model

@@ -18,7 +18,7 @@ from reelrl.config.yaml_text import dump_yaml
 from reelrl.errors import InputError, Interrupted, brief, printable
 from reelrl.files import read_json, sweep_partials, write_json, write_text
 from reelrl.masking import mask, mask_options
-from reelrl.runs.liveness import lock_for_writing
+from reelrl.runs.liveness import RUN_LOCK, heartbeat, lock_for_writing
 from reelrl.runs.provenance import included_fixes, machine, source_digest, versions
 
 Metrics = dict[str, Any]
@@ -48,18 +48,19 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
+        self.log = path / "train.log"
         self._record = path / "run.json"
         self._metrics = path / "metrics.jsonl"
         self._trajectories = path / "trajectories"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Lock the folder against other processes, and delete files left by interrupted writes.
+        """Lock the folder against other processes, keep its heartbeat, and delete files left by interrupted writes.
 
         The kernel releases the lock even if this process is killed.
         """
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("w+") as lock:
+        with (self.path / RUN_LOCK).open("w+") as lock:
             try:
                 lock_for_writing(lock)
             except BlockingIOError as error:
@@ -69,7 +70,8 @@ class RunFolder:
                     raise
             for folder in (self.path, self.checkpoints, self._trajectories):
                 sweep_partials(folder, is_ours=True)
-            yield
+            with heartbeat(self.path):
+                yield
 
     def record(self) -> dict[str, Any] | None:
         """Return the content of `run.json`, or None if no run has started here."""
@@ -95,7 +97,7 @@ class RunFolder:
         }
         write_json(self._record, {"status": "running", **record})
         write_text(self.path / "config.yaml", dump_yaml(resolved))
-        log, handler = logging.getLogger("reelrl"), _QuietFileHandler(self.path / "train.log", encoding="utf-8")
+        log, handler = logging.getLogger("reelrl"), _QuietFileHandler(self.log, encoding="utf-8")
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         log.setLevel(logging.INFO)
         log.addHandler(handler)
@@ -115,7 +117,7 @@ class RunFolder:
     def set_status(self, status: str, reason: str) -> None:
         """Record why the run stopped. Write errors are ignored, so that they can't hide the original error."""
         with suppress(OSError):
-            with (self.path / "train.log").open("a", encoding="utf-8") as file:
+            with self.log.open("a", encoding="utf-8") as file:
                 file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {status}: {mask(reason)}\n")
             write_json(self._record, {"status": status, "reason": reason, **self._running})
 

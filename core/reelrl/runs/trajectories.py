@@ -12,6 +12,8 @@ def trajectory(group: Group, advantages: Sequence[float] = (), **fields: Any) ->
     """Return a group's line. `advantages` has one for each episode, where the group was trained on."""
     pairs = zip(group.episodes, advantages or [0.0] * len(group.episodes), strict=True)
     episodes = [_episode(episode, advantage, group.prompt) for episode, advantage in pairs]
+    fields |= {"media": group.prompt.media.descriptions} if group.prompt.media else {}
+    fields |= {"from_env": True} if group.from_env else {}
     fields |= {"notes": list(map(asdict, group.events)), "prompt_ids": group.prompt.tokens, "episodes": episodes}
     return _line(group.question, fields)
 

@@ -17,6 +17,7 @@ from reelrl.batching.packing import padding_batch
 from reelrl.config import Settings
 from reelrl.distributed.ranks import Ranks
 from reelrl.errors import Diverged, InputError
+from reelrl.models.flops import FlopCounter
 from reelrl.models.policy import Policy
 from reelrl.runs.folder import Metrics
 from reelrl.trainer.backend import Backend, OptimizerConfig
@@ -43,6 +44,7 @@ class Trainer(ModelRunner):
         self.users_loss: str | None = None  # its setting, file and line, as the first suspect if the run diverges
         if ranks.sequence.size > 1 and not policy.shared_prefix:
             raise InputError(f"model.path: {policy.source.name} runs its own attention; set parallel.sequence=1")
+        self._count_flops, self._flops = FlopCounter(policy), 0.0
         self.backend = _make_backend(policy, ranks, settings)
         self.hooks = TrainerHooks(ranks)
         self._sums: dict[str, Tensor] = {}
@@ -58,6 +60,7 @@ class Trainer(ModelRunner):
         for batch, sums in results:
             self._sums |= {name: self._sums.get(name, 0) + value for name, value in sums.items()}
             self._tokens += sum(batch.lengths)
+            self._flops += self._count_flops(batch)
         return replace(mini_batch, micro_batches=tuple(batch for batch, _ in results))
 
     def accumulate_gradients(
@@ -109,6 +112,11 @@ class Trainer(ModelRunner):
         metrics = {name: total / max(1, tokens) for name, total in totals.items()}
         metrics |= {"loss": totals["loss"] / len(norms), "grad_norm": fmean(norms), "updates/nonfinite": dropped}
         return metrics | self.hooks.end_step()
+
+    def take_flops(self) -> float:
+        """Return the floating-point operations of this rank's training passes since the last call."""
+        flops, self._flops = self._flops, 0.0
+        return flops
 
     def compute_logprobs(self, batches: Sequence[MicroBatch]) -> list[Tensor]:
         logprobs = super().compute_logprobs(batches)

@@ -24,7 +24,7 @@ class HarborSettings(Section):
     """The kubeconfig file of the cluster. Setting it makes `kubernetes` the default sandbox."""
     namespace: Annotated[str | None, OPERATIONAL] = None
     """The namespace of the pods, or else `default`. Setting it makes `kubernetes` the default sandbox."""
-    reward_key: str = "reward"
+    reward_name: str = "reward"
     """The entry of a verifier's `reward.json` to train on, if it has several. The others are logged as parts."""
     agent_timeout_s: Annotated[PositiveFloat | None, OPERATIONAL] = None
     """The agent's time limit, after which its work is verified. By default it is the task's own, or else an hour."""

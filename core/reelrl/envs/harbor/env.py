@@ -54,7 +54,7 @@ class HarborEnv:
             )
         episode = session.episode_so_far()
         was_refused = episode.stop_reason in (StopReason.TURNS, StopReason.CONTEXT)
-        reward = reward_of(outcome, settings.harbor.reward_key, was_refused)
+        reward = reward_of(outcome, settings.harbor.reward_name, was_refused)
         if not episode.completions:
             await session.encode_prompt()
             cause = outcome.problem if outcome.exception else "check that it uses OPENAI_BASE_URL, and can reach it"

@@ -31,7 +31,7 @@ def reward_of(outcome: Outcome, key: str, was_refused: bool = False) -> Reward:
     if not (rewards := outcome.rewards):
         return Reward(error="the verifier gave no reward" + f", after {outcome.problem}" * bool(outcome.exception))
     if key not in rewards and len(rewards) > 1:
-        return Reward(error=f"the verifier gave {', '.join(rewards):.200}, and no {key}; set harbor.reward_key")
+        return Reward(error=f"the verifier gave {', '.join(rewards):.200}, and no {key}; set harbor.reward_name")
     key = key if key in rewards else next(iter(rewards))
     parts = {name: float(value) for name, value in rewards.items() if name != key}
     return Reward(float(rewards[key]), float(rewards[key] >= 1), parts)

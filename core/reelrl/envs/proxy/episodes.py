@@ -15,7 +15,8 @@ from starlette.requests import Request
 from reelrl.config import Settings
 from reelrl.envs.base import BadRequest, ChatRequest, ChatResult, Session
 from reelrl.envs.proxy.requests import ChatBody
-from reelrl.envs.proxy.server import ChatServer, http_address, listen
+from reelrl.envs.proxy.server import ChatServer
+from reelrl.listening import http_address, listen
 from reelrl.types import Question
 
 MODEL_NAME = "policy"  # what /v1/models lists; a request may name any model

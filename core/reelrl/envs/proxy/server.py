@@ -1,7 +1,6 @@
 """Serve OpenAI's chat completions over HTTP. The proxy and `reelrl serve` differ only in the ChatBackend behind it."""
 
 import asyncio
-import ipaddress
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -18,7 +17,6 @@ from starlette.routing import Route
 from reelrl.envs.base import BadRequest, ChatRequest, ChatResult
 from reelrl.envs.proxy.requests import ChatBody, read_request
 from reelrl.envs.proxy.responses import completion_response, error_response, json_response
-from reelrl.errors import InputError
 
 MAX_BODY_MB = 512
 KEEP_ALIVE_S = 3600  # longer than any client keeps a connection, so that none is closed under a request
@@ -31,25 +29,6 @@ class ChatBackend(Protocol):
 
     async def complete(self, body: ChatBody, request: ChatRequest) -> Sequence[ChatResult]:
         """Return a result for each choice, or raise BadRequest or HTTPException. A client that hangs up cancels it."""
-
-
-def listen(host: str, port: int, remedy: str) -> socket.socket:
-    """Open a port, or raise an InputError that ends with the remedy."""
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError) as error:
-        raise InputError(f"can't listen on {host}:{port} ({error}); {remedy}") from error
-
-
-def is_loopback(listener: socket.socket) -> bool:
-    """Return whether only this machine can reach the listener."""
-    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-
-
-def http_address(host: str, port: int) -> str:
-    """Return the URL at which others reach a server that listens on this host and port."""
-    host = socket.gethostname() if host in ("0.0.0.0", "::") else host
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 class ChatServer:

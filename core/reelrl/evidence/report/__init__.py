@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from reelrl.evidence import verdict_text
 from reelrl.evidence.recorded import Arm
@@ -12,13 +12,17 @@ from reelrl.evidence.report.charts import charts
 from reelrl.evidence.report.incidents import incidents
 from reelrl.evidence.verdict import Verdict
 
-TEMPLATE = Path(__file__).with_name("page.html")
+
+def templates(*folders: Path) -> Environment:
+    """Return the report's templates, and those in further folders. They escape every value that they are given."""
+    loader = FileSystemLoader([*folders, Path(__file__).with_name("templates")])
+    return Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
 
 
 def report(arms: Sequence[Arm], verdict: Verdict, questions: int) -> str:
     """Return the page, with up to `questions` example questions. It has no script, and escapes all data and replies."""
-    template = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    page = template.from_string(TEMPLATE.read_text(encoding="utf-8")).render(
+    template = templates().get_template("report.html")
+    page = template.render(
         verdict=verdict,
         summary=verdict_text.summary(verdict),
         findings=verdict_text.findings(verdict),

@@ -6,26 +6,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
-from reelrl.evidence.recorded import Arm, RecordedRun, read_trajectories
-from reelrl.evidence.report.pictures import Picture, Pictures
+from reelrl.evidence.episodes import RecordedEpisode, RecordedGroup, read_groups
+from reelrl.evidence.pictures import Picture, ThumbnailSizes, make_pictures
+from reelrl.evidence.recorded import Arm, RecordedRun
+from reelrl.evidence.run_data import RunData
 
-Line = dict[str, Any]
+Key = tuple[str, str]  # a question's source and id
 MAX_CHARACTERS = 3000
+THUMBNAILS = ThumbnailSizes(image=260, frame=130, frames=8)
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class CardReply:
-    """A CardReply is one model's reply as a card shows it, with its score and tool calls."""
+    """A CardReply is one model's reply as a card shows it."""
 
     label: str
     arm: int | None  # None before training
-    text: str
-    accuracy: float | None
-    facts: list[str]
-    calls: list[Line]
+    episode: RecordedEpisode
     pictures: list[Picture]
 
 
@@ -55,46 +54,35 @@ def cards(arms: Sequence[Arm], count: int) -> CardList:
     """Build up to `count` cards from the validations, or from the last training step if there are none."""
     control = arms[0].runs[0]
     is_held_out = any(control.validations.values())
-    columns = [
+    columns: list[tuple[str, int | None, Path]] = [
         (f"{a.name}, step {step}", i, path)
         for i, a in enumerate(arms)
         for step, path in _trajectory_files(a.runs[0], is_held_out)[-1:]
     ]
     if len(own := _trajectory_files(control, is_held_out)) > 1 and is_held_out:
-        columns.insert(0, (f"before, step {own[0][0]}", -1, own[0][1]))
+        columns.insert(0, (f"before, step {own[0][0]}", None, own[0][1]))
     read = [
-        {_key(line): _without_tokens(line) for line in read_trajectories(path) if line.get("episodes")}
+        {(group.source, group.id): _first_episode_only(group) for group in read_groups(path) if group.episodes}
         for _, _, path in columns
     ]
     if not read:
         return CardList([], 0, "These runs have no trajectories.")
-    after = next((lines for (_, arm, _), lines in zip(columns, read, strict=True) if arm == 0), read[0])
-    changes = {key: _change(line, after.get(key)) for key, line in read[0].items()}
-    chosen = _choose_questions(read, changes, count)
-    pictures = Pictures(
-        control, "val" if is_held_out else "train", {key for key in chosen if read[0][key].get("modality") != "text"}
-    )
-
-    def card(key: tuple[str, str]) -> Card:
-        line = read[0][key]
-        replies = [
-            _reply(label, arm, lines[key], key, pictures)
-            for (label, arm, _), lines in zip(columns, read, strict=True)
-            if key in lines
+    after = next((groups for (_, arm, _), groups in zip(columns, read, strict=True) if arm == 0), read[0])
+    changes = {key: _change(group, after.get(key)) for key, group in read[0].items()}
+    data, made, note = RunData(control, "val" if is_held_out else "train"), [], ""
+    for key in _choose_questions(read, changes, count):
+        group = read[0][key]
+        found = [
+            (label, arm, own[key].episodes[0]) for (label, arm, _), own in zip(columns, read, strict=True) if key in own
         ]
-        question, answer, origin = (_shorten(str(line.get(name, ""))) for name in ("question", "answer", "origin"))
-        return Card(
-            question, answer, origin, str(line.get("modality")), changes[key], pictures.for_question(key), replies
-        )
-
-    made = list(map(card, chosen))
-    if pictures.problem:
-        log.warning(pictures.problem)
-    return CardList(
-        made,
-        len(read[0]),
-        pictures.problem or ("" if is_held_out else "With no validation, these are from the last step."),
-    )
+        pictures = make_pictures(data, group, [episode for _, _, episode in found], THUMBNAILS)
+        replies = [CardReply(*reply, shown) for reply, shown in zip(found, pictures.episodes, strict=True)]
+        question, answer, origin = (_shorten(str(text)) for text in (group.question, group.answer, group.origin))
+        made.append(Card(question, answer, origin, group.modality, changes[key], pictures.prompt, replies))
+        note = pictures.note or note
+    if note:
+        log.warning(note)
+    return CardList(made, len(read[0]), note or "With no validation, these are from the last step." * (not is_held_out))
 
 
 def _trajectory_files(run: RecordedRun, is_held_out: bool) -> list[tuple[int, Path]]:
@@ -104,55 +92,25 @@ def _trajectory_files(run: RecordedRun, is_held_out: bool) -> list[tuple[int, Pa
     return [(run.last_step, path)] if path.exists() else []
 
 
-def _key(line: Line) -> tuple[str, str]:
-    return str(line.get("source")), str(line.get("id"))
+def _first_episode_only(group: RecordedGroup) -> RecordedGroup:
+    """Keep only the first episode, and shorten it, since a large validation would fill the memory."""
+    first = group.episodes[0]
+    return group.model_copy(update={"episodes": (first.model_copy(update={"text": _shorten(first.text)}),)})
 
 
-def _without_tokens(line: Line) -> Line:
-    """Keep only the first episode, and drop its token arrays, which would fill the memory in a large validation."""
-    first = line["episodes"][0]
-    episode = {key: value for key, value in first.items() if key not in ("ids", "mask", "logprobs")}
-    return line | {"prompt_ids": [], "episodes": [episode | {"tokens": sum(first.get("mask", ()))}]}
-
-
-def _change(before: Line, after: Line | None) -> str:
-    old, new = before.get("accuracy") or 0, (after or before).get("accuracy") or 0
+def _change(before: RecordedGroup, after: RecordedGroup | None) -> str:
+    old, new = before.accuracy or 0, (after or before).accuracy or 0
     return "better" if new > old else "worse" if new < old else "same"
 
 
-def _choose_questions(
-    read: list[dict[tuple[str, str], Line]], changes: dict[tuple[str, str], str], count: int
-) -> list[tuple[str, str]]:
+def _choose_questions(read: list[dict[Key, RecordedGroup]], changes: dict[Key, str], count: int) -> list[Key]:
     """Pick in turn from each modality and each pattern of right and wrong, so that rare failures are shown too."""
     kinds = defaultdict(list)
-    for key, line in read[0].items():
-        pattern = tuple(round(lines.get(key, {}).get("accuracy") or 0) for lines in read)
-        kinds[line.get("modality"), changes[key], pattern].append(key)
+    for key, group in read[0].items():
+        pattern = tuple(round(groups[key].accuracy or 0) if key in groups else 0 for groups in read)
+        kinds[group.modality, changes[key], pattern].append(key)
     ordered = sorted(kinds.values(), key=len, reverse=True)
     return [key for turn in zip_longest(*ordered) for key in turn if key][:count]
-
-
-def _reply(label: str, arm: int, line: Line, key: tuple[str, str], pictures: Pictures) -> CardReply:
-    (episode,), facts = line["episodes"], []
-    reward = episode.get("reward") or {}
-    if reward.get("value") is not None:
-        facts.append(f"reward {reward['value']:.3g}")
-    facts += [f"{name} {value:.3g}" for name, value in reward.get("parts", {}).items()]
-    facts += [f"reward failed: {reward['error']}"] if reward.get("error") else []
-    facts += [f"{episode['tokens']} tokens", f"stop: {episode.get('stop_reason')}"]
-    facts += [f"{note['action']}: {note['reason']}" for note in episode.get("notes", ())]
-    shown = pictures.for_tool_results(
-        key, [medium for seen in episode.get("observations", ()) for medium in seen["media"]]
-    )
-    return CardReply(
-        label,
-        None if arm < 0 else arm,
-        _shorten(episode.get("text", "")),
-        reward.get("accuracy"),
-        facts,
-        episode.get("calls", []),
-        shown,
-    )
 
 
 def _shorten(text: str) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -19,7 +19,10 @@ CURVES = {
     "comm/bytes_sent": "Gradient bytes sent",
     "comm/weight_bytes": "Weight bytes sent to servers",
     "time/step_s": "Seconds for a step",
+    "time/tokens_per_s": "Tokens in a second",
+    "time/mfu": "MFU of the update",
 }
+Line = list[tuple[float, float]]
 MAX_POINTS = 150
 LEFT, RIGHT, TOP, BOTTOM = 46, 312, 8, 158  # in a view of 320 by 180
 
@@ -29,32 +32,37 @@ class Chart:
     """A Chart holds one metric's lines and axis ticks, in SVG coordinates."""
 
     title: str
-    lines: dict[int, list[tuple[float, float]]]  # by the arm's number
+    lines: dict[int, Line]  # by the arm's number
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
 
 def charts(arms: Sequence[Arm]) -> list[Chart]:
     """Return a chart for each metric in CURVES that some arm recorded."""
-    found = {title: {i: c for i, arm in enumerate(arms) if (c := _curve(arm, key))} for key, title in CURVES.items()}
-    return [
-        _chart(title, curves)
-        for title, curves in found.items()
-        if curves and ("bytes" not in title or any(value for curve in curves.values() for _, value in curve))
-    ]
+    return [_chart(CURVES[key], lines) for key, lines in curves(arms, CURVES, MAX_POINTS).items()]
 
 
-def _curve(arm: Arm, key: str) -> list[tuple[float, float]]:
+def curves(arms: Sequence[Arm], keys: Iterable[str], max_points: int) -> dict[str, dict[int, Line]]:
+    """Return each metric's line for each arm's number. A metric that no arm has, or traffic of 0, is left out."""
+    found = {key: {i: line for i, arm in enumerate(arms) if (line := _curve(arm, key, max_points))} for key in keys}
+    return {
+        key: lines
+        for key, lines in found.items()
+        if lines and (not key.startswith("comm/") or any(value for line in lines.values() for _, value in line))
+    }
+
+
+def _curve(arm: Arm, key: str, max_points: int) -> Line:
     """Average a metric over seeds, and in a long run also over neighbouring steps."""
     by_step = defaultdict(list)
     for step, value in (pair for run in arm.runs for pair in run.curve(key).items() if math.isfinite(pair[1])):
         by_step[step].append(value)
-    steps, size = sorted(by_step), max(1, math.ceil(len(by_step) / MAX_POINTS))
+    steps, size = sorted(by_step), max(1, math.ceil(len(by_step) / max_points))
     parts = [steps[start : start + size] for start in range(0, len(steps), size)]
     return [(fmean(part), fmean(fmean(by_step[step]) for step in part)) for part in parts]
 
 
-def _chart(title: str, curves: dict[int, list[tuple[float, float]]]) -> Chart:
+def _chart(title: str, curves: dict[int, Line]) -> Chart:
     points = [point for curve in curves.values() for point in curve]
     xs = _ticks(0, max(1, *(step for step, _ in points)), min_gap=1)
     ys = _ticks(min(0, *(value for _, value in points)), max(0, *(value for _, value in points)))

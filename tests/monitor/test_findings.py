@@ -1,0 +1,189 @@
+"""Each finding is raised by a real tiny run that has its fault, and by no curve of a healthy run."""
+
+import json
+import random
+import re
+
+import pytest
+
+from reelrl.config import load_settings
+from reelrl.config.load import FIELDS
+from reelrl.monitor.findings import RULES, diagnose
+from reelrl.monitor.status import open_run, read_status
+from runs import train
+from samples import row, write_rows
+
+CALLS = ["rollout.max_turns=2", "tools.describe=false", "tools.unit=thousandths", "tools.use=[toy_tools:recall]"]
+LEARNS = ["train.lr=2e-2", "rollout.samples=8", "train.save_freq=0"]
+FAULTS = {  # the finding, the model, the settings that cause it, and a part of its message
+    "tied": ("no_reward_signal", "llama", ["reward.function=toy_rewards:constant"], "in 8 of 8 groups"),
+    "tied with KL": (
+        "no_reward_signal",
+        "llama",
+        ["reward.function=toy_rewards:constant", "objective.kl_coef=0.1"],
+        "KL term",
+    ),
+    "noise": ("answers_not_extracted", "llama", ["reward.function=null", "reward.routes={'*': numeric}"], "no answer"),
+    "short limit": ("replies_cut", "llama", [], "rollout.max_new_tokens=6"),
+    "high rate": (
+        "entropy_collapse",
+        "llama",
+        [*LEARNS, "train.lr=1e-1", "train.steps=20", "reward.function=toy_rewards:half_letters"],
+        "Lower train.lr",
+    ),
+    "paid by length": (
+        "runaway_length",
+        "qwen3_vl+tools",
+        [*LEARNS, "train.steps=12", "rollout.max_new_tokens=24", "objective.advantage=test_findings:longer"],
+        "the replies grew from",
+    ),
+    "paid for wrong answers": (
+        "reward_without_accuracy",
+        "llama",
+        [*LEARNS, "train.steps=10", "reward.function=toy_rewards:letters_but_wrong"],
+        "accuracy went from 0.00 to 0.00",
+    ),
+    "flat source": (
+        "falls_behind",
+        "llama",
+        [*LEARNS, "train.steps=20", "reward.function=toy_rewards:flat_on_text"],
+        "of source text went from 0.50 to 0.50",
+    ),
+    "lossy codec": (
+        "sampler_drift",
+        "llama",
+        ["compress.activations.method=mask", "compress.activations.drop=0.9"],
+        "compress.activations",
+    ),
+    "wrong tool names": (
+        "tools_failing",
+        "qwen3_vl+tools",
+        [*CALLS, "train.steps=4"],
+        "tool calls in steps 1 to 4 failed",
+    ),
+    "broken reward": (
+        "rewards_failing",
+        "llama",
+        ["reward.function=toy_rewards:fails_on_text", "reward.max_error_rate=1"],
+        "got no reward",
+    ),
+}
+QUICK = ("tied", "noise")
+
+
+def longer(group):
+    lengths = [episode.response_length for episode in group.episodes]
+    return [(length - sum(lengths) / len(lengths)) / max(lengths) for length in lengths]
+
+
+@pytest.mark.parametrize("fault", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in FAULTS])
+def test_a_real_run_with_the_fault_gets_the_finding(run_arguments, tmp_path, fault):
+    name, model, settings, words = FAULTS[fault]
+    rows = [row(f"Question {n}?", answer="7", source=("text", "other")[n % 2]) for n in range(12)]
+    train(run_arguments("run", f"data.train={write_rows(tmp_path / 'rows.parquet', rows)}", *settings, model=model))
+    found = {finding.id: finding.message for finding in read_status(open_run(tmp_path / "run")).findings}
+    assert words in found.get(name, ""), (found, (tmp_path / "run/train.log").read_text())
+    assert (tmp_path / "run/train.log").read_text().count(f" finding {name}: ") == 1
+    named = re.findall(r"\b(?:data|env|model|objective|reward|rollout|tools|train)\.[\w.]*\w", found[name])
+    assert named or name == "sampler_drift"
+    assert set(named) <= FIELDS.keys()
+
+
+def test_every_rule_has_a_real_run():
+    assert {name for name, *_ in FAULTS.values()} == RULES.keys()
+
+
+@pytest.mark.slow
+def test_a_resumed_run_does_not_log_a_finding_again(run_arguments, tmp_path):
+    for steps in (2, 5):
+        train(run_arguments("run", "reward.function=toy_rewards:constant", f"train.steps={steps}"))
+    assert (tmp_path / "run/train.log").read_text().count("finding no_reward_signal") == 1
+
+
+def healthy(seed, steps=60):
+    """Return noisy metrics of a run that learns images sooner than videos, and grows sure of itself as it does."""
+    dice, lines = random.Random(seed), []
+    for step in range(1, steps + 1):
+        image, video = (min(0.95, 0.3 + step * rate) + dice.gauss(0, 0.04) for rate in (0.05, 0.02))
+        accuracy = (image + video) / 2
+        lines.append(
+            {
+                "step": step,
+                "reward/mean": accuracy,
+                "reward/accuracy": accuracy,
+                "reward/mean/image": image,
+                "reward/mean/video": video,
+                "reward/no_answer": dice.uniform(0, 0.1),
+                "entropy": max(0.02, 1 - accuracy),
+                "response_length": 100 + 3 * step + dice.gauss(0, 10),
+                "response_cut": dice.uniform(0, 0.1),
+                "groups/sampled": 8,
+                "groups/zero_variance": sum(dice.random() < min(0.7, accuracy) for _ in range(8)),
+                "rollout/kl": dice.uniform(0, 0.003),
+                "tools/calls": 40,
+                "tools/errors": dice.randint(0, 4),
+            }
+        )
+    return lines
+
+
+def ids(lines, *settings):
+    return [finding.id for finding in diagnose(load_settings(settings), lines)]
+
+
+def test_a_healthy_run_has_no_finding_at_any_step():
+    settings = load_settings()
+    for lines in map(healthy, range(10)):
+        assert [finding for end in range(len(lines)) for finding in diagnose(settings, lines[:end])] == []
+
+
+def changed(values, steps=30):
+    return [line | values for line in healthy(0, steps)]
+
+
+def test_tied_groups_are_no_fault_where_they_still_teach():
+    tied = changed({"groups/zero_variance": 8, "reward/std": 0.3})
+    assert ids(tied) == ["no_reward_signal"] and ids(tied, "objective.advantage=reinforce_plus_plus") == []
+    assert ids([line | {"reward/std": 0} for line in tied], "objective.advantage=ppo") == ["no_reward_signal"]
+    assert ids(changed({"groups/sampled": 200, "groups/zero_variance": 192})) == []  # refills filled each batch
+    assert ids(tied[:1]) == []  # too few groups to tell
+
+
+def test_a_finding_ends_with_its_cause():
+    lines = [line | {"reward/no_answer": 0.9} for line in healthy(0)[:20]] + healthy(0)[20:]
+    assert (ids(lines[:20]), ids(lines)) == (["answers_not_extracted"], [])
+
+
+def test_cut_replies_that_are_right_or_of_a_fixed_length_are_no_fault():
+    cut = changed({"response_cut": 1.0})
+    assert (ids(cut[:3]), ids(cut), ids(cut[:3], "rollout.min_new_tokens=512")) == (["replies_cut"], [], [])
+
+
+def test_a_lag_may_be_staler_than_a_sampler_that_should_agree():
+    assert (ids(stale := changed({"rollout/kl": 0.05})), ids(stale, "rollout.lag=1")) == (["sampler_drift"], [])
+    assert ids(changed({"rollout/kl": 0.5}), "rollout.lag=1") == ["sampler_drift"]
+
+
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [
+        ({"val/accuracy": 0.8, "val/accuracy/image": 0.9, "val/accuracy/video": 0.7}, []),
+        ({"val/accuracy": 0.6, "val/accuracy/image": 0.9, "val/accuracy/video": 0.3}, ["falls_behind"]),
+        ({"val/accuracy": 0.3, "val/accuracy/image": 0.3, "val/accuracy/video": 0.3}, ["reward_without_accuracy"]),
+        ({"val/accuracy": 0.3, "val/accuracy/image": 0.5, "val/accuracy/video": 0.1, "val/questions": 4}, []),
+    ],
+)
+def test_held_out_accuracy_counts_if_there_are_enough_questions(last, expected):
+    *lines, end = healthy(0, 30)
+    start = {"step": 0} | dict.fromkeys(last, 0.3) | {"val/questions": 500}
+    assert ids([start, *lines, end | {"val/questions": 500} | last]) == expected
+
+
+def test_missing_and_non_finite_metrics_raise_no_error():
+    dice, settings = random.Random(0), load_settings()
+    for _ in range(100):
+        lines = changed({"val/accuracy": 0.5, "val/accuracy/text": 0.5, "val/questions": 99}, dice.randint(1, 25))
+        for line in lines:
+            for key in dice.sample(sorted(line.keys() - {"step"}), 6):
+                line.pop(key) if dice.random() < 0.5 else line.update({key: dice.choice([None, 0, float("nan")])})
+        assert "nan" not in json.dumps([finding.message for finding in diagnose(settings, lines)]).split()
