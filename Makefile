@@ -79,6 +79,7 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/video_speed.py
 	$(BIN)/python benchmarks/delta_size.py
 	$(BIN)/python benchmarks/slow_link.py
+	$(BIN)/python benchmarks/watch.py
 
 # docs/gpu.md explains these variables.
 DEVICE ?= cuda

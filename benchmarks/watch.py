@@ -115,7 +115,7 @@ if __name__ == "__main__":
                 cold[name] = fetch(url + path)
         with server(run, peaks) as url:
             started = time.perf_counter()
-            while not fetch(f"{url}{EPISODES}?min_reward=2")[1]:
+            while not fetch(f"{url}{EPISODES}?min_reward=3")[1]:
                 pass
             indexed = time.perf_counter() - started
             print("| view | just started | indexed |\n|---|---|---|")

@@ -100,7 +100,7 @@ def test_only_the_built_in_group_advantages_need_two_samples(run_arguments, tmp_
 
 def test_all_faults_are_found_at_once(run_arguments):
     found = failures(*run_arguments("run", "data.train=absent", "rollout.tensor_parallel=3", "run.dir=/dev/null/a"))
-    assert found.keys() == {"data", "media", "prompts", "tensor_parallel", "disk"}
+    assert found.keys() == {"data", "media", "prompts", "harbor", "tensor_parallel", "disk"}
 
 
 def test_cut_weights_and_damaged_media_are_found(run_arguments, model_folder, tmp_path):

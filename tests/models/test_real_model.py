@@ -65,3 +65,4 @@ def test_the_base_settings_learn(tmp_path, seed, more):
     before, *_, after = train([str(ROOT / "commands/base.yaml"), *places, *more, "train.save_freq=0"])
     for key in ("val/accuracy/image", "val/accuracy/video"):
         assert after[key] >= max(0.65, before[key] + 0.15)
+    assert " finding " not in (tmp_path / "run/train.log").read_text()

@@ -113,7 +113,7 @@ def healthy(seed, steps=60):
                 "reward/accuracy": accuracy,
                 "reward/mean/image": image,
                 "reward/mean/video": video,
-                "reward/no_answer": dice.uniform(0, 0.1),
+                "reward/no_answer": dice.uniform(0, 0.1) + 0.45 * 0.8**step,
                 "entropy": max(0.02, 1 - accuracy),
                 "response_length": 100 + 3 * step + dice.gauss(0, 10),
                 "response_cut": dice.uniform(0, 0.1),

@@ -59,6 +59,7 @@ def test_it_follows_a_run_filters_its_episodes_and_reloads_a_video_episode(brows
     settings = [f"data.train={write_rows(tmp_path / 'rows.parquet', rows)}", "data.shuffle=false", "train.steps=4"]
     settings += ["rollout.max_turns=2", "tools.describe=false", "tools.unit=thousandths", "rollout.samples=8"]
     settings += [f"reward.function={tmp_path}/gated.py:compute_score", "reward.timeout_s=300"]
+    settings += ["compress.activations.method=mask", "compress.activations.drop=0.9"]  # for a finding
     run = tmp_path / "<i>live"
     trainer = PROCESSES.Process(target=train, args=(run_arguments(run.name, *settings, model="qwen3_vl+tools"),))
     trainer.start()
@@ -74,7 +75,7 @@ def test_it_follows_a_run_filters_its_episodes_and_reloads_a_video_episode(brows
             assert eventually(lambda: texts(".state") == ["finished"], 120)
             assert eventually(lambda: plotted() == [line["reward/mean"] for line in lines(run / "metrics.jsonl")], 30)
             assert {"Tokens in a second", "MFU of the update"} <= set(texts(".charts h3"))
-            assert "tools_failing" in texts(".finding b") and texts("nav .run") == [run.name] and fits(390)
+            assert texts(".finding b") == ["sampler_drift"] and texts("nav .run") == [run.name] and fits(390)
 
             browser.set_window_size(1280, 900)
             element("nav .run").click()

@@ -29,7 +29,7 @@ def write_step(run, split, step, dice):
             "mask": [1, 0, 1],
             "logprobs": [-1.0, 0.0, float("-inf")],
             "stop_reason": dice.choice(["end", "length"]),
-            "text": "x" * dice.choice([0, index.STORED_CHARACTERS]) + text,
+            "text": "x" * dice.choice([0, 0, 0, 4 * index.STORED_BYTES]) + text,
             "reward": {"value": value, "error": "failed" if value is None else None},
         }
 
@@ -95,6 +95,11 @@ def test_the_pages_of_any_filter_add_up_to_a_plain_search(run, seconds):
         assert sorted(found) == plain_search(run, wanted), wanted
         sizes.add(len(found))
     assert 0 in sizes and max(sizes) == 14 * 6 * 3
+
+
+def test_a_search_that_runs_out_of_time_gets_further_each_time(run):
+    episodes, wanted = index.EpisodeIndex(run), EpisodeFilter(text="nowhere")
+    assert [episodes.search(wanted, 0).is_out_of_time for _ in range(14)] == [True] * 13 + [False]
 
 
 def test_a_page_changes_its_version_with_the_run_and_a_repeated_step_replaces_the_old(run):

@@ -16,7 +16,8 @@ from reelrl.trainer.trainer import Trainer, _check_that_all_blocks_run
 from tiny import FAMILIES
 
 
-def test_gradients_are_clipped_and_dropped_when_not_finite():
+def test_gradients_are_clipped_and_dropped_when_not_finite(monkeypatch):
+    monkeypatch.setattr("reelrl.trainer.trainer.FlopCounter", lambda policy: None)
     weight = torch.nn.Parameter(torch.zeros(4))
     trainer = Trainer(SimpleNamespace(trainable_weights=lambda: {"w": weight}), Ranks(), load_settings())
 

@@ -35,6 +35,11 @@ def diagnose(settings: Settings, metrics: Sequence[Metrics]) -> list[HealthFindi
     return [HealthFinding(name, message) for name, rule in RULES.items() if (message := rule(history))]
 
 
+def _is_too_common(history: MetricHistory, share: float, limit: float) -> bool:
+    """Judge a share of badly formed replies. Training soon removes some, so the first steps may have twice as many."""
+    return history.has_enough_groups and share >= (limit if len(history.steps) >= WINDOW else 2 * limit)
+
+
 def _no_reward_signal(history: MetricHistory) -> str | None:
     settings, objective = history.settings, history.settings.objective
     if not history.has_enough_groups:
@@ -65,7 +70,7 @@ def _no_reward_signal(history: MetricHistory) -> str | None:
 
 
 def _answers_not_extracted(history: MetricHistory) -> str | None:
-    if not history.has_enough_groups or (share := history.mean("reward/no_answer") or 0) < NO_ANSWER:
+    if not _is_too_common(history, share := history.mean("reward/no_answer") or 0, NO_ANSWER):
         return None
     evidence = f"the reward found no answer in {share:.0%} of the replies in {history.span}"
     if (cut := history.mean("response_cut") or 0) >= share / 2:
@@ -80,7 +85,7 @@ def _replies_cut(history: MetricHistory) -> str | None:
     rollout, share = history.settings.rollout, history.mean("response_cut") or 0
     is_fixed_length = rollout.min_new_tokens >= rollout.max_new_tokens
     cut_replies_score = (history.accuracy or 0) >= 1 - share / 2  # then at least half of them are right
-    if not history.has_enough_groups or share < CUT or is_fixed_length or cut_replies_score:
+    if not _is_too_common(history, share, CUT) or is_fixed_length or cut_replies_score:
         return None
     evidence = f"{share:.0%} of the replies in {history.span} were cut off"
     if history.total("guard/stopped") > share / 2 * history.total("groups/sampled") * rollout.samples:
@@ -198,7 +203,7 @@ def _sampler_drift(history: MetricHistory) -> str | None:
 
 def _tools_failing(history: MetricHistory) -> str | None:
     calls, failed = history.total("tools/calls"), history.total("tools/errors")
-    if calls < MIN_CALLS or failed < FAILED_CALLS * calls:
+    if calls < MIN_CALLS or not _is_too_common(history, failed / calls, FAILED_CALLS):
         return None
     keys = "env.action and env.system" if history.settings.env.url else "tools.format, tools.unit and tools.timeout_s"
     return (

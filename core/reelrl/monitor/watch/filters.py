@@ -44,7 +44,7 @@ class EpisodeFilter(BaseModel):
         return in_range and self.split in (None, split) and (not self.start or (step, split) <= self.start[:2])
 
     def sql(self) -> tuple[str, dict[str, Any]]:
-        """Return a condition on the tables `groups` and `episodes`, and its parameters."""
+        """Return a condition on the tables `groups` and `episodes`, and its parameters. It leaves out `text`."""
         conditions = {
             "source": "source = :source",
             "question": "question_id = :question",
@@ -53,14 +53,6 @@ class EpisodeFilter(BaseModel):
             "max_reward": "reward <= :max_reward",
             "stop_reason": "stop_reason = :stop_reason",
             "problem": str(self.problem),  # each is a column
-            "text": _HAS_TEXT,
         }
-        values = self.model_dump(exclude_none=True) | ({"text": self.text.casefold().encode()} if self.text else {})
+        values = self.model_dump(exclude_none=True)
         return " AND ".join(["1", *(condition for key, condition in conditions.items() if key in values)]), values
-
-
-# The index stores no long text, for which `read_text` goes back to the trajectory file.
-_HAS_TEXT = """(
-    instr(coalesce(groups.folded, read_text(file, start, -1)), :text)
-    OR instr(coalesce((SELECT folded FROM replies WHERE id = episodes.id), read_text(file, start, sample)), :text)
-)"""

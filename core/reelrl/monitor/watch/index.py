@@ -8,6 +8,7 @@ import re
 import sqlite3
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -21,16 +22,20 @@ from reelrl.evidence.episodes import RecordedGroup, parse_group
 from reelrl.masking import mask
 from reelrl.monitor.watch.filters import EpisodeFilter, Place
 
-PAGE_GROUPS, PREVIEW_CHARACTERS, STORED_CHARACTERS = 40, 240, 4000
+PAGE_GROUPS, PREVIEW_CHARACTERS, MAX_LINES = 40, 240, 10**9 - 1
+STORED_BYTES = 4000  # for each text of a group; a group with more is searched in its trajectory file
+_SEPARATOR = b"\xff"  # which UTF-8 never has
 _FILE_NAME = re.compile(r"(train|val)_(\d{6,9})\.jsonl")
 _SCHEMA = """
+PRAGMA page_size = 65536;
 PRAGMA journal_mode = OFF;
-CREATE TABLE groups (id INTEGER PRIMARY KEY, file, line, start, source, question_id, modality, preview, folded);
+CREATE TABLE groups (id INTEGER PRIMARY KEY, file, line, start, source, question_id, modality, preview);
+CREATE TABLE texts (group_id INTEGER PRIMARY KEY, searchable);
 CREATE TABLE episodes (
     id INTEGER PRIMARY KEY, group_id INTEGER, sample, reward, accuracy, stop_reason, tokens,
     no_answer, reward_error, tool_error
 );
-CREATE TABLE replies (id INTEGER PRIMARY KEY, preview, folded);
+CREATE TABLE replies (id INTEGER PRIMARY KEY, preview);
 CREATE INDEX groups_of_file ON groups (file, line);
 CREATE INDEX episodes_of_group ON episodes (group_id);
 """
@@ -89,12 +94,11 @@ class EpisodeIndex:
     def __init__(self, run: Path) -> None:
         self._run, self._database = run, sqlite3.connect("", check_same_thread=False)
         self._database.executescript(_SCHEMA)
-        self._database.create_function("read_text", 3, self._read_text)
-        self._files: list[TrajectoryFile] = []  # a file's place here is its number in the database
-        self._numbers: dict[TrajectoryFile, int] = {}
+        self._numbers: dict[TrajectoryFile, int] = {}  # in the database
         self._damage: dict[TrajectoryFile, str] = {}
         self._next_id = 0
-        self._group_at = lru_cache(maxsize=1)(self._read_group_at)
+        # For each recent filter, the files without a match, so that a search that ran out of time gets further.
+        self._without_match = lru_cache(maxsize=16)(lambda query: set[TrajectoryFile]())
         self.sources: set[str] = set()
 
     def files(self) -> list[TrajectoryFile]:
@@ -122,32 +126,49 @@ class EpisodeIndex:
 
     def search(self, wanted: EpisodeFilter, seconds: float) -> SearchResult:
         """Return the newest groups that have a match: a page of them, or those that are found in about this time."""
-        result, deadline, (condition, values) = SearchResult(), time.monotonic() + seconds, wanted.sql()
-        query = f"""SELECT groups.id, sample FROM groups JOIN episodes ON group_id = groups.id
-                    WHERE file = :file AND line < :line AND {condition} ORDER BY line DESC, episodes.id"""
-        for position, file in enumerate(each for each in self.files() if wanted.covers(each.step, each.split)):
-            line = wanted.start[2] if wanted.start and wanted.start[:2] == (file.step, file.split) else 10**9 - 1
-            if position and time.monotonic() > deadline:
-                result.next, result.is_out_of_time = (file.step, file.split, line), True
+        result, deadline, fruitless = SearchResult(), time.monotonic() + seconds, self._without_match(wanted.query())
+        has_searched = False
+        for file in (each for each in self.files() if wanted.covers(each.step, each.split)):
+            before = wanted.start[2] if wanted.start and wanted.start[:2] == (file.step, file.split) else MAX_LINES
+            if has_searched and time.monotonic() > deadline:
+                result.next, result.is_out_of_time = (file.step, file.split, before), True
                 break
-            matches = defaultdict[int, list[int]](list)
-            for group, sample in self._database.execute(query, values | {"file": self._number(file), "line": line}):
-                matches[group].append(sample)
-            result.notes += [self._damage[file]] if file in self._damage else []
             room = PAGE_GROUPS - len(result.rows)
-            result.rows += [self._row(file, *match) for match in islice(matches.items(), room)]
+            matches = [] if file in fruitless else list(islice(self._matches(file, before, wanted), room + 1))
+            has_searched |= file not in fruitless
+            fruitless |= set() if matches else {file}
+            result.notes += [self._damage[file]] if file in self._damage else []
+            result.rows += [self._row(file, *match) for match in matches[:room]]
             if len(matches) > room:
                 result.next = (last := result.rows[-1]).step, last.split, last.line
                 break
         return result
 
+    def _matches(self, file: TrajectoryFile, before: int, wanted: EpisodeFilter) -> Iterator[tuple[int, list[int]]]:
+        """Yield the id and the matching samples of each of a file's groups that has some, from the last line up."""
+        (condition, values), needle = wanted.sql(), (wanted.text or "").casefold().encode()
+        values |= {"file": self._number(file), "before": before}
+        samples = f"SELECT sample FROM episodes WHERE group_id = groups.id AND {condition}"
+        groups = f"""SELECT id, start, {"(SELECT searchable FROM texts WHERE group_id = id)" if needle else "NULL"}
+                     FROM groups WHERE file = :file AND line < :before AND EXISTS ({samples}) ORDER BY line DESC"""
+        for group, start, stored in self._database.execute(groups, values):
+            if needle not in (text := needle and (stored or _searchable(_read_group(file, start)))):
+                continue
+            query = (
+                f"SELECT sample FROM groups, episodes WHERE group_id = groups.id AND groups.id = :id AND {condition}"
+            )
+            found = sorted(sample for (sample,) in self._database.execute(query, values | {"id": group}))
+            question, *replies = text.split(_SEPARATOR)
+            if found := found if needle in question else [sample for sample in found if needle in replies[sample]]:
+                yield group, found
+
     def group(self, step: int, split: str, line: int) -> tuple[TrajectoryFile, RecordedGroup]:
         """Return one group whole, with its file. Raise an InputError if there is none."""
         for file in self.files():
             if (file.step, file.split) == (step, split):
-                query, number = "SELECT start FROM groups WHERE file = ? AND line = ?", self._number(file)
-                for (start,) in self._database.execute(query, (number, min(line, 10**9))):
-                    return file, self._group_at(number, start)
+                query = "SELECT start FROM groups WHERE file = ? AND line = ?"
+                for (start,) in self._database.execute(query, (self._number(file), min(line, MAX_LINES))):
+                    return file, _read_group(file, start)
         raise InputError(f"{self._run} has no group {line} in {split} step {step}")
 
     def _row(self, file: TrajectoryFile, group: int, matches: list[int]) -> GroupRow:
@@ -166,8 +187,7 @@ class EpisodeIndex:
     def _number(self, file: TrajectoryFile) -> int:
         """Return a file's number in the database, after indexing it if it is new."""
         if file not in self._numbers:
-            self._numbers[file] = len(self._files)
-            self._files.append(file)
+            self._numbers[file] = len(self._numbers)
             try:
                 self._add(file)
             except OSError as error:
@@ -175,7 +195,7 @@ class EpisodeIndex:
         return self._numbers[file]
 
     def _add(self, file: TrajectoryFile) -> None:
-        groups, episodes, replies, start = [], [], [], 0
+        rows, start = defaultdict[str, list[tuple[object, ...]]](list), 0
         with file.path.open("rb", buffering=1 << 20) as stream:
             for line, content in enumerate(stream, 1):
                 start, own_start = start + len(content), start
@@ -187,38 +207,35 @@ class EpisodeIndex:
                 self.sources.add(group.source)
                 group_id = self._next_id = self._next_id + 1
                 facts = group_id, self._numbers[file], line, own_start, group.source, group.id, group.modality
-                groups.append((*facts, *_stored(group.question)))
+                rows["groups"].append((*facts, _preview(group.question)))
+                if len(text := _searchable(group)) <= STORED_BYTES * (1 + len(group.episodes)):
+                    rows["texts"].append((group_id, text))
                 for sample, episode in enumerate(group.episodes):
                     self._next_id += 1
                     reward, has_failed_call = episode.reward, any(call.error for call in episode.calls)
                     scores = reward.value, reward.accuracy, episode.stop_reason, episode.tokens
                     problems = bool(reward.no_answer), bool(reward.error), has_failed_call
-                    episodes.append((self._next_id, group_id, sample, *scores, *problems))
-                    replies.append((self._next_id, *_stored(episode.text)))
+                    rows["episodes"].append((self._next_id, group_id, sample, *scores, *problems))
+                    rows["replies"].append((self._next_id, _preview(episode.text)))
         with self._database:
-            self._database.executemany("INSERT INTO groups VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", groups)
-            self._database.executemany("INSERT INTO episodes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", episodes)
-            self._database.executemany("INSERT INTO replies VALUES (?, ?, ?)", replies)
-
-    def _read_group_at(self, number: int, start: int) -> RecordedGroup:
-        try:
-            with (path := self._files[number].path).open("rb", buffering=1 << 20) as stream:
-                stream.seek(start)
-                return parse_group(stream.readline())
-        except (OSError, ValidationError) as error:
-            raise InputError(f"{path} has just changed; load the page again") from error
-
-    def _read_text(self, number: int, start: int, sample: int) -> bytes:
-        """Return a reply, or for a sample of -1 the question, in the form in which it is searched."""
-        with suppress(InputError, IndexError):  # the file has changed, so the page is about to load again
-            group = self._group_at(number, start)
-            return (group.question if sample < 0 else group.episodes[sample].text).casefold().encode()
-        return b""
+            for table, own in rows.items():
+                self._database.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(own[0]))})", own)
 
 
-def _stored(text: str) -> tuple[str, bytes | None]:
-    """Return the start of a text, and all of it in the form in which it is searched, unless it is long."""
-    preview = (
-        text if len(text) <= PREVIEW_CHARACTERS else f"{mask(text[: 2 * PREVIEW_CHARACTERS])[:PREVIEW_CHARACTERS]}…"
-    )
-    return preview, text.casefold().encode() if len(text) <= STORED_CHARACTERS else None
+def _read_group(file: TrajectoryFile, start: int) -> RecordedGroup:
+    try:
+        with file.path.open("rb", buffering=1 << 20) as stream:
+            stream.seek(start)
+            return parse_group(stream.readline())
+    except (OSError, ValidationError) as error:
+        raise InputError(f"{file.path} has just changed; load the page again") from error
+
+
+def _searchable(group: RecordedGroup) -> bytes:
+    """Return the question and each reply without their case, in one string, which is much faster to search."""
+    return _SEPARATOR.join(text.casefold().encode() for text in (group.question, *(e.text for e in group.episodes)))
+
+
+def _preview(text: str) -> str:
+    """Return the start of a text. A secret is masked first, as the cut could leave a part that is not recognised."""
+    return text if len(text) <= PREVIEW_CHARACTERS else f"{mask(text[: 2 * PREVIEW_CHARACTERS])[:PREVIEW_CHARACTERS]}…"
