@@ -147,6 +147,7 @@ def test_tied_groups_are_no_fault_where_they_still_teach():
     assert ids([line | {"reward/std": 0} for line in tied], "objective.advantage=ppo") == ["no_reward_signal"]
     assert ids(changed({"groups/sampled": 200, "groups/zero_variance": 192})) == []  # refills filled each batch
     assert ids(tied[:1]) == []  # too few groups to tell
+    assert ids([line | {"reward/errors": 64} for line in tied]) == ["rewards_failing"]
 
 
 def test_a_finding_ends_with_its_cause():

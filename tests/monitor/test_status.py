@@ -81,6 +81,15 @@ def test_a_half_written_run_opens_and_other_folders_get_one_message(run, tmp_pat
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 13, "rew')
     assert read_status(open_run(run)).step == 12
+    (run / "metrics.jsonl").write_text((run / "metrics.jsonl").read_text().replace('"step": 5,', "\0"))
+    assert read_status(open_run(run)).notes == ["metrics.jsonl line 6 is damaged, and is left out"]
+    record = (run / "run.json").read_text()
+    (run / "run.json").write_text(record[:99])
+    (run / "config.yaml").write_text("train:\n  steps: 12\n")
+    assert "finished, step 12 of 12" in (text := reelrl("status", run)) and "the state is a guess" in text
+    (run / "run.json").write_text(record.replace('"format": 1', '"format": 2'))
+    assert "upgrade reelrl" in reelrl("status", run, code=2)
+    (run / "run.json").write_text(record)
     (run / "metrics.jsonl").unlink()
     assert (status(run)["step"], status(run)["phase"]) == (0, None)
     with RunFolder(tmp_path / "starting").locked():

@@ -41,5 +41,6 @@ def test_tied_groups_and_failed_rewards_are_shown(run_arguments):
     text = reelrl("try", *run_arguments("run", "reward.function=toy_rewards:constant"), "-n", 2)
     assert "0 of 2 groups (0%) would teach" in text and "finding no_reward_signal" in text
     assert text.count("× reward 0.1") > 2 and "\x1b" not in text
+    assert tried(*run_arguments("run"), "-n", 50)["questions"] == 12  # all that there are
     failing = run_arguments("run", "reward.function=toy_rewards:fails_on_text", "reward.max_error_rate=0")
     assert "no reward (function" in reelrl("try", *failing, "-n", 12, code=1)

@@ -131,10 +131,12 @@ def test_it_serves_nothing_outside_the_run_and_writes_nothing(run, tmp_path):
 def test_runs_of_one_name_are_told_apart_and_a_broken_one_hides_no_other(run, tmp_path):
     other = shutil.copytree(run, tmp_path / "copy/run")
     client = client_for(run, other, run)
-    (other / "metrics.jsonl").write_text("not JSON\n")
+    (other / "run.json").write_text('{"format": 2}')
     page = client.get("/?metric=grad_norm").text
-    assert "step 12 of 12" in page and "line 1 is not JSON" in page
+    assert "step 12 of 12" in page and "has format 2" in page
     assert client.get("/runs/copy%3Arun/episodes").status_code == 200
+    shutil.rmtree(other)
+    assert "is gone" in client.get("/runs/copy%3Arun/episodes").text
 
 
 def test_a_secret_in_an_earlier_versions_run_is_masked(run):
@@ -167,6 +169,11 @@ def test_a_moved_run_shows_the_frames_that_the_model_saw_from_any_folder(run_arg
     page = whole_page(client_for(run), "/runs/moved/train/1/1")
     assert 0 < len(seen) < 8  # the prompt was shrunk to fit
     assert re.findall(r"<figcaption>(.*?) s<", page) == [f"{time:.2f}" for time in seen]
+    (tmp_path / "a.mp4").rename(tmp_path / "away.mp4")
+    client = client_for(run)
+    assert "Pictures are missing" in whole_page(client, "/runs/moved/train/1/1")
+    (tmp_path / "away.mp4").rename(tmp_path / "a.mp4")
+    assert "<img" in whole_page(client, "/runs/moved/train/1/1")
     write_rows(tmp_path / "data/rows.parquet", rows[::-1])
     page = whole_page(client_for(run), "/runs/moved/train/1/2")
     assert "data.train has changed since the run" in page and "<img" not in page and page.count("<article") == 4

@@ -32,7 +32,9 @@ def status(
     echo(f"{run}: {found.state}, {found.progress}", *filter(None, [found.reason, found.timing]))
     if found.state == "dead":
         echo("Its process is gone. The command that started it resumes it.")
-    echo(*[f"finding {finding.id}: {finding.message}" for finding in found.findings] or ["No findings."])
+    echo(*[f"finding {finding.id}: {finding.message}" for finding in found.findings] or [found.all_clear])
+    for remark in found.notes:
+        note(f"warning: {remark}")
 
 
 def watch(

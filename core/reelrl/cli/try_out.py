@@ -80,7 +80,7 @@ def _as_json(group: Group) -> dict[str, Any]:
 def _print_group(group: Group, full: bool) -> None:
     """Print a question and its distinct replies, from the best paid to the worst."""
     question = group.question
-    echo(f"{question.origin} ({question.source}, {question.modality}){': tied' * group.has_zero_variance}")
+    echo(f"{question.origin} ({question.source}, {question.modality}){': teaches nothing' * group.has_zero_variance}")
     echo(f"  question: {_shown(question.text, full)}")
     if question.answer is not None:
         echo(f"  answer: {_shown(str(question.answer), full)}")

@@ -52,7 +52,7 @@ def make_pictures(
         try:
             question = data.question(group)
             refs, media = list(question.media), load_media(question, data.settings, Recovery(falls_back=True))
-        except ReelError as error:
+        except (ReelError, OSError) as error:
             refs, note = [], f"Pictures are missing: {error}."
     is_as_in_row = group.media is not None and [each.kind for each in group.media] == [each.kind for each in media]
     if media and group.from_env:

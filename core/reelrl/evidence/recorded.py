@@ -37,28 +37,39 @@ class ValidationScores:
 class RecordedRun:
     """A RecordedRun is a read-only view of a run folder, finished or not. Only `metrics.jsonl` is required."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, skips_damage: bool = False) -> None:
+        """Read the run. With `skips_damage`, a damaged record or line is left out and listed in `damage`."""
         self.path, self.name = path, path.resolve().name
-        self.folder = RunFolder(path)
+        self.folder, self.damage = RunFolder(path), list[str]()
         remember_recorded_secrets(path / "run.json")  # so that no report of an older run shows them
         self._scores: dict[int, ValidationScores | None] = {}
         if path.is_file():
             raise InputError(f"{path} is a file; give the run's folder")
         with probing_trainer(path) as self.has_trainer:  # first, or a run that just finished would seem dead
-            self.record = read_json(path / "run.json") if (path / "run.json").exists() else {}
+            self.record = self._read_record(skips_damage)
         status = self.record.get("status")
         self.status: str | None = "dead" if status == "running" and not self.has_trainer else status
-        self.metrics: list[Metrics] = self.folder.metrics()
-        for line in self.metrics:
-            if not (isinstance(line, dict) and isinstance(line.get("step"), int)) or not all(
-                isinstance(value, int | float | None) for value in line.values()
-            ):
+        self.metrics: list[Metrics] = []
+        for number, line in enumerate(self.folder.metrics(skips_damage), 1):
+            if _is_step(line):
+                self.metrics.append(line)
+            elif skips_damage:
+                self.damage.append(f"metrics.jsonl line {number} is damaged, and is left out")
+            else:
                 raise InputError(f"{path / 'metrics.jsonl'} has a line that is not a step with numbers; remove it")
         try:
             settings = Settings.model_validate(self.record.get("settings", {}))
         except ValidationError as error:
             raise InputError(f"{path / 'run.json'} has settings that this reelrl can't read; upgrade it") from error
-        self.settings = follow_moved_run(settings, path / "config.yaml")
+        self.settings = follow_moved_run(settings, path / "config.yaml") if self.record else settings
+
+    def _read_record(self, skips_damage: bool) -> dict[str, Any]:
+        try:
+            return read_json(self.path / "run.json") if (self.path / "run.json").exists() else {}
+        except InputError as error:
+            if skips_damage and isinstance(error.__cause__, ValueError):  # but a newer format is still refused
+                return {}
+            raise
 
     @property
     def last_step(self) -> int:
@@ -125,6 +136,11 @@ class RecordedRun:
             return ValidationScores(fmean(by_question.values()), len(by_question), by_question)
         mean = self.curve(ACCURACY).get(step)
         return None if mean is None else ValidationScores(mean, int(count) if count else None, None)
+
+
+def _is_step(line: Any) -> bool:
+    has_step = isinstance(line, dict) and isinstance(line.get("step"), int)
+    return has_step and all(isinstance(value, int | float | None) for value in line.values())
 
 
 def read_trajectories(path: Path) -> Iterator[dict[str, Any]]:

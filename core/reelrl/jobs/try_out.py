@@ -32,12 +32,16 @@ def try_out(settings: Settings, questions: int, checkpoint: Checkpoint | None) -
         changes = {
             "run": {"dir": scratch},  # for the logs of servers, decoders and trials
             "rollout": {"lag": 0},
-            "train": {"test_freq": 0, "prompts_per_step": questions, "data_epochs": None, "stop_step": 1},
+            "train": {"test_freq": 0, "data_epochs": None, "stop_step": 1},
         }
         settings = with_trained_model(settings, checkpoint)
         sections = {name: getattr(settings, name).model_copy(update=values) for name, values in changes.items()}
         with start_ranks(settings.model_copy(update=sections), "train") as (inputs, ranks):
-            settings = inputs.settings
+            rows = inputs.data.sets.get("train")
+            questions = min(questions, len(rows)) if rows else questions
+            settings = inputs.settings.model_copy(
+                update={"train": inputs.settings.train.model_copy(update={"prompts_per_step": questions})}
+            )
             if inputs.data.harbor:
                 inputs.data.harbor.check()
             worker = load_worker(inputs, ranks, checkpoint)

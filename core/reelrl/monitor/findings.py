@@ -42,7 +42,7 @@ def _is_too_common(history: MetricHistory, share: float, limit: float) -> bool:
 
 def _no_reward_signal(history: MetricHistory) -> str | None:
     settings, objective = history.settings, history.settings.objective
-    if not history.has_enough_groups:
+    if not history.has_enough_groups or _failed_share(history) >= 0.5:  # a group without rewards counts as tied
         return None
     if settings.rollout.samples == 1 or objective.advantage in PER_TOKEN:  # these also learn from a tied group
         if not history.values("reward/std") or any(history.values("reward/std")):
@@ -61,11 +61,13 @@ def _no_reward_signal(history: MetricHistory) -> str | None:
     if objective.uses_reference:
         evidence += "; what gradient there is comes from the KL term, which only pulls back to the starting model"
     if (history.accuracy or 0) >= SOLVED:
-        return f"{evidence}. The model solves these questions, so give data.train harder ones"
+        return (
+            f"{evidence}. Check that the reward (reward.function, reward.routes) refuses a wrong reply. If it does, "
+            "the model solves these questions, so give data.train harder ones"
+        )
     return (
-        f"{evidence}. See with `reelrl try` whether the reward (reward.function, reward.routes) pays a right reply. "
-        "If the model never gives one, start from SFT or easier questions, or raise rollout.samples or "
-        "rollout.temperature"
+        f"{evidence}. Check that the reward (reward.function, reward.routes) pays a right reply. If the model never "
+        "gives one, start from SFT or easier questions, or raise rollout.samples or rollout.temperature"
     )
 
 
@@ -77,7 +79,7 @@ def _answers_not_extracted(history: MetricHistory) -> str | None:
         return f"{evidence}, and {cut:.0%} were cut off. Raise rollout.max_new_tokens, or ask for shorter replies"
     return (
         f"{evidence}. Ask for <answer></answer> or \\boxed{{}} in data.format_prompt, or choose a reward for this kind "
-        "of answer in reward.routes; `reelrl try` gives the reason for each reply"
+        "of answer in reward.routes. Each episode has the reason"
     )
 
 
@@ -144,7 +146,7 @@ def _reward_without_accuracy(history: MetricHistory) -> str | None:
     return (
         f"the reward rose {reward}, while the held-out accuracy went from {first[ACCURACY]:.2f} to "
         f"{last[ACCURACY]:.2f} at step {last['step']}. The model may be exploiting the reward or memorising; read the "
-        "best-paid replies in `reelrl watch`, add rows to data.train, or raise objective.kl_coef"
+        "best-paid replies, add rows to data.train, or raise objective.kl_coef"
     )
 
 
@@ -205,23 +207,22 @@ def _tools_failing(history: MetricHistory) -> str | None:
     calls, failed = history.total("tools/calls"), history.total("tools/errors")
     if calls < MIN_CALLS or not _is_too_common(history, failed / calls, FAILED_CALLS):
         return None
-    keys = "env.action and env.system" if history.settings.env.url else "tools.format, tools.unit and tools.timeout_s"
-    return (
-        f"{failed:,.0f} of {calls:,.0f} tool calls in {history.span} failed. Read their errors in `reelrl watch`, and "
-        f"check {keys}"
-    )
+    is_remote = history.settings.env.url
+    keys = "env.action and env.system" if is_remote else "tools.use, tools.format, tools.unit and tools.timeout_s"
+    return f"{failed:,.0f} of {calls:,.0f} tool calls in {history.span} failed. Read their errors, and check {keys}"
+
+
+def _failed_share(history: MetricHistory) -> float:
+    """Return the share of the recent episodes that got no reward."""
+    return history.total("reward/errors") / max(1, history.total("groups/sampled") * history.settings.rollout.samples)
 
 
 def _rewards_failing(history: MetricHistory) -> str | None:
-    episodes, failed = (
-        history.total("groups/sampled") * history.settings.rollout.samples,
-        history.total("reward/errors"),
-    )
-    if not history.has_enough_groups or failed < FAILED_REWARDS * episodes:
+    if not history.has_enough_groups or (share := _failed_share(history)) < FAILED_REWARDS:
         return None
     return (
-        f"{failed:,.0f} of {episodes:,.0f} episodes in {history.span} got no reward, and were not trained on. Read "
-        "their errors in `reelrl watch`; for a slow reward or environment, raise reward.timeout_s or env.timeout_s"
+        f"{share:.0%} of the episodes in {history.span} got no reward, and so teach nothing. Read their errors, and "
+        "correct reward.function or the environment; for timeouts, raise reward.timeout_s or env.timeout_s"
     )
 
 

@@ -1,16 +1,22 @@
 """Sum up a run for `reelrl status` and `reelrl watch`: its state, its progress, where its time goes, and findings."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
+from pydantic import ValidationError
+
+from reelrl.config import Settings
+from reelrl.config.load import read_yaml
 from reelrl.errors import InputError
 from reelrl.evidence.recorded import RecordedRun
 from reelrl.monitor.findings import HealthFinding, diagnose
 from reelrl.monitor.history import MetricHistory
 
 STATES = ("running", "finished", "failed", "interrupted", "dead")
+MAX_NOTES = 3
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,13 @@ class RunStatus:
     phase: str | None  # the one of `phases_s` that takes longest
     phases_s: dict[str, float]  # for each recent step, with the validations spread over the steps between them
     findings: list[HealthFinding]
+    notes: list[str]  # on files that are missing or damaged
+    is_judged: bool  # false for SFT, and until enough groups have been sampled
+
+    @property
+    def all_clear(self) -> str:
+        """Return what to say in place of findings."""
+        return "No findings." if self.is_judged else "No findings; they need the rewards of some RL steps."
 
     @property
     def progress(self) -> str:
@@ -43,17 +56,24 @@ class RunStatus:
 
 def open_run(path: Path) -> RecordedRun:
     """Read a run that may be half written, or raise an InputError if the folder holds none."""
-    run = RecordedRun(path)
+    run = RecordedRun(path, skips_damage=True)
     if not (run.record or run.metrics or run.has_trainer):
         inside = "".join(f", such as {found.parent}" for found in sorted(path.glob("*/run.json"))[:1])
         raise InputError(f"{path} {'holds no run' if path.exists() else 'does not exist'}; give a run's folder{inside}")
+    if not run.record and run.metrics:
+        run.damage.append("run.json is missing or damaged, so the state is a guess")
+        with suppress(InputError, OSError, ValidationError):
+            run.settings = Settings.model_validate(read_yaml(path / "config.yaml"))
     return run
 
 
 def read_status(run: RecordedRun) -> RunStatus:
     """Return the run's status. Its times are the means of the recent steps."""
     history, train = MetricHistory(run.settings, run.metrics), run.settings.train
-    state = run.status if run.status in STATES else "running" if run.has_trainer else "dead"
+    guess = "running" if run.has_trainer else "finished" if run.last_step >= train.last_step else "dead"
+    state, notes = run.status if run.status in STATES else guess, run.damage[:MAX_NOTES]
+    if state == "finished" and run.last_step < train.last_step:
+        notes.append(f"metrics.jsonl lacks the steps after {run.last_step}")
     phases = {name: s for name in ("rollout", "update") if (s := history.mean(f"time/{name}_s")) is not None}
     validations = list(history.curve("time/val_s").values())[-3:] if train.test_freq else []
     step_s, eta_s = history.mean("time/step_s"), 0.0 if state == "finished" else None
@@ -72,6 +92,8 @@ def read_status(run: RecordedRun) -> RunStatus:
         phase=max(phases, key=phases.__getitem__, default=None),
         phases_s=phases,
         findings=diagnose(run.settings, run.metrics),
+        notes=notes,
+        is_judged=history.has_enough_groups and bool(history.recent),
     )
 
 

@@ -10,9 +10,9 @@ from reelrl.evidence.recorded import Arm
 
 CURVES = {
     "val/accuracy": "Held-out accuracy",
-    "val/accuracy/image": "On images",
-    "val/accuracy/video": "On videos",
-    "val/accuracy/text": "On text",
+    "val/accuracy/image": "Held out: images",
+    "val/accuracy/video": "Held out: videos",
+    "val/accuracy/text": "Held out: text",
     "reward/mean": "Reward",
     "entropy": "Entropy of the sampler",
     "response_length": "Tokens in a reply",

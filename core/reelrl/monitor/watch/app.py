@@ -28,7 +28,7 @@ from reelrl.evidence.report.charts import CURVES, curves
 from reelrl.files import first_validation_error, joint_digest
 from reelrl.masking import mask
 from reelrl.monitor.status import read_status
-from reelrl.monitor.watch.filters import PROBLEMS, EpisodeFilter
+from reelrl.monitor.watch.filters import EVIDENCE, PROBLEMS, EpisodeFilter
 from reelrl.monitor.watch.watched_run import WatchedRun
 from reelrl.types import StopReason
 
@@ -61,6 +61,7 @@ class Pages:
         self._runs = {run.name: run for run in runs}
         self._templates = templates(HERE / "templates")
         self._templates.finalize = _masked
+        self._templates.globals["evidence"] = EVIDENCE
 
     def respond(self, view: Callable[[Request], Page], request: Request) -> Response:
         """Render a view, or answer 304 if the browser already has it and no run has changed."""

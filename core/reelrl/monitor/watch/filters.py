@@ -8,6 +8,14 @@ from pydantic import BaseModel, ConfigDict, Field
 Place = tuple[int, str, int]  # a group's step, split and line; the browser lists them from the largest down
 PROBLEMS = {"no_answer": "no answer", "reward_error": "a failed reward", "tool_error": "a failed tool call"}
 
+EVIDENCE = {  # for a finding, the filter that shows the episodes behind it
+    "no_reward_signal": "split=train",
+    "answers_not_extracted": "problem=no_answer",
+    "replies_cut": "stop_reason=length",
+    "tools_failing": "problem=tool_error",
+    "rewards_failing": "problem=reward_error",
+}
+
 
 class EpisodeFilter(BaseModel):
     """An EpisodeFilter chooses episodes. Its fields are the parameters of the browser's URL."""

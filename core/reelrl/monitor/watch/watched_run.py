@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from reelrl.data.manifest import Split
+from reelrl.errors import InputError
 from reelrl.evidence.episodes import RecordedGroup
 from reelrl.evidence.pictures import QuestionPictures, ThumbnailSizes, make_pictures
 from reelrl.evidence.recorded import RecordedRun
@@ -20,7 +21,7 @@ from reelrl.runs.liveness import probing_trainer
 
 # A page never waits longer than this. It shows what there is, and loads again until it is whole.
 SEARCH_S, PICTURES_S = 1.4, 1.0
-INDEXING_SLICE_S, INDEXING_PAUSE_S, CLOCK_S = 0.15, 5.0, 10
+INDEXING_SLICE_S, INDEXING_PAUSE_S, CLOCK_S, RETRY_S = 0.15, 5.0, 10, 60
 THUMBNAILS = ThumbnailSizes(image=480, frame=176, frames=64)
 _INDEXER = ThreadPoolExecutor(1, "index")  # one for all runs, as several would only contend for the interpreter
 
@@ -34,6 +35,7 @@ class WatchedRun:
         self._index, self._decoder = EpisodeIndex(path), ThreadPoolExecutor(1, "pictures")
         self._data = cache(self._open_data)
         self._pictures = lru_cache(maxsize=8)(self._start_pictures)
+        self._retry_at = 0.0
 
     def read(self) -> RecordedRun:
         return open_run(self.path)
@@ -55,6 +57,8 @@ class WatchedRun:
 
     def search(self, wanted: EpisodeFilter) -> tuple[SearchResult, list[str]]:
         """Return a page of matches, and the data sources that have been seen."""
+        if not self.path.is_dir():
+            raise InputError(f"{self.path} is gone; if it has moved, start `reelrl watch` on its new place")
         deadline = time.monotonic() + SEARCH_S
 
         def search() -> tuple[SearchResult, list[str]]:
@@ -66,9 +70,14 @@ class WatchedRun:
         """Return a group, and its pictures unless they are still being decoded."""
         file, group = _INDEXER.submit(self._index.group, step, split, line).result()
         try:
-            return group, self._pictures(step, split, line, file.stamp).result(PICTURES_S)
+            pictures = self._pictures(step, split, line, file.stamp).result(PICTURES_S)
         except TimeoutError:
             return group, None
+        if pictures.note and time.monotonic() > self._retry_at:  # the data may be back by the next request
+            self._retry_at = time.monotonic() + RETRY_S
+            self._data.cache_clear()
+            self._pictures.cache_clear()
+        return group, pictures
 
     def _open_data(self, split: Split) -> RunData:
         return RunData(self.read(), split, may_download=False)
