@@ -9,11 +9,7 @@ PYTEST := $(ONE_BY_ONE) --numprocesses auto --maxprocesses 4 --dist worksteal
 .PHONY: demo release harbor test test-all test-harbor test-engines test-engines-all test-installs test-ranks test-learning test-release test-verl soak lint bench payload
 
 demo: .venv/.train  ## What a recipient does: verify, apply fixes, convert, train with compressed sync, and report
-	$(BIN)/reelrl release verify .
-	$(BIN)/python tools/apply_fixes.py
-	$(BIN)/python tools/convert_video_metadata.py
-	EXP_NAME=demo SAVE_FREQ=20 TEST_FREQ=20 bash commands/2_powersgd.sh
-	$(BIN)/reelrl report runs/reelrl/demo --out runs/reelrl/demo/report.html
+	$(BIN)/reelrl demo --release . --out runs/reelrl/demo
 
 release: .venv/.dev  ## SFT, export and pack
 	$(BIN)/reelrl sft commands/base.yaml commands/sft.yaml

@@ -23,4 +23,5 @@ NUM_WORKERS=${NUM_WORKERS:-}  # Harbor trials, or sessions with env.url, at once
 
 launch \
   compress.gradients.method=powersgd \
+  compress.gradients.factor_dtype=bfloat16 \
   "$@"

@@ -23,6 +23,7 @@ NUM_WORKERS=${NUM_WORKERS:-}  # Harbor trials, or sessions with env.url, at once
 
 launch \
   compress.gradients.method=powersgd \
+  compress.gradients.factor_dtype=bfloat16 \
   compress.activations.method=powersgd \
   compress.anchor.enabled=true \
   compress.anchor.beta=0.5 \

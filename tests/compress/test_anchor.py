@@ -6,6 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from arms import ARMS, SMALL
+from cluster import on_ranks, train_rank
 from marks import slow
 from oracle import encode, episode, load_plain, plain_logprobs, random_replies
 from reelrl.batching.examples import Example
@@ -16,7 +18,7 @@ from reelrl.config.schema import AnchorSettings
 from reelrl.distributed.group import RankGroup
 from reelrl.errors import InputError
 from reelrl.types import Completion, Span
-from runs import distance, lines, saved, train, weights
+from runs import distance, lines, outcome, saved, train, weights
 
 
 def replays(optimizer_steps, per_step, **settings):
@@ -110,3 +112,20 @@ def test_saved_examples_come_back_with_their_turns_and_pixels(make_policy, quest
 def test_an_anchor_without_a_trained_block_is_refused(run_arguments):
     with pytest.raises(InputError, match=r"none of them trains; widen model\.trainable"):
         train(run_arguments("run", "compress.anchor.enabled=true", "model.trainable=embed_tokens"))
+
+
+@pytest.mark.slow
+def test_a_compressed_anchor_sends_its_factors_and_resumes(run_arguments, tmp_path):
+    settings = [*SMALL, *ARMS["3_signed_ema_b50"], "compress.anchor.rank=3", "parallel.replicas=2", "train.steps=3"]
+    settings += ["compress.gradients.factor_dtype=bfloat16"]
+    history, _ = on_ranks(2, train_rank, run_arguments("whole", *settings))
+    for steps in (1, 3):
+        on_ranks(2, train_rank, run_arguments("resumed", *settings, f"train.steps={steps}"))
+    assert outcome(tmp_path / "resumed") == outcome(tmp_path / "whole")
+    state = saved(tmp_path / "whole", "compression")
+    averages = [tensor for name, tensor in state.items() if name.startswith("memory/")]
+    assert history[-1]["comm/bytes_anchor"] == sum(2 * 3 * sum(tensor.shape) for tensor in averages)
+    assert all(0 < torch.linalg.matrix_rank(tensor, rtol=1e-4) <= 3 * 3 for tensor in averages)
+    refit = 4 * 32 * 16  # the projector's, at its one boundary
+    (plain, _) = on_ranks(2, train_rank, run_arguments("plain", *settings, "compress.activations.method=none"))
+    assert history[-1]["comm/bytes_sent"] - plain[-1]["comm/bytes_sent"] == refit

@@ -13,9 +13,9 @@ from reelrl.distributed.ranks import Ranks
 RANK = 3
 
 
-def compressor(shapes, ranks):
+def compressor(shapes, ranks, wire=None):
     rows = {name: range(shape[0]) for name, shape in shapes.items()}
-    return PowerSgd(shapes, RowSharding(ranks, rows), RANK, seed=0)
+    return PowerSgd(shapes, RowSharding(ranks, rows), RANK, 0, wire)
 
 
 def against_the_hook(rendezvous):
@@ -90,3 +90,30 @@ def test_a_gradient_that_is_not_finite_leaves_no_trace(alone, bad):
     matrix[3, 4] = bad
     assert step(matrix).isnan().all()
     assert torch.equal(sync.errors["w"], error) and torch.equal(sync.bases["w"], basis)
+
+
+def in_both_dtypes(rendezvous):
+    with joined(rendezvous) as ranks:
+        shapes, found = {"w": torch.Size([40, 30]), "b": torch.Size([40])}, []
+        for wire in (None, torch.bfloat16):
+            torch.manual_seed(ranks.rank)
+            sync, before, lost = compressor(shapes, ranks, wire), ranks.replicas.bytes_summed, torch.zeros(40, 30)
+            for _ in range(5):
+                gradients = {name: torch.randn(shape) for name, shape in shapes.items()}
+                lost += 2 * gradients["w"]
+                sync.sync(gradients)
+                lost -= gradients["w"]
+            found.append(
+                (gradients, ranks.replicas.bytes_summed - before, float((lost - sync.errors["w"]).abs().max()))
+            )
+        (exact, _, _), (rounded, _, _) = found
+        gap = float((rounded["w"] - exact["w"]).norm() / exact["w"].norm())
+        return gap, torch.equal(rounded["b"], exact["b"]), rounded["w"].tolist(), [each[1:] for each in found]
+
+
+def test_bfloat16_factors_halve_their_bytes_and_their_rounding_is_fed_back():
+    first, second = on_ranks(2, in_both_dtypes)
+    gap, has_exact_vectors, gradient, counts = first
+    assert 0 < gap < 0.05 and has_exact_vectors and gradient == second[2]
+    assert [sent for sent, _ in counts] == [5 * (size * RANK * 70 + 4 * 40) for size in (4, 2)]
+    assert all(lost < 1e-4 for _, lost in counts)

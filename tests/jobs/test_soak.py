@@ -1,4 +1,4 @@
-"""500 steps on two ranks, with damaged media, random kills and a full disk. `make soak` gives it a small disk."""
+"""500 steps on two ranks with a lag, tools and compression, under damaged media, random kills and a full disk."""
 
 import os
 import random
@@ -13,6 +13,7 @@ from statistics import median
 
 import pytest
 
+from arms import ARMS
 from runs import outcome, status
 from samples import cut_video, mixed_rows, noise, row, write_rows
 
@@ -108,10 +109,12 @@ def test_a_battered_run_ends_as_an_unbroken_one_whose_resources_stay_flat(run_ar
     settings += [
         "train.prompts_per_step=2",
         "train.lr=2e-5",
-        "compress.gradients.method=powersgd",
         "parallel.silence_s=30",
     ]
-    arguments = run_arguments("unused", *settings)
+    settings += ["rollout.lag=1", "rollout.max_turns=2", "tools.describe=false", "tools.unit=thousandths"]
+    settings += [*ARMS["3_signed_ema_b50"], "compress.activations.method=quantize", "compress.anchor.rank=4"]
+    settings += ["compress.gradients.factor_dtype=bfloat16", "compress.anchor.cadence=5", "compress.anchor.delay=5"]
+    arguments = run_arguments("unused", *settings, model="qwen3_vl+tools")
 
     whole = Attempt(arguments, tmp_path / "whole", tmp_path)
     usage = [(step, whole.usage()) for step in whole.steps()]
@@ -138,4 +141,6 @@ def test_a_battered_run_ends_as_an_unbroken_one_whose_resources_stay_flat(run_ar
     assert (metrics, files) == outcome(tmp_path / "whole")
     assert len(metrics) == STEPS + 1 and metrics[-1]["grad_norm"] > 0
     assert min(sum(line.get(f"rows/{what}", 0) for line in metrics) for what in ("skipped", "recovered")) > STEPS / 20
+    assert sum(line.get("tools/calls", 0) for line in metrics) > STEPS and metrics[-1]["rollout/staleness"] == 1
+    assert metrics[-1]["anchor/fires"] == STEPS // 5
     assert not list(folder.rglob("*.partial"))

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from arms import ARMS
+from reelrl.cli.demo import BASE_SETTINGS, DEMO_SETTINGS
 from reelrl.config import experiment_changes, load_settings
 from releases import run
 from runs import lines, status
@@ -42,10 +43,16 @@ def test_the_scripts_take_the_variables_of_an_agent_run():
 @pytest.mark.parametrize("arm", ARMS)
 def test_an_arm_differs_from_the_base_only_by_its_own_settings(arm):
     found = resolved(arm)
-    assert experiment_changes(found, load_settings([str(ROOT / "commands/base.yaml"), *ARMS[arm]])) == []
+    own = [*ARMS[arm], *["compress.gradients.factor_dtype=bfloat16"] * (arm != "1_dense")]
+    assert experiment_changes(found, load_settings([str(ROOT / "commands/base.yaml"), *own])) == []
     assert (found["train"]["save_freq"], found["train"]["test_freq"]) == (10, 10)
     assert found["data"]["train"] == found["data"]["val"] == [str(ROOT / "data/manifest.json")]
     assert found["run"]["dir"] == str(ROOT / "runs/reelrl" / arm)
+
+
+def test_the_demo_is_the_second_command():
+    assert experiment_changes(resolved("2_powersgd"), load_settings([str(BASE_SETTINGS), *DEMO_SETTINGS])) == []
+    assert "reelrl demo --release ." in (ROOT / "Makefile").read_text()
 
 
 @pytest.mark.slow

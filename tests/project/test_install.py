@@ -40,6 +40,7 @@ def wheel(scratch, installed):
 def demo_gradient(installed, folder):
     folder.mkdir()
     installed("reelrl", "demo", "train.steps=1", "train.test_freq=0", "train.save_freq=0", cwd=folder)
+    assert "Gradient bytes sent" in (folder / "runs/demo/report.html").read_text()
     return json.loads((folder / "runs/demo/metrics.jsonl").read_text())["grad_norm"]
 
 

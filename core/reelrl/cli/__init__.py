@@ -8,6 +8,7 @@ import typer
 
 from reelrl.cli import (
     data,
+    demo,
     engines,
     environments,
     evidence,
@@ -53,7 +54,7 @@ def _global_options(
     """Declare the options that come before a command."""
 
 
-app.command()(train.demo)
+app.command()(demo.demo)
 app.command()(preflight.preflight)
 app.command("try")(try_out.try_out)
 app.command()(train.train)

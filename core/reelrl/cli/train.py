@@ -1,4 +1,4 @@
-"""The commands `demo`, `train`, `sft`, `export` and `eval` train, export and evaluate a model."""
+"""The commands `train`, `sft`, `export` and `eval` train, export and evaluate a model."""
 
 import json
 from pathlib import Path
@@ -9,38 +9,6 @@ import typer
 from reelrl.cli.options import Arguments, AsJson, prepare_libraries
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the resolved settings as JSON, and stop.")]
-BASE_SETTINGS = Path(__file__).parents[1] / "config" / "base.yaml"
-
-
-def demo(
-    arguments: Arguments = None,
-    out: Annotated[Path, typer.Option(help="Folder for the run and its data.", file_okay=False)] = Path("runs/demo"),
-) -> None:
-    """Train SmolVLM2-256M on the sample, and compare before and after.
-
-    Example: reelrl demo --out my-demo
-    """
-    from reelrl.cli.display import note
-    from reelrl.config import load_settings
-    from reelrl.data.manifest import MANIFEST
-    from reelrl.data.sample import draw_sample
-    from reelrl.output_lock import writing_in
-
-    manifest = out / "data" / MANIFEST
-    arguments = [
-        str(BASE_SETTINGS),
-        f"data.train={manifest}",
-        f"data.val={manifest}",
-        f"run.dir={out}",
-        *(arguments or []),
-    ]
-    load_settings(arguments)
-    prepare_libraries()
-    if not manifest.exists():
-        with writing_in(manifest.parent):
-            note(f"generating the sample in {manifest.parent}")
-            draw_sample(manifest.parent)
-    train(arguments)
 
 
 def train(

@@ -13,6 +13,7 @@ from reelrl.batching.micro_batch import MicroBatch
 from reelrl.compress.boundaries import Codec, stage_boundaries
 from reelrl.compress.mask import Mask
 from reelrl.compress.projector import Projector
+from reelrl.compress.quantizer import Quantizer
 from reelrl.compress.token_info import TokenInfo
 from reelrl.config.schema import ActivationSettings
 from reelrl.errors import InputError
@@ -34,7 +35,10 @@ class ActivationCompression:
             if (rank := settings.rank or max(1, round(DEFAULT_RANK_FRACTION * width))) > width:
                 raise InputError(f"compress.activations.rank is {rank}, above the hidden size; give at most {width}")
             self.projector = Projector(self._boundaries, width, rank, settings.seed, policy.device)
-        self._codec: Codec = self.projector or Mask(settings, width)
+        self._codec: Codec = self.projector or (
+            Quantizer(settings, width, policy.device) if settings.method == "quantize" else Mask(settings, width)
+        )
+        self._chosen_tokens = settings.tokens
         self.counts: dict[str, Any] = Counter()  # numbers, and tensors that stay on the device until the step ends
 
     @contextmanager
@@ -64,19 +68,25 @@ class ActivationCompression:
         hidden: Tensor = output if isinstance(output, Tensor) else output[0]
         sent = hidden.flatten(0, 1)
         received = self._codec(block, sent, tokens, step) if compress else sent
+        is_chosen = {"text": ~tokens.is_visual, "visual": tokens.is_visual}.get(self._chosen_tokens)
+        if is_chosen is not None:
+            received = torch.where(is_chosen[:, None], received, sent)
         with torch.no_grad():
-            rows = sent[tokens.counted].float()
+            rows, is_visual = sent[tokens.counted].float(), tokens.is_visual[tokens.counted]
+            is_coded = None if is_chosen is None else is_chosen[tokens.counted]
             if observe and self.projector:
-                self.projector.observe(block, rows)
+                self.projector.observe(block, rows if is_coded is None else rows * is_coded[:, None])
             if compress:
                 squared_error = (received[tokens.counted] - rows).square().sum(-1)
                 relative_error = (squared_error / rows.square().sum(-1).clamp(min=1e-30)).sqrt()
-                for kind, chosen in (("visual", tokens.is_visual), ("text", ~tokens.is_visual)):
+                for kind, chosen in (("visual", is_visual), ("text", ~is_visual)):
                     self.counts[f"error/{kind}"] += (relative_error * chosen).sum()
                     self.counts[f"tokens/{kind}"] += chosen.sum()
         directions = 2 if torch.is_grad_enabled() else 1  # the gradient crosses the boundary too
-        bytes_per_channel = len(rows) * hidden.element_size() * directions
-        self.counts["bytes"] += bytes_per_channel * (self._codec.sent_per_token if compress else self._width)
-        self.counts["dense"] += bytes_per_channel * self._width
+        whole = self._width * hidden.element_size()
+        saved = (whole - self._codec.bytes_per_token(hidden.element_size())) * compress
+        coded = len(rows) if is_coded is None else is_coded.sum(dtype=torch.float64)
+        self.counts["bytes"] += directions * (len(rows) * whole - coded * saved)
+        self.counts["dense"] += directions * len(rows) * whole
         received = received.view_as(hidden)
         return received if isinstance(output, Tensor) else (received, *output[1:])

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from reelrl.batching.examples import Example
+from reelrl.compress.powersgd import PowerSgd
 from reelrl.compress.saved_examples import load_examples, save_examples
 from reelrl.compress.schedule import AnchorSchedule, Replay
 from reelrl.compress.sharding import RowSharding
@@ -21,7 +22,7 @@ from reelrl.config.schema import AnchorSettings
 from reelrl.distributed.checkpoint_shards import Shard, ShardReader
 from reelrl.models.families import Family
 from reelrl.trainer.backend import Tensors
-from reelrl.trainer.masters import MasterWeights
+from reelrl.trainer.masters import AdamWBackend
 
 Backward = Callable[[Sequence[Example]], None]  # runs a mini-batch's dense forward and backward passes
 
@@ -30,9 +31,16 @@ class Anchor:
     """The Anchor stores mini-batches and snapshots of the weights in host memory until their replay is due."""
 
     def __init__(
-        self, settings: AnchorSettings, backend: MasterWeights, sharding: RowSharding, matrices: list[str]
+        self,
+        settings: AnchorSettings,
+        backend: AdamWBackend,
+        sharding: RowSharding,
+        matrices: list[str],
+        powersgd: PowerSgd | None = None,
     ) -> None:
+        """With `powersgd`, the anchor's gradient is compressed between the replicas."""
         self._settings, self._backend, self._sharding, self._matrices = settings, backend, sharding, matrices
+        self._optimizer, self.powersgd = backend.optimizer, powersgd
         self._schedule = AnchorSchedule(settings)
         self._snapshots: dict[int, Tensors] = {}
         self._batches: dict[int, Sequence[Example]] = {}
@@ -41,7 +49,7 @@ class Anchor:
 
     def _copy_weights(self) -> Tensors:
         """Copy this rank's master weights to host memory."""
-        return {name: master.to("cpu", copy=True) for name, master in self._backend.masters.items()}
+        return {name: master.to("cpu", copy=True) for name, master in self._optimizer.masters.items()}
 
     def begin_step(self, optimizer_steps: range) -> None:
         """Snapshot the weights that sampled this step's rollouts, if a replay will need them."""
@@ -68,7 +76,10 @@ class Anchor:
         gradients = self._backend.take_gradients()
         self._load_weights(current)
         gradients = {name: gradients[name] for name in self._matrices}
-        ranks.replicas.all_reduce(list(gradients.values()))
+        if self.powersgd:
+            self.powersgd.sync(gradients)
+        else:
+            ranks.replicas.all_reduce(list(gradients.values()))
         if all(ranks.shards.all_gather_object(all(bool(gradient.isfinite().all()) for gradient in gradients.values()))):
             for name, gradient in gradients.items():
                 if name not in self.gradient_ema:
@@ -79,13 +90,13 @@ class Anchor:
 
     def _load_weights(self, weights: Tensors, replay: Replay | None = None) -> None:
         """Load the weights into the model. For a replay with lookahead, the blocks' matrices are extrapolated."""
-        for name, master in self._backend.masters.items():
+        for name, master in self._optimizer.masters.items():
             if replay and replay.earlier and name in self._matrices:
                 trend = weights[name] - self._snapshots[replay.earlier][name]
                 master.copy_(weights[name] + replay.extrapolation * trend)
             else:
                 master.copy_(weights[name])
-        self._backend.copy_to_model()
+        self._optimizer.copy_to_model()
 
     def save(self) -> tuple[dict[str, Any], Iterator[Shard]]:
         """Return this rank's part of a checkpoint, as a JSON record and tensors."""

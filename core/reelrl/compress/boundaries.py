@@ -18,7 +18,9 @@ def stage_boundaries(blocks: int, stages: int) -> list[int]:
 class Codec(Protocol):
     """A Codec compresses hidden states, and decompresses them again."""
 
-    sent_per_token: int  # how many numbers would cross the boundary for each token
+    def bytes_per_token(self, element_size: int) -> float:
+        """Return the bytes that would cross the boundary for each token, if the model's numbers have this size."""
+        ...
 
     def __call__(self, block: int, hidden: Tensor, tokens: TokenInfo, step: int) -> Tensor:
         """Return what the next stage would get for `hidden` [T, H]."""

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,13 +17,15 @@ from reelrl.compress.activations import ActivationCompression
 from reelrl.compress.anchor import Anchor
 from reelrl.compress.merger import merge
 from reelrl.compress.powersgd import PowerSgd
+from reelrl.compress.projector import Projector
 from reelrl.compress.sharding import RowSharding
+from reelrl.config.schema import CompressSettings
 from reelrl.distributed.checkpoint_shards import Shard, ShardReader
 from reelrl.errors import InputError
 from reelrl.models.policy import Policy
 from reelrl.trainer.backend import Tensors
 from reelrl.trainer.hooks import TrainerHooks
-from reelrl.trainer.masters import MasterWeights
+from reelrl.trainer.masters import AdamWBackend
 from reelrl.trainer.trainer import Trainer
 
 
@@ -40,15 +43,18 @@ class CompressionHooks(TrainerHooks):
         self._projector = self._activations.projector if self._activations else None
         self.share_replies = not has_codec  # the mask differs between samples, and the projector counts each one
         self._powersgd = self._anchor = None
-        if isinstance(backend, MasterWeights):
-            sharding = RowSharding(trainer.ranks, backend.spans)
+        if isinstance(backend, AdamWBackend):
+            sharding = RowSharding(trainer.ranks, backend.optimizer.spans)
+            wire = torch.bfloat16 if compress.gradients.factor_dtype == "bfloat16" else None
+            powersgd = partial(PowerSgd, sharding=sharding, seed=trainer.settings.train.seed, wire=wire)
             if compress.gradients.method == "powersgd":
-                self._powersgd = PowerSgd(
-                    backend.shapes, sharding, compress.gradients.rank, trainer.settings.train.seed
-                )
+                self._powersgd = powersgd(backend.shapes, rank=compress.gradients.rank)
             if compress.anchor.enabled:
-                self._matrices = _block_matrices(trainer)
-                self._anchor = Anchor(compress.anchor, backend, sharding, self._matrices)
+                self._matrices, rank = _block_matrices(trainer), compress.anchor.rank
+                shapes = {name: backend.shapes[name] for name in self._matrices}
+                # What one replay leaves out would be stale by the next, so it is not fed back.
+                own = powersgd(shapes, rank=rank, error_feedback=False) if rank else None
+                self._anchor = Anchor(compress.anchor, backend, sharding, self._matrices, own)
         self._anchor_owns_q = compress.anchor.enabled and compress.anchor.owns_q
 
     def begin_step(self, step: int, mini_batches: Sequence[MiniBatch], epochs: int) -> None:
@@ -60,8 +66,13 @@ class CompressionHooks(TrainerHooks):
         if self._activations and self._projector and not self._projector.is_fitted:
             with self._activations.hooked(self._trainer.policy, step, compress=False, observe=True):
                 self._trainer.compute_logprobs([batch for each in mini_batches for batch in each.micro_batches])
-            self._counts["refits"] += self._projector.refit(self._ranks.world)
+            self._refit(self._projector)
             self._activations.counts["dense"] = 0
+
+    def _refit(self, projector: Projector) -> None:
+        world, before = self._ranks.world, self._ranks.world.bytes_summed
+        self._counts["refits"] += projector.refit(world)
+        self._counts["sent"] += (world.bytes_summed - before) * (self._ranks.replicas.size > 1)
 
     @property
     def _is_clean(self) -> bool:
@@ -120,6 +131,8 @@ class CompressionHooks(TrainerHooks):
     def end_step(self) -> dict[str, float]:
         """Refit the projector only now, so that all of a step's passes see the same one, and return the metrics."""
         counts = self._counts
+        if self._projector:
+            self._refit(self._projector)
         sent, dense, anchor = map(
             sum,
             zip(
@@ -134,7 +147,7 @@ class CompressionHooks(TrainerHooks):
         if self._settings.merger.method != "none":
             metrics |= {"merger/merged": counts["merged"], "merger/fallbacks": counts["unmerged"]}
         if self._projector:
-            metrics["activations/refits"] = counts["refits"] + self._projector.refit(self._ranks.world)
+            metrics["activations/refits"] = counts["refits"]
         return metrics | (self._activation_metrics(self._activations) if self._activations else {})
 
     def _activation_metrics(self, activations: ActivationCompression) -> dict[str, float]:
@@ -166,13 +179,14 @@ class CompressionHooks(TrainerHooks):
         if self._anchor:
             record["anchor"], shards = self._anchor.save()
             yield from shards
+            yield from self._anchor.powersgd.save("anchor/") if self._anchor.powersgd else ()
         if self._powersgd or self._projector or self._anchor:
             yield f"facts/{ranks.rank}", torch.frombuffer(bytearray(json.dumps(record).encode()), dtype=torch.uint8), 0
 
     def load_state(self, reader: ShardReader, saved_settings: dict[str, Any]) -> None:
         """Restore the state, unless this run is a branch with other settings. A critic has only `gradients`."""
-        saved, own = saved_settings.get("compress", {}), self._settings.model_dump(mode="json")
-        is_same = saved == own or (self._trainer.prefix and saved.get("gradients") == own["gradients"])
+        saved = CompressSettings.model_validate(saved_settings.get("compress", {}))  # newer settings get defaults
+        is_same = saved == self._settings or (self._trainer.prefix and saved.gradients == self._settings.gradients)
         count = sum(name.startswith("facts/") for name in reader.names)
         if not (is_same and count):
             return
@@ -185,6 +199,8 @@ class CompressionHooks(TrainerHooks):
             self._projector.is_fitted = True
         if self._anchor:
             self._anchor.restore([record["anchor"] for record in records], reader, self._trainer.policy.family)
+            if self._anchor.powersgd:
+                self._anchor.powersgd.restore(reader, records[0]["replicas"], records[0]["shards"], "anchor/")
 
 
 def _block_matrices(trainer: Trainer) -> list[str]:

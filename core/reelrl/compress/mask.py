@@ -27,7 +27,10 @@ class Mask:
 
     def __init__(self, settings: ActivationSettings, width: int) -> None:
         self._settings = settings
-        self.sent_per_token = round((1 - settings.drop) * width)
+        self._count = round((1 - settings.drop) * width)
+
+    def bytes_per_token(self, element_size: int) -> float:
+        return self._count * element_size
 
     def _kept(self, block: int, step: int, seeds: Tensor, offsets: Tensor, width: int) -> Tensor:
         """Return which channels [T, H] these tokens keep."""
@@ -37,7 +40,7 @@ class Mask:
         draws = _shift(state, 11).double() / 2**53
         if not self._settings.exact_k:
             return draws >= self._settings.drop
-        return torch.zeros_like(draws, dtype=torch.bool).scatter_(-1, draws.topk(self.sent_per_token).indices, True)
+        return torch.zeros_like(draws, dtype=torch.bool).scatter_(-1, draws.topk(self._count).indices, True)
 
     def __call__(self, block: int, hidden: Tensor, tokens: TokenInfo, step: int) -> Tensor:
         chunks = zip(tokens.seeds.split(CHUNK, -1), tokens.offsets.split(CHUNK, -1), strict=True)

@@ -26,8 +26,19 @@ def orthonormalize(matrix: Tensor) -> Tensor:
 class PowerSgd:
     """PowerSgd keeps each matrix's error feedback and basis from one optimizer step to the next."""
 
-    def __init__(self, shapes: dict[str, torch.Size], sharding: RowSharding, rank: int, seed: int) -> None:
+    def __init__(
+        self,
+        shapes: dict[str, torch.Size],
+        sharding: RowSharding,
+        rank: int,
+        seed: int,
+        wire: torch.dtype | None = None,
+        *,
+        error_feedback: bool = True,
+    ) -> None:
+        """`wire` is the dtype in which the factors travel, if that is not float32."""
         self._sharding, self._rank, self._seed = sharding, rank, seed
+        self._wire, self._has_error_feedback = wire, error_feedback
         self._names = [
             name
             for name, shape in shapes.items()
@@ -47,8 +58,11 @@ class PowerSgd:
             if name in self.errors:
                 matrix.add_(self.errors[name].to(matrix.device).view_as(matrix))
         left = {name: matrix @ orthonormalize(self._basis(name, matrix)) for name, matrix in matrices.items()}
-        sent = [*left.values(), *(gradient for name, gradient in gradients.items() if name not in matrices)]
-        replicas.all_reduce(sent)
+        whole = [gradient for name, gradient in gradients.items() if name not in matrices]
+        sent = [*left.values(), *whole]
+        replicas.all_reduce(list(left.values()) if self._wire else sent, self._wire)
+        if self._wire:  # what is sent whole has no error feedback to make up for rounding
+            replicas.all_reduce(whole)
         is_finite = bool(torch.stack([tensor.isfinite().all() for tensor in sent]).all())
         if not all(
             self._sharding.ranks.shards.all_gather_object(is_finite)
@@ -58,11 +72,12 @@ class PowerSgd:
             return
         left = {name: orthonormalize(columns) for name, columns in left.items()}
         right = {name: matrix.T @ left[name] for name, matrix in matrices.items()}
-        replicas.all_reduce(list(right.values()))
+        replicas.all_reduce(list(right.values()), self._wire)
         for name, matrix in matrices.items():
             basis = right[name].div_(replicas.size)
             estimate = left[name] @ basis.T
-            self.errors[name] = matrix.sub_(estimate).view_as(gradients[name])
+            if self._has_error_feedback:
+                self.errors[name] = matrix.sub_(estimate).view_as(gradients[name])
             gradients[name] = estimate.view_as(gradients[name])
             self.bases[name] = torch.where(basis.any(0), basis, self.bases[name])  # zeros would forget the warm start
 
@@ -75,20 +90,20 @@ class PowerSgd:
         self.bases[name] = self.bases[name].to(matrix.device)
         return self.bases[name]
 
-    def save(self) -> Iterator[Shard]:
+    def save(self, prefix: str = "") -> Iterator[Shard]:
         """Yield this rank's part of a checkpoint. Each replica has its own errors, and all have the same bases."""
         ranks = self._sharding.ranks
-        yield from self._sharding.shards(f"error/{ranks.replicas.index}", self.errors, same_in_replicas=False)
+        yield from self._sharding.shards(f"{prefix}error/{ranks.replicas.index}", self.errors, same_in_replicas=False)
         if not ranks.replicas.index:
-            yield from ((f"basis/{ranks.shards.index}/{name}", basis, 0) for name, basis in self.bases.items())
+            yield from ((f"{prefix}basis/{ranks.shards.index}/{name}", basis, 0) for name, basis in self.bases.items())
 
-    def restore(self, reader: ShardReader, replicas: int, shards: int) -> None:
+    def restore(self, reader: ShardReader, replicas: int, shards: int, prefix: str = "") -> None:
         """Load the state of a run with that layout. If the number of replicas differs, each gets the mean error."""
         ranks = self._sharding.ranks
         sources = [ranks.replicas.index] if replicas == ranks.replicas.size else range(replicas)
         for source in sources:
-            for name, error in self._sharding.read(reader, f"error/{source}").items():
+            for name, error in self._sharding.read(reader, f"{prefix}error/{source}").items():
                 self.errors[name] = self.errors[name].add_(error) if name in self.errors else error
         self.errors = {name: error.div_(len(sources)) for name, error in self.errors.items() if name in self._names}
-        prefix = f"basis/{ranks.shards.index * shards // ranks.shards.size}/"
+        prefix += f"basis/{ranks.shards.index * shards // ranks.shards.size}/"
         self.bases = {name.removeprefix(prefix): reader.read(name) for name in reader.names if name.startswith(prefix)}

@@ -13,12 +13,15 @@ class Projector:
     """The Projector codec sends each hidden state's coordinates in a basis that follows the data."""
 
     def __init__(self, blocks: list[int], width: int, rank: int, seed: int, device: torch.device) -> None:
-        self.sent_per_token, self.is_fitted = rank, False
+        self._rank, self.is_fitted = rank, False
         self.bases = {}
         for block in blocks:
             generator = torch.Generator().manual_seed(derive_seed(seed, "projector", block))
             self.bases[block] = orthonormalize(torch.randn(width, rank, generator=generator)).to(device)
         self._sums: dict[int, Tensor] = {}  # by block, since the last refit
+
+    def bytes_per_token(self, element_size: int) -> float:
+        return self._rank * element_size
 
     def __call__(self, block: int, hidden: Tensor, tokens: TokenInfo, step: int) -> Tensor:
         basis = self.bases[block]
@@ -46,7 +49,7 @@ class Projector:
             basis = (
                 orthonormalize(total)
                 if self.is_fitted
-                else torch.linalg.eigh(total.double())[1][:, -self.sent_per_token :].flip(1)
+                else torch.linalg.eigh(total.double())[1][:, -self._rank :].flip(1)
             )
             self.bases[block] = basis.float().contiguous()
         self.is_fitted = True

@@ -21,7 +21,7 @@ class TokenInfo:
     seeds: Tensor  # [T]: the seed of the token's sample, or of its group for a token of the prompt
     offsets: Tensor  # [T]: the token's place in its sample, prompt included
     counted: Tensor  # [N]: the indices of the tokens that are neither padding nor a further copy of a prompt
-    is_visual: Tensor  # [N]: which of those stand for an image or a video
+    is_visual: Tensor  # [T]: which tokens stand for an image or a video
 
     @classmethod
     def of(cls, batch: MicroBatch, placeholder_ids: list[int], device: torch.device) -> Self:
@@ -38,5 +38,5 @@ class TokenInfo:
                 map(split.own_tokens, (tokens, seeds, offsets)),
                 split.own_indices(counted),
             )
-        is_visual = torch.isin(tokens[counted], torch.tensor(placeholder_ids, dtype=torch.long))
+        is_visual = torch.isin(tokens, torch.tensor(placeholder_ids, dtype=torch.long))
         return cls(*(tensor.to(device, non_blocking=True) for tensor in (seeds, offsets, counted, is_visual)))

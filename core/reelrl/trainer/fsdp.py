@@ -24,7 +24,7 @@ from reelrl.models.head import SCORE_METHOD
 from reelrl.models.loading import tower_names
 from reelrl.models.policy import Policy
 from reelrl.trainer.backend import OptimizerConfig, Tensors, always_run_backward
-from reelrl.trainer.masters import MasterWeights
+from reelrl.trainer.masters import AdamWBackend, MasterAdamW
 
 
 def shard_policy(policy: Policy, group: RankGroup, offload: bool = False) -> Any:
@@ -59,7 +59,7 @@ def shard_policy(policy: Policy, group: RankGroup, offload: bool = False) -> Any
     return shard(policy, reshard_after_forward=False)
 
 
-class Fsdp(MasterWeights):
+class Fsdp(AdamWBackend):
     """Fsdp is the back end whose float32 master weights are FSDP2's shards."""
 
     def __init__(self, policy: Policy, group: RankGroup, adam: OptimizerConfig, offload: bool) -> None:
@@ -70,8 +70,9 @@ class Fsdp(MasterWeights):
             policy(padding_batch(policy.tree_options(), policy.device))
         self.release_weights()
         self._trained = dict[str, Any](policy.trainable_weights())
-        self.shapes = {name: weight.shape for name, weight in self._trained.items()}
-        self._hold({name: weight.to_local() for name, weight in self._trained.items()}, group, adam, offload)
+        shapes = {name: weight.shape for name, weight in self._trained.items()}
+        self._rows = {name: weight.to_local().detach() for name, weight in self._trained.items()}
+        super().__init__(shapes, MasterAdamW(self._rows, shapes, group, adam, offload))
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         """Reduce the root's gradient after the last micro-batch, and the others after each.
@@ -91,7 +92,7 @@ class Fsdp(MasterWeights):
     def take_gradients(self) -> Tensors:
         gradients = {}
         for name, weight in self._trained.items():
-            gradients[name] = torch.zeros_like(self._weights[name]) if weight.grad is None else weight.grad.to_local()
+            gradients[name] = torch.zeros_like(self._rows[name]) if weight.grad is None else weight.grad.to_local()
             weight.grad = None
         return gradients
 

@@ -22,7 +22,7 @@ from reelrl.models.policy import Policy
 from reelrl.runs.folder import Metrics
 from reelrl.trainer.backend import Backend, OptimizerConfig
 from reelrl.trainer.hooks import TrainerHooks
-from reelrl.trainer.masters import MasterWeights
+from reelrl.trainer.masters import WholeWeights
 from reelrl.trainer.passes import plan_passes
 from reelrl.trainer.runner import ModelRunner
 
@@ -167,7 +167,7 @@ def _make_backend(policy: Policy, ranks: Ranks, settings: Settings) -> Backend:
     train, offload = settings.train, settings.model.offload_optimizer
     adam = OptimizerConfig(train.betas, train.weight_decay, train.max_grad_norm)
     if ranks.shards.size == 1:
-        return MasterWeights(dict(policy.trainable_weights()), adam, offload)
+        return WholeWeights(dict(policy.trainable_weights()), adam, offload)
     _check_that_all_blocks_run(policy)
     if settings.parallel.backend == "fsdp2":
         from reelrl.trainer.fsdp import Fsdp

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -13,6 +14,12 @@ from pydantic import (
 from reelrl.config.schema.base import Beta, Fraction, Section
 
 
+def _is_power_of_two(number: int) -> int:
+    if number.bit_count() != 1:
+        raise ValueError("not a power of two; give one such as 32, 64 or 128")
+    return number
+
+
 class GradientSettings(Section):
     """These settings compress the gradients that replicas exchange."""
 
@@ -20,15 +27,23 @@ class GradientSettings(Section):
     """How gradients are compressed for the all-reduce between replicas. `none` sends them in float32."""
     rank: PositiveInt = 4
     """The rank of PowerSGD's approximation."""
+    factor_dtype: Literal["float32", "bfloat16"] = "float32"
+    """The dtype in which PowerSGD's factors are sent and summed, the anchor's too. `bfloat16` halves their bytes."""
 
 
 class ActivationSettings(Section):
     """These settings simulate compressed activations between pipeline stages."""
 
-    method: Literal["none", "powersgd", "mask"] = "none"
+    method: Literal["none", "powersgd", "mask", "quantize"] = "none"
     """The [codec](compression.md#activations) between simulated pipeline stages. `powersgd` is a low-rank projector."""
     pp_size: Annotated[int, Field(ge=2)] = 8
     """The number of pipeline stages that the language model's blocks are split into."""
+    tokens: Literal["all", "text", "visual"] = "all"
+    """Which tokens go through the codec. The others cross the boundaries whole."""
+    bits: Annotated[int, Field(ge=2, le=8)] = 4
+    """The number of bits in which `quantize` sends each channel."""
+    tile: Annotated[PositiveInt, AfterValidator(_is_power_of_two)] = 64
+    """The number of channels that `quantize` rotates together, and that share a scale. It is a power of two."""
     rank: PositiveInt | None = None
     """The projector's rank. By default it is 5% of the hidden size."""
     drop: Beta = 0.95
@@ -56,6 +71,8 @@ class AnchorSettings(Section):
     """The age, in optimizer steps, of the mini-batch that the anchor replays."""
     beta: Beta = 0.5
     """The decay of the anchor's moving average. With 0, only the newest gradient counts."""
+    rank: PositiveInt | None = None
+    """If this is set, the anchor's gradient is summed between the replicas by PowerSGD of this rank, and not whole."""
     owns_q: bool = True
     """Refit the projector's basis Q on the anchor's passes, instead of on the training passes."""
     lookahead: Literal["none", "fixed_linear"] = "none"
