@@ -1,6 +1,7 @@
 """The dry run at the size that users train at, and against the memory of a real step."""
 
 import gc
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -83,6 +84,8 @@ def test_a_fault_in_the_real_step_is_found(model_folder, monkeypatch):
 
 
 class NoDevice:
+    peaks = Counter()
+
     def begin(self, phase):
         pass
 

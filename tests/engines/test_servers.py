@@ -280,7 +280,6 @@ def test_each_server_gets_its_own_gpus_and_none_of_torchruns_variables(monkeypat
 @pytest.mark.slow
 def test_a_colocated_trainer_is_offloaded_while_the_server_samples(given, server, monkeypatch, tmp_path):
     """The CPU stands in for the GPU, so an offloaded weight is one whose storage is empty."""
-    train(given([server], f"run.dir={tmp_path / 'split'}"))
     held, events, init = [], [], ModelRunner.__init__
 
     def watch_weights(self, policy, *others):
@@ -294,8 +293,10 @@ def test_a_colocated_trainer_is_offloaded_while_the_server_samples(given, server
             events.append((route[1:8], any(weight.untyped_storage().nbytes() for weight in held)))
         return (200, {}) if route.endswith("memory_occupation") else None
 
+    monkeypatch.setattr(ModelRunner, "__init__", watch_weights)  # in both runs, as alignment can change the rounding
+    train(given([server], f"run.dir={tmp_path / 'split'}"))
+    held.clear()
     monkeypatch.setattr(processes.Placement, "beside", classmethod(lambda cls, *_: cls("127.0.0.1", 1, True)))
-    monkeypatch.setattr(ModelRunner, "__init__", watch_weights)
     server.meddle = note
     train(given([server]))
     turn = [("resume_", False), *[("generat", False)] * 9, ("release", False)]
