@@ -3,7 +3,7 @@
 five       the five commands, with 500 held-out questions, and their verdict
 parity     commands 1 and 2 on three other seeds of the sample, with 500 held-out questions
 lag        command 2, which is the demo, on the same three seeds with rollout.lag at 0 and at 1
-projector  command 3 at several ranks and stage counts
+ablation   the parts of command 3 and the other codecs, on seed 0 with 200 held-out questions, each on one core
 """
 
 import argparse
@@ -12,6 +12,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,15 +20,27 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 ARMS = sorted(path.stem for path in ROOT.glob("commands/[1-5]_*.sh"))
 SEEDS, HELD_OUT = (1, 2, 3), 500
-PROJECTORS = ((8, 29), (2, 29), (8, 144), (4, 144))  # (stages, rank)
+PUBLISHED = ("compress.activations.method=powersgd", "compress.anchor.enabled=true", "compress.anchor.rank=null")
+PROJECTOR, MERGER = PUBLISHED[0], "compress.merger.method=signed_ema"
+ABLATION = {  # what each run adds to command 2
+    "projector": (PROJECTOR,),
+    "anchor-merger": (*PUBLISHED[1:], MERGER),
+    "projector-visual": (PROJECTOR, "compress.activations.tokens=visual"),
+    "projector-text": (PROJECTOR, "compress.activations.tokens=text"),
+    "quantize": ("compress.activations.method=quantize",),
+    "projector-anchor-merger": (*PUBLISHED, MERGER),
+    "projector-anchor": PUBLISHED,
+    "nothing": (),
+}
 KINDS = ("val/accuracy", "val/accuracy/image", "val/accuracy/video")
 Lines = list[dict[str, Any]]
 
 
-def train(folder: Path, arm: str, *settings: str, validate_first: bool = False) -> Lines:
-    """The run's metrics. To validate only at the end, it trains without validation and is then resumed with it."""
+def train(folder: Path, arm: str, *settings: str, validate_first: bool = False, ranks: int = 2) -> Lines:
+    """Return the run's metrics. To validate only at the end, it trains without validation and is resumed with it."""
     command = ["bash", str(ROOT / f"commands/{arm}.sh"), f"run.dir={folder}", *settings]
-    environment = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": "", "SAVE_FREQ": "20"}
+    environment |= {"NGPUS_PER_NODE": str(ranks), "OMP_NUM_THREADS": "1"}
     if not (folder / "done").exists():
         for frequency in ("20",) if validate_first else ("0", "20"):
             subprocess.run(command, env=environment | {"TEST_FREQ": frequency}, check=True, stdout=sys.stderr)
@@ -64,11 +77,11 @@ def reelrl(*arguments: str, check: bool = True) -> None:
     subprocess.run([sys.executable, "-m", "reelrl", *arguments], check=check, stdout=sys.stderr)
 
 
-def larger_sample(out: Path, seed: int) -> list[str]:
-    """The settings that train on the sample of this seed, and hold out 500 questions."""
-    data = out / f"data-{seed}"
+def larger_sample(out: Path, seed: int, held_out: int = HELD_OUT) -> list[str]:
+    """Return the settings that train on the sample of this seed, and hold out this many questions."""
+    data = out / f"data-{seed}-{held_out}"
     if not (data / "manifest.json").exists():
-        reelrl("data", "sample", f"--out={data}", f"--seed={seed}", f"--val={HELD_OUT // 2}")
+        reelrl("data", "sample", f"--out={data}", f"--seed={seed}", f"--val={held_out // 2}")
     return [f"data.train={data}", f"data.val={data}", f"train.seed={seed}"]
 
 
@@ -102,21 +115,22 @@ def lag(out: Path) -> None:
     over_seeds(out, {ARMS[1]: (ARMS[1],), f"{ARMS[1]}-lag1": (ARMS[1], "rollout.lag=1")})
 
 
-def projector(out: Path) -> None:
-    header("stages", "rank", "accuracy at 20", "images", "videos", "error on text", "error on visual tokens")
-    for stages, rank in PROJECTORS:
-        settings = [f"compress.activations.pp_size={stages}", f"compress.activations.rank={rank}"]
-        lines = train(out / f"projector-{stages}-{rank}", ARMS[2], *settings)
-        errors = [
-            fmean(line[key] for line in lines if key in line)
-            for key in ("activations/error/text", "activations/error/visual")
-        ]
-        row(stages, rank, *(lines[-1][kind] for kind in KINDS), *errors)
+def ablation(out: Path) -> None:
+    """Run one rank on each core. PowerSGD is linear, so one replica computes what several would, up to rounding."""
+    data = larger_sample(out, 0, 200)
+    header("added to command 2", "accuracy", "images", "videos", "error on text", "on visual tokens", "modelled saving")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        runs = pool.map(
+            lambda name: train(out / f"ablation-{name}", ARMS[1], *ABLATION[name], *data, ranks=1), ABLATION
+        )
+        for name, lines in zip(ABLATION, runs, strict=True):
+            errors = [total(lines, f"activations/error/{kind}") / len(lines) for kind in ("text", "visual")]
+            row(name, *(f"{lines[-1][kind]:.3f}" for kind in KINDS), *errors, modelled(lines))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    studies = {study.__name__: study for study in (five, parity, lag, projector)}
+    studies = {study.__name__: study for study in (five, parity, lag, ablation)}
     parser.add_argument("study", choices=studies)
     parser.add_argument("--out", type=Path, default=ROOT / "runs/arms")
     options = parser.parse_args()
