@@ -1,6 +1,6 @@
 """reelrl trains vision-language models with reinforcement learning on mixed image and video data.
 
-The names in `__all__` are the Python API, which docs/python.md describes. Each is imported when it is first used,
+The names in `__all__` are the Python API, which docs/methods.md describes. Each is imported when it is first used,
 because every worker process imports this package.
 """
 

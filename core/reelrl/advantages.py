@@ -1,4 +1,4 @@
-"""These are the built-in advantages, for a user's own to call. docs/objectives.md has their formulas."""
+"""These are the built-in advantages, for a user's own to call. docs/methods.md has their formulas."""
 
 from reelrl.algo.advantages import (
     dr_grpo,

@@ -1,4 +1,4 @@
-"""These are the built-in policy losses, for a user's own to call. docs/objectives.md has their formulas."""
+"""These are the built-in policy losses, for a user's own to call. docs/methods.md has their formulas."""
 
 from reelrl.algo.losses import cispo, clipped, gmpo, gpg, gspo, gspo_token, sapo
 

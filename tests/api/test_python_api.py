@@ -208,9 +208,10 @@ def test_the_docs_examples_run_as_they_are_written(model_folder, tmp_path, monke
     (tmp_path / "commands/base.yaml").write_text(base.replace("steps: 20", "steps: 1").replace("freq: 20", "freq: 0"))
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)[1], names)
+    page = (ROOT / "docs/methods.md").read_text().partition("## The Python API")[2]
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
     assert names["run"].metrics[-1]["reward/errors"] == 0 and names["scored"].metrics["step"] == 2
-    page = (ROOT / "docs/environments.md").read_text()
+    page = (ROOT / "docs/environments.md").read_text().partition("## Your own environment")[2]
     Path("retry.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
     (line,) = reelrl.train(*re.search(r"^reelrl train (.*)", page, re.M)[1].split()).metrics
     assert line["tools/turns"] > 2 and line["reward/errors"] == 0

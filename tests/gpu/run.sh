@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Run Python with these arguments for `make test-gpu` and `make bench-gpu`: offline, and for a limited time.
-# The Makefile sets DEVICE, BUDGET, GPU_KIT and PYTHON. See docs/gpu.md.
+# The Makefile sets DEVICE, BUDGET, GPU_KIT and PYTHON. See docs/development.md.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 

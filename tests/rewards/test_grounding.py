@@ -195,7 +195,7 @@ def test_an_option_and_its_time_spans_are_scored_from_one_reply():
 @pytest.mark.slow
 @pytest.mark.repository
 def test_the_documented_reward_function_gets_the_models_coordinates(make_policy, tmp_path):
-    page = (Path(__file__).parents[2] / "docs/grounding.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/rewards.md").read_text().partition("### Grounding in your own reward")[2]
     (file := tmp_path / "mine.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
     policy, settings = make_policy("qwen3_vl", f"reward.function={file}:compute_score", "rollout.max_new_tokens=40")
     asked = question("<image>?", [marked((200, 100), BOX)], answer=BOX)

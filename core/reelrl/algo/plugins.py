@@ -117,7 +117,7 @@ class Plugin:
         except (Exception, SystemExit) as error:  # the user's code may raise anything
             raise failure(
                 f"{self.setting} raised {describe_failure(error)}; "
-                "correct the function; docs/objectives.md lists what it is given"
+                "correct the function; docs/methods.md lists what it is given"
             ) from error
 
 

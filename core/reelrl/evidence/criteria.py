@@ -22,7 +22,7 @@ RunAtStep = tuple[RecordedRun, int]
 
 
 class Criteria(BaseModel):
-    """Criteria holds the thresholds that `--criteria FILE` can set. docs/evidence.md explains each one."""
+    """Criteria holds the thresholds that `--criteria FILE` can set. docs/releases.md explains each one."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
     format: Annotated[int, Field(ge=1, le=1)] = 1

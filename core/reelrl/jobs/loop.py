@@ -1,4 +1,4 @@
-"""The training loop serves RL and SFT alike. docs/architecture.md follows one row through it."""
+"""The training loop serves RL and SFT alike. docs/development.md follows one row through it."""
 
 from dataclasses import replace
 

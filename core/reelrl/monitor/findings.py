@@ -1,4 +1,4 @@
-"""Say from a run's metrics why it may not be learning. docs/monitoring.md lists the rules and their thresholds."""
+"""Say from a run's metrics why it may not be learning. docs/runs.md lists the rules and their thresholds."""
 
 import math
 from collections.abc import Callable, Sequence

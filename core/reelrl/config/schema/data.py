@@ -76,7 +76,7 @@ class ColumnSettings(Section):
     system: str | None = None
     """The column that holds the system message."""
     task: str | None = None
-    """The column that holds the folders of [Harbor tasks](agents.md). Use a dot for a field of a struct."""
+    """The column of [Harbor tasks'](environments.md#harbor-tasks) folders. Use a dot for a field of a struct."""
     ignore: Paths = []
     """Columns that are not read."""
 

@@ -44,11 +44,11 @@ class EnvSettings(Section):
     """These settings choose the environment: your own function, or an OpenEnv server."""
 
     function: str | None = None
-    """[Your own environment](environments.md), as `file.py:name` or `module:name`. It runs each episode."""
+    """[Your own environment](environments.md#your-own-environment), as `file.py:name` or `module:name`."""
     kwargs: dict[str, JsonValue] = {}
     """Keyword arguments for `env.function`."""
     url: Annotated[Annotated[str, AfterValidator(_is_environment)] | None, OPERATIONAL] = None
-    """An [OpenEnv server](environments.md) to train against, in place of `data`, `reward` and `tools`."""
+    """An [OpenEnv server](environments.md#openenv) to train against, in place of `data`, `reward` and `tools`."""
     workers: Annotated[PositiveInt, OPERATIONAL] = 16
     """The number of environment sessions that are open at once, over all ranks."""
     system: str | None = None

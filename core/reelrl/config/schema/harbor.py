@@ -8,7 +8,7 @@ from reelrl.config.schema.base import OPERATIONAL, Section
 
 
 class HarborSettings(Section):
-    """These settings apply when the data is [Harbor tasks](agents.md). `env.workers` trials run at once."""
+    """These settings apply to [Harbor tasks](environments.md#harbor-tasks). `env.workers` trials run at once."""
 
     python: Annotated[str | None, OPERATIONAL] = None
     """The Python environment or interpreter in which Harbor is installed. By default it is that of `make harbor`."""

@@ -33,7 +33,7 @@ class ObjectiveSettings(Section):
     """These settings choose the advantage estimator and the loss."""
 
     advantage: Annotated[str, name_or_function(*GROUP_RELATIVE, *PER_TOKEN)] = "grpo"
-    """A [built-in advantage](objectives.md#advantages), or [your own](objectives.md#your-own-advantage-or-loss)."""
+    """A [built-in advantage](methods.md#advantages), or [your own](methods.md#your-own-advantage-or-loss)."""
     advantage_kwargs: dict[str, JsonValue] = {}
     """Keyword arguments for the advantage, such as `gamma` for `reinforce_plus_plus`, or `parts` for `gdpo`."""
     whiten: bool = False
@@ -41,7 +41,7 @@ class ObjectiveSettings(Section):
     greedy_baseline: bool = False
     """Also decode each prompt greedily, and give the advantage that episode as `group.greedy`. ReMax always does."""
     loss: Annotated[str, name_or_function(*_RATIO_LOSSES, "gpg")] = "clipped"
-    """A [built-in policy loss](objectives.md#losses), or [your own](objectives.md#your-own-advantage-or-loss)."""
+    """A [built-in policy loss](methods.md#losses), or [your own](methods.md#your-own-advantage-or-loss)."""
     loss_kwargs: dict[str, JsonValue] = {}
     """Keyword arguments for the loss, such as `tau_pos` and `tau_neg` for `sapo`."""
     clip_low: NonNegativeFloat = 0.2
@@ -55,7 +55,7 @@ class ObjectiveSettings(Section):
     kl_coef: NonNegativeFloat = 0.0
     """The weight of the KL loss against the starting model (verl's `kl_loss_coef`)."""
     kl_estimator: KlEstimator = "k3"
-    """The [estimator](objectives.md#kl-to-the-starting-model) of the KL loss. `k3` is verl's `low_var_kl`."""
+    """The [estimator](methods.md#kl-to-the-starting-model) of the KL loss. `k3` is verl's `low_var_kl`."""
     kl_reward_coef: NonNegativeFloat = 0.0
     """The weight of a KL penalty on each token's reward (verl's `use_kl_in_reward` with `kl_ctrl.kl_coef`)."""
     kl_reward_estimator: KlEstimator = "k1"
@@ -69,7 +69,7 @@ class ObjectiveSettings(Section):
     importance_normalize: bool = False
     """Divide the importance weights by their mean (verl's `rollout_is_batch_normalize`)."""
     rejection: dict[RejectionRule, PositiveFloat | tuple[PositiveFloat, PositiveFloat]] = {}
-    """[Rules](objectives.md#correcting-for-the-sampler) that reject tokens, with their bounds (verl's `rollout_rs`)."""
+    """[Rules](methods.md#correcting-for-the-sampler) that reject tokens, with their bounds (verl's `rollout_rs`)."""
     bypass_mode: bool = False
     """Take the engine's log-probs as the old log-probs, which saves the pass that computes those."""
 

@@ -40,7 +40,7 @@ class JudgeSettings(Section):
 
 
 class GroundingSettings(Section):
-    """These settings say how the [grounding rewards](grounding.md) read coordinates."""
+    """These settings say how the [grounding rewards](rewards.md#grounding) read coordinates."""
 
     reply_unit: Literal["auto", "pixels", "view_pixels", "thousandths", "percent", "fraction"] = "auto"
     """The unit of a reply's coordinates. `auto` is the model family's own."""

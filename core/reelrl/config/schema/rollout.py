@@ -40,7 +40,7 @@ class RolloutSettings(Section):
     samples: PositiveInt = 8
     """The number of samples for each prompt, which form a group (verl's `rollout.n`)."""
     lag: NonNegativeInt = 0
-    """The number of steps by which sampling [runs ahead](async.md) of the update."""
+    """The number of steps by which sampling [runs ahead](engines.md#sampling-ahead) of the update."""
     temperature: PositiveFloat = 1.0
     """The sampling temperature. The trainer's log-probs use it too."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -52,13 +52,13 @@ class RolloutSettings(Section):
     max_new_tokens: PositiveInt = 512
     """The most tokens in the reply of one turn (verl's `max_response_length`)."""
     max_turns: PositiveInt = 1
-    """The most replies in an episode. Above 1, the model may call [tools](tools.md) in all turns but the last."""
+    """The most replies in an episode. Above 1, all but the last may call [tools](environments.md#tools)."""
     context: Annotated[PositiveInt | None, OPERATIONAL] = None
     """The most tokens in an episode, prompt included. By default it is the model's context length."""
     min_room: Annotated[PositiveInt, OPERATIONAL] = 64
     """A prompt or an observation must leave this many tokens for the reply, or `max_new_tokens` if that is less."""
     overlong: Annotated[Overlong, OPERATIONAL] = "shrink"
-    """What to do with a prompt that [does not fit](recovery.md#long-prompts). Only a text prompt is ever truncated."""
+    """What to do with a prompt that [does not fit](data.md#long-prompts). Only a text prompt is ever truncated."""
     batch_tokens: Annotated[PositiveInt, OPERATIONAL] = 65536
     """The size of the embedded engine's KV cache, in tokens. A prompt counts once for all its samples."""
     batch_rows: Annotated[PositiveInt, OPERATIONAL] = 256
@@ -68,7 +68,7 @@ class RolloutSettings(Section):
     speculate: Annotated[int, Field(ge=0, le=16), OPERATIONAL] = 0
     """The most [draft tokens](engines.md#speculation) that the embedded engine checks for a reply in each pass."""
     repeatable: Annotated[bool, OPERATIONAL] = True
-    """Make the embedded engine's results repeatable. `false` does not [wait for slow tools](tools.md#slow-tools)."""
+    """Make the embedded engine repeatable. `false` does not [wait for slow tools](environments.md#slow-tools)."""
 
     @property
     def max_sampled_tokens(self) -> int:
@@ -102,7 +102,7 @@ class ServerSettings(Section):
     memory: Annotated[float, Field(gt=0, lt=1), OPERATIONAL] = 0.8
     """The share of a GPU's memory that a server uses (verl's `gpu_memory_utilization`)."""
     transport: Annotated[Literal["folder", "broadcast", "delta"], OPERATIONAL] = "folder"
-    """How updated weights are [sent to the servers](weight-sync.md)."""
+    """How updated weights are [sent to the servers](engines.md#weight-sync)."""
     receiver: Annotated[Addresses, OPERATIONAL] = []
     """For deltas with no shared disk, the address of one receiver for all servers, or of one for each `rollout.url`."""
     weights_dir: Annotated[str | None, OPERATIONAL] = None

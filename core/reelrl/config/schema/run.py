@@ -40,9 +40,9 @@ class RunSettings(Section):
     branch_from: str | None = None
     """A checkpoint folder of another run. This run continues from it, under its own settings."""
     trackers: Annotated[list[Literal["wandb", "tensorboard"]], BeforeValidator(split_at_commas), OPERATIONAL] = []
-    """The [trackers](trackers-and-mirror.md) that also receive the metrics: `wandb`, `tensorboard`, or both."""
+    """The [trackers](runs.md#trackers-and-the-mirror) that also get the metrics: `wandb`, `tensorboard`, or both."""
     skip_checks: Annotated[list[SkippableCheck], BeforeValidator(split_at_commas), OPERATIONAL] = []
-    """The [preflight checks](preflight.md) to skip: any of `release`, `versions`, `kernels`, `memory` and `disk`."""
+    """The [preflight checks](runs.md#preflight) to skip, of `release`, `versions`, `kernels`, `memory` and `disk`."""
 
     @property
     def folder(self) -> Path:
@@ -54,7 +54,7 @@ class MirrorSettings(Section):
     """These settings copy the run's folder to an S3 bucket."""
 
     url: Annotated[Annotated[str, AfterValidator(_is_bucket)] | None, OPERATIONAL] = None
-    """The run is [mirrored](trackers-and-mirror.md#the-mirror) to `project/experiment` in this `s3://bucket/prefix`."""
+    """The run is [mirrored](runs.md#the-mirror) to `project/experiment` in this `s3://bucket/prefix`."""
     endpoint: Annotated[Annotated[str, AfterValidator(_is_endpoint)] | None, OPERATIONAL] = None
     """The endpoint of an S3 service other than Amazon's, such as `https://ACCOUNT.r2.cloudflarestorage.com`."""
     wait_s: Annotated[PositiveFloat, OPERATIONAL] = 3600

@@ -55,7 +55,7 @@ class TrainSettings(Section):
     seed: int = 0
     """The seed of the data order, the sampling and LoRA's initialization."""
     deterministic: Annotated[bool, OPERATIONAL] = False
-    """Allow only deterministic kernels, so that a run [repeats on a GPU](gpu.md#repeatable-runs) too. It is slower."""
+    """Allow only deterministic kernels, so that a run [repeats on a GPU](models.md#repeatable-runs). It is slower."""
     shared_prefix: Annotated[bool, OPERATIONAL] = True
     """Compute a prompt, with its media, once for its whole group. `false` runs each sample whole: the plain path."""
     reuse_mb: Annotated[NonNegativeInt, OPERATIONAL] = 1000
@@ -116,7 +116,7 @@ class ParallelSettings(Section):
     replicas: Annotated[PositiveInt | None, OPERATIONAL] = None
     """The number of model replicas, each sharded over its ranks. By default, one per node (on CPU, one per rank)."""
     sequence: Annotated[PositiveInt, OPERATIONAL] = 1
-    """The number of ranks that [split each micro-batch's tokens](long-context.md) (verl's Ulysses size)."""
+    """The number of ranks that [split each micro-batch](models.md#sequence-parallelism) (verl's Ulysses size)."""
     rendezvous: Annotated[str, OPERATIONAL] = "env://"
     """The `init_method` of torch.distributed: `env://` under torchrun, or `file:///path` of a new, shared file."""
     silence_s: Annotated[PositiveFloat, OPERATIONAL] = 120

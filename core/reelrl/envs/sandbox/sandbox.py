@@ -261,7 +261,7 @@ def check_sandbox(limits: SandboxLimits | None = None) -> None:
     try:
         run_blocking(start_and_stop())
     except SandboxError as error:
-        allow = "it needs user namespaces, and docs/sandboxes.md says how to allow them on a host and in a container"
+        allow = "it needs user namespaces, and docs/environments.md says how to allow them on a host and in a container"
         raise InputError(f"{error}; {install if 'Unknown option' in str(error) else allow}") from error
 
 
