@@ -17,11 +17,11 @@ from samples import mixed_rows, write_rows
 
 ROOT = Path(__file__).parents[2]
 SHORT = "train.steps=1 train.prompts_per_step=2 rollout.samples=2 rollout.max_new_tokens=2 eval.max_new_tokens=2"
-# Runs are cut short. `make demo` and `make test` take minutes, and are only planned; `make release` only packs.
+# Runs are cut short. `make demo` and `make test` take minutes, and are only planned.
 SHIMS = f"""
 reelrl() {{ "$PYTHON" -m reelrl "$@" $([ "$1" != train ] || echo {SHORT}); }}
 bash() {{ command bash "$@" {SHORT}; }}
-make() {{ command make --dry-run "$@" >/dev/null; [ "$1" != release ] || reelrl release pack . --out dist/release; }}
+make() {{ command make --dry-run "$@" >/dev/null; }}
 """
 
 
@@ -34,20 +34,17 @@ def test_the_commands_run(model_folder, tmp_path):
     for name in ("train", "val"):
         write_rows(source / f"{name}.parquet", rows)
     write_tree(source, {"run_grpo.sh": "python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo\n"})
-    write_tree(source, {"replies.jsonl": '{"answer": "2", "response": "1 + 1 = 2"}\n'})
     shutil.copytree(model, source / "checkpoints/sft")
     given = {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": "", "VAL_INDEX": "val.parquet", "MAKEFLAGS": ""}
     output = run("bash", "-ec", SHIMS + commands_in(ROOT / "README.md"), cwd=source, env=os.environ | given)
-    assert output.count("Finished at step 1") == 3 and "002-video-recovery: included" in output
-    assert "2_powersgd" in (source / "report.html").read_text() and "grpo" in (source / "from-verl.yaml").read_text()
+    assert output.count("Finished at step 1") == 2 and "grpo" in (source / "from-verl.yaml").read_text()
 
 
 @pytest.mark.repository
 def test_each_link_leads_to_a_file_and_a_heading():
-    pages, reached = (
-        [ROOT / "README.md", ROOT / "commands/README.md", ROOT / "checkpoints/README.md", *ROOT.glob("docs/*.md")],
-        set(),
-    )
+    pages = [ROOT / "README.md", ROOT / "commands/README.md", ROOT / "checkpoints/README.md", *ROOT.glob("docs/*.md")]
+    pages += ROOT.glob("examples/**/README.md")
+    reached = set()
     for page in pages:
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]+))?\)", page.read_text()):
             reached.add(target := (page.parent / name).resolve() if name else page)
@@ -57,6 +54,14 @@ def test_each_link_leads_to_a_file_and_a_heading():
                 name,
             )
     assert set(pages) <= reached
+
+
+@pytest.mark.repository
+def test_each_page_that_a_message_or_a_comment_names_exists():
+    # A released fix holds the source of its time, and the recorded release holds that of its own.
+    frozen = (":!fixes", ":!tests/compatibility")
+    mentions = run("git", "grep", "-IoE", r"\bdocs/[a-z-]+\.md", "--", ".", *frozen, cwd=ROOT).splitlines()
+    assert [mention for mention in mentions if not (ROOT / mention.rpartition(":")[2]).is_file()] == []
 
 
 def leaves(command, path=()):
