@@ -48,11 +48,9 @@ def test_each_link_leads_to_a_file_and_a_heading():
     for page in pages:
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]+))?\)", page.read_text()):
             reached.add(target := (page.parent / name).resolve() if name else page)
-            headings = re.findall(r"^#+ (.*)", target.read_bytes().decode(errors="replace"), re.M)
-            assert anchor in ["", *(re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings)], (
-                page,
-                name,
-            )
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert target.exists() and anchor in ["", *anchors], (page, name, anchor)
     assert set(pages) <= reached
 
 
