@@ -77,7 +77,7 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/slow_link.py
 	$(BIN)/python benchmarks/watch.py
 
-# docs/gpu.md explains these variables.
+# docs/development.md explains these variables.
 DEVICE ?= cuda
 BUDGET ?= 420
 GPU_KIT ?= .gpu-kit

@@ -1,4 +1,4 @@
-# A 9B Qwen model on 4 nodes of 8 GPUs with 80 GB. NOT RUN on GPUs: docs/long-context.md has its computed sizes.
+# A 9B Qwen model on 4 nodes of 8 GPUs with 80 GB. NOT RUN on GPUs: docs/models.md has its computed sizes.
 # The launch commands use this file on GPUs, for any data but the sample.
 model:
   freeze_vision: true

@@ -1,4 +1,4 @@
-# The visual probe, to lay over base.yaml: questions that need the zoom tool. docs/tools.md has the commands.
+# The visual probe, to lay over base.yaml: questions that need the zoom tool. docs/environments.md has the commands.
 data:
   train: data/probe/manifest.json
   val: data/probe/manifest.json

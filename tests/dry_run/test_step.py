@@ -84,7 +84,8 @@ def test_a_fault_in_the_real_step_is_found(model_folder, monkeypatch):
 
 
 class NoDevice:
-    peaks = Counter()
+    def __init__(self):
+        self.peaks = Counter()
 
     def begin(self, phase):
         pass
