@@ -155,6 +155,12 @@ def test_a_finding_ends_with_its_cause():
     assert (ids(lines[:20]), ids(lines)) == (["answers_not_extracted"], [])
 
 
+def test_length_that_did_harm_long_ago_is_no_longer_a_finding():
+    lines = changed({}, 20) + [line | {"response_length": 500} for line in healthy(0, 100)[20:]]
+    lines[20:30] = [line | {"response_cut": 0.25 + 0.1 * (line["step"] < 30)} for line in lines[20:30]]
+    assert ("runaway_length" in ids(lines[:30]), ids(lines)) == (True, [])
+
+
 def test_cut_replies_that_are_right_or_of_a_fixed_length_are_no_fault():
     cut = changed({"response_cut": 1.0})
     assert (ids(cut[:3]), ids(cut), ids(cut[:3], "rollout.min_new_tokens=512")) == (["replies_cut"], [], [])

@@ -42,5 +42,7 @@ def test_tied_groups_and_failed_rewards_are_shown(run_arguments):
     assert "0 of 2 groups (0%) would teach" in text and "finding no_reward_signal" in text
     assert text.count("× reward 0.1") > 2 and "\x1b" not in text
     assert tried(*run_arguments("run"), "-n", 50)["questions"] == 12  # all that there are
+    alone = run_arguments("run", "rollout.samples=1", "objective.advantage=reinforce_plus_plus")
+    assert tried(*alone)["signal_share"] == 1  # its baseline comes from the other questions
     failing = run_arguments("run", "reward.function=toy_rewards:fails_on_text", "reward.max_error_rate=0")
     assert "no reward (function" in reelrl("try", *failing, "-n", 12, code=1)

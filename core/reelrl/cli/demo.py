@@ -12,6 +12,7 @@ import typer
 from reelrl.cli.display import note
 from reelrl.cli.options import Arguments, prepare_libraries
 from reelrl.cli.train import train
+from reelrl.errors import InputError
 
 BASE_SETTINGS = Path(__file__).parents[1] / "config" / "base.yaml"
 # Those of commands/2_powersgd.sh, with one checkpoint and one validation after the first.
@@ -46,6 +47,10 @@ def demo(
     arguments = [str(BASE_SETTINGS), *DEMO_SETTINGS, *places, *(arguments or [])]
     settings = load_settings(arguments)
     prepare_libraries()
+    if "RANK" in os.environ and manifest.exists():  # the user's own torchrun has started the ranks
+        return train(arguments)
+    if "RANK" in os.environ:
+        raise InputError("`reelrl demo` starts its own ranks; run it without torchrun")
     if release:
         _run("reelrl", "release", "verify", str(release))
         _run("reelrl.release.apply_fixes", "--root", str(release), "--fixes", str(release / "fixes"))
@@ -53,8 +58,6 @@ def demo(
         with writing_in(manifest.parent):
             note(f"generating the sample in {manifest.parent}")
             draw_sample(manifest.parent)
-    if "RANK" in os.environ:  # the user's own torchrun has started the ranks
-        return train(arguments)
     _run("reelrl", "data", "video-metadata", str(manifest.parent))
     _train(arguments, settings.model.device)
     _run("reelrl", "report", str(settings.run.folder), "--out", str(settings.run.folder / "report.html"))

@@ -32,29 +32,31 @@ def try_out(
 
     settings = load_settings(arguments or [])
     prepare_libraries()
-    from reelrl.jobs import launch, try_out
+    from reelrl.jobs import launch
+    from reelrl.jobs.try_out import sample_questions
+    from reelrl.monitor.findings import learns_from_ties
 
     folders = (Path(argument.removesuffix("config.yaml")) for argument in arguments or () if "=" not in argument)
     is_trained = settings.eval.checkpoint or any((folder / "run.json").is_file() for folder in folders)
     with progress():
-        result = try_out.try_out(settings, questions, launch.checkpoint_to_score(settings) if is_trained else None)
+        result = sample_questions(settings, questions, launch.checkpoint_to_score(settings) if is_trained else None)
     if not is_main_process():
         return
     groups, metrics = result.groups, result.metrics
-    teaching = len(groups) - metrics["groups/zero_variance"]
+    ties_teach = learns_from_ties(settings) and bool(metrics.get("reward/std"))
+    teaching = len(groups) - (0 if ties_teach else metrics["groups/zero_variance"])
     if as_json:
         summary = {"questions": len(groups), "groups_with_signal": teaching, "signal_share": teaching / len(groups)}
         findings = list(map(asdict, result.findings))
         print_json(summary | {"findings": findings, "metrics": metrics, "groups": list(map(_as_json, groups))})
     else:
         for group in groups:
-            _print_group(group, full)
+            _print_group(group, full, teaches=ties_teach or not group.has_zero_variance)
         means = {name: metrics.get(f"reward/{key}") for name, key in (("reward", "mean"), ("accuracy", "accuracy"))}
         echo(
             "".join(f"mean {name} {value:.3g}, " for name, value in means.items() if value is not None)
             + f"{metrics['response_length']:.1f} tokens in a reply, {metrics['response_cut']:.0%} cut off",
-            f"{teaching} of {count(len(groups), 'group')} ({teaching / len(groups):.0%}) would teach something: "
-            "their samples' rewards differ",
+            f"{teaching} of {count(len(groups), 'group')} ({teaching / len(groups):.0%}) would teach something",
             *(f"finding {finding.id}: {finding.message}" for finding in result.findings),
         )
     episodes = sum(len(group.episodes) for group in groups)
@@ -77,10 +79,10 @@ def _as_json(group: Group) -> dict[str, Any]:
     return fields | {"question": question.text, "tied": group.has_zero_variance, "episodes": episodes}
 
 
-def _print_group(group: Group, full: bool) -> None:
+def _print_group(group: Group, full: bool, teaches: bool) -> None:
     """Print a question and its distinct replies, from the best paid to the worst."""
     question = group.question
-    echo(f"{question.origin} ({question.source}, {question.modality}){': teaches nothing' * group.has_zero_variance}")
+    echo(f"{question.origin} ({question.source}, {question.modality}){': teaches nothing' * (not teaches)}")
     echo(f"  question: {_shown(question.text, full)}")
     if question.answer is not None:
         echo(f"  answer: {_shown(str(question.answer), full)}")

@@ -1,4 +1,4 @@
-"""The anchor keeps a moving average M of uncompressed gradients, which the merger uses to correct compressed ones.
+"""The anchor keeps a moving average M of gradients from passes without the codec, for the merger to correct by.
 
 Every few optimizer steps it replays an earlier mini-batch, on the weights that sampled it:
 

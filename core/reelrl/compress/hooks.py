@@ -45,8 +45,8 @@ class CompressionHooks(TrainerHooks):
         self._powersgd = self._anchor = None
         if isinstance(backend, AdamWBackend):
             sharding = RowSharding(trainer.ranks, backend.optimizer.spans)
-            wire = torch.bfloat16 if compress.gradients.factor_dtype == "bfloat16" else None
-            powersgd = partial(PowerSgd, sharding=sharding, seed=trainer.settings.train.seed, wire=wire)
+            factor_dtype = torch.bfloat16 if compress.gradients.factor_dtype == "bfloat16" else None
+            powersgd = partial(PowerSgd, sharding=sharding, seed=trainer.settings.train.seed, factor_dtype=factor_dtype)
             if compress.gradients.method == "powersgd":
                 self._powersgd = powersgd(backend.shapes, rank=compress.gradients.rank)
             if compress.anchor.enabled:

@@ -32,13 +32,13 @@ class PowerSgd:
         sharding: RowSharding,
         rank: int,
         seed: int,
-        wire: torch.dtype | None = None,
+        factor_dtype: torch.dtype | None = None,
         *,
         error_feedback: bool = True,
     ) -> None:
-        """`wire` is the dtype in which the factors travel, if that is not float32."""
+        """`factor_dtype` is the dtype in which the factors travel, if that is not float32."""
         self._sharding, self._rank, self._seed = sharding, rank, seed
-        self._wire, self._has_error_feedback = wire, error_feedback
+        self._factor_dtype, self._has_error_feedback = factor_dtype, error_feedback
         self._names = [
             name
             for name, shape in shapes.items()
@@ -60,9 +60,11 @@ class PowerSgd:
         left = {name: matrix @ orthonormalize(self._basis(name, matrix)) for name, matrix in matrices.items()}
         whole = [gradient for name, gradient in gradients.items() if name not in matrices]
         sent = [*left.values(), *whole]
-        replicas.all_reduce(list(left.values()) if self._wire else sent, self._wire)
-        if self._wire:  # what is sent whole has no error feedback to make up for rounding
+        if self._factor_dtype:  # what is sent whole has no error feedback to make up for rounding
+            replicas.all_reduce(list(left.values()), self._factor_dtype)
             replicas.all_reduce(whole)
+        else:
+            replicas.all_reduce(sent)
         is_finite = bool(torch.stack([tensor.isfinite().all() for tensor in sent]).all())
         if not all(
             self._sharding.ranks.shards.all_gather_object(is_finite)
@@ -72,7 +74,7 @@ class PowerSgd:
             return
         left = {name: orthonormalize(columns) for name, columns in left.items()}
         right = {name: matrix.T @ left[name] for name, matrix in matrices.items()}
-        replicas.all_reduce(list(right.values()), self._wire)
+        replicas.all_reduce(list(right.values()), self._factor_dtype)
         for name, matrix in matrices.items():
             basis = right[name].div_(replicas.size)
             estimate = left[name] @ basis.T

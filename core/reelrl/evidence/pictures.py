@@ -36,7 +36,7 @@ class Picture:
 
 @dataclass
 class QuestionPictures:
-    """QuestionPictures holds the thumbnails of a prompt, and of each episode's tool results. `note` says what lacks."""
+    """QuestionPictures holds the thumbnails of a prompt, and of each episode's tool results. `note` is a caveat."""
 
     prompt: list[Picture] = field(default_factory=list)
     episodes: list[list[Picture]] = field(default_factory=list)

@@ -37,8 +37,8 @@ class ValidationScores:
 class RecordedRun:
     """A RecordedRun is a read-only view of a run folder, finished or not. Only `metrics.jsonl` is required."""
 
-    def __init__(self, path: Path, skips_damage: bool = False) -> None:
-        """Read the run. With `skips_damage`, a damaged record or line is left out and listed in `damage`."""
+    def __init__(self, path: Path, skip_damaged: bool = False) -> None:
+        """Read the run. With `skip_damaged`, a damaged record or line is left out and listed in `damage`."""
         self.path, self.name = path, path.resolve().name
         self.folder, self.damage = RunFolder(path), list[str]()
         remember_recorded_secrets(path / "run.json")  # so that no report of an older run shows them
@@ -46,14 +46,14 @@ class RecordedRun:
         if path.is_file():
             raise InputError(f"{path} is a file; give the run's folder")
         with probing_trainer(path) as self.has_trainer:  # first, or a run that just finished would seem dead
-            self.record = self._read_record(skips_damage)
+            self.record = self._read_record(skip_damaged)
         status = self.record.get("status")
         self.status: str | None = "dead" if status == "running" and not self.has_trainer else status
         self.metrics: list[Metrics] = []
-        for number, line in enumerate(self.folder.metrics(skips_damage), 1):
+        for number, line in enumerate(self.folder.metrics(skip_damaged), 1):
             if _is_step(line):
                 self.metrics.append(line)
-            elif skips_damage:
+            elif skip_damaged:
                 self.damage.append(f"metrics.jsonl line {number} is damaged, and is left out")
             else:
                 raise InputError(f"{path / 'metrics.jsonl'} has a line that is not a step with numbers; remove it")
@@ -63,11 +63,11 @@ class RecordedRun:
             raise InputError(f"{path / 'run.json'} has settings that this reelrl can't read; upgrade it") from error
         self.settings = follow_moved_run(settings, path / "config.yaml") if self.record else settings
 
-    def _read_record(self, skips_damage: bool) -> dict[str, Any]:
+    def _read_record(self, skip_damaged: bool) -> dict[str, Any]:
         try:
             return read_json(self.path / "run.json") if (self.path / "run.json").exists() else {}
         except InputError as error:
-            if skips_damage and isinstance(error.__cause__, ValueError):  # but a newer format is still refused
+            if skip_damaged and isinstance(error.__cause__, ValueError):  # but a newer format is still refused
                 return {}
             raise
 

@@ -26,7 +26,7 @@ class TryResult:
     findings: list[HealthFinding]
 
 
-def try_out(settings: Settings, questions: int, checkpoint: Checkpoint | None) -> TryResult:
+def sample_questions(settings: Settings, questions: int, checkpoint: Checkpoint | None) -> TryResult:
     """Draw the first questions of a run, and sample them with the seeds of its first step."""
     with TemporaryDirectory(prefix="reelrl-try-", ignore_cleanup_errors=True) as scratch:
         changes = {

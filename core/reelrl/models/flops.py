@@ -1,5 +1,6 @@
 """Count the floating-point operations of training passes, and find a device's peak rate, for the MFU."""
 
+import re
 from functools import cache
 from time import perf_counter
 
@@ -55,7 +56,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """Return the maker's figure for a GPU that is known, and otherwise the measured rate of a matrix product."""
     on_gpu = device.type == "cuda"
     name = torch.cuda.get_device_name(device) if on_gpu and dtype == torch.bfloat16 else ""
-    if peak := next((peak for known, peak in BFLOAT16_PEAKS.items() if known in name), None):
+    if peak := next((peak for known, peak in BFLOAT16_PEAKS.items() if re.search(rf"{known}\b", name)), None):
         return peak * 1e12
     size, times = 4096 if on_gpu else 512, list[float]()
     matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(dtype)

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 from reelrl.config import Settings
 from reelrl.config.schema.objective import PER_TOKEN
 from reelrl.evidence.criteria import Criteria, runaway_length
 from reelrl.monitor.history import WINDOW, MetricHistory, Trend
 from reelrl.runs.folder import ACCURACY, VALIDATED, Metrics
+from reelrl.types import Modality
 
 TIED, NO_ANSWER, CUT, FAILED_CALLS, FAILED_REWARDS = 0.95, 0.3, 0.3, 0.3, 0.1  # shares that raise a finding
 SOLVED = 0.8  # from this accuracy on, low entropy and a flat curve are what success looks like
@@ -16,7 +18,7 @@ COLLAPSED = 0.15  # of the first steps' entropy
 CLEAR_GAIN, NO_GAIN = 0.15, 0.03
 MAX_KL, MAX_CORRECTED_KL, MAX_GAP = 0.02, 0.2, 1.0
 MIN_CALLS, MIN_QUESTIONS = 10, 30
-MODALITIES = ("text", "image", "video")
+MODALITIES = get_args(Modality)
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ def diagnose(settings: Settings, metrics: Sequence[Metrics]) -> list[HealthFindi
     return [HealthFinding(name, message) for name, rule in RULES.items() if (message := rule(history))]
 
 
+def learns_from_ties(settings: Settings) -> bool:
+    """Return whether the advantage has a baseline from outside the group, so that equal rewards still teach."""
+    return settings.rollout.samples == 1 or settings.objective.advantage in PER_TOKEN
+
+
 def _is_too_common(history: MetricHistory, share: float, limit: float) -> bool:
     """Judge a share of badly formed replies. Training soon removes some, so the first steps may have twice as many."""
     return history.has_enough_groups and share >= (limit if len(history.steps) >= WINDOW else 2 * limit)
@@ -44,7 +51,7 @@ def _no_reward_signal(history: MetricHistory) -> str | None:
     settings, objective = history.settings, history.settings.objective
     if not history.has_enough_groups or _failed_share(history) >= 0.5:  # a group without rewards counts as tied
         return None
-    if settings.rollout.samples == 1 or objective.advantage in PER_TOKEN:  # these also learn from a tied group
+    if learns_from_ties(settings):
         if not history.values("reward/std") or any(history.values("reward/std")):
             return None
         evidence = f"every episode in {history.span} got the same reward as the rest of its step"
@@ -117,7 +124,13 @@ def _runaway_length(history: MetricHistory) -> str | None:
     if not lengths or lengths[-1] <= criteria.collapse_ratio * min(lengths[: criteria.early_steps]):
         return None  # it never grew, or has come back
     accuracy_rose = bool(history.validations) and history.validations[-1][ACCURACY] > history.validations[0][ACCURACY]
-    if not (evidence := runaway_length(history.curve, criteria, lambda: accuracy_rose)):
+    kept = {*history.steps[: criteria.early_steps], *history.steps[-WINDOW:]}
+
+    def without_the_middle(key: str) -> dict[int, float]:
+        return {step: value for step, value in history.curve(key).items() if step in kept}
+
+    evidence = runaway_length(without_the_middle, criteria, lambda: accuracy_rose)  # the harm is still there
+    if not evidence or not runaway_length(history.curve, criteria, lambda: accuracy_rose):
         return None
     return f"the replies grew {evidence}. Set reward.overlong_buffer.len or objective.kl_coef, or lower train.lr"
 
@@ -153,7 +166,8 @@ def _reward_without_accuracy(history: MetricHistory) -> str | None:
 def _falls_behind(history: MetricHistory) -> str | None:
     if len(history.steps) < 2 * WINDOW:  # the parts of a mix seldom begin to learn at the same step
         return None
-    rewards = {key: history.trend(key) for line in history.recent for key in line if key.startswith("reward/mean/")}
+    recorded = {key for line in history.recent for key in line if key.startswith("reward/mean/")}
+    rewards = {key: history.trend(key) for key in sorted(recorded)}
     comparisons = [("reward", "reward/mean/", rewards)]
     if len(history.validations) > 1:
         first, last = history.validations[0], history.validations[-1]
@@ -214,7 +228,8 @@ def _tools_failing(history: MetricHistory) -> str | None:
 
 def _failed_share(history: MetricHistory) -> float:
     """Return the share of the recent episodes that got no reward."""
-    return history.total("reward/errors") / max(1, history.total("groups/sampled") * history.settings.rollout.samples)
+    samples = history.settings.rollout.samples + bool(history.values("reward/greedy"))
+    return min(1, history.total("reward/errors") / max(1, history.total("groups/sampled") * samples))
 
 
 def _rewards_failing(history: MetricHistory) -> str | None:

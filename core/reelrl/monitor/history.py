@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 from reelrl.config import Settings
 from reelrl.evidence.criteria import clear_change
@@ -30,8 +31,9 @@ class MetricHistory:
 
     def __init__(self, settings: Settings, metrics: Sequence[Metrics]) -> None:
         self.settings, self._metrics = settings, metrics
+        self._by_step: dict[int, Any] = {line["step"]: line for line in metrics}
         self.steps = [line["step"] for line in metrics if has_trained(line)]
-        self.recent = [line for line in metrics if has_trained(line)][-WINDOW:]
+        self.recent = [self._by_step[step] for step in self.steps[-WINDOW:]]
         self.validations = [line for line in metrics if _is_number(line.get(ACCURACY))]
         half = min(WINDOW, len(self.steps) // 2)
         self.early, self.late = self.steps[:half], self.steps[len(self.steps) - half :]
@@ -63,7 +65,8 @@ class MetricHistory:
 
     def trend(self, key: str, before: Sequence[int] = (), after: Sequence[int] = ()) -> Trend | None:
         """Compare a metric in two sets of steps, by default the first and the last, if each has it twice."""
-        curve, before, after = self.curve(key), before or self.early, after or self.late
+        before, after = before or self.early, after or self.late
+        curve = {step: value for step in (*before, *after) if _is_number(value := self._by_step[step].get(key))}
         old, new = ([curve[step] for step in steps if step in curve] for steps in (before, after))
         if min(len(old), len(new)) < 2:
             return None

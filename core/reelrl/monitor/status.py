@@ -56,7 +56,7 @@ class RunStatus:
 
 def open_run(path: Path) -> RecordedRun:
     """Read a run that may be half written, or raise an InputError if the folder holds none."""
-    run = RecordedRun(path, skips_damage=True)
+    run = RecordedRun(path, skip_damaged=True)
     if not (run.record or run.metrics or run.has_trainer):
         inside = "".join(f", such as {found.parent}" for found in sorted(path.glob("*/run.json"))[:1])
         raise InputError(f"{path} {'holds no run' if path.exists() else 'does not exist'}; give a run's folder{inside}")

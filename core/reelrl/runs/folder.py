@@ -121,17 +121,17 @@ class RunFolder:
                 file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {status}: {mask(reason)}\n")
             write_json(self._record, {"status": status, "reason": reason, **self._running})
 
-    def metrics(self, skips_damage: bool = False) -> list[Metrics]:
+    def metrics(self, skip_damaged: bool = False) -> list[Metrics]:
         """Return the lines of `metrics.jsonl`, without a partial last line left by a killed process.
 
-        With `skips_damage`, a line that is not JSON comes back empty.
+        With `skip_damaged`, a line that is not JSON comes back empty.
         """
         found: list[Metrics] = []
         for line in self._metrics.read_bytes().split(b"\n")[:-1] if self._metrics.exists() else ():
             try:
                 found.append(json.loads(line))
             except ValueError as error:
-                if not skips_damage:
+                if not skip_damaged:
                     raise InputError(f"{self._metrics} line {len(found) + 1} is not JSON; remove that line") from error
                 found.append({})
         return found

@@ -61,10 +61,10 @@ class ActivationSettings(Section):
 
 
 class AnchorSettings(Section):
-    """These settings schedule the anchor's uncompressed gradients."""
+    """These settings schedule the anchor's passes, which run without the activation codec."""
 
     enabled: bool = False
-    """Turn on the [anchor](compression.md#the-anchor-and-the-merger), a moving average of uncompressed gradients."""
+    """Turn on the [anchor](compression.md#the-anchor-and-the-merger), a moving average of codec-free gradients."""
     cadence: PositiveInt = 20
     """The number of optimizer steps between the anchor's passes."""
     delay: NonNegativeInt = 20

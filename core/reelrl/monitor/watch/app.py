@@ -27,6 +27,7 @@ from reelrl.evidence.report import templates
 from reelrl.evidence.report.charts import CURVES, curves
 from reelrl.files import first_validation_error, joint_digest
 from reelrl.masking import mask
+from reelrl.monitor.findings import MODALITIES
 from reelrl.monitor.status import read_status
 from reelrl.monitor.watch.filters import EVIDENCE, PROBLEMS, EpisodeFilter
 from reelrl.monitor.watch.watched_run import WatchedRun
@@ -116,7 +117,7 @@ class Pages:
         choices = {
             "split": {"train": "training", "val": "validation"},
             "source": {name: name for name in sorted({*sources, *filter(None, [wanted.source])})},
-            "modality": {name: name for name in ("text", "image", "video")},
+            "modality": {name: name for name in MODALITIES},
             "stop_reason": {reason.value: reason.value for reason in StopReason},
             "problem": PROBLEMS,
         }

@@ -6,12 +6,17 @@ from urllib.parse import urlencode
 from pydantic import BaseModel, ConfigDict, Field
 
 Place = tuple[int, str, int]  # a group's step, split and line; the browser lists them from the largest down
-PROBLEMS = {"no_answer": "no answer", "reward_error": "a failed reward", "tool_error": "a failed tool call"}
+PROBLEMS = {
+    "no_answer": "no answer",
+    "cut": "cut off",
+    "reward_error": "a failed reward",
+    "tool_error": "a failed tool call",
+}
 
 EVIDENCE = {  # for a finding, the filter that shows the episodes behind it
     "no_reward_signal": "split=train",
     "answers_not_extracted": "problem=no_answer",
-    "replies_cut": "stop_reason=length",
+    "replies_cut": "problem=cut",
     "tools_failing": "problem=tool_error",
     "rewards_failing": "problem=reward_error",
 }
@@ -29,7 +34,7 @@ class EpisodeFilter(BaseModel):
     min_reward: float | None = None
     max_reward: float | None = None
     stop_reason: str | None = None
-    problem: Literal["no_answer", "reward_error", "tool_error"] | None = None
+    problem: Literal["no_answer", "cut", "reward_error", "tool_error"] | None = None
     text: str | None = None
     question: str | None = None  # its id
     before: Annotated[str, Field(pattern=r"^\d{1,9}-(train|val)-\d{1,9}$")] | None = None  # where a further page starts
@@ -60,7 +65,7 @@ class EpisodeFilter(BaseModel):
             "min_reward": "reward >= :min_reward",
             "max_reward": "reward <= :max_reward",
             "stop_reason": "stop_reason = :stop_reason",
-            "problem": str(self.problem),  # each is a column
+            "problem": "stop_reason IN ('length', 'context')" if self.problem == "cut" else str(self.problem),
         }
         values = self.model_dump(exclude_none=True)
         return " AND ".join(["1", *(condition for key, condition in conditions.items() if key in values)]), values

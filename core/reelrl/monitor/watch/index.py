@@ -28,7 +28,6 @@ _SEPARATOR = b"\xff"  # which UTF-8 never has
 _FILE_NAME = re.compile(r"(train|val)_(\d{6,9})\.jsonl")
 _SCHEMA = """
 PRAGMA page_size = 65536;
-PRAGMA journal_mode = OFF;
 CREATE TABLE groups (id INTEGER PRIMARY KEY, file, line, start, source, question_id, modality, preview);
 CREATE TABLE texts (group_id INTEGER PRIMARY KEY, searchable);
 CREATE TABLE episodes (
@@ -192,6 +191,8 @@ class EpisodeIndex:
                 self._add(file)
             except OSError as error:
                 self._damage[file] = f"{file.path.name} can't be read: {error.strerror}."
+            except sqlite3.Error as error:
+                self._damage[file] = f"{file.path.name} can't be indexed ({error}); set TMPDIR to a folder with room."
         return self._numbers[file]
 
     def _add(self, file: TrajectoryFile) -> None:
