@@ -1,7 +1,7 @@
 """What the launch commands learn, on SmolVLM2-256M with two CPU ranks. Finished runs in --out are not run again.
 
-five       the five commands, with 500 held-out questions, and their verdict
-parity     commands 1 and 2 on three other seeds of the sample, with 500 held-out questions
+five       the five commands on seed 1 of the sample, with 500 held-out questions, and their verdict
+parity     commands 1 and 2 on seeds 1 to 3, with 500 held-out questions
 lag        command 2, which is the demo, on the same three seeds with rollout.lag at 0 and at 1
 ablation   the parts of command 3 and the other codecs, on seed 0 with 200 held-out questions, each on one core
 """
@@ -20,17 +20,15 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 ARMS = sorted(path.stem for path in ROOT.glob("commands/[1-5]_*.sh"))
 SEEDS, HELD_OUT = (1, 2, 3), 500
-PUBLISHED = ("compress.activations.method=powersgd", "compress.anchor.enabled=true", "compress.anchor.rank=null")
-PROJECTOR, MERGER = PUBLISHED[0], "compress.merger.method=signed_ema"
+PROJECTOR, TEXT = "compress.activations.method=powersgd", "compress.activations.tokens=text"
+ANCHOR, MERGER = "compress.anchor.enabled=true", "compress.merger.method=signed_ema"
 ABLATION = {  # what each run adds to command 2
     "projector": (PROJECTOR,),
-    "anchor-merger": (*PUBLISHED[1:], MERGER),
+    "anchor-merger": (ANCHOR, MERGER),
     "projector-visual": (PROJECTOR, "compress.activations.tokens=visual"),
-    "projector-text": (PROJECTOR, "compress.activations.tokens=text"),
+    "projector-text": (PROJECTOR, TEXT),
     "quantize": ("compress.activations.method=quantize",),
-    "projector-anchor-merger": (*PUBLISHED, MERGER),
-    "projector-anchor": PUBLISHED,
-    "nothing": (),
+    "projector-text-anchor-merger": (PROJECTOR, TEXT, ANCHOR, MERGER, "compress.anchor.rank=16"),
 }
 KINDS = ("val/accuracy", "val/accuracy/image", "val/accuracy/video")
 Lines = list[dict[str, Any]]
@@ -89,9 +87,9 @@ def five(out: Path) -> None:
     header("command", "accuracy", "images", "videos", "gradient saving", "activation saving, modelled")
     for arm in ARMS:
         # All start from the same model, so the control alone is validated before training.
-        lines = train(out / arm, arm, *larger_sample(out, 0), validate_first=arm == ARMS[0])
+        lines = train(out / f"{arm}-seed1", arm, *larger_sample(out, 1), validate_first=arm == ARMS[0])
         row(arm, *(f"{lines[-1][kind]:.3f}" for kind in KINDS), saving(lines), modelled(lines))
-    reelrl("verdict", *(str(out / arm) for arm in ARMS), f"--out={out}", check=False)
+    reelrl("verdict", *(str(out / f"{arm}-seed1") for arm in ARMS), f"--out={out}", check=False)
 
 
 def over_seeds(out: Path, variants: dict[str, tuple[str, ...]]) -> None:

@@ -22,8 +22,8 @@ SERVED_MODEL_NAME=${SERVED_MODEL_NAME:-}
 NUM_WORKERS=${NUM_WORKERS:-}  # Harbor trials, or sessions with env.url, at once; by default 16
 
 launch \
+  "$ROOT/commands/tuned.yaml" \
   compress.gradients.method=powersgd \
-  compress.gradients.factor_dtype=bfloat16 \
   compress.activations.method=powersgd \
   compress.anchor.enabled=true \
   compress.anchor.beta=0 \

@@ -32,8 +32,8 @@ train:
 compress:  # idle until a launch command turns them on; the projector keeps 5% of the width
   activations:
     pp_size: 8
-  anchor:
-    cadence: 20
-    delay: 20
+  anchor:  # the method's authors saw it hold at 5, with a merge in every optimizer step, and collapse at 20
+    cadence: 5
+    delay: 5
   merger:
-    cadence: 20
+    cadence: 1

@@ -137,6 +137,18 @@ def test_a_healthy_run_has_no_finding_at_any_step():
         assert [finding for end in range(len(lines)) for finding in diagnose(settings, lines[:end])] == []
 
 
+def test_a_model_that_grows_sure_while_its_noisy_reward_rises_has_not_collapsed():
+    """These are the first 15 steps of SmolVLM2-256M on the sample, in a run that ended at an accuracy of 0.95."""
+    rewards = [0.08, 0.32, 0.43, 0.31, 0.35, 0.43, 0.6, 0.64, 0.7, 0.57, 0.8, 0.59, 0.85, 0.73, 0.85]
+    entropies = [2.26, 1.66, 1.72, 1.45, 0.89, 0.48, 0.53, 0.53, 0.36, 0.4, 0.27, 0.22, 0.18, 0.28, 0.32]
+    lines = [
+        {"step": step, "reward/mean": reward, "reward/accuracy": reward, "entropy": entropy}
+        for step, (reward, entropy) in enumerate(zip(rewards, entropies, strict=True), 1)
+    ]
+    assert not any(ids(lines[:end]) for end in range(16))
+    assert ids(lines + [lines[11] | {"step": step} for step in range(16, 36)]) == ["entropy_collapse"]
+
+
 def changed(values, steps=30):
     return [line | values for line in healthy(0, steps)]
 

@@ -44,10 +44,16 @@ def test_the_scripts_take_the_variables_of_an_agent_run():
 def test_an_arm_differs_from_the_base_only_by_its_own_settings(arm):
     found = resolved(arm)
     own = [*ARMS[arm], *["compress.gradients.factor_dtype=bfloat16"] * (arm != "1_dense")]
+    own += ["compress.activations.tokens=text", "compress.anchor.rank=16"] * ("signed_ema" in arm)
     assert experiment_changes(found, load_settings([str(ROOT / "commands/base.yaml"), *own])) == []
     assert (found["train"]["save_freq"], found["train"]["test_freq"]) == (10, 10)
     assert found["data"]["train"] == found["data"]["val"] == [str(ROOT / "data/manifest.json")]
     assert found["run"]["dir"] == str(ROOT / "runs/reelrl" / arm)
+
+
+def test_the_published_settings_are_the_defaults_and_win_over_the_tuned_ones():
+    found = resolved("3_signed_ema_b50", str(ROOT / "commands/published.yaml"))
+    assert found["compress"] == load_settings(ARMS["3_signed_ema_b50"]).compress.model_dump(mode="json")
 
 
 def test_the_demo_is_the_second_command():

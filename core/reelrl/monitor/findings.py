@@ -109,8 +109,11 @@ def _entropy_collapse(history: MetricHistory) -> str | None:
     entropy = history.trend("entropy", before=history.early[:3], after=history.late[-3:])
     if len(history.steps) < WINDOW or not entropy or entropy.after >= COLLAPSED * entropy.before:
         return None
-    reward = history.trend("reward/mean", history.steps[-WINDOW : -WINDOW // 2], history.steps[-WINDOW // 2 :])
-    if (history.accuracy or 0) >= SOLVED or not reward or reward.change > 0:
+    size = len(history.late)
+    reward = history.trend("reward/mean", before=history.steps[-2 * size : -size])
+    tied, sampled = (sum(history.values(f"groups/{key}")[-WINDOW // 2 :]) for key in ("zero_variance", "sampled"))
+    is_stuck = reward and (reward.after - reward.before < NO_GAIN or tied > TIED * sampled)
+    if not (reward and is_stuck) or (history.accuracy or 0) >= SOLVED:
         return None
     return (
         f"the entropy fell from {entropy.before:.3g} to {entropy.after:.2g}, and the reward has stopped rising at "
