@@ -70,7 +70,7 @@ def test_variables_win_over_files_and_arguments_over_variables(tmp_path):
     assert "replaces train.save_freq, train.test_freq of" in found["warning"]
     assert (found["model"]["path"], found["data"]["val"], found["data"]["weights"]) == ("a model", [], {})
     on_gpus = resolved("3_signed_ema_b50", **variables, CUDA_VISIBLE_DEVICES="0,1")
-    assert (on_gpus["train"]["prompts_per_step"], on_gpus["compress"]["anchor"]["cadence"]) == (128, 20)
+    assert (on_gpus["train"]["prompts_per_step"], on_gpus["compress"]["anchor"]["cadence"]) == (128, 5)
 
 
 def test_variables_switch_to_servers_and_split_the_gpus():
