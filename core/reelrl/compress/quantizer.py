@@ -28,7 +28,8 @@ class Quantizer:
     """The Quantizer codec rounds each token's hidden state on the way forward, and its gradient on the way back."""
 
     def __init__(self, settings: ActivationSettings, width: int, device: torch.device) -> None:
-        self._tile, self._half = min(settings.tile, 1 << (width - 1).bit_length()), 2 ** (settings.bits - 1)
+        self._tile = min(settings.tile, 1 << (width - 1).bit_length())  # at most the width, as a power of two
+        self._levels_per_sign = 2 ** (settings.bits - 1)
         self._padding, self._rotation = -width % self._tile, hadamard(self._tile).to(device)
         self._bytes = (width + self._padding) // self._tile * (self._tile * settings.bits / 8 + SCALE_BYTES)
 
@@ -40,9 +41,10 @@ class Quantizer:
 
     def round_trip(self, rows: Tensor) -> Tensor:
         """Return what is left of the rows [T, H] after they have been quantised and restored."""
+        levels = self._levels_per_sign
         tiles = pad(rows.float(), (0, self._padding)).unflatten(-1, (-1, self._tile)) @ self._rotation
-        scale = (tiles.abs().amax(-1, keepdim=True) / self._half).bfloat16().float()
-        integers = (tiles / scale.masked_fill(scale == 0, 1)).floor_().clamp_(-self._half, self._half - 1)
+        scale = (tiles.abs().amax(-1, keepdim=True) / levels).bfloat16().float()
+        integers = (tiles / scale.masked_fill(scale == 0, 1)).floor_().clamp_(-levels, levels - 1)
         restored = integers.add_(0.5).mul_(scale) @ self._rotation  # the middle of each integer's interval
         return restored.flatten(-2)[..., : rows.shape[-1]].to(rows.dtype)
 

@@ -125,17 +125,19 @@ class EpisodeIndex:
 
     def search(self, wanted: EpisodeFilter, seconds: float) -> SearchResult:
         """Return the newest groups that have a match: a page of them, or those that are found in about this time."""
-        result, deadline, fruitless = SearchResult(), time.monotonic() + seconds, self._without_match(wanted.query())
-        has_searched = False
+        result, deadline = SearchResult(), time.monotonic() + seconds
+        without_match, has_searched = self._without_match(wanted.query()), False
         for file in (each for each in self.files() if wanted.covers(each.step, each.split)):
             before = wanted.start[2] if wanted.start and wanted.start[:2] == (file.step, file.split) else MAX_LINES
             if has_searched and time.monotonic() > deadline:
                 result.next, result.is_out_of_time = (file.step, file.split, before), True
                 break
             room = PAGE_GROUPS - len(result.rows)
-            matches = [] if file in fruitless else list(islice(self._matches(file, before, wanted), room + 1))
-            has_searched |= file not in fruitless
-            fruitless |= set() if matches else {file}
+            matches = []
+            if file not in without_match:
+                matches, has_searched = list(islice(self._matches(file, before, wanted), room + 1)), True
+            if not matches:
+                without_match.add(file)
             result.notes += [self._damage[file]] if file in self._damage else []
             result.rows += [self._row(file, *match) for match in matches[:room]]
             if len(matches) > room:
@@ -147,16 +149,16 @@ class EpisodeIndex:
         """Yield the id and the matching samples of each of a file's groups that has some, from the last line up."""
         (condition, values), needle = wanted.sql(), (wanted.text or "").casefold().encode()
         values |= {"file": self._number(file), "before": before}
-        samples = f"SELECT sample FROM episodes WHERE group_id = groups.id AND {condition}"
-        groups = f"""SELECT id, start, {"(SELECT searchable FROM texts WHERE group_id = id)" if needle else "NULL"}
-                     FROM groups WHERE file = :file AND line < :before AND EXISTS ({samples}) ORDER BY line DESC"""
+        is_match = f"group_id = groups.id AND {condition}"
+        stored_text = "(SELECT searchable FROM texts WHERE group_id = id)" if needle else "NULL"
+        groups = f"""SELECT id, start, {stored_text} FROM groups WHERE file = :file AND line < :before
+                     AND EXISTS (SELECT sample FROM episodes WHERE {is_match}) ORDER BY line DESC"""
+        samples = f"SELECT sample FROM groups, episodes WHERE groups.id = :id AND {is_match}"
         for group, start, stored in self._database.execute(groups, values):
-            if needle not in (text := needle and (stored or _searchable(_read_group(file, start)))):
+            text = (stored or _searchable(_read_group(file, start))) if needle else b""
+            if needle not in text:
                 continue
-            query = (
-                f"SELECT sample FROM groups, episodes WHERE group_id = groups.id AND groups.id = :id AND {condition}"
-            )
-            found = sorted(sample for (sample,) in self._database.execute(query, values | {"id": group}))
+            found = sorted(sample for (sample,) in self._database.execute(samples, values | {"id": group}))
             question, *replies = text.split(_SEPARATOR)
             if found := found if needle in question else [sample for sample in found if needle in replies[sample]]:
                 yield group, found
