@@ -35,6 +35,8 @@ def test_two_ranks_make_one_processs_run(run_arguments, mixed_shard, tmp_path, l
     assert distance(weights(tmp_path / "two"), weights(tmp_path / "one")) < 1e-4
     size = 4 * sum(weight.numel() for weight in weights(tmp_path / "one").values()) * (layout == "parallel.replicas=2")
     assert history[-1]["comm/bytes_sent"] == history[-1]["comm/bytes_dense"] == 2 * size
+    everything = history[-1].get("time/comm_bytes_per_s", 0) * history[-1]["time/step_s"]
+    assert 1000 < everything - 2 * size < 100_000 if size else not everything  # the episodes and the metrics
     sampled = [
         [[e["ids"] for e in g["episodes"]] for g in lines(tmp_path / name / "trajectories/train_000002.jsonl")]
         for name in ("one", "two")

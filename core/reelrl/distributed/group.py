@@ -1,5 +1,6 @@
 """Run collectives among some of the ranks."""
 
+import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -20,21 +21,25 @@ class RankGroup:
         self.size = dist.get_world_size(tensors) if tensors else 1
         self.index = dist.get_rank(tensors) if tensors else 0
         self.bytes_summed = 0  # all that this rank has handed to `all_reduce`
+        self.bytes_pickled = 0  # all that it has handed to the collectives for objects
 
     def all_gather_object(self, value: _T) -> list[_T]:
         """Return each rank's value. This rank's own is not copied."""
-        values: list[Any] = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self._objects)
-            values[self.index] = value
-        return values
+        if self.size == 1:
+            return [value]
+        pickles = [b""] * self.size
+        dist.all_gather_object(pickles, pickle.dumps(value), self._objects)
+        self.bytes_pickled += max(map(len, pickles))  # torch pads each rank's part to the longest
+        return [value if index == self.index else pickle.loads(each) for index, each in enumerate(pickles)]
 
     def broadcast_object(self, value: Any, source: int) -> Any:
         """Return the value that the rank with the index `source` gives."""
-        values = [value]
-        if self.size > 1:
-            dist.broadcast_object_list(values, group=self._objects, group_src=source)
-        return value if source == self.index else values[0]
+        if self.size == 1:
+            return value
+        pickles = [pickle.dumps(value) if source == self.index else b""]
+        self.bytes_pickled += len(pickles[0])
+        dist.broadcast_object_list(pickles, group=self._objects, group_src=source)
+        return value if source == self.index else pickle.loads(pickles[0])
 
     def all_reduce(self, tensors: Sequence[Tensor], wire: torch.dtype | None = None) -> None:
         """Sum the tensors over the ranks in place, in few collectives. The numbers travel as the dtype `wire`."""

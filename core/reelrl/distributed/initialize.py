@@ -59,7 +59,8 @@ def second_world(ranks: Ranks) -> Ranks:
 
     They can exchange only objects, and only among all ranks.
     """
-    return Ranks([_group([list(range(ranks.size))], on_gpu=False)])
+    ranks.background = Ranks([_group([list(range(ranks.size))], on_gpu=False)])
+    return ranks.background
 
 
 def _group(partition: list[list[int]], on_gpu: bool) -> RankGroup:

@@ -23,6 +23,7 @@ class Ranks:
         self.interruptible: Callable[[], AbstractContextManager[None]] = nullcontext
         self.on_abort: list[Callable[[str], None]] = []  # called, with the reason, before another rank's death ends us
         self.explain: Callable[[BaseException], BaseException] = lambda error: error
+        self.background: Ranks | None = None  # the same ranks over a second connection, if a thread has asked for one
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -58,6 +59,13 @@ class Ranks:
     def sequence(self) -> "RankGroup":
         """Return the ranks that split each micro-batch's tokens among them."""
         return self._groups[3]
+
+    def bytes_between_replicas(self) -> int:
+        """Return how much this rank has handed to collectives that span replicas, as tensors and as objects."""
+        if self.replicas.size == 1:
+            return 0
+        groups = [self.world, self.replicas, *([self.background.world] if self.background else [])]
+        return sum(group.bytes_summed + group.bytes_pickled for group in groups)
 
     def run_and_gather(self, work: Callable[[], _T], *, may_stop: bool = False) -> list[_T]:
         """Run work that makes no collective call on every rank, and return each rank's result.

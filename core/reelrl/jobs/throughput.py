@@ -1,4 +1,4 @@
-"""Turn a step's tokens and operations into rates. Their names start with `time/`, as they differ between repeats."""
+"""Turn a step's tokens, operations and bytes into rates. They differ between repeats, so they are under `time/`."""
 
 from collections.abc import Sequence
 
@@ -8,15 +8,21 @@ from reelrl.trainer.trainer import Trainer
 
 
 class Throughput:
-    """Throughput reports the tokens in a second and the model FLOPs utilisation (MFU), over all ranks."""
+    """Throughput reports the tokens in a second, the model FLOPs utilisation (MFU) and the traffic between replicas."""
 
     def __init__(self, trainers: Sequence[Trainer]) -> None:
         self._trainers, policy = trainers, trainers[0].policy
-        self._peak = peak_flops(policy.device, policy.dtype)
+        self._peak, self._ranks = peak_flops(policy.device, policy.dtype), trainers[0].ranks
+        self._bytes_reported = self._ranks.bytes_between_replicas()
 
     def step_metrics(self, times: Metrics, tokens: float) -> Metrics:
         """Return the rates of the step that has just ended. A step that trained on nothing has no MFU."""
-        own = sum(trainer.take_flops() for trainer in self._trainers), self._peak
-        flops, peak = map(sum, zip(*self._trainers[0].ranks.world.all_gather_object(own), strict=True))
+        earlier, self._bytes_reported = self._bytes_reported, self._ranks.bytes_between_replicas()
+        own = sum(trainer.take_flops() for trainer in self._trainers), self._peak, self._bytes_reported - earlier
+        flops, peak, sent = map(sum, zip(*self._ranks.world.all_gather_object(own), strict=True))
         metrics = {"time/tokens_per_s": tokens / times["time/step_s"]}
-        return metrics | ({"time/mfu": flops / times["time/update_s"] / peak} if flops else {})
+        if flops:
+            metrics["time/mfu"] = flops / times["time/update_s"] / peak
+        if sent:
+            metrics["time/comm_bytes_per_s"] = sent / self._ranks.replicas.size / times["time/step_s"]
+        return metrics
