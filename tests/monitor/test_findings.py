@@ -100,6 +100,12 @@ def test_a_resumed_run_does_not_log_a_finding_again(run_arguments, tmp_path):
     assert (tmp_path / "run/train.log").read_text().count("finding no_reward_signal") == 1
 
 
+def test_a_rule_that_fails_does_not_stop_the_run(run_arguments, tmp_path, monkeypatch):
+    monkeypatch.setitem(RULES, "broken", lambda history: 1 / 0)
+    assert train(run_arguments("run", "train.steps=2"))[-1]["step"] == 2
+    assert "step 2 could not be checked for findings (division by zero)" in (tmp_path / "run/train.log").read_text()
+
+
 def healthy(seed, steps=60):
     """Return noisy metrics of a run that learns images sooner than videos, and grows sure of itself as it does."""
     dice, lines = random.Random(seed), []

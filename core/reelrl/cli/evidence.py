@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from reelrl.evidence.recorded import Arm
 
 Runs = Annotated[
-    list[Path], typer.Argument(metavar="RUN...", help="Run folders; the first is the control.", show_default=False)
+    list[Path], typer.Argument(metavar="RUN", help="Run folders; the first is the control.", show_default=False)
 ]
 CriteriaFile = Annotated[
     Path | None, typer.Option("--criteria", metavar="FILE", help="YAML that changes the defaults.")

@@ -38,7 +38,7 @@ def status(
 
 
 def watch(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="The runs' folders.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="The runs' folders.")],
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="The port on 127.0.0.1, or 0 for a free one.")
     ] = WATCH_PORT,

@@ -4,6 +4,7 @@ import logging
 import re
 
 from reelrl.config import Settings
+from reelrl.errors import brief
 from reelrl.monitor.findings import diagnose
 from reelrl.runs.folder import Metrics, RunFolder
 
@@ -21,7 +22,12 @@ class FindingsLog:
     def add(self, line: Metrics) -> None:
         """Take a step's metrics, and log the findings that are new."""
         self._metrics.append(line)
-        for finding in diagnose(self._settings, self._metrics):
+        try:
+            findings = diagnose(self._settings, self._metrics)
+        except Exception as error:  # advice is not worth ending a run for
+            log.warning(f"step {line['step']} could not be checked for findings ({brief(error)}); training goes on")
+            return
+        for finding in findings:
             if finding.id not in self._logged:
                 self._logged.add(finding.id)
                 log.warning(f"finding {finding.id}: {finding.message}")
