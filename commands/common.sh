@@ -104,12 +104,8 @@ launch() {
   fi
   if ((NNODES == 1)); then
     meeting=(--standalone --local-addr 127.0.0.1)
-    [[ $OSTYPE == linux* ]] && export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-lo}
   else
     meeting=(--nnodes "$NNODES" --node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT")
   fi
-  export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-280}  # to save a checkpoint after a signal
-  local threads=$(($(getconf _NPROCESSORS_ONLN) / ranks))
-  export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((threads > 8 ? 8 : threads ? threads : 1))}
   exec "$PYTHON" -m reelrl.cli.torchrun "${meeting[@]}" --nproc-per-node "$ranks" -m reelrl "${job[@]}" "${settings[@]}"
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from arms import ARMS
+from reelrl.distributed.layout import torchrun_on_this_node
 from releases import git, run
 from runs import lines, status
 
@@ -32,7 +33,7 @@ def test_an_old_commands_run_resumes_by_its_folder(arm, model_folder, tmp_path):
 
     refusal = run("bash", ROOT / f"commands/{arm}.sh", *small, cwd=old, env=today, code=2)
     assert f"resume it under its own settings with `reelrl train {tmp_path}/run`" in refusal
-    ranks = ["-m", "reelrl.cli.torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    ranks = torchrun_on_this_node(2)
     run(sys.executable, *ranks, "-m", "reelrl", "train", tmp_path / "run", cwd=old, env=today)
     found = lines(tmp_path / "run/metrics.jsonl")
     assert status(tmp_path / "run") == "finished" and found[:5] == expected[:5] and len(found) == 8

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from made_up_runs import answers, made_up
+from reelrl.distributed.layout import torchrun_on_this_node
 from reelrl.evidence.comparison import compare
 from reelrl.evidence.recorded import RecordedRun
 from releases import edit_json, reelrl, run, write_tree
@@ -71,6 +72,32 @@ def test_a_packed_release_repeats_its_run_and_notices_a_change(model_folder, hub
     assert "1_dense: identical" in reproduce("--yes") and (tmp_path / "work/tested").exists()
     output = reproduce("--yes", "train.lr=2e-3", code=1)
     assert "run the tests: done before" in output and "1_dense: different\n  train.lr: 0.001 -> 0.002" in output
+
+
+@pytest.mark.slow
+def test_a_project_on_two_ranks_is_repeated_and_a_fix_that_changes_it_is_named(model_folder, tmp_path):
+    files = {"tiny.yaml": SETTINGS, "release.yaml": "checkpoints: [checkpoints/sft]", ".gitignore": "runs/\n"}
+    reward = "def letters(solution_str):\n    return len(set(solution_str)) / 10\n"
+    author = write_tree(tmp_path / "author", files | {"rewards.py": reward})
+    shutil.copytree(model_folder("qwen3_vl"), author / "checkpoints/sft")
+    rows = write_rows(tmp_path / "rows/rows.parquet", mixed_rows(tmp_path / "rows"))
+    reelrl("data", "import", rows, "--out", author / "data")
+    settings = ["tiny.yaml", "model.path=checkpoints/sft", "data.train=data", "model.device=cpu", "run.dir=runs/two"]
+    run(sys.executable, *torchrun_on_this_node(2), "-m", "reelrl", "train", *settings, cwd=author)
+    reelrl("bundle", "runs/two", cwd=author)
+    reelrl("release", "pack", author, "--out", release := tmp_path / "release")
+    assert "Install the trainer" in (release / "TRANSFER.md").read_text()
+    reproduce = ["reproduce", release, "--out", tmp_path / "work", "--yes"]
+    assert "two: identical\n  every metric but time, in all 2 steps\n  the environment is the same" in reelrl(
+        *reproduce
+    )
+
+    fixed = shutil.copytree(author, tmp_path / "fixed")
+    (fixed / "rewards.py").write_text(reward.replace("/ 10", "+ 1"))
+    trees = ["--before", author, "--after", fixed, "--fixes", release / "fixes"]
+    reelrl("fixes", "new", "001-scale", *trees, "--description", "The reward was too small.")
+    output = reelrl(*reproduce, code=1)
+    assert "two: different" in output and "environment: the fix 001-scale changed rewards.py" in output
 
 
 @pytest.mark.parametrize(("loss", "result"), [(0, "within noise"), (0.1, "different")])

@@ -52,34 +52,30 @@ def demo(
     if "RANK" in os.environ:
         raise InputError("`reelrl demo` starts its own ranks; run it without torchrun")
     if release:
-        _run("reelrl", "release", "verify", str(release))
-        _run("reelrl.release.apply_fixes", "--root", str(release), "--fixes", str(release / "fixes"))
+        _run("-m", "reelrl", "release", "verify", str(release))
+        _run("-m", "reelrl.release.apply_fixes", "--root", str(release), "--fixes", str(release / "fixes"))
     elif not manifest.exists():
         with writing_in(manifest.parent):
             note(f"generating the sample in {manifest.parent}")
             draw_sample(manifest.parent)
-    _run("reelrl", "data", "video-metadata", str(manifest.parent))
+    _run("-m", "reelrl", "data", "video-metadata", str(manifest.parent))
     _train(arguments, settings.model.device)
-    _run("reelrl", "report", str(settings.run.folder), "--out", str(settings.run.folder / "report.html"))
+    _run("-m", "reelrl", "report", str(settings.run.folder), "--out", str(settings.run.folder / "report.html"))
 
 
 def _train(arguments: list[str], device: str) -> None:
     """Train on two ranks, or on one if this machine has a single GPU."""
     import torch
 
-    if device != "cpu" and torch.cuda.device_count() == 1:
-        return _run("reelrl", "train", *arguments)
-    os.environ.setdefault("OMP_NUM_THREADS", str(min(8, max(1, (os.cpu_count() or 1) // RANKS))))
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "280")  # to save a checkpoint after a signal
-    if sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    meeting = ("--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(RANKS))
-    _run("reelrl.cli.torchrun", *meeting, "-m", "reelrl", "train", *arguments)
+    from reelrl.distributed.layout import torchrun_on_this_node
+
+    has_one_gpu = device != "cpu" and torch.cuda.device_count() == 1
+    _run(*([] if has_one_gpu else torchrun_on_this_node(RANKS)), "-m", "reelrl", "train", *arguments)
 
 
-def _run(module: str, *arguments: str) -> None:
-    """Run a module as a program. If that fails, it has said why, and the demo ends with its exit code."""
-    with subprocess.Popen([sys.executable, "-m", module, *arguments]) as process:
+def _run(*arguments: str) -> None:
+    """Run Python with these arguments. If that fails, it has said why, and the demo ends with its exit code."""
+    with subprocess.Popen([sys.executable, *arguments]) as process:
         # The terminal sends Ctrl-C to the program too, which then saves a checkpoint.
         handlers = {signal.SIGINT: lambda *_: None, signal.SIGTERM: lambda *_: process.terminate()}
         earlier = {number: signal.signal(number, handler) for number, handler in handlers.items()}

@@ -1,6 +1,7 @@
-"""Wrap torchrun for the launch scripts: a failed rank prints its own error, so torchrun's traceback is dropped."""
+"""Wrap torchrun with defaults that suit a run. A failed rank prints its own error, so the traceback is dropped."""
 
 import logging
+import os
 import sys
 
 from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -9,13 +10,29 @@ from torch.distributed.run import parse_args, run
 
 from reelrl.errors import brief, print_json_error
 
+SAVE_S = 280  # how long a rank may take to save a checkpoint after a signal
+MAX_THREADS = 8
+
+
+def _set_defaults(ranks: int, is_one_node: bool) -> None:
+    """Divide the cores among the ranks, and keep a single node's traffic on loopback. The user's variables win."""
+    defaults = {
+        "OMP_NUM_THREADS": str(min(MAX_THREADS, max(1, (os.cpu_count() or 1) // ranks))),
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SAVE_S),
+    }
+    if is_one_node and sys.platform == "linux":
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.update({name: value for name, value in defaults.items() if not os.environ.get(name)})
+
 
 def main() -> int:
     """Run torchrun with this process's arguments, and return the exit code of the first rank that failed."""
     # Its loggers set their own levels. One prints a traceback if node 0 is the first to leave a finished run.
     logging.disable(logging.ERROR)
+    options = parse_args(sys.argv[1:])
+    _set_defaults(int(options.nproc_per_node), options.standalone)
     try:
-        run(parse_args(sys.argv[1:]))
+        run(options)
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         if failure.exitcode < 0:

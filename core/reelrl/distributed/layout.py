@@ -59,6 +59,11 @@ class Launch:
             require_extra("train,deepspeed", "ZeRO", "deepspeed")
 
 
+def torchrun_on_this_node(ranks: int) -> list[str]:
+    """Return the arguments with which Python starts this many ranks on loopback. The program's own come after them."""
+    return ["-m", "reelrl.cli.torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", str(ranks)]
+
+
 def row_span(rows: int, shard: int, shards: int) -> range:
     """Return the rows of a tensor that a shard holds, as `torch.chunk` and FSDP2 split them."""
     size = -(-rows // shards)

@@ -12,13 +12,12 @@ from reelrl.evidence.comparison import Comparison, environment_changes
 from reelrl.evidence.recorded import RecordedRun, read_trajectories
 from reelrl.files import remove_folder, write_json
 from reelrl.runs.checkpoint import link_checkpoint, list_checkpoints, step_of
-from reelrl.runs.folder import VALIDATED, RunFolder
+from reelrl.runs.folder import NOT_REPEATABLE, VALIDATED, RunFolder
 from reelrl.runs.mirror import Mirror
 
 ROUNDING = {"rel_tol": 1e-3, "abs_tol": 1e-4}  # of what the model computes
 EXACT = {"rel_tol": 1e-9, "abs_tol": 1e-12}  # of what follows from the sampled tokens alone
 _FROM_TOKENS = re.compile(r"reward|accuracy|val/(?!loss)|groups/|tools/|\w*length|episode")
-_IGNORED = ("time/", "comm/weight_bytes", "engine/")  # these differ in any run that resumes
 _NO_EPISODE = ("a further episode", None, None)
 _NOISE = "logprob_gap/"  # this is itself the size of a rounding error
 
@@ -99,7 +98,8 @@ class Audit:
         if not old:
             yield "the line in metrics.jsonl", "missing", "present"
         # The rewards come first, since the loss and the gradient follow from them.
-        keys = sorted((key for key in old if not key.startswith(_IGNORED)), key=lambda k: not k.startswith("reward"))
+        keys = [key for key in old if not key.startswith(NOT_REPEATABLE)]
+        keys.sort(key=lambda key: not key.startswith("reward"))
         yield from ((key, old[key], new.get(key)) for key in keys)
         for kind in ("train", "val"):
             paths = [run.folder.trajectory_path(kind, step) for run in runs]

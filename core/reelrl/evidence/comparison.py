@@ -6,6 +6,7 @@ from typing import Any, Literal
 from reelrl.evidence import intervals
 from reelrl.evidence.criteria import accuracy_difference
 from reelrl.evidence.recorded import RecordedRun
+from reelrl.runs.folder import NOT_REPEATABLE
 
 Result = Literal["identical", "within rounding", "within noise", "different"]
 
@@ -57,7 +58,7 @@ def _first_change(recorded: RecordedRun, repeated: RecordedRun) -> str | None:
     new = {line["step"]: line for line in repeated.metrics}
     for line in recorded.metrics:
         for key, value in line.items():
-            if not key.startswith("time/") and (found := new.get(line["step"], {}).get(key)) != value:
+            if not key.startswith(NOT_REPEATABLE) and (found := new.get(line["step"], {}).get(key)) != value:
                 return f"first at step {line['step']}, {key}: {value} -> {found}"
     return None if recorded.last_step == repeated.last_step else f"first after step {recorded.last_step}"
 

@@ -7,12 +7,13 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from reelrl.config import load_settings
 from reelrl.config.functions import named_functions
 from reelrl.data.inventory import check_data
+from reelrl.distributed.layout import torchrun_on_this_node
 from reelrl.errors import InputError, ReelError, suggest
 from reelrl.evidence.audit import Audit
 from reelrl.evidence.bundle import INDEX
@@ -24,6 +25,7 @@ from reelrl.masking import mask_options
 from reelrl.release.contents import EVIDENCE, PATCHER
 from reelrl.release.fetch import fetch
 from reelrl.release.listing import LISTING
+from reelrl.release.series import later_fixes
 from reelrl.release.unpack import unpack
 from reelrl.types import ShowProgress
 from reelrl.user_code import is_from_python
@@ -59,6 +61,8 @@ class Reproduction:
         if not source.exists():
             fetch(release, source := self.work, None, (), show)
         unpack(source, self.work, check_data, show, key)
+        self._later_fixes = later_fixes(source)
+        self._state = {"first_fixes": [fix.id for fix in self._later_fixes]} | read_json(self.work / STATE)
         if not (self.work / EVIDENCE / INDEX).is_file():
             raise InputError(
                 f"{release} has no {EVIDENCE}/{INDEX}, so there is nothing to compare with; "
@@ -100,8 +104,9 @@ class Reproduction:
             steps.append(ReproductionStep(f"restore {script.parent.name}", restore))
         if (self.work / CONVERTER).exists():
             steps.append(ReproductionStep("convert the video metadata", [self._python, CONVERTER]))
-        # Other settings are another experiment, and so get another folder.
-        suffix = f"-{joint_digest(settings)[:8]}" if settings else ""
+        # Other settings, or a fix that has come since the first attempt, make another experiment in another folder.
+        changes = [*settings, *(fix.id for fix in self._later_fixes if fix.id not in self._state["first_fixes"])]
+        suffix = f"-{joint_digest(changes)[:8]}" if changes else ""
         kind = f"audited/{audited[0]}-{audited[-1]}" if audited else "reproduced"
         self._folders = {name: f"runs/{kind}/{name}{suffix}" for name in chosen or self.recorded}
         self.audits = {name: Audit(self.recorded[name], audited) for name in self._folders} if audited else {}
@@ -125,20 +130,26 @@ class Reproduction:
         overrides = [*function_overrides(self.recorded[name].settings), *overrides]
         if launch := record.get("launch"):
             return ["env", *launch, *overrides, *(["--preflight", "--warn"] if preflight else [])]
-        if record.get("job") != "train" or record.get("machine", {}).get("ranks", 1) > 1:
+        if record.get("job") != "train":
             raise InputError(f"{name} was not started by a launch command or `reelrl train`; leave it out with --run")
-        job = ["preflight", "--warn"] if preflight else ["train"]
+        machine = record.get("machine", {})
+        if "nodes" in machine:
+            raise InputError(
+                f"{name} ran on {machine['nodes']} nodes, without a launch command; leave it out with --run"
+            )
+        ranks = machine.get("ranks", 1)
+        launcher = torchrun_on_this_node(ranks) if ranks > 1 and not preflight else []
+        job = ["preflight", "--warn", *(["--ranks", str(ranks)] if ranks > 1 else [])] if preflight else ["train"]
         words = [word for word in record["command"][2:] if word != "--json"]
         # The author may have called `reelrl.train`, or resumed with `reelrl train RUN`, whose folder a release lacks.
         if record["command"][1:2] != ["train"] or not all("=" in word or (self.work / word).exists() for word in words):
             words = [str((self.recorded[name].path / "config.yaml").relative_to(self.work))]
-        return [self._python, "-m", "reelrl", *job, *words, *overrides]
+        return [self._python, *launcher, "-m", "reelrl", *job, *words, *overrides]
 
     def run(self, steps: Sequence[ReproductionStep]) -> list[Comparison]:
         """Run the planned steps, and compare each new run with the recorded one."""
-        release, path = file_digest(self.work / LISTING), self.work / STATE
-        state = read_json(path)
-        done = state.get("done", []) if state.get("release") == release else []
+        release = file_digest(self.work / LISTING)
+        done = self._state.get("done", []) if self._state.get("release") == release else []
         source = os.pathsep.join(filter(None, [str(self.work / "core"), os.environ.get("PYTHONPATH")]))
         for name, audit in self.audits.items():
             audit.prepare(self.work / self._folders[name])
@@ -150,8 +161,17 @@ class Reproduction:
             if code := subprocess.run(step.command, cwd=self.work, env=os.environ | python, stdout=2).returncode:
                 raise ReelError(f"the step `{step.title}` exited with {code}; see above, and run this again to resume")
             done += [str(step)] * step.once
-            write_json(path, {"release": release, "done": done})
+            write_json(self.work / STATE, self._state | {"release": release, "done": done})
         repeated = {name: RecordedRun(self.work / folder) for name, folder in self._folders.items()}
-        if self.audits:
-            return [audit.compare(repeated[name]) for name, audit in self.audits.items()]
-        return [compare(self.recorded[name], run) for name, run in repeated.items()]
+        return [self._compare(name, run) for name, run in repeated.items()]
+
+    def _compare(self, name: str, repeated: RecordedRun) -> Comparison:
+        """Compare a run with the recorded one, and name the fixes that have changed the source since that was made."""
+        recorded = self.recorded[name]
+        found = self.audits[name].compare(repeated) if self.audits else compare(recorded, repeated)
+        fixes = [
+            f"the fix {fix.id} changed {', '.join(change.path for change in fix.changes)}"
+            for fix in self._later_fixes
+            if fix.id not in recorded.record.get("fixes", [])
+        ]
+        return replace(found, environment=[*found.environment, *fixes])

@@ -2,6 +2,7 @@
 
 import shlex
 from collections import defaultdict
+from importlib.metadata import version
 from typing import Any
 
 import yaml
@@ -63,6 +64,13 @@ def transfer(spec: ReleaseSpec, listing: Listing, checkpoints: list[str], enviro
     if environments:
         commands = _block(*(f"bash environments/{name}/restore.sh" for name in environments))
         sections.append(("Restore the environment", commands, _environment_table(environments)))
+    else:
+        note = (
+            f"This release records no Python environment. It was packed with reelrl {version('reelrl')}. For commands "
+            "that use reelrl, install that version or a later one: run `pip install '.[train]'` in a copy of reelrl's "
+            "source, or `pip install 'WHEEL[train]'` with its wheel."
+        )
+        sections.append(("Install the trainer", "", note))
     model = checkpoints[0] if checkpoints else next((e.upstream.repo for e in listing.pinned if e.upstream), "")
     sections += [(step.title, _block(step.run.replace("{model}", shlex.quote(model))), "") for step in spec.steps]
     parts = [f"# Receiving {escape(spec.name)}", spec.description.strip(), _introduction(listing)]

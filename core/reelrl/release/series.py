@@ -15,6 +15,13 @@ def read_fixes(root: Path) -> list[Fix]:
     return apply_fixes.read_series(root / "fixes") if (root / "fixes" / apply_fixes.SERIES).exists() else []
 
 
+def later_fixes(root: Path) -> list[Fix]:
+    """Return the fixes that a recipient applies, because the archived source does not include them."""
+    series = read_fixes(root) if (root / CORE).exists() else []
+    states = plan_on_archive(root, series).states
+    return [fix for fix in series if states.get(fix.id) == "pending"]
+
+
 def plan_on_archive(root: Path, series: list[Fix]) -> FixPlan:
     """Plan the required fixes as on a fresh unpack, from a temporary copy of just the files that they touch."""
     if not series:

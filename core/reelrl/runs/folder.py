@@ -24,6 +24,7 @@ from reelrl.runs.provenance import included_fixes, machine, source_digest, versi
 Metrics = dict[str, Any]
 ACCURACY = "val/accuracy"
 VALIDATED = "val/questions"  # a key of every line that has a validation
+NOT_REPEATABLE = ("time/", "comm/weight_bytes", "engine/")  # the metrics that differ in any run that resumes
 MIRRORED = "mirror.json"  # lists what the mirror has uploaded
 HISTORY_FILES = ("run.json", "config.yaml", "train.log", "metrics.jsonl", "trajectories/*.jsonl")
 _CONTENTS = ("config.yaml", "metrics.jsonl", "train.log", "trajectories", "checkpoints")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import reelrl
+from reelrl.distributed.layout import Launch
 from reelrl.errors import InputError
 from reelrl.files import file_digest, joint_digest
 from reelrl.release import apply_fixes
@@ -30,13 +31,16 @@ def machine() -> dict[str, Any]:
     """Describe the hardware and the thread and rank counts, which affect floating-point rounding."""
     cpu = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     gpus = [path.read_text() for path in sorted(Path("/proc/driver/nvidia/gpus").glob("*/information"))]
+    launch = Launch.from_environment()
+    # Only torchrun says how many ranks a node has.
+    nodes = launch.size // launch.local_size if "LOCAL_WORLD_SIZE" in os.environ else 1
     return {
         "system": f"{platform.system()} {platform.machine()}",
         "cpu": next(iter(re.findall(r"model name\s*: (.*)", cpu)), None),
         "gpu": next(iter(re.findall(r"Model:\s*(.*)", "".join(gpus))), None),
         "threads": os.environ.get("OMP_NUM_THREADS") or str(os.cpu_count()),
-        "ranks": int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1,
-    }
+        "ranks": launch.size,
+    } | ({"nodes": nodes} if nodes > 1 else {})
 
 
 def included_fixes() -> list[str]:
