@@ -3,6 +3,7 @@
 five       the five commands on seed 1 of the sample, with 500 held-out questions, and their verdict
 parity     commands 1 and 2 on seeds 1 to 3, with 500 held-out questions
 lag        command 2, which is the demo, on the same three seeds with rollout.lag at 0 and at 1
+quantize   command 2 on the same three seeds, without and with the 4-bit activation codec
 ablation   the parts of command 3 and the other codecs, on seed 0 with 200 held-out questions, each on one core
 """
 
@@ -22,20 +23,27 @@ ARMS = sorted(path.stem for path in ROOT.glob("commands/[1-5]_*.sh"))
 SEEDS, HELD_OUT = (1, 2, 3), 500
 PROJECTOR, TEXT = "compress.activations.method=powersgd", "compress.activations.tokens=text"
 ANCHOR, MERGER = "compress.anchor.enabled=true", "compress.merger.method=signed_ema"
+MASK = ("compress.activations.method=mask", "compress.activations.exact_k=true", "compress.activations.drop=0.75")
+QUANTIZE, ANCHOR_RANK = "compress.activations.method=quantize", "compress.anchor.rank=16"
 ABLATION = {  # what each run adds to command 2
+    "nothing": (),
     "projector": (PROJECTOR,),
     "anchor-merger": (ANCHOR, MERGER),
     "projector-visual": (PROJECTOR, "compress.activations.tokens=visual"),
     "projector-text": (PROJECTOR, TEXT),
-    "quantize": ("compress.activations.method=quantize",),
-    "projector-text-anchor-merger": (PROJECTOR, TEXT, ANCHOR, MERGER, "compress.anchor.rank=16"),
+    "projector-text-anchor": (PROJECTOR, TEXT, ANCHOR, ANCHOR_RANK),
+    "projector-text-anchor-merger": (PROJECTOR, TEXT, ANCHOR, MERGER, ANCHOR_RANK),
+    "projector-text-dense-anchor-merger": (PROJECTOR, TEXT, ANCHOR, MERGER),
+    "mask": MASK,
+    "quantize": (QUANTIZE,),
 }
 KINDS = ("val/accuracy", "val/accuracy/image", "val/accuracy/video")
 Lines = list[dict[str, Any]]
 
 
-def train(folder: Path, arm: str, *settings: str, validate_first: bool = False, ranks: int = 2) -> Lines:
+def train(folder: Path, arm: str, *settings: str, ranks: int = 2) -> Lines:
     """Return the run's metrics. To validate only at the end, it trains without validation and is resumed with it."""
+    validate_first = folder.name == f"{ARMS[0]}-seed1"  # the verdict needs the control's start, which all runs share
     command = ["bash", str(ROOT / f"commands/{arm}.sh"), f"run.dir={folder}", *settings]
     environment = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": "", "SAVE_FREQ": "20"}
     environment |= {"NGPUS_PER_NODE": str(ranks), "OMP_NUM_THREADS": "1"}
@@ -86,8 +94,7 @@ def larger_sample(out: Path, seed: int, held_out: int = HELD_OUT) -> list[str]:
 def five(out: Path) -> None:
     header("command", "accuracy", "images", "videos", "gradient saving", "activation saving, modelled")
     for arm in ARMS:
-        # All start from the same model, so the control alone is validated before training.
-        lines = train(out / f"{arm}-seed1", arm, *larger_sample(out, 1), validate_first=arm == ARMS[0])
+        lines = train(out / f"{arm}-seed1", arm, *larger_sample(out, 1))
         row(arm, *(f"{lines[-1][kind]:.3f}" for kind in KINDS), saving(lines), modelled(lines))
     reelrl("verdict", *(str(out / f"{arm}-seed1") for arm in ARMS), f"--out={out}", check=False)
 
@@ -113,6 +120,10 @@ def lag(out: Path) -> None:
     over_seeds(out, {ARMS[1]: (ARMS[1],), f"{ARMS[1]}-lag1": (ARMS[1], "rollout.lag=1")})
 
 
+def quantize(out: Path) -> None:
+    over_seeds(out, {ARMS[1]: (ARMS[1],), f"{ARMS[1]}-quantize": (ARMS[1], QUANTIZE)})
+
+
 def ablation(out: Path) -> None:
     """Run one rank on each core. PowerSGD is linear, so one replica computes what several would, up to rounding."""
     data = larger_sample(out, 0, 200)
@@ -128,7 +139,7 @@ def ablation(out: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    studies = {study.__name__: study for study in (five, parity, lag, ablation)}
+    studies = {study.__name__: study for study in (five, parity, lag, quantize, ablation)}
     parser.add_argument("study", choices=studies)
     parser.add_argument("--out", type=Path, default=ROOT / "runs/arms")
     options = parser.parse_args()

@@ -40,8 +40,8 @@ def bytes_sent(interface: str = "node0") -> int:
     return int(next(line for line in lines if f"{interface}:" in line).split()[9])
 
 
-def train(arm: str, steps: int, other: tuple[str, ...]) -> tuple[float, float, float]:
-    """After the first step: the median seconds, and the mean bytes as reported and as the interface counted."""
+def train(arm: str, steps: int, other: tuple[str, ...]) -> tuple[float, float, float, float]:
+    """Return a later step's median seconds, and its mean bytes: of gradients, in all, and at the interface."""
     with tempfile.TemporaryDirectory() as folder:
         command = ["bash", str(COMMANDS / f"{arm}.sh"), f"run.dir={folder}/run", f"train.steps={steps}"]
         shared = os.environ | {"NNODES": "2", "NGPUS_PER_NODE": "1", "MASTER_ADDR": "10.0.0.1", "OMP_NUM_THREADS": "1"}
@@ -64,8 +64,9 @@ def train(arm: str, steps: int, other: tuple[str, ...]) -> tuple[float, float, f
         if any(node.returncode for node in nodes):
             sys.exit(Path(folder, "log").read_text())
         timed = [json.loads(line) for line in metrics.read_text().splitlines()[1:]]
-    reported = sum(step["comm/bytes_sent"] for step in timed) / len(timed)
-    return median(step["time/step_s"] for step in timed), reported, (counter[-1] - counter[0]) / len(timed)
+    gradients = fmean(step["comm/bytes_sent"] for step in timed)
+    reported = fmean(step["time/comm_bytes_per_s"] * step["time/step_s"] for step in timed)
+    return median(step["time/step_s"] for step in timed), gradients, reported, (counter[-1] - counter[0]) / len(timed)
 
 
 def compare(rates: list[str], steps: int) -> None:
@@ -76,7 +77,7 @@ def compare(rates: list[str], steps: int) -> None:
     holder.stdout.readline()
     other = ("nsenter", f"--net=/proc/{holder.pid}/ns/net")
     shell(f"ip link add node0 type veth peer name node1 netns {holder.pid}")
-    print("| link | command | step | bytes reported | bytes at the interface |\n" + "|---" * 5 + "|")
+    print("| link | command | step | gradients | all bytes reported | bytes at the interface |\n" + "|---" * 6 + "|")
     for rate in rates:
         for rank, prefix in enumerate(((), other)):
             shell(
@@ -85,10 +86,9 @@ def compare(rates: list[str], steps: int) -> None:
             )
             shell(f"tc qdisc replace dev node{rank} root tbf rate {rate} burst 512kb latency 100ms", prefix)
         for arm in ("1_dense", "2_powersgd"):
-            seconds, reported, counted = train(arm, steps, other)
-            print(
-                f"| {rate} | {arm} | {seconds:.1f} s | {reported / 1e6:.2f} MB | {counted / 1e6:.2f} MB |", flush=True
-            )
+            seconds, gradients, reported, counted = train(arm, steps, other)
+            sizes = " | ".join(f"{size / 1e6:.3f} MB" for size in (gradients, reported, counted))
+            print(f"| {rate} | {arm} | {seconds:.1f} s | {sizes} |", flush=True)
             if not reported <= counted <= 1.1 * reported:
                 sys.exit("the interface's counter does not confirm the reported bytes")
 
