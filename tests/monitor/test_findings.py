@@ -43,6 +43,12 @@ FAULTS = {  # the finding, the model, the settings that cause it, and a part of 
         [*LEARNS, "train.steps=10", "reward.function=toy_rewards:letters_but_wrong"],
         "accuracy went from 0.00 to 0.00",
     ),
+    "paid against the answer": (
+        "accuracy_fell",
+        "llama",
+        [*LEARNS, "train.steps=14", "reward.function=toy_rewards:letters_are_wrong"],
+        "the accuracy in training fell",
+    ),
     "flat source": (
         "falls_behind",
         "llama",
@@ -166,6 +172,18 @@ def test_tied_groups_are_no_fault_where_they_still_teach():
     assert ids(changed({"groups/sampled": 200, "groups/zero_variance": 192})) == []  # refills filled each batch
     assert ids(tied[:1]) == []  # too few groups to tell
     assert ids([line | {"reward/errors": 64} for line in tied]) == ["rewards_failing"]
+
+
+def test_a_fall_in_accuracy_counts_only_beyond_its_noise():
+    def validated(questions, *accuracies):
+        found = [{"val/accuracy": accuracy, "val/questions": questions} for accuracy in accuracies]
+        return [line | validation for line, validation in zip(healthy(0), found, strict=False)]
+
+    assert ids(validated(500, 0.4, 0.9, 0.7)) == ids(validated(6, 1, 1, 0.17)) == ["accuracy_fell"]
+    assert ids(validated(20, 0.4, 0.9, 0.7)) == ids(validated(500, 0.9, 0.4, 0.85)) == []
+    dice = random.Random(0)
+    flat = [{"step": step, "reward/mean": 0, "reward/accuracy": dice.gauss(0.5, 0.15)} for step in range(1, 1001)]
+    assert not any("accuracy_fell" in ids(flat[:end]) for end in range(20, 1001, 35))
 
 
 def test_a_finding_ends_with_its_cause():

@@ -19,6 +19,11 @@ def letters_but_wrong(solution_str):
     return {"score": letters(solution_str), "acc": 0}
 
 
+def letters_are_wrong(solution_str):
+    """Pays as `letters` does, for the opposite of a right answer."""
+    return {"score": letters(solution_str), "acc": 1 - letters(solution_str)}
+
+
 def half_letters(solution_str):
     """Is easy to raise, and stops at a half."""
     return letters(solution_str) / 2

@@ -156,7 +156,7 @@ def _reward_without_accuracy(history: MetricHistory) -> str | None:
     first, last = history.validations[0], history.validations[-1]
     before_last = [step for step in history.steps if step <= last["step"]][-len(history.late) :]
     trained = history.trend("reward/accuracy" if accuracy else "reward/mean", after=before_last or history.early)
-    gain, noise = last[ACCURACY] - first[ACCURACY], math.sqrt(0.5 / (last.get(VALIDATED) or 1))
+    gain, noise = last[ACCURACY] - first[ACCURACY], _validation_noise(last)
     if not trained or trained.change < max(CLEAR_GAIN, gain + 2 * noise) or gain >= NO_GAIN or last[ACCURACY] >= SOLVED:
         return None
     return (
@@ -164,6 +164,32 @@ def _reward_without_accuracy(history: MetricHistory) -> str | None:
         f"{last[ACCURACY]:.2f} at step {last['step']}. The model may be exploiting the reward or memorising; read the "
         "best-paid replies, add rows to data.train, or raise objective.kl_coef"
     )
+
+
+def _accuracy_fell(history: MetricHistory) -> str | None:
+    remedy = (
+        "Check that the reward pays a right reply most. If it does, go back to an earlier checkpoint with "
+        "run.branch_from, and lower train.lr or raise objective.kl_coef"
+    )
+    if history.validations:
+        best, last = max(history.validations, key=lambda line: line[ACCURACY]), history.validations[-1]
+        if best[ACCURACY] - last[ACCURACY] >= max(CLEAR_GAIN, 2 * _validation_noise(last)):
+            before, after = (f"{line[ACCURACY]:.2f} at step {line['step']}" for line in (best, last))
+            return f"the held-out accuracy fell from {before} to {after}. {remedy}"
+    if len(history.steps) < WINDOW:
+        return None
+    size, earlier = len(history.late), history.steps[: -len(history.late)]
+    windows = [earlier[start : start + size] for start in range(0, len(earlier) - size + 1, size)]
+    trends = filter(None, (history.trend("reward/accuracy", before=window) for window in windows))
+    # The best of many windows is partly luck, so the fall must be twice that which counts elsewhere.
+    if (worst := min(trends, key=lambda trend: trend.change, default=None)) and worst.change <= -2 * CLEAR_GAIN:
+        return f"the accuracy in training fell {worst}. {remedy}"
+    return None
+
+
+def _validation_noise(line: Metrics) -> float:
+    """Return a bound on the standard error of the difference between two validations of this size."""
+    return math.sqrt(0.5 / (line.get(VALIDATED) or 1))
 
 
 def _falls_behind(history: MetricHistory) -> str | None:
@@ -251,6 +277,7 @@ RULES: dict[str, Callable[[MetricHistory], str | None]] = {
     "entropy_collapse": _entropy_collapse,
     "runaway_length": _runaway_length,
     "reward_without_accuracy": _reward_without_accuracy,
+    "accuracy_fell": _accuracy_fell,
     "falls_behind": _falls_behind,
     "sampler_drift": _sampler_drift,
     "tools_failing": _tools_failing,
