@@ -38,6 +38,12 @@ def pair(tmp_path):
     return make
 
 
+def test_a_control_that_got_worse_is_not_told_to_add_questions(tmp_path):
+    found = verdict(made_up(tmp_path / "control", {0: np.ones(40), 4: np.arange(40) % 2}))
+    (learned,) = [finding for finding in found.arms[0].findings if "its own start" in finding.message]
+    assert "and fell; check the reward" in learned.message and learned.questions_needed is None
+
+
 class InMemory(RecordedRun):
     def __init__(self, folder, by_step):
         super().__init__(folder)

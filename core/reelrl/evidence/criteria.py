@@ -166,6 +166,9 @@ def check_learned(runs: list[RecordedRun], step: int, criteria: Criteria) -> Fin
     text = f"From step 0 to {step} the control changed by {gain}"
     if gain.low > 0:
         return Finding("learned", "PASS", text, gain)
+    if gain.high <= 0 and gain.mean < 0:  # more questions would not turn this into a gain
+        remedy = "check the reward, and lower train.lr"
+        return Finding("learned", "INCONCLUSIVE", f"{text}, so it did not beat its own start, and fell; {remedy}", gain)
     sought = max(gain.mean, criteria.band / 2)
     return _inconclusive(
         "learned", f"{text}, so it did not beat its own start", gain, sought, f" for a gain of {sought:.3f}"

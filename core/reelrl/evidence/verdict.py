@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from statistics import fmean
 from typing import Any
 
+from reelrl.errors import count
 from reelrl.evidence.criteria import (
     Criteria,
     Finding,
@@ -132,7 +133,9 @@ def _labels(arm: Arm, pairs: list[tuple[RecordedRun, RecordedRun]], step: int | 
     labels = []
     for run, control in pairs:
         planned = max(run.settings.train.steps * ("settings" in run.record), control.last_step)
-        if run.last_step < planned:
+        if run.status == "finished" and run.settings.train.steps <= run.last_step < planned:
+            labels.append(f"finished after {count(run.last_step, 'step')}, and the control has {planned}")
+        elif run.last_step < planned:
             state = {"running": "still running", "dead": "killed"}.get(run.status or "", "cut short")
             labels.append(f"{state} at step {run.last_step} of {planned}")
         if not run.record:
