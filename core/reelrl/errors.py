@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # no space, no quota, or a limit on a file's size
+PRINTED_ERRORS = "REELRL_PRINTED_ERRORS"  # names a folder in which a node's ranks mark the errors that they print
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
 

@@ -10,15 +10,17 @@ from pathlib import Path
 import pytest
 
 from arms import ARMS
+from cluster import on_ranks, train_rank
 from reelrl.cli.demo import BASE_SETTINGS, DEMO_SETTINGS
 from reelrl.config import experiment_changes, load_settings
+from reelrl.distributed.layout import torchrun_on_this_node
 from releases import run
-from runs import lines, status
+from runs import lines, status, train
 
 pytestmark = pytest.mark.repository
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
-# torchrun's store listens on every interface, so it gets a network that has only loopback.
+# With several nodes, torchrun's store listens on every interface, so it gets a network that has only loopback.
 ALONE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 needs_a_namespace = pytest.mark.skipif(
     not (shutil.which("unshare") and subprocess.run([*ALONE, "true"], capture_output=True).returncode == 0),
@@ -146,3 +148,25 @@ def test_a_command_trains_under_torchrun(model_folder, tmp_path, nodes):
     output = run(*ALONE, "bash", "-c", command, cwd=tmp_path, env=ENVIRONMENT | variables, timeout=300)
     assert output.count("Finished at step 2") == output.count("2 replicas × 1 shard") == 1
     assert status(tmp_path / "run") == "finished" and lines(tmp_path / "run/metrics.jsonl")[-1]["anchor/fires"] == 2
+
+
+@pytest.mark.slow
+@needs_a_namespace
+def test_one_nodes_ranks_listen_only_on_loopback(tmp_path):
+    script = "import subprocess, torch.distributed as dist\ndist.init_process_group('gloo')\n"
+    script += "dist.get_rank() or subprocess.run(['ss', '-Hltn'], check=True)\ndist.barrier()\n"
+    (tmp_path / "listeners.py").write_text(script)
+    output = run(*ALONE, sys.executable, *torchrun_on_this_node(2), tmp_path / "listeners.py")
+    hosts = [line.split()[3].rpartition(":")[0] for line in output.splitlines() if line.startswith("LISTEN")]
+    assert set(hosts) == {"127.0.0.1"}
+
+
+@pytest.mark.slow
+def test_ranks_print_a_shared_error_once_and_a_resume_on_fewer_says_so(run_arguments, tmp_path):
+    arguments = run_arguments("run", "train.steps=1")
+    on_ranks(2, train_rank, arguments)
+    ranks = [sys.executable, *torchrun_on_this_node(2), "-m", "reelrl", "train"]
+    refusal = run(*ranks, *arguments, "train.lr=0.5", code=2, cwd=ROOT / "tests/support")
+    assert refusal.count("holds a different experiment") == 1 and "under torchrun, for its 2 ranks" in refusal
+    train([*arguments, "train.steps=2"])
+    assert "the run had 2 ranks, and goes on with 1" in (tmp_path / "run/train.log").read_text()

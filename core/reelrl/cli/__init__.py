@@ -1,7 +1,10 @@
 """This package is the command line. Each command imports heavy libraries only when it runs."""
 
+import hashlib
 import os
+import re
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -23,7 +26,7 @@ from reelrl.cli import (
     try_out,
 )
 from reelrl.cli.display import note
-from reelrl.errors import DISK_FULL, Interrupted, ReelError, brief, print_json_error
+from reelrl.errors import DISK_FULL, PRINTED_ERRORS, Interrupted, ReelError, brief, print_json_error
 from reelrl.masking import mask_standard_streams
 from reelrl.release.apply_fixes import Refused, escape_unprintable
 
@@ -97,6 +100,8 @@ def main() -> None:
     except SystemExit as stop:
         if stop.code and (message := _explain_exit(stop)):
             print_json_error(message)
+            if option := re.match(r"No such option: --(\w+\.[\w.]+)", message):
+                note(f"A setting takes no dashes: write {option[1]}=VALUE.")
         raise
     except Exception as error:  # a bug, so its traceback follows
         print_json_error(f"{type(error).__name__}: {brief(error)}")
@@ -105,8 +110,19 @@ def main() -> None:
 
 def _fail(message: str, exit_code: int, prefix: str = "error: ") -> None:
     print_json_error(message)
-    note(prefix + message)
+    if _is_first_to_print(message):
+        note(prefix + message)
     sys.exit(exit_code)
+
+
+def _is_first_to_print(message: str) -> bool:
+    """Return False if another rank on this node has the same error, which it then prints for all."""
+    if folder := os.environ.get(PRINTED_ERRORS):
+        try:
+            Path(folder, hashlib.sha256(message.encode(errors="replace")).hexdigest()).mkdir()
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+    return True
 
 
 def _explain_os_error(error: OSError) -> str:

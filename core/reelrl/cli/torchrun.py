@@ -2,16 +2,23 @@
 
 import logging
 import os
+import socket
 import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
+from torch.distributed import TCPStore
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.run import parse_args, run
 
-from reelrl.errors import brief, print_json_error
+from reelrl.errors import PRINTED_ERRORS, brief, print_json_error
 
 SAVE_S = 280  # how long a rank may take to save a checkpoint after a signal
 MAX_THREADS = 8
+LOOPBACK = "127.0.0.1"
 
 
 def _set_defaults(ranks: int, is_one_node: bool) -> None:
@@ -25,6 +32,21 @@ def _set_defaults(ranks: int, is_one_node: bool) -> None:
     os.environ.update({name: value for name, value in defaults.items() if not os.environ.get(name)})
 
 
+@contextmanager
+def _meeting_on_loopback(options: Namespace) -> Iterator[None]:
+    """Replace `--standalone`, whose store would listen on every interface, by a store on a free port of loopback.
+
+    torchrun's static rendezvous shares a multi-tenant store that this process already serves on its port.
+    """
+    listener = socket.create_server((LOOPBACK, 0))
+    options.standalone, options.master_addr, options.master_port = False, LOOPBACK, listener.getsockname()[1]
+    store = TCPStore(
+        LOOPBACK, options.master_port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+    yield
+    del store
+
+
 def main() -> int:
     """Run torchrun with this process's arguments, and return the exit code of the first rank that failed."""
     # Its loggers set their own levels. One prints a traceback if node 0 is the first to leave a finished run.
@@ -32,7 +54,12 @@ def main() -> int:
     options = parse_args(sys.argv[1:])
     _set_defaults(int(options.nproc_per_node), options.standalone)
     try:
-        run(options)
+        with (
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+            _meeting_on_loopback(options) if options.standalone else nullcontext(),
+        ):
+            os.environ[PRINTED_ERRORS] = folder
+            run(options)
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         if failure.exitcode < 0:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from reelrl.checks.inputs import Inputs, Job
 from reelrl.config import Settings
 from reelrl.distributed.ranks import Ranks
-from reelrl.errors import InputError
+from reelrl.errors import InputError, count
 from reelrl.files import joint_digest, write_text
 from reelrl.jobs.rank_setup import check_shared, start_ranks
-from reelrl.jobs.resume import Start, corrections, find_start, is_finished
+from reelrl.jobs.resume import Start, corrections, find_start, is_finished, recorded_ranks
 from reelrl.jobs.stop import StopSignal
 from reelrl.runs.checkpoint import Checkpoint, newest_checkpoint
 from reelrl.runs.folder import Metrics, RunFolder, has_trained
@@ -83,6 +83,8 @@ def _begin(stack: ExitStack, folder: RunFolder, inputs: Inputs, start: Start, ra
     ranks.on_abort.append(lambda reason: folder.set_status("failed", reason))
     for changed in corrections(earlier, inputs) if earlier and start.progress.step else ():
         log.warning(f"{changed} has changed since step {start.progress.step}")
+    if earlier and start.progress.step and (before := recorded_ranks(earlier)) != ranks.size:
+        log.warning(f"the run had {count(before, 'rank')}, and goes on with {ranks.size}; torchrun sets their number")
 
 
 def evaluate(settings: Settings, show: ShowProgress = no_progress) -> tuple[Metrics, Path]:

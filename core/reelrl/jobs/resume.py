@@ -38,10 +38,11 @@ def find_start(folder: RunFolder, inputs: Inputs) -> Start:
         specs = [spec for own in named_functions(Settings.model_validate(record["settings"])).values() for spec in own]
         # Its own settings help only where one of those differs, and not where a file does.
         can_resume = not any(map(is_from_python, specs)) and not _edited(record["settings"], record["digests"], inputs)
-        resume = f"resume it under its own settings with `reelrl {record['job']} {folder.path}`, " * can_resume
+        ranks = f" (under torchrun, for its {recorded_ranks(record)} ranks)" * (recorded_ranks(record) > 1)
+        resume = f"resume it under its own settings with `reelrl {record['job']} {folder.path}`{ranks}, " * can_resume
         raise InputError(
             f"{folder.path} holds a different experiment: {', '.join(changes)}; "
-            f"undo that, {resume}or set another run.dir{branch}"
+            f"undo that, {resume}or set another run.dir (EXP_NAME in a launch command){branch}"
         )
     if own:
         return Start(own.progress, own)
@@ -50,6 +51,11 @@ def find_start(folder: RunFolder, inputs: Inputs) -> Start:
         others = [c for c in _changes(parent.settings, parent.digests, inputs) if not c.startswith("run.branch_from")]
         return Start(_branch(parent, inputs), parent, not changes, tuple(others))
     return Start(Progress(0, {}, {"step": 0}), None, not changes)
+
+
+def recorded_ranks(record: dict[str, Any]) -> int:
+    """Return the number of ranks on which the run last trained."""
+    return int(record.get("machine", {}).get("ranks", 1))
 
 
 def is_finished(folder: RunFolder, inputs: Inputs) -> bool:

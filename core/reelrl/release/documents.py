@@ -64,7 +64,7 @@ def transfer(spec: ReleaseSpec, listing: Listing, checkpoints: list[str], enviro
     if environments:
         commands = _block(*(f"bash environments/{name}/restore.sh" for name in environments))
         sections.append(("Restore the environment", commands, _environment_table(environments)))
-    else:
+    elif not spec.environments:  # a source tree has none either, until it is packed
         note = (
             f"This release records no Python environment. It was packed with reelrl {version('reelrl')}. For commands "
             "that use reelrl, install that version or a later one: run `pip install '.[train]'` in a copy of reelrl's "

@@ -38,7 +38,9 @@ def tensor_parallel(run: PlannedRun) -> str:
             f"choose from {choices}"
         )
     if size > 1 and run.settings.rollout.engine == "embedded":
-        raise PreflightWarning(f"{setting}, and no server is started; set rollout.engine (ROLLOUT_ENGINE)")
+        raise PreflightWarning(
+            f"{setting}, and no server is started; set it to 1, or name one in rollout.engine (ROLLOUT_ENGINE)"
+        )
     return f"{size} divides the {count(kv_heads, 'key-value head')}"
 
 
