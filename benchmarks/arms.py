@@ -4,6 +4,7 @@ five       the five commands on seed 1 of the sample, with 500 held-out question
 parity     commands 1 and 2 on seeds 1 to 3, with 500 held-out questions
 lag        command 2, which is the demo, on the same three seeds with rollout.lag at 0 and at 1
 quantize   command 2 on the same three seeds, without and with the 4-bit activation codec
+decay      command 2 at three values of error_decay, on seed 0's rows in three orders, each on one core
 ablation   the parts of command 3 and the other codecs, on seed 0 with 200 held-out questions, each on one core
 """
 
@@ -14,6 +15,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -33,7 +35,6 @@ ABLATION = {  # what each run adds to command 2
     "projector-text": (PROJECTOR, TEXT),
     "projector-text-anchor": (PROJECTOR, TEXT, ANCHOR, ANCHOR_RANK),
     "projector-text-anchor-merger": (PROJECTOR, TEXT, ANCHOR, MERGER, ANCHOR_RANK),
-    "projector-text-dense-anchor-merger": (PROJECTOR, TEXT, ANCHOR, MERGER),
     "mask": MASK,
     "quantize": (QUANTIZE,),
 }
@@ -124,9 +125,25 @@ def quantize(out: Path) -> None:
     over_seeds(out, {ARMS[1]: (ARMS[1],), f"{ARMS[1]}-quantize": (ARMS[1], QUANTIZE)})
 
 
+def decay(out: Path) -> None:
+    """Choose the decay of PowerSGD's error on seeds that no other study reports."""
+    data, seeds = larger_sample(out, 0, 200), (0, 4, 5)
+
+    def accuracy(value: float, seed: int) -> float:
+        settings = [*data, f"compress.gradients.error_decay={value}", f"train.seed={seed}"]
+        return train(out / f"decay-{value}-{seed}", ARMS[1], *settings, ranks=1)[-1][KINDS[0]]
+
+    header("error_decay", *(f"seed {seed}" for seed in seeds), "mean")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        runs = {value: pool.map(partial(accuracy, value), seeds) for value in (1, 0.5, 0)}
+        for value, results in runs.items():
+            found = list(results)
+            row(str(value), *(f"{each:.3f}" for each in (*found, fmean(found))))
+
+
 def ablation(out: Path) -> None:
     """Run one rank on each core. PowerSGD is linear, so one replica computes what several would, up to rounding."""
-    data = larger_sample(out, 0, 200)
+    data = [*larger_sample(out, 0, 200), "compress.gradients.error_decay=1"]  # as in the published method
     header("added to command 2", "accuracy", "images", "videos", "error on text", "on visual tokens", "modelled saving")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         runs = pool.map(
@@ -139,7 +156,7 @@ def ablation(out: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    studies = {study.__name__: study for study in (five, parity, lag, quantize, ablation)}
+    studies = {study.__name__: study for study in (five, parity, lag, quantize, decay, ablation)}
     parser.add_argument("study", choices=studies)
     parser.add_argument("--out", type=Path, default=ROOT / "runs/arms")
     options = parser.parse_args()

@@ -24,4 +24,5 @@ NUM_WORKERS=${NUM_WORKERS:-}  # Harbor trials, or sessions with env.url, at once
 launch \
   compress.gradients.method=powersgd \
   compress.gradients.factor_dtype=bfloat16 \
+  compress.gradients.error_decay=0.5 \
   "$@"

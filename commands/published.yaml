@@ -2,6 +2,7 @@
 compress:
   gradients:
     factor_dtype: float32
+    error_decay: 1.0
   activations:
     tokens: all
     pp_size: 8

@@ -2,6 +2,7 @@
 compress:
   gradients:
     factor_dtype: bfloat16
+    error_decay: 0.5
   activations:
     tokens: text  # projecting the visual tokens is what loses accuracy on video
   anchor:

@@ -13,9 +13,9 @@ from reelrl.distributed.ranks import Ranks
 RANK = 3
 
 
-def compressor(shapes, ranks, wire=None):
+def compressor(shapes, ranks, wire=None, **options):
     rows = {name: range(shape[0]) for name, shape in shapes.items()}
-    return PowerSgd(shapes, RowSharding(ranks, rows), RANK, 0, wire)
+    return PowerSgd(shapes, RowSharding(ranks, rows), RANK, 0, wire, **options)
 
 
 def against_the_hook(rendezvous):
@@ -70,6 +70,18 @@ def test_error_feedback_loses_nothing(alone):
     sync, step = alone
     given = torch.randn(20, 40, 30)
     torch.testing.assert_close(sum(map(step, given)) + sync.errors["w"], given.sum(0), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("decay", [0.5, 0])
+def test_the_next_step_gets_the_decayed_error(decay):
+    sync = compressor({"w": torch.Size([40, 30])}, Ranks(), error_decay=decay)
+    error = torch.zeros(40, 30)
+    for given in torch.randn(3, 40, 30, generator=torch.Generator().manual_seed(0)):
+        sync.sync(gradients := {"w": given.clone()})
+        left = torch.linalg.svd(gradients["w"]).U[:, :RANK]
+        torch.testing.assert_close(gradients["w"], left @ left.T @ (given + error), atol=1e-4, rtol=0)
+        error = decay * (given + error - gradients["w"])
+        torch.testing.assert_close(sync.errors, {"w": error} if decay else {})
 
 
 def test_zeros_give_zeros_and_keep_the_warm_start(alone):

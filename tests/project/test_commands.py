@@ -45,7 +45,8 @@ def test_the_scripts_take_the_variables_of_an_agent_run():
 @pytest.mark.parametrize("arm", ARMS)
 def test_an_arm_differs_from_the_base_only_by_its_own_settings(arm):
     found = resolved(arm)
-    own = [*ARMS[arm], *["compress.gradients.factor_dtype=bfloat16"] * (arm != "1_dense")]
+    gradients = ["compress.gradients.factor_dtype=bfloat16", "compress.gradients.error_decay=0.5"]
+    own = [*ARMS[arm], *gradients * (arm != "1_dense")]
     own += ["compress.activations.tokens=text", "compress.anchor.rank=16"] * ("signed_ema" in arm)
     assert experiment_changes(found, load_settings([str(ROOT / "commands/base.yaml"), *own])) == []
     assert (found["train"]["save_freq"], found["train"]["test_freq"]) == (10, 10)

@@ -18,7 +18,7 @@ BASE_SETTINGS = Path(__file__).parents[1] / "config" / "base.yaml"
 # Those of commands/2_powersgd.sh, with one checkpoint and one validation after the first.
 DEMO_SETTINGS = (
     *("compress.gradients.method=powersgd", "compress.gradients.factor_dtype=bfloat16"),
-    *("train.save_freq=20", "train.test_freq=20"),
+    *("compress.gradients.error_decay=0.5", "train.save_freq=20", "train.test_freq=20"),
 )
 RANKS = 2
 

@@ -48,12 +48,13 @@ class CompressionHooks(TrainerHooks):
             factor_dtype = torch.bfloat16 if compress.gradients.factor_dtype == "bfloat16" else None
             powersgd = partial(PowerSgd, sharding=sharding, seed=trainer.settings.train.seed, factor_dtype=factor_dtype)
             if compress.gradients.method == "powersgd":
-                self._powersgd = powersgd(backend.shapes, rank=compress.gradients.rank)
+                rank, error_decay = compress.gradients.rank, compress.gradients.error_decay
+                self._powersgd = powersgd(backend.shapes, rank=rank, error_decay=error_decay)
             if compress.anchor.enabled:
                 self._matrices, rank = _block_matrices(trainer), compress.anchor.rank
                 shapes = {name: backend.shapes[name] for name in self._matrices}
                 # What one replay leaves out would be stale by the next, so it is not fed back.
-                own = powersgd(shapes, rank=rank, error_feedback=False) if rank else None
+                own = powersgd(shapes, rank=rank, error_decay=0) if rank else None
                 self._anchor = Anchor(compress.anchor, backend, sharding, self._matrices, own)
         self._anchor_owns_q = compress.anchor.enabled and compress.anchor.owns_q
 

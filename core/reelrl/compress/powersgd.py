@@ -1,6 +1,6 @@
 """Sum gradients over the replicas with PowerSGD (arXiv 1905.13727), with error feedback and a warm start.
 
-    A = G + E;  P = orth(sum(A Q));  Q = mean(AᵀP);  Ĝ = P Qᵀ;  E = A - Ĝ
+    A = G + E;  P = orth(sum(A Q));  Q = mean(AᵀP);  Ĝ = P Qᵀ;  E = γ (A - Ĝ)
 
 Under sharding, each shard of a matrix is a matrix of its own.
 """
@@ -34,11 +34,11 @@ class PowerSgd:
         seed: int,
         factor_dtype: torch.dtype | None = None,
         *,
-        error_feedback: bool = True,
+        error_decay: float = 1.0,
     ) -> None:
-        """`factor_dtype` is the dtype in which the factors travel, if that is not float32."""
+        """`factor_dtype` is the dtype in which the factors travel, if that is not float32. `error_decay` is γ."""
         self._sharding, self._rank, self._seed = sharding, rank, seed
-        self._factor_dtype, self._has_error_feedback = factor_dtype, error_feedback
+        self._factor_dtype, self._error_decay = factor_dtype, error_decay
         self._names = [
             name
             for name, shape in shapes.items()
@@ -78,8 +78,8 @@ class PowerSgd:
         for name, matrix in matrices.items():
             basis = right[name].div_(replicas.size)
             estimate = left[name] @ basis.T
-            if self._has_error_feedback:
-                self.errors[name] = matrix.sub_(estimate).view_as(gradients[name])
+            if self._error_decay:
+                self.errors[name] = matrix.sub_(estimate).mul_(self._error_decay).view_as(gradients[name])
             gradients[name] = estimate.view_as(gradients[name])
             self.bases[name] = torch.where(basis.any(0), basis, self.bases[name])  # zeros would forget the warm start
 

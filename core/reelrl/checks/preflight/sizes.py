@@ -23,7 +23,8 @@ class ModelSizes:
 
         self.itemsize: int = run.dtype.itemsize
         self.model_bytes = self.total * self.itemsize
-        self.error_feedback = self.trained * FLOAT32 * (settings.compress.gradients.method == "powersgd")  # bytes
+        keeps_error = settings.compress.gradients.method == "powersgd" and settings.compress.gradients.error_decay > 0
+        self.error_feedback = self.trained * FLOAT32 * keeps_error  # bytes
 
         self.on_gpu = run.on_gpu
         self.replicas = run.launch.replicas(settings.parallel, self.on_gpu)

@@ -29,6 +29,8 @@ class GradientSettings(Section):
     """The rank of PowerSGD's approximation."""
     factor_dtype: Literal["float32", "bfloat16"] = "float32"
     """The dtype in which PowerSGD's factors are sent and summed, the anchor's too. `bfloat16` halves their bytes."""
+    error_decay: Fraction = 1.0
+    """The share of PowerSGD's unsent error that the next optimizer step gets. 1 is the paper's, and 0 keeps none."""
 
 
 class ActivationSettings(Section):
