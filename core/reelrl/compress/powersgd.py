@@ -1,6 +1,6 @@
 """Sum gradients over the replicas with PowerSGD (arXiv 1905.13727), with error feedback and a warm start.
 
-    A = G + E;  P = orth(sum(A Q));  Q = mean(AᵀP);  Ĝ = P Qᵀ;  E = γ (A - Ĝ)
+    A = G + E;  P = orth(sum(A Q));  Q = mean(AᵀP);  Ĝ = P Qᵀ;  E = error_decay (A - Ĝ)
 
 Under sharding, each shard of a matrix is a matrix of its own.
 """
@@ -36,7 +36,7 @@ class PowerSgd:
         *,
         error_decay: float = 1.0,
     ) -> None:
-        """`factor_dtype` is the dtype in which the factors travel, if that is not float32. `error_decay` is γ."""
+        """`factor_dtype` is the dtype in which the factors travel, if that is not float32."""
         self._sharding, self._rank, self._seed = sharding, rank, seed
         self._factor_dtype, self._error_decay = factor_dtype, error_decay
         self._names = [
