@@ -48,8 +48,8 @@ class CompressionHooks(TrainerHooks):
             factor_dtype = torch.bfloat16 if compress.gradients.factor_dtype == "bfloat16" else None
             powersgd = partial(PowerSgd, sharding=sharding, seed=trainer.settings.train.seed, factor_dtype=factor_dtype)
             if compress.gradients.method == "powersgd":
-                rank, error_decay = compress.gradients.rank, compress.gradients.error_decay
-                self._powersgd = powersgd(backend.shapes, rank=rank, error_decay=error_decay)
+                gradients = compress.gradients
+                self._powersgd = powersgd(backend.shapes, rank=gradients.rank, error_decay=gradients.error_decay)
             if compress.anchor.enabled:
                 self._matrices, rank = _block_matrices(trainer), compress.anchor.rank
                 shapes = {name: backend.shapes[name] for name in self._matrices}
