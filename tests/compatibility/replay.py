@@ -57,6 +57,8 @@ def assert_same_results(found, expected, tolerance):
         for name, old in old_tensors.items():
             # A gradient that is zero in theory, such as a key bias's, consists of rounding errors.
             allowed = tolerance * max(old[0], total_norm / 1000)
+            if ".A_log" in name:  # the gradient of Qwen3.5's decay rates is just over 1e-4 off on Zen 5 cores
+                allowed *= 3
             assert found["tensors"][kind][name] == pytest.approx(old, abs=allowed), (kind, name)
 
 
